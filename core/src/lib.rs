@@ -1,0 +1,1 @@
+//! A framework for writing libfabric providers in safe Rust.

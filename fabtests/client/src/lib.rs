@@ -1,0 +1,1 @@
+//! A small libfabric client for the tests and benchmarks.

@@ -1,0 +1,1 @@
+//! Tests of a libfabric provider, in real processes.

@@ -1,0 +1,1 @@
+//! The weft libfabric provider.

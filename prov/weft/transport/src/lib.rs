@@ -1,0 +1,1 @@
+//! A PSM2-like message transport.
