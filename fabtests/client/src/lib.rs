@@ -1,1 +1,48 @@
-//! A small libfabric client for the tests and benchmarks.
+//! A thin client of libfabric's public API, for any provider.
+//!
+//! A method is one libfabric call and adds nothing to it: no retry, no check and no allocation on
+//! the data path. Flags, attributes and completion entries are the C ones, from [`sys`].
+//!
+//! Every object closes when dropped, or by [`Object::close`], which reports the result. Children
+//! do not keep their parents alive, so drop them first; [`Stack`] does. [`Object::as_raw`] and
+//! [`call!`] reach what the methods cannot express, such as a null argument.
+//!
+//! Objects are `Send` and `Sync`: sharing one needs the threading level that allows it.
+//!
+//! ```no_run
+//! use weft_client::{Info, Stack, sys::*};
+//!
+//! let mut hints = Info::hints("weft");
+//! hints.caps = FI_TAGGED;
+//! hints.ep_mut().r#type = FI_EP_RDM;
+//! let stack = Stack::open(hints.query().get()?, fi_cq_attr::default())?;
+//! let myself = stack.av.insert(&stack.endpoint.name()?)?;
+//! stack.endpoint.tinject(b"hello", myself, 7)?;
+//! stack.close()?;
+//! # Ok::<(), weft_client::Error>(())
+//! ```
+
+#![allow(unsafe_code, reason = "every module here calls C")]
+
+mod av;
+mod cq;
+mod domain;
+mod endpoint;
+mod error;
+mod info;
+mod library;
+mod message;
+mod object;
+mod stack;
+
+pub use av::Av;
+pub use cq::{Cq, Entry};
+pub use domain::{Domain, Fabric, Mr};
+pub use endpoint::Endpoint;
+pub use error::{Error, Result};
+pub use info::{Info, Query};
+pub use library::version;
+pub use message::Message;
+pub use object::{Object, StillOpen};
+pub use stack::Stack;
+pub use weft_sys as sys;

@@ -1,0 +1,112 @@
+//! Untagged and tagged messages, in every call form.
+//!
+//! A context is a number, and no memory descriptor is passed, so the provider must need neither
+//! `FI_CONTEXT` nor `FI_MR_LOCAL`.
+
+use std::ptr::null_mut;
+
+use weft_sys::*;
+
+use crate::{Endpoint, Object, Result, call};
+
+/// The argument of the `*msg` calls. Untagged calls ignore `tag` and `ignore`.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "fi_tagged(3) documents these names")]
+pub struct Message<'a> {
+    pub iov: &'a [iovec],
+    pub addr: fi_addr_t,
+    pub tag: u64,
+    pub ignore: u64,
+    pub context: usize,
+    pub data: u64,
+}
+
+impl Default for Message<'_> {
+    fn default() -> Self {
+        Self { iov: &[], addr: FI_ADDR_UNSPEC, tag: 0, ignore: 0, context: 0, data: 0 }
+    }
+}
+
+impl Message<'_> {
+    #[inline]
+    fn untagged(&self) -> fi_msg {
+        let fi_msg_tagged { msg_iov, desc, iov_count, addr, context, data, .. } = self.tagged();
+        fi_msg { msg_iov, desc, iov_count, addr, context, data }
+    }
+
+    #[inline]
+    fn tagged(&self) -> fi_msg_tagged {
+        let Self { iov, addr, tag, ignore, context, data } = *self;
+        let (msg_iov, iov_count, context) = (iov.as_ptr(), iov.len(), context as _);
+        fi_msg_tagged { msg_iov, desc: null_mut(), iov_count, addr, tag, ignore, context, data }
+    }
+}
+
+/// Calls that lend their buffers to the provider.
+macro_rules! posts {
+    ($($name:ident($($param:ident: $ty:ty),*) => $table:ident.$slot:ident($($arg:expr),*);)*) => {$(
+        #[doc = concat!("`fi_", stringify!($name), "`.")]
+        ///
+        /// # Safety
+        /// The buffers are valid, and left alone, until the operation ends or the endpoint closes.
+        #[inline]
+        pub unsafe fn $name(&self, $($param: $ty),*) -> Result {
+            // SAFETY: the endpoint is open; the caller answers for the buffers.
+            unsafe { call!(self.as_raw() => $table.$slot($($arg),*)) }.map(drop)
+        }
+    )*};
+}
+
+/// Calls that are done with their buffer when they return.
+macro_rules! injects {
+    ($($name:ident($($param:ident: $ty:ty),*) => $table:ident.$slot:ident;)*) => {$(
+        #[doc = concat!("`fi_", stringify!($name), "`.")]
+        #[inline]
+        pub fn $name(&self, buf: &[u8], $($param: $ty),*) -> Result {
+            let (start, len) = (buf.as_ptr().cast(), buf.len());
+            // SAFETY: the endpoint is open, and the buffer outlives the call.
+            unsafe { call!(self.as_raw() => $table.$slot(start, len, $($param),*)) }.map(drop)
+        }
+    )*};
+}
+
+impl Endpoint {
+    injects! {
+        inject(dest: fi_addr_t) => msg.inject;
+        injectdata(data: u64, dest: fi_addr_t) => msg.injectdata;
+        tinject(dest: fi_addr_t, tag: u64) => tagged.inject;
+        tinjectdata(data: u64, dest: fi_addr_t, tag: u64) => tagged.injectdata;
+    }
+
+    posts! {
+        send(buf: *const [u8], dest: fi_addr_t, context: usize)
+            => msg.send(buf.cast(), buf.len(), null_mut(), dest, context as _);
+        sendv(iov: &[iovec], dest: fi_addr_t, context: usize)
+            => msg.sendv(iov.as_ptr(), null_mut(), iov.len(), dest, context as _);
+        sendmsg(message: &Message, flags: u64)
+            => msg.sendmsg(&message.untagged(), flags);
+        senddata(buf: *const [u8], data: u64, dest: fi_addr_t, context: usize)
+            => msg.senddata(buf.cast(), buf.len(), null_mut(), data, dest, context as _);
+        recv(buf: *mut [u8], src: fi_addr_t, context: usize)
+            => msg.recv(buf.cast(), buf.len(), null_mut(), src, context as _);
+        recvv(iov: &[iovec], src: fi_addr_t, context: usize)
+            => msg.recvv(iov.as_ptr(), null_mut(), iov.len(), src, context as _);
+        recvmsg(message: &Message, flags: u64)
+            => msg.recvmsg(&message.untagged(), flags);
+
+        tsend(buf: *const [u8], dest: fi_addr_t, tag: u64, context: usize)
+            => tagged.send(buf.cast(), buf.len(), null_mut(), dest, tag, context as _);
+        tsendv(iov: &[iovec], dest: fi_addr_t, tag: u64, context: usize)
+            => tagged.sendv(iov.as_ptr(), null_mut(), iov.len(), dest, tag, context as _);
+        tsendmsg(message: &Message, flags: u64)
+            => tagged.sendmsg(&message.tagged(), flags);
+        tsenddata(buf: *const [u8], data: u64, dest: fi_addr_t, tag: u64, context: usize)
+            => tagged.senddata(buf.cast(), buf.len(), null_mut(), data, dest, tag, context as _);
+        trecv(buf: *mut [u8], src: fi_addr_t, tag: u64, ignore: u64, context: usize)
+            => tagged.recv(buf.cast(), buf.len(), null_mut(), src, tag, ignore, context as _);
+        trecvv(iov: &[iovec], src: fi_addr_t, tag: u64, ignore: u64, context: usize)
+            => tagged.recvv(iov.as_ptr(), null_mut(), iov.len(), src, tag, ignore, context as _);
+        trecvmsg(message: &Message, flags: u64)
+            => tagged.recvmsg(&message.tagged(), flags);
+    }
+}
