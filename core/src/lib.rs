@@ -1,1 +1,28 @@
 //! A framework for writing libfabric providers in safe Rust.
+//!
+//! A provider implements [`Provider`], [`Domain`] and [`Endpoint`], declares its [`Capabilities`] as
+//! data, and calls [`export_provider!`] in a `cdylib` whose file name ends in `fi.so`. The framework
+//! does what every provider would otherwise rewrite: it negotiates hints, checks arguments, and keeps
+//! the address vectors, queues, memory regions and locks. It forwards `tracing` events to libfabric's
+//! log, and stops panics at the C boundary.
+//!
+//! The library does not link to libfabric, and loads in every release from 1.17 on. Its entry points
+//! are generic over the provider, whose code is inlined into them.
+
+mod av;
+mod capabilities;
+mod completions;
+mod cq;
+mod error;
+mod message;
+mod op;
+mod params;
+mod provider;
+
+pub use capabilities::{Capabilities, Caps, EndpointType, MAX_IOV};
+pub use completions::Completions;
+pub use error::{Errno, Error, Result};
+pub use message::{Envelope, Filter, Header, Level, Peer};
+pub use op::{RecvOp, SendOp};
+pub use params::{Param, Params};
+pub use provider::{Domain, Endpoint, EndpointConfig, Interface, Provider, Wait};

@@ -1,0 +1,176 @@
+//! The traits that a provider implements.
+
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use crate::{
+    Capabilities, Completions, Envelope, Errno, Error, Filter, Header, Level, Param, Params, Peer,
+    RecvOp, Result, SendOp,
+};
+
+/// A libfabric provider. [`export_provider!`](crate::export_provider) makes a library of it.
+pub trait Provider: 'static {
+    /// The name that `FI_PROVIDER` selects it by, in lower case.
+    const NAME: &'static str;
+    /// Its major and minor version.
+    const VERSION: (u16, u16);
+    /// Its features and limits.
+    const CAPABILITIES: Capabilities;
+    /// Its environment variables.
+    const PARAMS: &'static [Param] = &[];
+
+    /// What `fi_domain` opens.
+    type Domain: Domain;
+
+    /// The interfaces that it can use, best first.
+    ///
+    /// This is also the place to validate variables: an error fails `fi_getinfo`, and is shown to
+    /// the user whatever the log level.
+    fn interfaces(params: &Params) -> Result<Vec<Interface>>;
+}
+
+/// A local address that endpoints can have. `fi_getinfo` gives one result for each.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interface {
+    /// The name of the fabric, such as the subnet.
+    pub fabric: String,
+    /// The name of the domain, such as the device.
+    pub domain: String,
+    /// The address.
+    pub address: IpAddr,
+}
+
+/// The parent of endpoints.
+///
+/// Calls on a domain and on its endpoints never overlap, at any threading level.
+pub trait Domain: Sized + Send + 'static {
+    /// What `fi_endpoint` opens.
+    type Endpoint: Endpoint;
+
+    /// Opens the domain of one of [`Provider::interfaces`].
+    fn open(params: &Params, interface: &Interface) -> Result<Self>;
+
+    /// Opens an endpoint.
+    fn endpoint(&mut self, config: &EndpointConfig<'_>) -> Result<Self::Endpoint>;
+
+    /// Closes an endpoint. Every operation that it holds must be dropped before this returns, since
+    /// the program may then free the buffers.
+    fn close_endpoint(&mut self, endpoint: Self::Endpoint) {
+        drop(endpoint);
+    }
+
+    /// `fi_set_val`, for a value that is a C `int`.
+    fn set_val(&mut self, name: i32, value: i32) -> Result<()> {
+        let _ = value;
+        Err(unknown_value(name))
+    }
+
+    /// `fi_get_val`, for a value that is a C `int`.
+    fn get_val(&self, name: i32) -> Result<i32> {
+        Err(unknown_value(name))
+    }
+}
+
+fn unknown_value(name: i32) -> Error {
+    Errno::INVAL.because(format_args!("the domain has no value named {name:#x}"))
+}
+
+/// What a program asks of a new endpoint.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct EndpointConfig<'a> {
+    /// Where to listen. The IP address may be the wildcard, and port 0 stands for any.
+    pub address: SocketAddr,
+    /// The endpoint's authorization key, or else its domain's.
+    pub auth_key: Option<&'a [u8]>,
+}
+
+/// Whether a thread may sleep on an endpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    /// There is work to do: make progress instead.
+    Busy,
+    /// Sleep until [`Endpoint::wait_fd`] is readable, but no longer than this.
+    Sleep(Option<Duration>),
+}
+
+/// Sends and receives messages.
+///
+/// Arguments have been checked against the provider's [`Capabilities`]. An operation ends when it is
+/// given to [`Completions`], in the call that starts it or in any later one. A call that returns an
+/// error drops its operation instead, and [`Errno::AGAIN`] asks the program to retry.
+///
+/// The four methods that look at unexpected messages are called only with
+/// [`Caps::TAGGED`](crate::Caps::TAGGED).
+pub trait Endpoint: Send + 'static {
+    /// An unexpected message that is set aside for one receive.
+    type Claim: Send;
+
+    /// The address that peers reach it by.
+    fn address(&self) -> SocketAddr;
+
+    /// Sends `payload` without keeping it. There is no completion, but others may end meanwhile.
+    fn inject(
+        &mut self,
+        to: Peer<'_>,
+        header: Header,
+        payload: &[u8],
+        done: &mut Completions<'_>,
+    ) -> Result<()>;
+
+    /// Starts a send, which is to end once the message has reached `level`.
+    fn send(
+        &mut self,
+        to: Peer<'_>,
+        header: Header,
+        level: Level,
+        op: SendOp,
+        done: &mut Completions<'_>,
+    ) -> Result<()>;
+
+    /// Posts a receive.
+    fn recv(&mut self, filter: Filter<'_>, op: RecvOp, done: &mut Completions<'_>) -> Result<()>;
+
+    /// Withdraws the oldest receive that is `wanted` and has met no message.
+    fn cancel(&mut self, wanted: impl Fn(&RecvOp) -> bool) -> Option<RecvOp>;
+
+    /// Describes the unexpected message that a receive with `filter` would take.
+    fn peek(&mut self, filter: Filter<'_>) -> Option<Envelope> {
+        let _ = filter;
+        None
+    }
+
+    /// Sets aside the message that [`peek`](Self::peek) would describe.
+    fn claim(&mut self, filter: Filter<'_>) -> Option<(Self::Claim, Envelope)> {
+        let _ = filter;
+        None
+    }
+
+    /// Receives a message that was set aside.
+    fn recv_claimed(&mut self, claim: Self::Claim, op: RecvOp, done: &mut Completions<'_>) {
+        drop(claim);
+        done.recv_failed(op, Errno::NOSYS.into());
+    }
+
+    /// Drops a message that was set aside. To its sender, it has been received.
+    fn discard(&mut self, claim: Self::Claim, done: &mut Completions<'_>) {
+        let _ = (claim, done);
+    }
+
+    /// The program removed the peer at `index`, which may next name another address.
+    fn forget(&mut self, index: usize) {
+        let _ = index;
+    }
+
+    /// Does what can be done without blocking, and tells whether there was anything.
+    fn progress(&mut self, done: &mut Completions<'_>) -> bool;
+
+    /// Prepares for a sleep. After [`Wait::Sleep`], and until the next call on the endpoint, any new
+    /// work must make [`wait_fd`](Self::wait_fd) readable. [`progress`](Self::progress) follows
+    /// every sleep, and must take what made it readable.
+    fn arm(&mut self) -> Wait;
+
+    /// The descriptor to sleep on.
+    fn wait_fd(&self) -> BorrowedFd<'_>;
+}
