@@ -1,0 +1,94 @@
+//! The memory that operations own while they run.
+
+/// The bytes of a message to send, in one or more contiguous runs.
+///
+/// The bytes must neither move nor change while a context owns the buffer, even if the buffer
+/// itself is moved: a local peer may read them directly.
+pub trait SendBuffer {
+    /// The number of bytes in all runs.
+    fn size(&self) -> usize;
+
+    /// The contiguous bytes that start at `offset`: at least one, unless `offset` is the end.
+    fn run(&self, offset: usize) -> &[u8];
+}
+
+/// Room for a message, in one or more contiguous runs.
+pub trait RecvBuffer: Sized {
+    /// The number of bytes in all runs.
+    fn capacity(&self) -> usize;
+
+    /// The contiguous room that starts at `offset`: at least a byte, unless `offset` is the end.
+    fn run_mut(&mut self, offset: usize) -> &mut [u8];
+
+    /// Splits off room for a message of `len` bytes, leaving the rest posted for further messages.
+    /// With `None`, the whole buffer takes the message.
+    fn carve(&mut self, len: usize) -> Option<Self> {
+        let _ = len;
+        None
+    }
+}
+
+impl SendBuffer for [u8] {
+    #[inline]
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    #[inline]
+    fn run(&self, offset: usize) -> &[u8] {
+        &self[offset..]
+    }
+}
+
+impl SendBuffer for Vec<u8> {
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    fn run(&self, offset: usize) -> &[u8] {
+        &self[offset..]
+    }
+}
+
+impl RecvBuffer for Vec<u8> {
+    fn capacity(&self) -> usize {
+        self.len()
+    }
+
+    fn run_mut(&mut self, offset: usize) -> &mut [u8] {
+        &mut self[offset..]
+    }
+}
+
+/// Shows `each` the runs of `buffer` in order, with their offsets.
+#[inline(always)]
+pub(crate) fn gather<B: SendBuffer + ?Sized>(buffer: &B, mut each: impl FnMut(usize, &[u8])) {
+    let mut offset = 0;
+    while offset < buffer.size() {
+        let run = buffer.run(offset);
+        each(offset, run);
+        offset += run.len();
+    }
+}
+
+/// Has `fill` write the bytes `start..end` of `buffer`, a run at a time, until it falls short.
+/// Returns the offset that it reached.
+#[inline(always)]
+pub(crate) fn scatter(
+    buffer: &mut impl RecvBuffer,
+    start: usize,
+    end: usize,
+    mut fill: impl FnMut(usize, &mut [u8]) -> usize,
+) -> usize {
+    let mut offset = start;
+    while offset < end {
+        let run = buffer.run_mut(offset);
+        let wanted = run.len().min(end - offset);
+        let filled = fill(offset, &mut run[..wanted]);
+        offset += filled;
+        if filled < wanted || wanted == 0 {
+            break;
+        }
+    }
+    offset
+}

@@ -1,0 +1,163 @@
+//! A context: the protocol engine, joined to the machine's links and clock.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
+use std::{fmt, process};
+
+use crate::link::Links;
+use crate::pace::Pace;
+use crate::protocol::Engine;
+use crate::{
+    ActiveMessage, Address, Claim, Completions, Config, Disconnect, Envelope, EpAddr, Error, Label,
+    Level, PeerList, RecvBuffer, Selector, SendBuffer, Stats, Token, Wait,
+};
+
+/// One end of all communication: it sends buffers of type `S`, and receives into those of type `R`.
+///
+/// Messages to one peer are matched in the order of their sending. Dropping a context closes it by
+/// [`Disconnect::Force`]. A forked child may close or drop its copy, which the parent's peers do not
+/// notice, but may not use it.
+pub struct Context<S: SendBuffer, R: RecvBuffer> {
+    engine: Engine<Links, S, R>,
+    pace: Pace,
+    /// The process that has yet to close it.
+    owner: Option<u32>,
+}
+
+impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
+    /// Starts to listen.
+    pub fn open(config: &Config) -> Result<Self, Error> {
+        let now = Instant::now();
+        let engine = Engine::new(Links::open(config)?, config, now);
+        Ok(Self { engine, pace: Pace::new(now), owner: Some(process::id()) })
+    }
+
+    /// The address that peers know it by.
+    pub fn address(&self) -> Address {
+        self.engine.link.address()
+    }
+
+    /// Its peer list.
+    pub fn peers(&self) -> &PeerList {
+        &self.engine.peers
+    }
+
+    /// Sends a short message, with no completion. Once accepted it arrives, even if this context
+    /// closes at once. It gives [`Error::Busy`] if it cannot enter the link now.
+    #[inline(always)]
+    pub fn inject(&mut self, to: &mut EpAddr, label: Label, payload: &[u8]) -> Result<(), Error> {
+        self.pace.worked = true;
+        self.engine.inject(to, label, payload)
+    }
+
+    /// Starts a send, which completes at `level`. The buffer comes straight back only if tens of
+    /// thousands already wait for this peer.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        to: &mut EpAddr,
+        label: Label,
+        buffer: S,
+        level: Level,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<(), S> {
+        self.pace.worked = true;
+        self.engine.send(to, label, buffer, level, cq)
+    }
+
+    /// Posts a receive, which takes the oldest message that matches.
+    #[inline(always)]
+    pub fn recv(&mut self, selector: Selector, buffer: R, cq: &mut impl Completions<S, R>) {
+        self.engine.recv(selector, buffer, cq);
+    }
+
+    /// The message that a receive would take now.
+    pub fn peek(&mut self, selector: &Selector) -> Option<Envelope> {
+        self.engine.peek(selector)
+    }
+
+    /// Sets aside the message that a receive would take now.
+    pub fn claim(&mut self, selector: &Selector) -> Option<Claim> {
+        self.engine.claim(selector)
+    }
+
+    /// Receives a message that this context claimed.
+    pub fn recv_claimed(&mut self, claim: Claim, buffer: R, cq: &mut impl Completions<S, R>) {
+        self.engine.settle(claim, Some(buffer), cq);
+    }
+
+    /// Drops a message that this context claimed. Its send succeeds.
+    pub fn discard(&mut self, claim: Claim, cq: &mut impl Completions<S, R>) {
+        self.engine.settle(claim, None, cq);
+    }
+
+    /// Takes back the first receive that `wanted` picks, of those that have not been matched.
+    pub fn cancel(&mut self, wanted: impl FnMut(&R) -> bool) -> Option<R> {
+        self.engine.cancel(wanted)
+    }
+
+    /// Sets the handler of the active messages that name `index`.
+    pub fn register(
+        &mut self,
+        index: u8,
+        handler: impl FnMut(&mut Token, ActiveMessage<'_>) + Send + 'static,
+    ) {
+        self.engine.handlers.register(index, Box::new(handler));
+    }
+
+    /// Sends an active message, on the terms of [`inject`](Self::inject).
+    pub fn request(&mut self, to: &mut EpAddr, message: ActiveMessage<'_>) -> Result<(), Error> {
+        self.pace.worked = true;
+        self.engine.request(to, message)
+    }
+
+    /// Moves operations on, and runs handlers. It never blocks, and says whether anything happened.
+    #[inline(always)]
+    pub fn progress(&mut self, cq: &mut impl Completions<S, R>) -> bool {
+        let moved = self.engine.poll(&self.pace.now, cq);
+        if self.pace.due(moved) { self.attend(cq) | moved } else { moved }
+    }
+
+    #[inline(never)]
+    fn attend(&mut self, cq: &mut impl Completions<S, R>) -> bool {
+        self.engine.attend(self.pace.now, cq);
+        let moved = self.engine.poll(&self.pace.now, cq);
+        self.pace.worked |= moved;
+        moved
+    }
+
+    /// Prepares for a sleep on the context's [descriptor](AsFd). Any other call undoes it.
+    pub fn arm(&mut self) -> Wait {
+        self.pace.hurry();
+        self.engine.arm(Instant::now())
+    }
+
+    /// Leaves all peers, and says what was carried. Operations that have not ended are dropped
+    /// without a completion, and once this returns no buffer is read or written.
+    pub fn close(mut self, how: Disconnect) -> Stats {
+        self.shut(how)
+    }
+
+    fn shut(&mut self, how: Disconnect) -> Stats {
+        // A child shares the parent's sockets and rings, and must only let go of them.
+        if self.owner.take() == Some(process::id()) { self.engine.close(how) } else { Stats::new() }
+    }
+}
+
+impl<S: SendBuffer, R: RecvBuffer> Drop for Context<S, R> {
+    fn drop(&mut self) {
+        self.shut(Disconnect::Force);
+    }
+}
+
+impl<S: SendBuffer, R: RecvBuffer> AsFd for Context<S, R> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.engine.link.as_fd()
+    }
+}
+
+impl<S: SendBuffer, R: RecvBuffer> fmt::Debug for Context<S, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context").field("address", &self.address()).finish_non_exhaustive()
+    }
+}

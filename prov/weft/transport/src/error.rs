@@ -1,0 +1,52 @@
+//! Why an operation did not succeed.
+
+use std::io;
+
+/// Why an operation was refused, or failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// There is no room now. Make progress and try again.
+    #[error("the link has no room now")]
+    Busy,
+    /// The payload is longer than [`MAX_INJECT`](crate::MAX_INJECT).
+    #[error("the payload is too long to inject")]
+    TooLong,
+    /// A handler replied to a reply, or replied twice.
+    #[error("there is no request to answer")]
+    NoRequest,
+    /// Nothing listens at the peer's address.
+    #[error("nothing listens at that address")]
+    Refused,
+    /// The peer closed or died.
+    #[error("the peer closed or died")]
+    Reset,
+    /// The peer belongs to another user.
+    #[error("the peer belongs to another user")]
+    OtherUser,
+    /// The peer speaks another version of the wire format.
+    #[error("the peer speaks another version of the wire format")]
+    Version,
+    /// The peer broke the protocol.
+    #[error("the peer broke the protocol")]
+    Protocol,
+    /// A system call failed with this `errno`.
+    #[error("{}", describe(*.0))]
+    Os(i32),
+}
+
+impl From<rustix::io::Errno> for Error {
+    fn from(errno: rustix::io::Errno) -> Self {
+        Self::Os(errno.raw_os_error())
+    }
+}
+
+/// The system's words for `errno`, and the limit to raise if there is one.
+fn describe(errno: i32) -> String {
+    let words = io::Error::from_raw_os_error(errno);
+    if errno != libc::EMFILE {
+        return words.to_string();
+    }
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    format!("{words}: raise RLIMIT_NOFILE (ulimit -n), which is {}", limit.unwrap_or(u64::MAX))
+}

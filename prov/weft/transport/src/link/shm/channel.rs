@@ -1,0 +1,268 @@
+//! A channel through shared memory: a ring each way, and a socket for the doorbell.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use tracing::{info, warn};
+
+use super::attention::{Attention, GRACE, News, needs_doorbell};
+use super::layout::{INCARNATION, MAX_PAYLOAD};
+use super::process::Process;
+use super::ring::{Reader, Writer};
+use super::segment::{Lane, Segment};
+use super::socket::Socket;
+use crate::protocol::link::{Channel, End, Full, Incarnation, Parked, Receipt};
+use crate::protocol::wire::{Header, Opcode, Violation};
+use crate::{Address, Error, Level, LinkKind, SendBuffer};
+
+/// The batches read without parking after which a side counts as polling hard.
+const STREAK: u32 = 32;
+
+/// What is left to do of opening a channel.
+pub(super) struct Dial {
+    /// The segment's file, which the peer has yet to get.
+    pub(super) file: OwnedFd,
+    pub(super) connected: bool,
+}
+
+pub(crate) struct ShmChannel {
+    writer: Writer,
+    reader: Reader,
+    pub(super) segment: Segment,
+    /// Whether this side accepted the channel, and so writes the second lane.
+    accepted: bool,
+    /// Until it is done, nothing is written, since nothing would be sure to arrive.
+    pub(super) dial: Option<Dial>,
+    pub(super) socket: Socket,
+    pub(super) peer: Address,
+    pub(super) process: Option<Process>,
+    /// It takes effect once the ring is empty.
+    pub(super) end: Option<End>,
+    /// The number of frames up to the last whole message, whose sender thinks it on its way.
+    promised: u64,
+    /// The frames known to be read when a write or a receipt first had to wait.
+    starved_at: Option<u64>,
+    /// Counts down to polling hard.
+    streak: u32,
+    /// When a parking that follows hard polling becomes certain.
+    grace_ends: Option<Instant>,
+    pull_denied: bool,
+}
+
+impl ShmChannel {
+    /// A channel that has a `dial` to finish, or else one that is accepted.
+    pub(super) fn new(
+        segment: Segment,
+        socket: Socket,
+        peer: Address,
+        dial: Option<Dial>,
+        ours: Incarnation,
+    ) -> Self {
+        let channel = Self {
+            writer: Writer::default(),
+            reader: Reader::default(),
+            segment,
+            accepted: dial.is_none(),
+            dial,
+            socket,
+            peer,
+            process: None,
+            end: None,
+            promised: 0,
+            starved_at: None,
+            streak: STREAK,
+            grace_ends: None,
+            pull_denied: false,
+        };
+        channel.inbound().word(INCARNATION).store(ours, Relaxed);
+        channel
+    }
+
+    #[inline(always)]
+    fn outbound(&self) -> Lane<'_> {
+        self.segment.lane(self.accepted)
+    }
+
+    #[inline(always)]
+    fn inbound(&self) -> Lane<'_> {
+        self.segment.lane(!self.accepted)
+    }
+
+    #[inline(always)]
+    fn announce(&self, news: News) {
+        if needs_doorbell(self.outbound(), news) {
+            self.socket.ring();
+        }
+    }
+
+    #[cold]
+    fn starve(&mut self) -> Full {
+        self.starved_at.get_or_insert(self.writer.tail);
+        if self.writer.corrupt {
+            self.end.get_or_insert(Violation("its ring has an impossible cursor").into());
+        }
+        Full
+    }
+
+    /// Takes the doorbells, and notes a hang-up.
+    pub(super) fn drain_socket(&mut self) {
+        if let Err(error) = self.socket.drain() {
+            self.end.get_or_insert(if error == Error::Reset {
+                End::Lost(error)
+            } else {
+                End::Unreached(error)
+            });
+        }
+    }
+
+    pub(in crate::link) fn probe(&mut self) -> bool {
+        if self.process.is_some_and(|process| !process.is_alive()) {
+            self.end.get_or_insert(End::Lost(Error::Reset));
+        }
+        self.end.is_none()
+    }
+
+    /// Logs the loss if the peer has gone before it read all our messages.
+    pub(super) fn report_unread(&mut self) {
+        self.writer.catch_up(self.segment.lane(self.accepted));
+        if self.promised > self.writer.tail {
+            warn!(
+                "{} was disconnected with up to {} messages unread",
+                self.peer,
+                self.promised - self.writer.tail
+            );
+        }
+    }
+}
+
+impl Channel for ShmChannel {
+    fn kind(&self) -> LinkKind {
+        LinkKind::Shm
+    }
+
+    fn incarnation(&self) -> Option<Incarnation> {
+        Some(self.outbound().word(INCARNATION).load(Relaxed)).filter(|&theirs| theirs != 0)
+    }
+
+    fn chunk(&self) -> usize {
+        MAX_PAYLOAD
+    }
+
+    #[inline(always)]
+    fn write<B: SendBuffer + ?Sized>(
+        &mut self,
+        header: Header,
+        payload: &B,
+        level: Level,
+    ) -> Result<Option<Receipt>, Full> {
+        // One slot is kept for the disconnect message.
+        if self.dial.is_some()
+            || self.writer.write(self.segment.lane(self.accepted), &header, payload, 1).is_err()
+        {
+            return Err(self.starve());
+        }
+        if header.opcode() == Some(Opcode::Eager) {
+            self.promised = self.writer.head;
+        }
+        self.announce(News::Frame);
+        // What is in the ring no longer depends on us, so only delivery is worth a wait.
+        Ok((level > Level::Transmit).then_some(Receipt(self.writer.head)))
+    }
+
+    fn write_last(&mut self, header: Header) -> Result<(), Full> {
+        if self.dial.is_some() {
+            return Err(Full);
+        }
+        // The hang-up that follows is its doorbell.
+        self.writer.write(self.segment.lane(self.accepted), &header, &[][..], 0)
+    }
+
+    #[inline]
+    fn reached(&mut self, Receipt(frames): Receipt) -> bool {
+        if self.writer.tail < frames {
+            self.writer.catch_up(self.segment.lane(self.accepted));
+        }
+        self.writer.tail >= frames || {
+            self.starve();
+            false
+        }
+    }
+
+    #[inline(always)]
+    fn peek(&mut self) -> Result<Option<Header>, End> {
+        match self.reader.peek(self.segment.lane(!self.accepted))? {
+            None => self.end.map_or(Ok(None), Err),
+            header => Ok(header),
+        }
+    }
+
+    #[inline(always)]
+    fn read(&mut self, into: &mut [u8]) -> usize {
+        self.reader.read(self.segment.lane(!self.accepted), into);
+        into.len()
+    }
+
+    #[inline(always)]
+    fn consume(&mut self) {
+        self.reader.consume();
+    }
+
+    #[inline(always)]
+    fn release(&mut self) {
+        self.reader.release(self.inbound());
+        self.announce(News::Room);
+        if self.streak > 0 {
+            self.streak -= 1;
+            if self.streak == 0 {
+                Attention::Polling.publish(self.inbound());
+            }
+        }
+    }
+
+    fn can_pull(&self) -> bool {
+        true
+    }
+
+    fn pull(&mut self, location: u64, into: &mut [u8]) -> bool {
+        let Some(process) = self.process.filter(|_| !self.pull_denied) else { return false };
+        let copied = process.read(location, into);
+        // A sender hangs up before it lets go of its buffers.
+        if self.socket.is_hung_up() {
+            return false;
+        }
+        if let Err(errno) = copied {
+            info!(
+                "long messages from {} will wait for it to poll: process_vm_readv: {errno}",
+                self.peer
+            );
+            self.pull_denied = true;
+        }
+        copied.is_ok()
+    }
+
+    fn cheap_to_poll(&self) -> bool {
+        true
+    }
+
+    fn park(&mut self) -> Parked {
+        let now = Instant::now();
+        if std::mem::replace(&mut self.streak, STREAK) == 0 {
+            self.grace_ends = Some(now + GRACE);
+        }
+        let attention =
+            if self.starved_at.is_some() { Attention::Starved } else { Attention::Parked };
+        attention.publish(self.inbound());
+        self.writer.catch_up(self.segment.lane(self.accepted));
+        let room = self.starved_at.take_if(|&mut tail| tail != self.writer.tail).is_some();
+        if room || self.end.is_some() || !self.reader.is_empty(self.inbound()) {
+            return Parked::No;
+        }
+        self.grace_ends.take_if(|&mut end| end <= now);
+        self.grace_ends.map_or(Parked::Yes, |end| Parked::For(end - now))
+    }
+
+    fn unpark(&mut self) {
+        Attention::Awake.publish(self.inbound());
+    }
+}

@@ -1,0 +1,189 @@
+//! A ring with one writer and one reader, and no atomic read-modify-write.
+//!
+//! A slot is published by storing the number of the lap in its stamp, so a short frame moves one
+//! cache line. The reader publishes a cursor, which the writer reads only when it runs out of room
+//! or awaits an acknowledgement.
+
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::layout::*;
+use super::segment::Lane;
+use crate::SendBuffer;
+use crate::buffer::gather;
+use crate::protocol::link::Full;
+use crate::protocol::wire::{Header, Violation};
+
+/// Payloads go back to the start of the data area after about this many, but not within these
+/// bytes, so that short ones touch few pages.
+const DEPTH: usize = 16;
+const SHALLOW: usize = 16 << 10;
+
+#[inline(always)]
+fn slot(sequence: u64) -> usize {
+    SLOTS + (sequence % SLOT_COUNT) as usize * SLOT
+}
+
+/// Starts at 1, so that untouched memory reads as the lap before the first.
+#[inline(always)]
+fn lap(sequence: u64) -> u32 {
+    ((sequence / SLOT_COUNT) as u32).wrapping_add(1)
+}
+
+#[inline(always)]
+fn pack(low: u32, high: u32) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
+}
+
+#[inline(always)]
+fn unpack(word: u64) -> (u32, u32) {
+    (word as u32, (word >> 32) as u32)
+}
+
+#[derive(Default)]
+pub(super) struct Writer {
+    /// The frames written.
+    pub(super) head: u64,
+    /// The frames known to be read.
+    pub(super) tail: u64,
+    /// The same in bytes of the data area, counting those that were skipped. They wrap.
+    data_head: u32,
+    data_tail: u32,
+    /// Whether the reader published a cursor that cannot be.
+    pub(super) corrupt: bool,
+}
+
+impl Writer {
+    /// Writes a frame, leaving `spare` slots free.
+    #[inline(always)]
+    pub(super) fn write<B: SendBuffer + ?Sized>(
+        &mut self,
+        lane: Lane<'_>,
+        header: &Header,
+        payload: &B,
+        spare: u64,
+    ) -> Result<(), Full> {
+        let full = |writer: &Self| writer.head - writer.tail + spare >= SLOT_COUNT;
+        if full(self) && (!self.catch_up(lane) || full(self)) {
+            return Err(Full);
+        }
+        let slot = slot(self.head);
+        let mut position = 0;
+        if payload.size() <= MAX_INLINE {
+            gather(payload, |at, run| lane.write(slot + INLINE + at, run));
+        } else {
+            position = self.write_data(lane, payload)?;
+        }
+        lane.write(slot + HEADER, header.as_bytes());
+        lane.word(slot).store(pack(lap(self.head), position), Release);
+        self.head += 1;
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn write_data<B: SendBuffer + ?Sized>(
+        &mut self,
+        lane: Lane<'_>,
+        payload: &B,
+    ) -> Result<u32, Full> {
+        let len = payload.size().next_multiple_of(SLOT);
+        let offset = self.data_head as usize % DATA_SIZE;
+        let restart = self.data_head.wrapping_add((DATA_SIZE - offset) as u32);
+        let depth = (len * DEPTH).max(SHALLOW);
+        let position = if offset + len > DATA_SIZE {
+            restart
+        } else if offset + len > depth && self.has_room(lane, restart, depth / 2) {
+            // The reader keeps up, so the pages that are warm will do.
+            restart
+        } else {
+            self.data_head
+        };
+        if !self.has_room(lane, position, len) {
+            return Err(Full);
+        }
+        gather(payload, |at, run| lane.write(DATA + position as usize % DATA_SIZE + at, run));
+        self.data_head = position.wrapping_add(len as u32);
+        Ok(position)
+    }
+
+    fn has_room(&mut self, lane: Lane<'_>, position: u32, len: usize) -> bool {
+        let fits =
+            |writer: &Self| position.wrapping_sub(writer.data_tail) as usize + len <= DATA_SIZE;
+        fits(self) || self.catch_up(lane) && fits(self)
+    }
+
+    /// Reads the reader's cursor. Returns whether it has moved.
+    #[inline(never)]
+    pub(super) fn catch_up(&mut self, lane: Lane<'_>) -> bool {
+        let (slots, bytes) = unpack(lane.word(CURSOR).load(Acquire));
+        let read = u64::from(slots.wrapping_sub(self.tail as u32));
+        let unread_bytes = self.data_head.wrapping_sub(self.data_tail);
+        if read > self.head - self.tail || bytes.wrapping_sub(self.data_tail) > unread_bytes {
+            self.corrupt = true;
+            return false;
+        }
+        (self.tail, self.data_tail) = (self.tail + read, bytes);
+        read > 0
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Reader {
+    /// The frames consumed.
+    sequence: u64,
+    /// The position in the data area behind the latest payload that was shown, and consumed.
+    data_shown: u32,
+    data_consumed: u32,
+    /// Where in the lane the unread part of the shown frame's payload is.
+    offset: usize,
+}
+
+impl Reader {
+    /// Whether [`peek`](Self::peek) would find nothing.
+    #[inline(always)]
+    pub(super) fn is_empty(&self, lane: Lane<'_>) -> bool {
+        unpack(lane.word(slot(self.sequence)).load(Acquire)).0 == lap(self.sequence).wrapping_sub(1)
+    }
+
+    #[inline(always)]
+    pub(super) fn peek(&mut self, lane: Lane<'_>) -> Result<Option<Header>, Violation> {
+        let slot = slot(self.sequence);
+        let (stamp, position) = unpack(lane.word(slot).load(Acquire));
+        match lap(self.sequence).wrapping_sub(stamp) {
+            0 => {}
+            1 => return Ok(None),
+            _ => return Err(Violation("its ring has a stamp that is out of turn")),
+        }
+        let mut header = Header::new_zeroed();
+        lane.read(slot + HEADER, header.as_mut_bytes());
+        self.offset = slot + INLINE;
+        if header.len() > MAX_INLINE {
+            let offset = position as usize % DATA_SIZE;
+            if header.len() > MAX_PAYLOAD.min(DATA_SIZE - offset) {
+                return Err(Violation("its ring has a payload that is out of bounds"));
+            }
+            self.offset = DATA + offset;
+            self.data_shown = position.wrapping_add(header.len().next_multiple_of(SLOT) as u32);
+        }
+        Ok(Some(header))
+    }
+
+    #[inline(always)]
+    pub(super) fn read(&mut self, lane: Lane<'_>, into: &mut [u8]) {
+        lane.read(self.offset, into);
+        self.offset += into.len();
+    }
+
+    #[inline(always)]
+    pub(super) fn consume(&mut self) {
+        self.sequence += 1;
+        self.data_consumed = self.data_shown;
+    }
+
+    /// Gives the room of the consumed frames back to the writer.
+    #[inline(always)]
+    pub(super) fn release(&self, lane: Lane<'_>) {
+        lane.word(CURSOR).store(pack(self.sequence as u32, self.data_consumed), Release);
+    }
+}

@@ -1,0 +1,187 @@
+//! Shared memory: one sealed, nameless file for each channel, mapped into a common reservation so
+//! that close frees many with one `munmap`.
+//!
+//! The peer can write any byte at any time. So no reference to plain bytes is ever made: words are
+//! atomic, and the rest is copied in or out once, within bounds that the peer has no say in.
+
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::io::{self, Errno};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+/// The bytes of each direction. Two are a whole number of pages, of any size up to 64 KiB.
+pub(super) const LANE: usize = 288 << 10;
+const SEGMENT: usize = 2 * LANE;
+
+/// The segments in one reservation.
+const PLACES: usize = 64;
+
+const UNUSED: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
+
+/// Makes the file of a segment. Its pages cost nothing until they are touched.
+pub(super) fn create() -> io::Result<OwnedFd> {
+    let file = fs::memfd_create(c"weft", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::ftruncate(&file, SEGMENT as u64)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// A range of addresses that nothing else is mapped into.
+struct Reservation(NonNull<u8>);
+
+// SAFETY: it is only an address range, which belongs to no thread.
+unsafe impl Send for Reservation {}
+// SAFETY: a shared reference gives nothing but the address.
+unsafe impl Sync for Reservation {}
+
+impl Reservation {
+    fn new() -> io::Result<Self> {
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        let base = unsafe {
+            mm::mmap_anonymous(ptr::null_mut(), PLACES * SEGMENT, ProtFlags::empty(), UNUSED)?
+        };
+        NonNull::new(base.cast()).map(Self).ok_or(Errno::NOMEM)
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours, and each segment in it kept this alive until it was dropped.
+        _ = unsafe { mm::munmap(self.0.as_ptr().cast(), PLACES * SEGMENT) };
+    }
+}
+
+/// The sole right to `SEGMENT` bytes of a reservation.
+struct Place {
+    base: NonNull<u8>,
+    _reservation: Arc<Reservation>,
+}
+
+// SAFETY: the memory belongs to no thread, and stays for as long as the reservation.
+unsafe impl Send for Place {}
+
+/// A mapped segment. If it is dropped, the mapping goes with its reservation.
+pub(super) struct Segment(Place);
+
+#[derive(Default)]
+pub(super) struct Arena {
+    free: Vec<Place>,
+}
+
+impl Arena {
+    /// Maps a file that [`create`] made, here or in a peer.
+    pub(super) fn map(&mut self, file: impl AsFd) -> io::Result<Segment> {
+        // A file that could shrink would let the peer raise SIGBUS here.
+        let sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
+        if !sealed || fs::fstat(&file)?.st_size != SEGMENT as i64 {
+            return Err(Errno::INVAL);
+        }
+        let place = self.place()?;
+        let (access, flags) =
+            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: the place is ours alone, and nothing refers into it.
+        unsafe { mm::mmap(place.base.as_ptr().cast(), SEGMENT, access, flags, file, 0)? };
+        Ok(Segment(place))
+    }
+
+    /// Frees one segment's memory, and keeps its place for another.
+    pub(super) fn unmap(&mut self, Segment(place): Segment) {
+        let (base, flags) = (place.base.as_ptr().cast(), UNUSED | MapFlags::FIXED);
+        // SAFETY: the place is ours alone, and no lane outlives the segment that was given up.
+        if unsafe { mm::mmap_anonymous(base, SEGMENT, ProtFlags::empty(), flags) }.is_ok() {
+            self.free.push(place);
+        }
+    }
+
+    fn place(&mut self) -> io::Result<Place> {
+        if self.free.is_empty() {
+            let reservation = Arc::new(Reservation::new()?);
+            self.free.extend((0..PLACES).rev().map(|index| Place {
+                // SAFETY: the reservation has `PLACES` segments.
+                base: unsafe { reservation.0.add(index * SEGMENT) },
+                _reservation: Arc::clone(&reservation),
+            }));
+        }
+        self.free.pop().ok_or(Errno::NOMEM)
+    }
+}
+
+impl Segment {
+    /// The first lane, or the second.
+    #[inline(always)]
+    pub(super) fn lane(&self, second: bool) -> Lane<'_> {
+        // SAFETY: a segment has two lanes.
+        let base = unsafe { self.0.base.add(if second { LANE } else { 0 }) };
+        Lane { base, segment: PhantomData }
+    }
+}
+
+/// `LANE` bytes that a peer has mapped too.
+#[derive(Clone, Copy)]
+pub(super) struct Lane<'a> {
+    base: NonNull<u8>,
+    segment: PhantomData<&'a Segment>,
+}
+
+impl<'a> Lane<'a> {
+    #[inline(always)]
+    fn span(self, offset: usize, len: usize) -> *mut u8 {
+        assert!(len <= LANE && offset <= LANE - len);
+        // SAFETY: the offset is within the lane.
+        unsafe { self.base.as_ptr().add(offset) }
+    }
+
+    #[inline(always)]
+    pub(super) fn word(self, offset: usize) -> &'a AtomicU64 {
+        assert!(offset.is_multiple_of(8));
+        // SAFETY: it is aligned, and mapped for `'a`. A lane cannot leave its thread, so in this
+        // process no copy runs beside an atomic access.
+        unsafe { AtomicU64::from_ptr(self.span(offset, 8).cast()) }
+    }
+
+    #[inline(always)]
+    pub(super) fn write(self, offset: usize, bytes: &[u8]) {
+        // SAFETY: the span is mapped, and no slice refers to shared memory.
+        unsafe { copy(bytes.as_ptr(), self.span(offset, bytes.len()), bytes.len()) }
+    }
+
+    #[inline(always)]
+    pub(super) fn read(self, offset: usize, into: &mut [u8]) {
+        // SAFETY: as for `write`. Whatever the peer writes meanwhile, any bytes are valid bytes.
+        unsafe { copy(self.span(offset, into.len()), into.as_mut_ptr(), into.len()) }
+    }
+}
+
+/// `copy_nonoverlapping`, with no call for the lengths that fit in a slot.
+///
+/// # Safety
+///
+/// As for `copy_nonoverlapping`.
+#[inline(always)]
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // Two moves of `N` bytes, which may overlap, cover any length from `N` to twice that.
+    let ends = |n: usize| {
+        // SAFETY: `n <= len`, so both moves are within the caller's ranges.
+        unsafe {
+            ptr::copy_nonoverlapping(from, to, n);
+            ptr::copy_nonoverlapping(from.add(len - n), to.add(len - n), n);
+        }
+    };
+    match len {
+        8..=16 => ends(8),
+        17..=32 => ends(16),
+        4..8 => ends(4),
+        2..4 => ends(2),
+        1 => ends(1),
+        0 => {}
+        // SAFETY: the caller's.
+        _ => unsafe { ptr::copy_nonoverlapping(from, to, len) },
+    }
+}

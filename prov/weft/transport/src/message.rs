@@ -1,0 +1,90 @@
+//! What is said about messages: how they are labelled, selected and completed.
+
+use std::time::Duration;
+
+use crate::{Address, Error};
+
+/// What a sender writes on a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Label {
+    /// The matched queue that it goes to.
+    pub queue: Queue,
+    /// What receives select it by.
+    pub tag: u64,
+    /// A word that the receiver gets with its completion.
+    pub data: Option<u64>,
+}
+
+/// A context has two matched queues, and a message meets only the receives of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Queue {
+    /// By convention, for messages whose tag is 0.
+    Untagged,
+    /// For all others.
+    Tagged,
+}
+
+/// What a receiver learns of a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    /// The sender.
+    pub source: Address,
+    /// The sender's tag.
+    pub tag: u64,
+    /// The sender's word of data.
+    pub data: Option<u64>,
+    /// The length that was sent. What did not fit the receive buffer is dropped.
+    pub len: usize,
+}
+
+/// The messages that a receive takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Selector {
+    /// The matched queue to look in.
+    pub queue: Queue,
+    /// The tag to match.
+    pub tag: u64,
+    /// The bits of the tag that do not count.
+    pub ignore: u64,
+    /// The only sender to match, or any.
+    pub source: Option<Address>,
+}
+
+impl Selector {
+    #[inline]
+    pub(crate) fn matches(&self, envelope: &Envelope) -> bool {
+        (self.tag ^ envelope.tag) & !self.ignore == 0
+            && self.source.is_none_or(|source| source == envelope.source)
+    }
+}
+
+/// How far a message must have come for its send to complete.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Level {
+    /// Its bytes are in the link.
+    Inject,
+    /// It no longer depends on the sender or the network.
+    Transmit,
+    /// The receiver has placed or buffered it.
+    Delivery,
+    /// The receiver has placed it in a receive's buffer.
+    Match,
+}
+
+/// What a thread with nothing else to do may do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    /// There is work: make progress again.
+    Busy,
+    /// Sleep until the context's descriptor is readable, but no longer than this.
+    Sleep(Option<Duration>),
+}
+
+/// Where operations end. Each gives its buffer back exactly once, unless its context closes first.
+pub trait Completions<S, R> {
+    /// A send has ended.
+    fn sent(&mut self, buffer: S, result: Result<(), Error>);
+
+    /// A receive has ended.
+    fn received(&mut self, buffer: R, result: Result<&Envelope, Error>);
+}

@@ -1,0 +1,128 @@
+//! How peers leave the peer list: one by one as their connections end, or all at once at close.
+
+use std::mem;
+
+use tracing::{debug, info, warn};
+
+use super::Engine;
+use super::connection::{Connection, Unfinished};
+use super::link::{Channel, End, Link};
+use super::table::Key;
+use super::wire::{Header, Opcode};
+use crate::{Completions, Disconnect, Envelope, Error, RecvBuffer, SendBuffer, Stats};
+
+/// Ends operations without a word, as their own context's close does.
+struct Silence;
+
+impl<S, R> Completions<S, R> for Silence {
+    fn sent(&mut self, _: S, _: Result<(), Error>) {}
+
+    fn received(&mut self, _: R, _: Result<&Envelope, Error>) {}
+}
+
+impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
+    /// Stops intake, takes leave of the peers as `how` says, and frees their channels in bulk.
+    pub(crate) fn close(&mut self, how: Disconnect) -> Stats {
+        self.link.stop_listening();
+        if how == Disconnect::Notify {
+            // Those still in the accept queue are peers too, and are owed their notice.
+            self.listen();
+        }
+        for peer in self.peers.take_all() {
+            let primary = peer.connections.first().and_then(|&key| self.connections.get_mut(key));
+            let Some(connection) = primary else { continue };
+            connection.counters.peers += 1;
+            if how == Disconnect::Notify {
+                connection.notify(&mut Silence);
+            }
+        }
+        self.polled.clear();
+        let connections = self.connections.drain().inspect(|connection| {
+            *self.stats.entry(connection.channel.kind()).or_default() += connection.counters;
+        });
+        let (channels, unfinished): (_, Vec<_>) =
+            connections.map(|c| c.dismantle(&mut Silence)).unzip();
+        self.link.detach_all(channels, how);
+        drop(unfinished);
+        let unread: usize = self.mailbox.queues.iter().map(|queue| queue.unexpected.len()).sum();
+        if unread > 0 {
+            info!("closing with {unread} messages that no receive took");
+        }
+        mem::take(&mut self.stats)
+    }
+
+    /// Runs the disconnects that handlers and other threads have queued.
+    pub(super) fn evict_doomed(&mut self, cq: &mut impl Completions<S, R>) {
+        for connections in self.peers.take_doomed() {
+            if let Some(primary) =
+                connections.first().and_then(|&key| self.connections.get_mut(key))
+            {
+                primary.notify(cq);
+            }
+            for key in connections {
+                self.retire(key, End::Evicted, cq);
+            }
+        }
+    }
+
+    /// Frees a connection that has ended, and ends its operations.
+    #[cold]
+    pub(super) fn retire(&mut self, key: Key, end: End, cq: &mut impl Completions<S, R>) {
+        self.polled.retain(|&other| other != key);
+        let Some(mut connection) = self.connections.remove(key) else { return };
+        let peer = connection.peer;
+        let error = match end {
+            End::Notice | End::Evicted => Error::Reset,
+            End::Lost(error) | End::Unreached(error) => error,
+            End::Violation(_) => Error::Protocol,
+        };
+        match end {
+            End::Violation(violation) => warn!("dropping {peer}: {}", violation.0),
+            End::Unreached(_) => warn!("cannot reach {peer}: {error}"),
+            _ => debug!("a connection with {peer} has ended: {end:?}"),
+        }
+        connection.counters.notices_received += u64::from(end == End::Notice);
+        *self.stats.entry(connection.channel.kind()).or_default() += connection.counters;
+
+        match self.peers.unlink(peer, key, connection.channel.incarnation(), end) {
+            Some(next) => {
+                self.connections.get_mut(next).into_iter().for_each(|next| next.primary = true)
+            }
+            None => self.departing.push(peer),
+        }
+        let (channel, Unfinished { sends, receives }) = connection.dismantle(cq);
+        self.link.detach(channel);
+        if sends.is_empty() && matches!(end, End::Unreached(_)) {
+            self.unreported.insert(peer, error);
+        }
+        sends.into_iter().for_each(|buffer| cq.sent(buffer, Err(error)));
+        receives.into_iter().for_each(|buffer| cq.received(buffer, Err(error)));
+    }
+
+    /// Frees the peers that have no channel left, not even in the accept queue.
+    #[cold]
+    pub(super) fn see_off(&mut self, cq: &mut impl Completions<S, R>) {
+        self.listen();
+        for peer in self.departing.drain(..) {
+            let gone = self.peers.remove_if_unconnected(peer);
+            let Some(error) = gone.and_then(|context| context.loss()) else { continue };
+            info!("{peer} is gone without a disconnect message: {error}");
+            for queue in &mut self.mailbox.queues {
+                for buffer in queue.posted.remove_all(|selector| selector.source == Some(peer)) {
+                    cq.received(buffer, Err(error));
+                }
+            }
+        }
+    }
+}
+
+impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
+    /// Writes the disconnect message, behind whatever can still go without waiting.
+    fn notify(&mut self, cq: &mut impl Completions<S, R>) {
+        if self.write_answers(cq).is_ok() {
+            self.write_backlog(cq);
+        }
+        let written = self.channel.write_last(Header::new(Opcode::Disconnect, 0, [0; 2], 0));
+        self.counters.notices_sent += u64::from(written.is_ok());
+    }
+}

@@ -1,0 +1,105 @@
+//! The active-message handler: every frame that arrives goes through here.
+//!
+//! Frames come only from connections, and a connection is made only by registering its peer, so
+//! no source can be missing from the peer list.
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::am::Handlers;
+use super::connection::{Connection, Output};
+use super::flow::Grant;
+use super::link::{Channel, End};
+use super::mailbox::Mailbox;
+use super::wire::{Header, Opcode, Violation};
+use crate::{Completions, RecvBuffer, SendBuffer};
+
+/// The most frames taken from one peer while others wait.
+const BATCH: usize = 256;
+
+/// Whether to take another frame in this batch.
+#[derive(PartialEq, Eq)]
+pub(super) enum Next {
+    Continue,
+    /// The frame was long, so its sender should have the room back at once.
+    Release,
+    /// The rest of the frame has yet to arrive.
+    Stall,
+}
+
+impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
+    /// Runs the handlers of `header`, which the channel showed, and of the frames behind it.
+    #[inline(always)]
+    pub(super) fn drain(
+        &mut self,
+        mut header: Header,
+        mailbox: &mut Mailbox<R>,
+        handlers: &mut Handlers,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<(), End> {
+        (self.quiet, self.heard) = (0, true);
+        self.unpark();
+        self.inbound.heard();
+        for _ in 0..BATCH {
+            if header.opcode() == Some(Opcode::Eager) {
+                self.on_eager(&header, mailbox, cq)?;
+                self.channel.consume();
+            } else {
+                let next = self.dispatch(&header, mailbox, handlers, cq)?;
+                if next == Next::Stall {
+                    break;
+                }
+                self.channel.consume();
+                if next == Next::Release {
+                    self.channel.release();
+                }
+            }
+            let Some(next) = self.channel.peek()? else { break };
+            header = next;
+        }
+        self.channel.release();
+        if self.inflow.due(mailbox.budget.pressure()).is_some() {
+            self.output = Output::Ready;
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn dispatch(
+        &mut self,
+        header: &Header,
+        mailbox: &mut Mailbox<R>,
+        handlers: &mut Handlers,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<Next, End> {
+        match header.opcode().ok_or(Violation("it sent an unknown opcode"))? {
+            Opcode::Eager => self.on_eager(header, mailbox, cq)?,
+            Opcode::Rts => self.on_rts(header, mailbox, cq)?,
+            Opcode::Cts => self.on_cts(header)?,
+            Opcode::Data => return Ok(self.on_data(header, cq)?),
+            Opcode::Done => self.on_done(header, cq)?,
+            Opcode::Credit => {
+                let [credit, eager] = header.args();
+                let credit = usize::try_from(credit).unwrap_or(usize::MAX);
+                self.outflow.accept(Grant { credit, eager: eager != 0 })?;
+            }
+            Opcode::Disconnect => return Err(End::Notice),
+            Opcode::Request | Opcode::Reply => {
+                self.on_active(header, handlers, &mut mailbox.pool, cq)?;
+            }
+        }
+        Ok(Next::Continue)
+    }
+
+    /// Reads the payload of a frame whose payload is a `T`.
+    pub(super) fn read_payload<T: FromBytes + IntoBytes>(
+        &mut self,
+        header: &Header,
+    ) -> Result<T, Violation> {
+        if header.len() != size_of::<T>() {
+            return Err(Violation("a frame has the wrong length"));
+        }
+        let mut payload = T::new_zeroed();
+        self.channel.read(payload.as_mut_bytes());
+        Ok(payload)
+    }
+}

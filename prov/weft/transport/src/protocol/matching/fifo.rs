@@ -1,0 +1,99 @@
+//! A queue from whose middle entries can be taken in constant time.
+
+/// The holes that are never worth squeezing out.
+const SLACK: usize = 8;
+
+/// An entry's position is its age, and holds until the epoch changes. Removal leaves a hole.
+pub(super) struct Fifo<T> {
+    entries: Vec<Option<T>>,
+    /// The position of the oldest entry, or the end.
+    head: usize,
+    live: usize,
+    epoch: u64,
+}
+
+impl<T> Default for Fifo<T> {
+    fn default() -> Self {
+        Self { entries: Vec::new(), head: 0, live: 0, epoch: 1 }
+    }
+}
+
+impl<T> Fifo<T> {
+    pub(super) fn epoch(&self) -> u64 {
+        self.epoch
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.live
+    }
+
+    /// The position that the next entry will have.
+    pub(super) fn end(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// How many positions a scan would visit.
+    #[inline]
+    pub(super) fn span(&self) -> usize {
+        self.entries.len() - self.head
+    }
+
+    #[inline]
+    pub(super) fn front(&self) -> Option<(usize, &T)> {
+        Some((self.head, self.get(self.head)?))
+    }
+
+    #[inline]
+    pub(super) fn get(&self, position: usize) -> Option<&T> {
+        self.entries.get(position)?.as_ref()
+    }
+
+    #[inline]
+    pub(super) fn get_mut(&mut self, position: usize) -> Option<&mut T> {
+        self.entries.get_mut(position)?.as_mut()
+    }
+
+    pub(super) fn position(&self, mut wanted: impl FnMut(&T) -> bool) -> Option<usize> {
+        let mut entries = self.entries[self.head..].iter();
+        Some(self.head + entries.position(|entry| entry.as_ref().is_some_and(&mut wanted))?)
+    }
+
+    /// Holes are squeezed out here, once they outnumber the entries, so that a queue which is
+    /// only being emptied keeps its positions.
+    #[inline]
+    pub(super) fn push(&mut self, entry: T) {
+        if self.entries.len() > 2 * self.live + SLACK {
+            self.squeeze();
+        }
+        self.entries.push(Some(entry));
+        self.live += 1;
+    }
+
+    #[inline]
+    pub(super) fn remove(&mut self, position: usize) -> Option<T> {
+        let entry = self.entries.get_mut(position)?.take()?;
+        self.live -= 1;
+        while let Some(None) = self.entries.get(self.head) {
+            self.head += 1;
+        }
+        Some(entry)
+    }
+
+    pub(super) fn remove_all(&mut self, mut wanted: impl FnMut(&T) -> bool) -> Vec<T> {
+        let positions = self.head..self.end();
+        positions
+            .filter_map(|at| self.get(at).is_some_and(&mut wanted).then(|| self.remove(at))?)
+            .collect()
+    }
+
+    #[inline(never)]
+    fn squeeze(&mut self) {
+        if self.live == 0 {
+            self.entries.clear();
+        } else {
+            self.entries.retain(Option::is_some);
+        }
+        self.head = 0;
+        self.epoch += 1;
+    }
+}

@@ -1,0 +1,139 @@
+//! The peer list: an epaddr context for each peer, under one lock.
+//!
+//! The lock is taken when a peer comes or goes, never for a message. Each method is one critical
+//! section, so nothing can be found in one step and freed in another.
+
+use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use hashbrown::HashMap;
+use hashbrown::hash_map::Entry;
+use spin::mutex::SpinMutex;
+use spin::relax::Yield;
+
+use super::link::{End, Incarnation};
+use super::table::Key;
+use crate::{Address, Error};
+
+/// What a context knows of one peer.
+#[derive(Debug, Default)]
+pub(crate) struct EpAddrContext {
+    /// The first carries our messages. There are two if both sides connected at once.
+    pub(crate) connections: Vec<Key>,
+    /// The incarnation that sent a disconnect message.
+    notified: Option<Incarnation>,
+    /// The incarnation that was connected last.
+    latest: Option<Incarnation>,
+    /// Why a connection ended without that message.
+    loss: Option<Error>,
+    doomed: bool,
+}
+
+impl EpAddrContext {
+    /// The error for the receives directed at this peer, unless it left in good order.
+    pub(crate) fn loss(&self) -> Option<Error> {
+        let said_goodbye = self.notified.is_some() && self.notified == self.latest;
+        self.loss.filter(|_| !said_goodbye)
+    }
+}
+
+/// A context's peers: all that it has sent to or heard from, and that have not left.
+///
+/// A clone is the same list, and any thread may use it. It is empty once the context has closed.
+#[derive(Clone, Debug, Default)]
+pub struct PeerList(Arc<Shared>);
+
+#[derive(Debug, Default)]
+struct Shared {
+    // Yields, since ranks outnumber cores.
+    peers: SpinMutex<HashMap<Address, EpAddrContext>, Yield>,
+    /// Spares the owner the lock while no disconnect is queued.
+    any_doomed: AtomicBool,
+}
+
+impl PeerList {
+    /// The addresses of the peers, in no order.
+    pub fn addresses(&self) -> Vec<Address> {
+        self.0.peers.lock().keys().copied().collect()
+    }
+
+    /// Queues a disconnect of `peer`, for the context's owner to run in the course of its progress.
+    /// To the peer it is as if the context had closed. Returns whether the peer was in the list.
+    pub fn disconnect(&self, peer: Address) -> bool {
+        let mut peers = self.0.peers.lock();
+        let Some(context) = peers.get_mut(&peer) else { return false };
+        context.doomed = true;
+        self.0.any_doomed.store(true, Ordering::Relaxed);
+        true
+    }
+
+    /// Adds a connection, and `peer` itself if it is new. A primary one goes ahead of the others.
+    pub(crate) fn register(&self, peer: Address, connection: Key, primary: bool) {
+        let mut peers = self.0.peers.lock();
+        let connections = &mut peers.entry(peer).or_default().connections;
+        connections.insert(if primary { 0 } else { connections.len() }, connection);
+    }
+
+    pub(crate) fn connections(&self, peer: Address) -> Vec<Key> {
+        self.0.peers.lock().get(&peer).map_or_else(Vec::new, |context| context.connections.clone())
+    }
+
+    /// The connection that carries our messages to `peer`.
+    pub(crate) fn primary(&self, peer: Address) -> Option<Key> {
+        self.0.peers.lock().get(&peer)?.connections.first().copied()
+    }
+
+    /// Removes a connection that has ended. Returns the one that now carries our messages.
+    pub(crate) fn unlink(
+        &self,
+        peer: Address,
+        connection: Key,
+        incarnation: Option<Incarnation>,
+        end: End,
+    ) -> Option<Key> {
+        let mut peers = self.0.peers.lock();
+        let context = peers.get_mut(&peer)?;
+        context.connections.retain(|&key| key != connection);
+        context.latest = incarnation.or(context.latest);
+        match end {
+            End::Notice => context.notified = incarnation,
+            End::Lost(error) => context.loss = Some(error),
+            End::Violation(_) => context.loss = Some(Error::Protocol),
+            End::Unreached(_) | End::Evicted => {}
+        }
+        context.connections.first().copied()
+    }
+
+    /// Frees `peer` if it has no connection left. Short of close, this is the only way out.
+    pub(crate) fn remove_if_unconnected(&self, peer: Address) -> Option<EpAddrContext> {
+        match self.0.peers.lock().entry(peer) {
+            Entry::Occupied(entry) if entry.get().connections.is_empty() => Some(entry.remove()),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn any_doomed(&self) -> bool {
+        self.0.any_doomed.load(Ordering::Relaxed)
+    }
+
+    /// The connections of each peer whose disconnect is queued.
+    pub(crate) fn take_doomed(&self) -> Vec<Vec<Key>> {
+        if !self.any_doomed() {
+            return Vec::new();
+        }
+        let mut peers = self.0.peers.lock();
+        self.0.any_doomed.store(false, Ordering::Relaxed);
+        peers
+            .values_mut()
+            .filter_map(|context| {
+                mem::take(&mut context.doomed).then(|| context.connections.clone())
+            })
+            .collect()
+    }
+
+    /// Moves the whole list out, for close to work on unlocked.
+    pub(crate) fn take_all(&self) -> impl Iterator<Item = EpAddrContext> + use<> {
+        mem::take(&mut *self.0.peers.lock()).into_values()
+    }
+}

@@ -1,0 +1,161 @@
+//! Receiving matched messages: what the program posts, and what arrives.
+
+use super::Engine;
+use super::connection::{Answer, Connection, Output};
+use super::link::{Channel, Link};
+use super::mailbox::{Arrival, Body, Claim, Mailbox};
+use super::wire::{Header, MAX_EAGER, Offer, Violation};
+use crate::buffer::scatter;
+use crate::{Completions, Envelope, Error, Queue, RecvBuffer, Selector, SendBuffer};
+
+impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
+    #[inline(always)]
+    pub(crate) fn recv(&mut self, selector: Selector, buffer: R, cq: &mut impl Completions<S, R>) {
+        let queue = self.mailbox.queue(selector.queue);
+        if queue.unexpected.is_empty() {
+            queue.posted.push(selector, buffer);
+        } else {
+            self.recv_unexpected(selector, buffer, cq);
+        }
+    }
+
+    #[inline(never)]
+    fn recv_unexpected(
+        &mut self,
+        selector: Selector,
+        mut buffer: R,
+        cq: &mut impl Completions<S, R>,
+    ) {
+        while let Some(claim) = self.claim(&selector) {
+            match buffer.carve(claim.envelope.len) {
+                Some(piece) => self.settle(claim, Some(piece), cq),
+                None => return self.settle(claim, Some(buffer), cq),
+            }
+        }
+        self.mailbox.queue(selector.queue).posted.push(selector, buffer);
+    }
+
+    pub(crate) fn peek(&mut self, selector: &Selector) -> Option<Envelope> {
+        self.mailbox.queue(selector.queue).unexpected.peek(selector)
+    }
+
+    #[inline]
+    pub(crate) fn claim(&mut self, selector: &Selector) -> Option<Claim> {
+        let (envelope, arrival) = self.mailbox.queue(selector.queue).unexpected.take(selector)?;
+        Some(Claim { envelope, arrival })
+    }
+
+    /// Receives a claimed message into `buffer`, or discards it.
+    #[inline]
+    pub(crate) fn settle(
+        &mut self,
+        claim: Claim,
+        buffer: Option<R>,
+        cq: &mut impl Completions<S, R>,
+    ) {
+        let Claim { envelope, arrival } = claim;
+        let cost = arrival.cost();
+        let mut connection = self.connections.get_mut(arrival.connection);
+        if let Some(connection) = &mut connection {
+            connection.inflow.held -= cost;
+            connection.wake(&mut self.polled);
+            if connection.inflow.restrained() {
+                connection.output = Output::Ready;
+            }
+        }
+        match (arrival.body, buffer, connection) {
+            (Body::Payload(block), buffer, _) => {
+                if let Some(mut buffer) = buffer {
+                    let len = envelope.len.min(buffer.capacity());
+                    scatter(&mut buffer, 0, len, |at, run| {
+                        run.copy_from_slice(&block[at..at + run.len()]);
+                        run.len()
+                    });
+                    cq.received(buffer, Ok(&envelope));
+                }
+                self.mailbox.pool.put(block);
+            }
+            (Body::Offer(offer), Some(buffer), Some(sender)) => {
+                sender.clear(offer, envelope, buffer, cq)
+            }
+            (Body::Offer(offer), None, Some(sender)) => {
+                sender.answer(Answer::Done { offer: offer.key.get(), receive: None }, cq);
+            }
+            (Body::Offer(_), Some(buffer), None) => cq.received(buffer, Err(Error::Reset)),
+            (Body::Offer(_), None, None) => {}
+        }
+        if self.mailbox.budget.release(cost) {
+            self.relieve();
+        }
+    }
+
+    /// Has the senders that were held back hear of the room that there is now.
+    #[cold]
+    fn relieve(&mut self) {
+        for connection in self.connections.values_mut().filter(|c| c.inflow.restrained()) {
+            connection.output = Output::Ready;
+            connection.wake(&mut self.polled);
+        }
+    }
+
+    pub(crate) fn cancel(&mut self, mut wanted: impl FnMut(&R) -> bool) -> Option<R> {
+        self.mailbox.queues.iter_mut().find_map(|queue| queue.posted.remove_first(&mut wanted))
+    }
+}
+
+impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
+    #[inline(always)]
+    pub(super) fn on_eager(
+        &mut self,
+        header: &Header,
+        mailbox: &mut Mailbox<R>,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<(), Violation> {
+        let len = header.len();
+        if len > MAX_EAGER {
+            return Err(Violation("an eager message is too long"));
+        }
+        self.inflow.charge(len)?;
+        self.counters.count_received(len);
+        let envelope = header.envelope(self.peer, len);
+        match mailbox.queue(header.queue()).posted.take(&envelope, |buffer| buffer.carve(len)) {
+            Some(mut buffer) => {
+                let fits = len.min(buffer.capacity());
+                scatter(&mut buffer, 0, fits, |_, run| self.channel.read(run));
+                cq.received(buffer, Ok(&envelope));
+            }
+            None => self.keep_payload(header.queue(), envelope, mailbox),
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn keep_payload(&mut self, queue: Queue, envelope: Envelope, mailbox: &mut Mailbox<R>) {
+        let mut block = mailbox.pool.take(envelope.len);
+        self.channel.read(&mut block[..envelope.len]);
+        let arrival = Arrival { connection: self.key, body: Body::Payload(block) };
+        mailbox.keep(queue, envelope, arrival, &mut self.inflow);
+    }
+
+    pub(super) fn on_rts(
+        &mut self,
+        header: &Header,
+        mailbox: &mut Mailbox<R>,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<(), Violation> {
+        let offer: Offer = self.read_payload(header)?;
+        let len = isize::try_from(offer.len.get());
+        let len = len.map_err(|_| Violation("it offered an impossible length"))?.unsigned_abs();
+        self.inflow.charge(0)?;
+        self.counters.count_received(len);
+        let envelope = header.envelope(self.peer, len);
+        match mailbox.queue(header.queue()).posted.take(&envelope, |buffer| buffer.carve(len)) {
+            Some(buffer) => self.clear(offer, envelope, buffer, cq),
+            None => {
+                let arrival = Arrival { connection: self.key, body: Body::Offer(offer) };
+                mailbox.keep(header.queue(), envelope, arrival, &mut self.inflow);
+            }
+        }
+        Ok(())
+    }
+}

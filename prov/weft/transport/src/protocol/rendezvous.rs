@@ -1,0 +1,292 @@
+//! Messages whose bytes wait at the sender until their receive is known.
+//!
+//! The sender offers (`Rts`), the receiver clears (`Cts`), and the bytes stream through the channel
+//! (`Data`), which keeps both processors copying. If the sender is not polling, a local receiver
+//! pulls from the message's end instead, until the two meet, and then says that it is `Done`.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use zerocopy::IntoBytes;
+use zerocopy::little_endian::U64;
+
+use super::connection::{Answer, Connection, Output};
+use super::dispatch::Next;
+use super::link::Channel;
+use super::table::{Key, Table};
+use super::wire::{Header, MAX_EAGER, Offer, Opcode, Violation};
+use crate::buffer::scatter;
+use crate::{Completions, Envelope, Label, Level, RecvBuffer, SendBuffer};
+
+/// The most frames streamed to one peer while others wait.
+const BURST: usize = 16;
+
+/// How long a sender may be silent before it counts as not polling.
+const PATIENCE: Duration = Duration::from_micros(10);
+
+/// The most that is pulled before the channel is looked at again.
+const PULL: usize = 1 << 20;
+
+struct Offered<S> {
+    buffer: S,
+    level: Level,
+    cleared: bool,
+}
+
+struct Stream {
+    offer: Key,
+    /// The receiver's key.
+    target: u64,
+    sent: usize,
+    wanted: usize,
+}
+
+/// The messages that are offered to one peer.
+pub(super) struct Outbound<S> {
+    offers: Table<Offered<S>>,
+    streams: VecDeque<Stream>,
+}
+
+impl<S> Default for Outbound<S> {
+    fn default() -> Self {
+        Self { offers: Table::default(), streams: VecDeque::new() }
+    }
+}
+
+impl<S> Outbound<S> {
+    pub(super) fn streaming(&self) -> bool {
+        !self.streams.is_empty()
+    }
+
+    pub(super) fn drain(&mut self) -> impl Iterator<Item = S> {
+        self.offers.drain().map(|offered| offered.buffer)
+    }
+}
+
+/// The bytes in `front..back` are still missing.
+struct Transfer<R> {
+    buffer: R,
+    envelope: Envelope,
+    offer: Offer,
+    front: usize,
+    back: usize,
+    wanted: usize,
+}
+
+/// The messages that are cleared to come from one peer.
+pub(super) struct Inbound<R> {
+    transfers: Table<Transfer<R>>,
+    /// Those that can be pulled, oldest first. The first is never one that has ended.
+    pullable: VecDeque<Key>,
+    silent_since: Option<Instant>,
+    /// A transfer, and the offset down to which it was pulled, but not yet for certain.
+    pulled: Option<(Key, usize)>,
+}
+
+impl<R> Default for Inbound<R> {
+    fn default() -> Self {
+        let (transfers, pullable) = Default::default();
+        Self { transfers, pullable, silent_since: None, pulled: None }
+    }
+}
+
+impl<R> Inbound<R> {
+    #[inline]
+    pub(super) fn may_pull(&self) -> bool {
+        !self.pullable.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn heard(&mut self) {
+        self.silent_since = None;
+    }
+
+    pub(super) fn drain(&mut self) -> impl Iterator<Item = R> {
+        self.transfers.drain().map(|transfer| transfer.buffer)
+    }
+
+    fn remove(&mut self, key: Key) -> Option<Transfer<R>> {
+        let transfer = self.transfers.remove(key);
+        while self.pullable.front().is_some_and(|&key| self.transfers.get_mut(key).is_none()) {
+            self.pullable.pop_front();
+        }
+        transfer
+    }
+}
+
+/// The sender's side.
+impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
+    /// Gives the buffer back if the offer cannot go yet.
+    #[inline(never)]
+    pub(super) fn offer(&mut self, buffer: S, label: Label, level: Level) -> Result<(), S> {
+        let len = buffer.size();
+        let pullable = len > MAX_EAGER && buffer.run(0).len() == len && self.channel.can_pull();
+        let offer = Offer {
+            len: U64::new(len as u64),
+            key: U64::new(self.outbound.offers.next_key().to_bits()),
+            location: U64::new(if pullable { buffer.run(0).as_ptr() as u64 } else { 0 }),
+        };
+        let header = Header::labelled(Opcode::Rts, &label, size_of::<Offer>());
+        if !self.outflow.affords(0) || self.write_frame(header, offer.as_bytes()).is_err() {
+            return Err(buffer);
+        }
+        self.outflow.spend(0);
+        self.counters.count_sent(len);
+        self.outbound.offers.insert(Offered { buffer, level, cleared: false });
+        Ok(())
+    }
+
+    pub(super) fn on_cts(&mut self, header: &Header) -> Result<(), Violation> {
+        let wanted = self.read_payload::<U64>(header)?.get();
+        let [offer, target] = header.args();
+        let offer = Key::from_bits(offer);
+        let offered = self.outbound.offers.get_mut(offer).filter(|offered| !offered.cleared);
+        let offered = offered.ok_or(Violation("it cleared a message that is not on offer"))?;
+        if wanted == 0 || wanted > offered.buffer.size() as u64 {
+            return Err(Violation("it asked for an impossible length"));
+        }
+        offered.cleared = true;
+        self.outbound.streams.push_back(Stream { offer, target, sent: 0, wanted: wanted as usize });
+        self.output = Output::Ready;
+        Ok(())
+    }
+
+    pub(super) fn on_done(
+        &mut self,
+        header: &Header,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<(), Violation> {
+        match self.outbound.offers.remove(Key::from_bits(header.args()[0])) {
+            Some(offered) => cq.sent(offered.buffer, Ok(())),
+            // It crossed the last of the stream.
+            None if self.channel.can_pull() => {}
+            None => return Err(Violation("it is done with a message that is not on offer")),
+        }
+        Ok(())
+    }
+
+    /// Returns whether anything was written.
+    pub(super) fn write_streams(&mut self, cq: &mut impl Completions<S, R>) -> bool {
+        let mut frames = 0;
+        while frames < BURST
+            && let Some(stream) = self.outbound.streams.front_mut()
+        {
+            let Some(offered) = self.outbound.offers.get_mut(stream.offer) else {
+                self.outbound.streams.pop_front();
+                continue;
+            };
+            let run = offered.buffer.run(stream.sent);
+            let len = run.len().min(stream.wanted - stream.sent).min(self.channel.chunk());
+            let last = stream.sent + len == stream.wanted;
+            let level = if last { offered.level } else { Level::Inject };
+            let header = Header::new(Opcode::Data, 0, [stream.target, 0], len);
+            let Ok(receipt) = self.channel.write(header, &run[..len], level) else { break };
+            stream.sent += len;
+            frames += 1;
+            if last && let Some(offered) = self.outbound.offers.remove(stream.offer) {
+                self.outbound.streams.pop_front();
+                self.written(offered.buffer, receipt, cq);
+            }
+        }
+        frames > 0
+    }
+}
+
+/// The receiver's side.
+impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
+    /// Asks for as much of an offered message as `buffer` holds.
+    #[inline(never)]
+    pub(super) fn clear(
+        &mut self,
+        offer: Offer,
+        envelope: Envelope,
+        buffer: R,
+        cq: &mut impl Completions<S, R>,
+    ) {
+        let wanted = envelope.len.min(buffer.capacity());
+        if wanted == 0 {
+            let receive = Some((buffer, envelope));
+            return self.answer(Answer::Done { offer: offer.key.get(), receive }, cq);
+        }
+        let transfer = Transfer { buffer, envelope, offer, front: 0, back: wanted, wanted };
+        let key = self.inbound.transfers.insert(transfer);
+        if offer.location != 0 && self.channel.can_pull() {
+            self.inbound.pullable.push_back(key);
+        }
+        self.answer(Answer::Cts { offer: offer.key.get(), key, wanted }, cq);
+    }
+
+    pub(super) fn on_data(
+        &mut self,
+        header: &Header,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<Next, Violation> {
+        let key = Key::from_bits(header.args()[0]);
+        let transfer = match self.inbound.transfers.get_mut(key) {
+            Some(transfer) => transfer,
+            // It was pulled meanwhile.
+            None if self.channel.can_pull() => return Ok(Next::Release),
+            None => return Err(Violation("it sent bytes of a message that is not cleared")),
+        };
+        if header.len() > transfer.wanted - transfer.front {
+            return Err(Violation("it sent more of a message than was cleared"));
+        }
+        let end = transfer.front + header.len();
+        transfer.front =
+            scatter(&mut transfer.buffer, transfer.front, end, |_, run| self.channel.read(run));
+        if transfer.front < end {
+            return Ok(Next::Stall);
+        }
+        if transfer.front >= transfer.back {
+            self.finish(key, cq);
+        }
+        Ok(Next::Release)
+    }
+
+    /// Called when the channel is found empty. Returns whether anything moved.
+    #[inline(never)]
+    pub(super) fn pull(&mut self, now: Instant, cq: &mut impl Completions<S, R>) -> bool {
+        // A sender has its buffer back only after its last frame. Since that was not in the
+        // channel even after the copy, what was copied is the message.
+        if let Some((key, offset)) = self.inbound.pulled.take()
+            && let Some(transfer) = self.inbound.transfers.get_mut(key)
+        {
+            self.counters.pulled_bytes += (transfer.back - offset) as u64;
+            transfer.back = offset;
+            if transfer.front >= transfer.back {
+                self.finish(key, cq);
+                return true;
+            }
+        }
+        if now - *self.inbound.silent_since.get_or_insert(now) < PATIENCE {
+            return false;
+        }
+        let Some(&key) = self.inbound.pullable.front() else { return false };
+        let Some(transfer) = self.inbound.transfers.get_mut(key) else { return false };
+        let start = transfer.back.saturating_sub(PULL).max(transfer.front);
+        let location = transfer.offer.location.get();
+        let end = scatter(&mut transfer.buffer, start, transfer.back, |at, run| {
+            if self.channel.pull(location.wrapping_add(at as u64), run) { run.len() } else { 0 }
+        });
+        if end == transfer.back {
+            self.inbound.pulled = Some((key, start));
+        } else {
+            self.inbound.pullable.clear();
+        }
+        true
+    }
+
+    fn finish(&mut self, key: Key, cq: &mut impl Completions<S, R>) {
+        let Some(Transfer { buffer, envelope, offer, front, wanted, .. }) =
+            self.inbound.remove(key)
+        else {
+            return;
+        };
+        if front == wanted {
+            cq.received(buffer, Ok(&envelope));
+        } else {
+            let receive = Some((buffer, envelope));
+            self.answer(Answer::Done { offer: offer.key.get(), receive }, cq);
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! A slab whose keys are never reused, so that a late packet or event finds nothing.
+
+use slab::Slab;
+
+/// An index, and the generation that tells its successive tenants apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Key {
+    pub(crate) index: u32,
+    generation: u32,
+}
+
+impl Key {
+    pub(crate) fn to_bits(self) -> u64 {
+        u64::from(self.generation) << 32 | u64::from(self.index)
+    }
+
+    pub(crate) fn from_bits(bits: u64) -> Self {
+        Self { index: bits as u32, generation: (bits >> 32) as u32 }
+    }
+}
+
+pub(crate) struct Table<T> {
+    slab: Slab<(u32, T)>,
+    generation: u32,
+}
+
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        Self { slab: Slab::new(), generation: 0 }
+    }
+}
+
+impl<T> Table<T> {
+    /// The key that the next insertion will get.
+    pub(crate) fn next_key(&self) -> Key {
+        Key { index: self.slab.vacant_key() as u32, generation: self.generation }
+    }
+
+    pub(crate) fn insert(&mut self, value: T) -> Key {
+        let key = self.next_key();
+        self.slab.insert((key.generation, value));
+        self.generation = self.generation.wrapping_add(1);
+        key
+    }
+
+    #[inline]
+    pub(crate) fn get_mut(&mut self, key: Key) -> Option<&mut T> {
+        let (generation, value) = self.slab.get_mut(key.index as usize)?;
+        (*generation == key.generation).then_some(value)
+    }
+
+    /// The present tenant of `index`, whatever its generation.
+    #[inline]
+    pub(crate) fn at(&mut self, index: u32) -> Option<&mut T> {
+        self.slab.get_mut(index as usize).map(|(_, value)| value)
+    }
+
+    pub(crate) fn remove(&mut self, key: Key) -> Option<T> {
+        self.get_mut(key)?;
+        Some(self.slab.remove(key.index as usize).1)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.slab.len()
+    }
+
+    /// One more than the highest index that may be in use.
+    pub(crate) fn span(&self) -> u32 {
+        self.slab.capacity() as u32
+    }
+
+    pub(crate) fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.slab.iter_mut().map(|(_, (_, value))| value)
+    }
+
+    pub(crate) fn drain(&mut self) -> impl Iterator<Item = T> {
+        self.slab.drain().map(|(_, value)| value)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stale_key_does_not_find_the_next_tenant() {
+        let mut table = Table::default();
+        let old = table.insert("old");
+        assert_eq!(table.remove(old), Some("old"));
+        let new = table.insert("new");
+        assert_eq!(old.index, new.index);
+        assert_eq!(table.remove(old), None);
+        assert_eq!(table.remove(Key::from_bits(new.to_bits())), Some("new"));
+    }
+}

@@ -1,0 +1,113 @@
+//! The frames that every link carries. Each is an active message: a header that names a handler,
+//! two arguments, and a payload. All numbers are little-endian.
+
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::{Address, Envelope, Label, Queue};
+
+/// Changes with any change to the frames, the greetings or the layout of shared memory.
+pub(crate) const VERSION: u16 = 1;
+
+/// The longest payload of an inject or of a program's active message.
+pub const MAX_INJECT: usize = 4096;
+
+/// The longest message that is sent without waiting for its receive.
+pub(crate) const MAX_EAGER: usize = 16 << 10;
+
+/// The built-in handlers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Opcode {
+    /// A whole message. Arguments: tag, data.
+    Eager = 1,
+    /// Request to send. Arguments: tag, data. Payload: an [`Offer`].
+    Rts,
+    /// Clear to send. Arguments: the sender's key, the receiver's key. Payload: the length wanted.
+    Cts,
+    /// The next bytes of a cleared message. Argument: the receiver's key.
+    Data,
+    /// The receiver needs no more of a message. Argument: the sender's key.
+    Done,
+    /// Arguments: the credit added, and whether payloads may be eager.
+    Credit,
+    /// The sender has closed. It is the last frame.
+    Disconnect,
+    /// For the program's handler table, and may be answered.
+    Request,
+    /// The answer to a request.
+    Reply,
+}
+
+const TAGGED: u8 = 1 << 0;
+const HAS_DATA: u8 = 1 << 1;
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(crate) struct Header {
+    opcode: u8,
+    /// The bits of a [`Label`], or the index of a program's handler.
+    pub(crate) flags: u8,
+    /// For the link's own use.
+    pub(crate) link: [u8; 2],
+    len: U32,
+    args: [U64; 2],
+}
+
+impl Header {
+    #[inline]
+    pub(crate) fn new(opcode: Opcode, flags: u8, args: [u64; 2], len: usize) -> Self {
+        let args = args.map(U64::new);
+        Self { opcode: opcode as u8, flags, link: [0; 2], len: U32::new(len as u32), args }
+    }
+
+    #[inline]
+    pub(crate) fn labelled(opcode: Opcode, label: &Label, len: usize) -> Self {
+        let queue = if label.queue == Queue::Tagged { TAGGED } else { 0 };
+        let data = if label.data.is_some() { HAS_DATA } else { 0 };
+        Self::new(opcode, queue | data, [label.tag, label.data.unwrap_or(0)], len)
+    }
+
+    #[inline]
+    pub(crate) fn opcode(&self) -> Option<Opcode> {
+        use Opcode::*;
+        const ALL: [Opcode; 9] = [Eager, Rts, Cts, Data, Done, Credit, Disconnect, Request, Reply];
+        ALL.get(usize::from(self.opcode).wrapping_sub(1)).copied()
+    }
+
+    /// The length of the payload.
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.len.get() as usize
+    }
+
+    #[inline]
+    pub(crate) fn args(&self) -> [u64; 2] {
+        self.args.map(U64::get)
+    }
+
+    #[inline]
+    pub(crate) fn queue(&self) -> Queue {
+        if self.flags & TAGGED == 0 { Queue::Untagged } else { Queue::Tagged }
+    }
+
+    #[inline]
+    pub(crate) fn envelope(&self, source: Address, len: usize) -> Envelope {
+        let [tag, data] = self.args();
+        Envelope { source, tag, data: (self.flags & HAS_DATA != 0).then_some(data), len }
+    }
+}
+
+/// A message whose bytes wait at the sender.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(crate) struct Offer {
+    pub(crate) len: U64,
+    /// The sender's key for it.
+    pub(crate) key: U64,
+    /// Where it is in the sender's memory, or 0 if it cannot be read from there.
+    pub(crate) location: U64,
+}
+
+/// How a peer broke the protocol. It costs that connection alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Violation(pub(crate) &'static str);

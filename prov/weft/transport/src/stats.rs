@@ -1,0 +1,83 @@
+//! What a context has carried.
+
+use std::fmt;
+use std::ops::AddAssign;
+
+/// A way to reach a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum LinkKind {
+    /// Shared memory.
+    Shm,
+}
+
+impl LinkKind {
+    pub(crate) const ALL: [Self; 1] = [Self::Shm];
+}
+
+impl fmt::Display for LinkKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Shm => "shm",
+        })
+    }
+}
+
+macro_rules! counters {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        /// The traffic of one link. It displays as `name=value` pairs.
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub struct Counters {
+            $($(#[$doc])* pub $name: u64,)*
+        }
+
+        impl AddAssign for Counters {
+            fn add_assign(&mut self, other: Self) {
+                $(self.$name = self.$name.wrapping_add(other.$name);)*
+            }
+        }
+
+        impl fmt::Display for Counters {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(&[$(format!("{}={}", stringify!($name), self.$name)),*].join(" "))
+            }
+        }
+    };
+}
+
+counters! {
+    /// The peers that were in the peer list at close.
+    peers,
+    /// Matched messages sent.
+    sent,
+    /// Their bytes.
+    sent_bytes,
+    /// Matched messages that arrived.
+    received,
+    /// Their bytes.
+    received_bytes,
+    /// The bytes read straight from the memory of senders that were not polling.
+    pulled_bytes,
+    /// Disconnect messages sent.
+    notices_sent,
+    /// Disconnect messages received.
+    notices_received,
+}
+
+impl Counters {
+    #[inline]
+    pub(crate) fn count_sent(&mut self, len: usize) {
+        self.sent += 1;
+        self.sent_bytes = self.sent_bytes.wrapping_add(len as u64);
+    }
+
+    #[inline]
+    pub(crate) fn count_received(&mut self, len: usize) {
+        self.received += 1;
+        self.received_bytes = self.received_bytes.wrapping_add(len as u64);
+    }
+}
+
+/// The counters of each link that a context used.
+pub type Stats = std::collections::BTreeMap<LinkKind, Counters>;
