@@ -1,1 +1,51 @@
-//! The weft libfabric provider.
+//! The weft provider: libfabric's objects, mapped onto the transport's contexts.
+
+#![forbid(unsafe_code)]
+
+mod convert;
+mod domain;
+mod endpoint;
+mod errno;
+mod settings;
+
+use weft_core::{
+    Capabilities, Caps, EndpointType, Interface, Level, Param, Params, Provider, Result,
+};
+
+use crate::settings::Settings;
+
+struct Weft;
+
+impl Provider for Weft {
+    const NAME: &str = "weft";
+    const VERSION: (u16, u16) = (0, 1);
+    const PARAMS: &[Param] = settings::PARAMS;
+    const CAPABILITIES: Capabilities = Capabilities {
+        endpoint_type: EndpointType::Rdm,
+        caps: Caps::MSG
+            .union(Caps::TAGGED)
+            .union(Caps::DIRECTED_RECV)
+            .union(Caps::MULTI_RECV)
+            .union(Caps::SOURCE)
+            .union(Caps::LOCAL_COMM)
+            .union(Caps::REMOTE_COMM),
+        protocol: 1 << 31 | 0x3ef,
+        ordered: true,
+        level: Level::Match,
+        max_msg_size: isize::MAX as usize,
+        inject_size: weft_transport::MAX_INJECT,
+        iov_limit: weft_core::MAX_IOV,
+        queue_size: 1 << 16,
+        cq_data_size: 8,
+        ..Capabilities::MINIMAL
+    };
+
+    type Domain = domain::Domain;
+
+    fn interfaces(params: &Params) -> Result<Vec<Interface>> {
+        Settings::read(params)?;
+        settings::interfaces(params)
+    }
+}
+
+weft_core::export_provider!(Weft);

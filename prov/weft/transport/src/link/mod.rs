@@ -76,12 +76,10 @@ impl Link for Links {
     }
 
     fn poll(&mut self, ready: &mut Vec<Key>) {
-        for owner in self.poller.poll() {
-            match owner {
-                Owner::Channel(key) => ready.push(key),
-                Owner::Door(LinkKind::Shm) => self.shm.door.knock(),
-            }
-        }
+        self.poller.poll(|owner| match owner {
+            Owner::Channel(key) => ready.push(key),
+            Owner::Door(LinkKind::Shm) => self.shm.door.knock(),
+        });
         self.shm.tick(ready, &self.poller);
     }
 

@@ -1,8 +1,8 @@
 //! The one descriptor behind which all links' descriptors stand.
 
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::io;
@@ -40,12 +40,11 @@ impl Owner {
 
 pub(super) struct Poller {
     epoll: OwnedFd,
-    events: Vec<Event>,
 }
 
 impl Poller {
     pub(super) fn new() -> io::Result<Self> {
-        Ok(Self { epoll: epoll::create(CreateFlags::CLOEXEC)?, events: Vec::with_capacity(16) })
+        Ok(Self { epoll: epoll::create(CreateFlags::CLOEXEC)? })
     }
 
     /// Reports `fd` for as long as it is readable or hung up.
@@ -59,20 +58,21 @@ impl Poller {
         _ = epoll::delete(&self.epoll, fd);
     }
 
-    /// The owners of all descriptors that have news.
-    pub(super) fn poll(&mut self) -> impl Iterator<Item = Owner> {
+    /// Shows `each` the owners of all descriptors that have news.
+    pub(super) fn poll(&self, each: impl FnMut(Owner)) {
+        let (mut few, mut many) = ([MaybeUninit::uninit(); 64], Vec::new());
+        let mut room = &mut few[..];
         loop {
-            self.events.clear();
-            // It does not wait, so it cannot be interrupted.
-            _ = epoll::wait(
-                &self.epoll,
-                spare_capacity(&mut self.events),
-                Some(&Timespec::default()),
-            );
-            if self.events.len() < self.events.capacity() {
-                return self.events.iter().map(Owner::of);
+            let len = room.len();
+            match epoll::wait(&self.epoll, room, Some(&Timespec::default())) {
+                Ok((events, _)) if events.len() < len => {
+                    return events.iter().map(Owner::of).for_each(each);
+                }
+                Ok(_) => many.resize(4 * len, MaybeUninit::uninit()),
+                // It does not wait, so it is not even interrupted.
+                Err(_) => return,
             }
-            self.events.reserve(self.events.len());
+            room = &mut many;
         }
     }
 }

@@ -1,0 +1,23 @@
+//! The error codes that programs see.
+
+use weft_core::Errno;
+use weft_transport::Error;
+
+pub(crate) fn code(error: Error) -> Errno {
+    match error {
+        Error::Busy => Errno::AGAIN,
+        Error::TooLong => Errno::MSGSIZE,
+        Error::Refused => Errno::CONNREFUSED,
+        Error::Reset => Errno::CONNRESET,
+        Error::OtherUser => Errno::ACCES,
+        Error::Version | Error::Protocol => Errno::CONNABORTED,
+        Error::Os(errno) => Errno::from_raw(errno),
+        _ => Errno::OTHER,
+    }
+}
+
+/// The code with its cause, unless the error is routine.
+#[cold]
+pub(crate) fn explain(error: Error) -> weft_core::Error {
+    if error == Error::Busy { Errno::AGAIN.into() } else { code(error).because(error) }
+}
