@@ -1,0 +1,88 @@
+//! A provider with its settings.
+
+use std::fmt;
+use std::process::Command;
+use std::str::FromStr;
+
+/// Written `PROVIDER[:NAME=VALUE]...`, such as `weft:FI_WEFT_LINKS=tcp`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Contestant {
+    pub(crate) provider: String,
+    settings: Vec<(String, String)>,
+}
+
+impl Contestant {
+    pub(crate) fn new(provider: &str) -> Self {
+        Self { provider: provider.to_owned(), settings: Vec::new() }
+    }
+
+    pub(crate) fn with(mut self, name: &str, value: &str) -> Self {
+        self.settings.push((name.to_owned(), value.to_owned()));
+        self
+    }
+
+    /// Gives a command this contestant's environment. Traffic stays on loopback unless a setting
+    /// says otherwise.
+    pub(crate) fn configure(&self, command: &mut Command) {
+        let core = self.provider.split(';').next().unwrap_or_default();
+        command.env("FI_PROVIDER", core).env("FI_WEFT_IFACE", "lo").env("FI_TCP_IFACE", "lo");
+        command.envs(self.settings.iter().cloned());
+    }
+}
+
+impl FromStr for Contestant {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut parts = text.split(':');
+        let provider = parts.next().filter(|name| !name.is_empty() && !name.contains('='));
+        let provider = provider.ok_or("expected a provider's name first")?;
+        parts.try_fold(Self::new(provider), |contestant, setting| match setting.split_once('=') {
+            Some((name, value)) if !name.is_empty() => Ok(contestant.with(name, value)),
+            _ => Err(format!("expected NAME=VALUE, not '{setting}'")),
+        })
+    }
+}
+
+/// The provider and its settings' values, such as `weft tcp force`. A number keeps its name.
+impl fmt::Display for Contestant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.provider)?;
+        self.settings.iter().try_for_each(|(name, value)| match value.chars().next() {
+            Some('0'..='9') | None => write!(f, " {name}={value}"),
+            Some(_) => write!(f, " {value}"),
+        })
+    }
+}
+
+/// The error of a contestant that this machine does not have.
+#[derive(Debug)]
+pub(crate) struct Missing;
+
+impl fmt::Display for Missing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("missing")
+    }
+}
+
+impl std::error::Error for Missing {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn settings_follow_the_provider() {
+        let parsed: Contestant = "weft:FI_WEFT_LINKS=shm,tcp:FI_WEFT_STATS=1".parse().unwrap();
+        let built = Contestant::new("weft").with("FI_WEFT_LINKS", "shm,tcp");
+        assert_eq!(parsed, built.with("FI_WEFT_STATS", "1"));
+        assert_eq!(parsed.to_string(), "weft shm,tcp FI_WEFT_STATS=1");
+    }
+
+    #[test]
+    fn malformed_contestants_are_refused() {
+        for text in ["", ":A=1", "A=1", "weft:", "weft:tcp", "weft:=1"] {
+            assert!(text.parse::<Contestant>().is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! The driver's side of the worker processes.
+
+use std::collections::HashSet;
+use std::io::{BufReader, Read};
+use std::net::Shutdown;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command};
+use std::time::Duration;
+use std::{env, fs};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
+
+use crate::contestant::{Contestant, Missing};
+use crate::protocol::{self, Address, Open, Reply, Request};
+use crate::{Options, cpu};
+
+/// Makes this program a worker.
+pub(crate) const WORKER_VARIABLE: &str = "WEFT_BENCH_WORKER";
+
+/// A crew that is silent for this long, beyond the length of a turn, has hung.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+
+struct Worker {
+    process: Child,
+    control: UnixStream,
+    address: Address,
+}
+
+/// One contestant's workers, by rank. Rank 0 measures, and has a processor to itself.
+pub(crate) struct Crew<'a> {
+    options: &'a Options,
+    contestant: &'a Contestant,
+    waitable: bool,
+    workers: Vec<Worker>,
+}
+
+impl<'a> Crew<'a> {
+    pub(crate) fn new(options: &'a Options, contestant: &'a Contestant) -> Self {
+        Self { options, contestant, waitable: false, workers: Vec::new() }
+    }
+
+    /// Gives the workers' completion queues wait objects.
+    pub(crate) fn waitable(mut self) -> Self {
+        self.waitable = true;
+        self
+    }
+
+    /// Starts rank 0 and its first `peers` peers.
+    pub(crate) fn start(mut self, peers: usize) -> Result<Self> {
+        self.hire(1)?;
+        self.add_peers(peers)?;
+        Ok(self)
+    }
+
+    /// Starts more workers, each of which trades a message with rank 0. All are left at rest.
+    pub(crate) fn add_peers(&mut self, count: usize) -> Result<()> {
+        // Workers that wait for an answer would starve those that are still starting.
+        const BATCH: usize = 32;
+        for done in (0..count).step_by(BATCH) {
+            let ranks = self.hire(BATCH.min(count - done))?;
+            self.ask(0..1, &Request::Insert(self.addresses(ranks.clone())))?;
+            self.ask(ranks.clone(), &Request::Insert(self.addresses(0..1)))?;
+            self.tell(0..1, &Request::Welcome { skip: ranks.start - 1 })?;
+            self.tell(ranks.clone(), &Request::Exchange { size: 0, iterations: 1 })?;
+            self.replies([0].into_iter().chain(ranks.clone()))?;
+            self.ask(ranks, &Request::Rest)?;
+            self.ask(0..1, &Request::Rest)?;
+        }
+        Ok(())
+    }
+
+    /// Starts workers that know of no peer, and returns their ranks.
+    pub(crate) fn hire(&mut self, count: usize) -> Result<Range<usize>> {
+        let cpus = cpu::allowed()?;
+        let ranks = self.workers.len()..self.workers.len() + count;
+        for rank in ranks.clone() {
+            let cpu = if rank == 0 { cpus[0] } else { cpus[1 + (rank - 1) % (cpus.len() - 1)] };
+            self.workers.push(self.spawn(rank)?);
+            let provider = self.contestant.provider.clone();
+            let open = Open { provider, cpu, waitable: self.waitable };
+            protocol::write(&self.workers[rank].control, &open)?;
+        }
+        self.replies(ranks.clone())?;
+        Ok(ranks)
+    }
+
+    fn spawn(&self, rank: usize) -> Result<Worker> {
+        let wrap = self.options.wrap.as_deref().filter(|_| rank < 2).unwrap_or_default();
+        let mut words = wrap.split_whitespace().map(Into::into).chain([env::current_exe()?]);
+        let program = words.next().expect("the last word is always there");
+        let mut command = Command::new(&program);
+        command.args(words).args(env::args_os().skip(1)).env(WORKER_VARIABLE, "1");
+        self.contestant.configure(&mut command);
+
+        let (control, theirs) = UnixStream::pair()?;
+        control.set_read_timeout(Some(PATIENCE))?;
+        let theirs = OwnedFd::from(theirs);
+        let process = command.stdin(theirs.try_clone()?).stdout(theirs).spawn();
+        let process = process.with_context(|| format!("starting {}", program.display()))?;
+        Ok(Worker { process, control, address: Address::new() })
+    }
+
+    pub(crate) fn addresses(&self, ranks: Range<usize>) -> Vec<Address> {
+        self.workers[ranks].iter().map(|worker| worker.address.clone()).collect()
+    }
+
+    pub(crate) fn pid(&self, rank: usize) -> u32 {
+        self.workers[rank].process.id()
+    }
+
+    /// Sends a request, whose replies the caller collects.
+    pub(crate) fn tell(&self, ranks: Range<usize>, request: &Request) -> Result<()> {
+        self.workers[ranks].iter().try_for_each(|worker| {
+            protocol::write(&worker.control, request).context("a worker has died")
+        })
+    }
+
+    /// Sends a request, and returns the figures of all replies.
+    pub(crate) fn ask(&mut self, ranks: Range<usize>, request: &Request) -> Result<Vec<f64>> {
+        self.tell(ranks.clone(), request)?;
+        self.replies(ranks)
+    }
+
+    /// Takes replies as they come, since a worker that fails leaves its peer waiting for ever.
+    pub(crate) fn replies(&mut self, ranks: impl Iterator<Item = usize>) -> Result<Vec<f64>> {
+        let mut awaited: Vec<usize> = ranks.collect();
+        let mut figures = Vec::new();
+        while !awaited.is_empty() {
+            let rank = awaited.swap_remove(self.first_ready(&awaited)?);
+            let worker = &mut self.workers[rank];
+            match protocol::read(BufReader::new(&worker.control)).context("a worker has died")? {
+                Some(Reply::Opened(address)) => worker.address = address,
+                Some(Reply::Figures(more)) => figures.extend(more),
+                Some(Reply::Missing) => bail!(Missing),
+                Some(Reply::Failed(reason)) => bail!(reason),
+                None => bail!("a worker has died"),
+            }
+        }
+        Ok(figures)
+    }
+
+    fn first_ready(&self, ranks: &[usize]) -> Result<usize> {
+        let watch = |&rank: &usize| PollFd::new(&self.workers[rank].control, PollFlags::IN);
+        let mut watched: Vec<_> = ranks.iter().map(watch).collect();
+        let limit = PATIENCE + 4 * self.options.time;
+        poll(&mut watched, Some(&limit.try_into()?))?;
+        let ready = watched.iter().position(|fd| !fd.revents().is_empty());
+        ready.with_context(|| format!("hung for {} s", limit.as_secs()))
+    }
+
+    /// Kills workers, and returns once they are dead.
+    pub(crate) fn kill(&mut self, ranks: Range<usize>) -> Result<()> {
+        let doomed = &mut self.workers[ranks];
+        doomed.iter_mut().try_for_each(|worker| worker.process.kill())?;
+        for worker in doomed {
+            // They stay unreaped, so that their numbers are ours until their files are gone.
+            let pid = WaitId::Pid(Pid::from_child(&worker.process));
+            waitid(pid, WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)?;
+        }
+        Ok(())
+    }
+
+    /// Lets the workers close their objects and exit, which a profiler needs.
+    pub(crate) fn finish(self) -> Result<()> {
+        self.workers.iter().try_for_each(|worker| worker.control.shutdown(Shutdown::Write))?;
+        for worker in &self.workers {
+            ensure!(matches!((&worker.control).read(&mut [0]), Ok(0)), "a worker hung at exit");
+        }
+        Ok(())
+    }
+
+    /// Stock shm names its files `PID:...`, and leaves those of a killed process behind.
+    fn remove_leftovers(&self) {
+        let pids: HashSet<_> = self.workers.iter().map(|w| w.process.id().to_string()).collect();
+        for entry in fs::read_dir("/dev/shm").into_iter().flatten().flatten() {
+            let name = entry.file_name();
+            let owner = name.to_str().and_then(|name| name.split_once(':'));
+            if owner.is_some_and(|(pid, _)| pids.contains(pid)) {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+    }
+}
+
+impl Drop for Crew<'_> {
+    fn drop(&mut self) {
+        let _ = self.kill(0..self.workers.len());
+        self.remove_leftovers();
+        for worker in &mut self.workers {
+            let _ = worker.process.wait();
+        }
+    }
+}

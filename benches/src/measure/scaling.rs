@@ -1,0 +1,81 @@
+//! How cost grows with queues, peers and addresses, and what waiting costs.
+
+use super::time_pattern;
+use crate::Options;
+use crate::contest::Trial;
+use crate::crew::Crew;
+use crate::protocol::{MATCH_BATCH, Pattern, Request};
+use crate::report::{Metric, Scale, Unit};
+
+/// A time in an easy case, in a hard one, and their ratio.
+fn growth_metrics(names: [String; 3]) -> [Metric; 3] {
+    let [easy, hard, growth] = names;
+    let time = |name| Metric::new(name, Unit::Microseconds);
+    [time(easy), time(hard), Metric::new(growth, Unit::Times)]
+}
+
+/// The time includes the message's journey, and a sixteenth of a round trip.
+pub(crate) fn matching(options: &Options, unexpected: bool) -> Trial<'_> {
+    let what = if unexpected { "unexpected messages" } else { "posted receives" };
+    let names = ["among 16", "among 10,000", "growth with"].map(|case| format!("{case} {what}"));
+    Trial::new(None, growth_metrics(names), move |contestant| {
+        let mut crew = Crew::new(options, contestant).start(1)?;
+        let mut time = |depth| {
+            let batch = time_pattern(options, &mut crew, Pattern::Match { depth, unexpected });
+            batch.map(|seconds| seconds / MATCH_BATCH as f64)
+        };
+        let (shallow, deep) = (time(16)?, time(10_000)?);
+        crew.finish().map(|()| vec![shallow, deep, deep / shallow])
+    })
+}
+
+pub(crate) fn quiet(options: &Options, peers: usize) -> Trial<'_> {
+    const PATTERN: Pattern = Pattern::PingPong { size: 8 };
+    let names = ["8 B one way, without them", "8 B one way, with them", "growth"];
+    Trial::new(Scale::Peers(peers), growth_metrics(names.map(Into::into)), move |contestant| {
+        // Both crews are ready before either runs, so that the two runs are close in time.
+        let mut crowd = Crew::new(options, contestant).start(1 + peers)?;
+        let mut pair = Crew::new(options, contestant).start(1)?;
+        let alone = time_pattern(options, &mut pair, PATTERN)? / 2.0;
+        pair.finish()?;
+        let crowded = time_pattern(options, &mut crowd, PATTERN)? / 2.0;
+        crowd.finish().map(|()| vec![alone, crowded, crowded / alone])
+    })
+}
+
+/// The mean proportional set size of the whole process, libraries included.
+pub(crate) fn memory(options: &Options, ranks: usize, size: usize) -> Trial<'_> {
+    const ALL_TO_ALLS: u64 = 8;
+    let metric = Metric::new(format!("{ranks} ranks, messages of"), Unit::Mebibytes);
+    Trial::new(Scale::Bytes(size), [metric], move |contestant| {
+        let mut crew = Crew::new(options, contestant);
+        crew.hire(ranks)?;
+        for rank in 0..ranks {
+            let others = [crew.addresses(rank + 1..ranks), crew.addresses(0..rank)].concat();
+            crew.ask(rank..rank + 1, &Request::Insert(others))?;
+        }
+        crew.ask(0..ranks, &Request::Exchange { size, iterations: ALL_TO_ALLS })?;
+        let total: f64 = crew.ask(0..ranks, &Request::Memory)?.iter().sum();
+        crew.finish().map(|()| vec![total / ranks as f64])
+    })
+}
+
+pub(crate) fn address(options: &Options) -> Trial<'_> {
+    let metrics = [
+        Metric::new("memory, each of 100,000", Unit::Bytes),
+        Metric::new("fi_av_insert", Unit::Microseconds),
+    ];
+    Trial::new(None, metrics, |contestant| {
+        let mut crew = Crew::new(options, contestant).start(0)?;
+        let figures = crew.ask(0..1, &Request::InsertUnused { count: 100_000 })?;
+        crew.finish().map(|()| figures)
+    })
+}
+
+pub(crate) fn blocked(options: &Options) -> Trial<'_> {
+    Trial::new(None, [Metric::new("share of a core", Unit::Percent)], |contestant| {
+        let mut crew = Crew::new(options, contestant).waitable().start(1)?;
+        let figures = crew.ask(0..1, &Request::Block { ms: 250 })?;
+        crew.finish().map(|()| figures)
+    })
+}

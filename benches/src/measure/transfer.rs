@@ -1,0 +1,58 @@
+//! Messages between two processes.
+
+use anyhow::Result;
+
+use super::{play, time_pattern};
+use crate::Options;
+use crate::contest::Trial;
+use crate::contestant::Contestant;
+use crate::crew::Crew;
+use crate::protocol::{Buffers, Pattern, window};
+use crate::report::{Metric, Scale, Unit};
+
+fn time(options: &Options, contestant: &Contestant, pattern: Pattern) -> Result<f64> {
+    let mut crew = Crew::new(options, contestant).start(1)?;
+    let seconds = time_pattern(options, &mut crew, pattern)?;
+    crew.finish().map(|()| seconds)
+}
+
+pub(crate) fn latency(options: &Options, size: usize) -> Trial<'_> {
+    let metric = Metric::new("one way", Unit::Microseconds);
+    Trial::new(Scale::Bytes(size), [metric], move |contestant| {
+        Ok(vec![time(options, contestant, Pattern::PingPong { size })? / 2.0])
+    })
+}
+
+pub(crate) fn rate(options: &Options, size: usize) -> Trial<'_> {
+    let pattern = Pattern::Stream { size, buffers: Buffers::Reused, duplex: false };
+    let metric = Metric::new("rate", Unit::MillionsPerSecond);
+    Trial::new(Scale::Bytes(size), [metric], move |contestant| {
+        Ok(vec![window(size) as f64 / time(options, contestant, pattern)?])
+    })
+}
+
+pub(crate) fn bandwidth(
+    options: &Options,
+    size: usize,
+    buffers: Buffers,
+    duplex: bool,
+) -> Trial<'_> {
+    let bytes = size * window(size) * if duplex { 2 } else { 1 };
+    let metric = Metric::new("bandwidth", Unit::GigabytesPerSecond);
+    Trial::new(Scale::Bytes(size), [metric], move |contestant| {
+        let pattern = Pattern::Stream { size, buffers, duplex };
+        Ok(vec![bytes as f64 / time(options, contestant, pattern)?])
+    })
+}
+
+pub(crate) fn overlap(options: &Options, size: usize) -> Trial<'_> {
+    // The computation, which is not counted, sets the length of the turn.
+    const ITERATIONS: u64 = 16;
+    let metric = Metric::new("until received", Unit::Microseconds);
+    Trial::new(Scale::Bytes(size), [metric], move |contestant| {
+        let mut crew = Crew::new(options, contestant).start(1)?;
+        play(&mut crew, Pattern::Overlap { size }, 2)?;
+        let seconds = play(&mut crew, Pattern::Overlap { size }, ITERATIONS)?;
+        crew.finish().map(|()| vec![seconds / ITERATIONS as f64])
+    })
+}

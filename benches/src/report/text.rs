@@ -1,0 +1,85 @@
+//! A table as aligned text.
+
+use std::fmt;
+
+use super::units::figure;
+use super::{Outcome, Row, Table};
+use crate::stats::Summary;
+
+/// The label and the unit are aligned to the left, and figures to the right.
+const TEXT_COLUMNS: usize = 2;
+
+impl Table {
+    fn has_peers(&self) -> bool {
+        self.contestants.len() > self.subjects
+    }
+
+    fn has_choice_of_peers(&self) -> bool {
+        self.contestants.len() > self.subjects + 1
+    }
+
+    fn header(&self) -> Vec<String> {
+        let mut cells = vec![String::new(); TEXT_COLUMNS];
+        cells.extend(self.contestants.iter().cloned());
+        match &self.contestants[..self.subjects] {
+            _ if !self.has_peers() => {}
+            [_] => cells.push("ratio".into()),
+            subjects => cells.extend(subjects.iter().map(|name| format!("ratio, {name}"))),
+        }
+        cells.extend(self.has_choice_of_peers().then(|| "to".into()));
+        cells
+    }
+
+    /// Adds each new reason for a failure to `notes`.
+    fn cells<'a>(&self, row: &'a Row, notes: &mut Vec<&'a str>) -> Vec<String> {
+        let scale = row.scale.map(|scale| format!(": {scale}")).unwrap_or_default();
+        let mut cells = vec![row.metric.name.clone() + &scale, row.metric.unit.symbol().into()];
+        cells.extend(row.outcomes.iter().map(|outcome| match outcome {
+            Outcome::Measured { summary, .. } if row.metric.shows_worst => {
+                format!("{} / {}", figure(summary.median), figure(summary.max))
+            }
+            Outcome::Measured { summary, .. } => figure(summary.median),
+            Outcome::Missing => "missing".into(),
+            Outcome::Failed { reason } => {
+                let known = notes.iter().position(|note| note == reason);
+                notes.extend(known.is_none().then_some(reason.as_str()));
+                format!("failed [{}]", known.map_or(notes.len(), |index| index + 1))
+            }
+        }));
+        if self.has_peers() {
+            cells.extend(row.ratios.iter().map(|ratios| ratios.map_or("-".into(), ratio)));
+        }
+        if self.has_choice_of_peers() {
+            cells.push(row.best_peer.clone().unwrap_or("-".into()));
+        }
+        cells
+    }
+}
+
+fn ratio(Summary { lower_quartile, median, upper_quartile, .. }: Summary) -> String {
+    let decimals = if median < 0.1 { 3 } else { 2 };
+    format!("{median:.decimals$} ({lower_quartile:.decimals$}-{upper_quartile:.decimals$})")
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut notes = Vec::new();
+        let mut lines = vec![self.header()];
+        lines.extend(self.rows.iter().map(|row| self.cells(row, &mut notes)));
+        let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max();
+        let widths: Vec<_> = (0..lines[0].len()).filter_map(width).collect();
+
+        let shows_worst = self.rows.iter().any(|row| row.metric.shows_worst);
+        writeln!(f, "{}{}", self.title, if shows_worst { ": median / worst" } else { "" })?;
+        for line in &lines {
+            for (column, (cell, &width)) in line.iter().zip(&widths).enumerate() {
+                match column {
+                    ..TEXT_COLUMNS => write!(f, "  {cell:<width$}")?,
+                    _ => write!(f, "   {cell:>width$}")?,
+                }
+            }
+            writeln!(f)?;
+        }
+        notes.iter().zip(1..).try_for_each(|(note, number)| writeln!(f, "  [{number}] {note}"))
+    }
+}

@@ -1,0 +1,290 @@
+//! The timed loops. They allocate nothing and read no clock between messages.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use weft_client::sys::fi_addr_t;
+
+use super::port::{Buffer, Port};
+use crate::protocol::{Buffers, MATCH_BATCH, Pattern, window};
+
+// Tags. Those of `Pattern::Match` count up from `FIRST_MATCH`.
+const GREETING: u64 = 1;
+const SIGNAL: u64 = 2;
+const DATA: u64 = 3;
+const FIRST_MATCH: u64 = 16;
+
+// The bytes of a message, and of a buffer that none has reached.
+const PAYLOAD: u8 = 0x5a;
+const BLANK: u8 = 0xff;
+
+/// Several times a last-level cache.
+const COLD_BYTES: usize = 128 << 20;
+
+/// How long the sender of `Pattern::Overlap` stays away from the library.
+const COMPUTATION: Duration = Duration::from_millis(2);
+
+/// Buffers of one size, used in turn.
+struct Pool {
+    memory: Buffer,
+    size: usize,
+    stride: usize,
+    offset: usize,
+}
+
+impl Pool {
+    fn new(size: usize, buffers: Buffers, byte: u8) -> Self {
+        let stride = size.max(1).next_multiple_of(64);
+        let count = match buffers {
+            Buffers::Reused => 1,
+            Buffers::Fresh => window(size),
+            Buffers::Cold => COLD_BYTES.div_ceil(stride),
+        };
+        Self { memory: Buffer::leak(stride * count, byte), size, stride, offset: 0 }
+    }
+
+    fn first(&self) -> Buffer {
+        self.memory.slice(0, self.size)
+    }
+
+    #[inline]
+    fn next(&mut self) -> Buffer {
+        let buffer = self.memory.slice(self.offset, self.size);
+        self.offset += self.stride;
+        if self.offset == self.memory.len() {
+            self.offset = 0;
+        }
+        buffer
+    }
+}
+
+/// Keeps a pattern's buffers, so that the warm-up warms those that the timed run uses.
+#[derive(Default)]
+pub(super) struct Player(Option<(Pattern, Pool, Pool)>);
+
+impl Player {
+    pub(super) fn play(
+        &mut self,
+        port: &mut Port,
+        pattern: Pattern,
+        iterations: u64,
+        leads: bool,
+    ) -> Result<Duration> {
+        let (size, buffers, receives) = match pattern {
+            Pattern::PingPong { size } => (size, Buffers::Reused, true),
+            Pattern::Stream { size, buffers, duplex } => (size, buffers, duplex || !leads),
+            Pattern::Overlap { size } => (size, Buffers::Reused, leads),
+            Pattern::Match { .. } => (8, Buffers::Reused, leads),
+        };
+        let sends = !receives || !matches!(pattern, Pattern::Stream { duplex: false, .. });
+        let pool = |is_used, byte| match is_used {
+            true => Pool::new(size, buffers, byte),
+            false => Pool::new(0, Buffers::Reused, byte),
+        };
+        self.0.take_if(|(known, ..)| *known != pattern);
+        let is_new = self.0.is_none();
+        let (_, outgoing, incoming) =
+            self.0.get_or_insert_with(|| (pattern, pool(sends, PAYLOAD), pool(receives, BLANK)));
+
+        port.yields = false;
+        let mut side = Side { peer: port.peers[0], port, outgoing, incoming, leads, iterations };
+        let time = match pattern {
+            Pattern::PingPong { .. } => side.ping_pong(),
+            Pattern::Stream { duplex, .. } => side.stream(size, buffers, duplex),
+            Pattern::Overlap { .. } => side.overlap(),
+            Pattern::Match { depth, unexpected: false } => side.match_posted(depth),
+            Pattern::Match { depth, unexpected: true } => side.match_unexpected(depth),
+        }?;
+        side.port.wait(0)?;
+        ensure!(!is_new || incoming.first().holds(PAYLOAD), "a message arrived damaged");
+        Ok(time)
+    }
+}
+
+/// One worker's part in a pattern.
+struct Side<'a> {
+    port: &'a mut Port,
+    peer: fi_addr_t,
+    outgoing: &'a mut Pool,
+    incoming: &'a mut Pool,
+    leads: bool,
+    iterations: u64,
+}
+
+impl Side<'_> {
+    #[inline]
+    fn signal(&mut self) -> Result<()> {
+        self.port.send(Buffer::empty(), self.peer, SIGNAL)
+    }
+
+    /// Waits for the peer's signal, and for all but `left` of this side's operations.
+    #[inline]
+    fn await_signal(&mut self, left: usize) -> Result<()> {
+        self.port.receive(Buffer::empty(), SIGNAL)?;
+        self.port.wait(left)
+    }
+
+    /// Meets the peer, and then times the iterations.
+    #[inline]
+    fn timed(
+        &mut self,
+        left: usize,
+        mut iteration: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<Duration> {
+        self.signal()?;
+        self.await_signal(left)?;
+        let start = Instant::now();
+        for _ in 0..self.iterations {
+            iteration(self)?;
+        }
+        Ok(start.elapsed())
+    }
+
+    fn ping_pong(&mut self) -> Result<Duration> {
+        let (outgoing, incoming) = (self.outgoing.first(), self.incoming.first());
+        self.timed(0, |side| {
+            if side.leads {
+                side.port.send(outgoing, side.peer, DATA)?;
+            }
+            side.port.receive(incoming, DATA)?;
+            side.port.wait(0)?;
+            if side.leads { Ok(()) } else { side.port.send(outgoing, side.peer, DATA) }
+        })
+    }
+
+    fn stream(&mut self, size: usize, buffers: Buffers, duplex: bool) -> Result<Duration> {
+        let window = window(size);
+        self.timed(0, |side| {
+            if duplex || !side.leads {
+                for _ in 0..window {
+                    side.port.receive(side.incoming.next(), DATA)?;
+                }
+            }
+            if duplex || side.leads {
+                for _ in 0..window {
+                    let buffer = side.outgoing.next();
+                    if buffers == Buffers::Fresh {
+                        buffer.fill(PAYLOAD);
+                    }
+                    side.port.send(buffer, side.peer, DATA)?;
+                }
+            }
+            if side.leads {
+                return side.await_signal(0);
+            }
+            side.port.wait(0)?;
+            side.signal()
+        })
+    }
+
+    /// Counts only the time from the leader's request until it has the message.
+    fn overlap(&mut self) -> Result<Duration> {
+        let mut waited = Duration::ZERO;
+        self.timed(0, |side| {
+            if side.leads {
+                side.port.receive(side.incoming.first(), DATA)?;
+                let start = Instant::now();
+                side.signal()?;
+                side.port.wait(0)?;
+                waited += start.elapsed();
+                return side.await_signal(0);
+            }
+            side.await_signal(0)?;
+            let start = Instant::now();
+            side.port.send(side.outgoing.first(), side.peer, DATA)?;
+            while start.elapsed() < COMPUTATION {}
+            side.port.wait(0)?;
+            side.signal()
+        })?;
+        Ok(waited)
+    }
+
+    /// Receives or sends a message for each tag.
+    #[inline]
+    fn post(&mut self, mut tags: impl Iterator<Item = u64>) -> Result<()> {
+        tags.try_for_each(|tag| match self.leads {
+            true => self.port.receive(self.incoming.first(), FIRST_MATCH + tag),
+            false => self.port.send(self.outgoing.first(), self.peer, FIRST_MATCH + tag),
+        })
+    }
+
+    /// The leader keeps `depth` receives posted, and replaces each batch that is matched.
+    fn match_posted(&mut self, depth: u64) -> Result<Duration> {
+        let (mut batches, posted) = (Batches::new(depth), depth as usize);
+        if !self.leads {
+            let time = self.timed(0, |side| {
+                side.await_signal(0)?;
+                side.post(batches.next().rev())
+            })?;
+            self.await_signal(0)?;
+            return self.post(0..depth).map(|()| time);
+        }
+        self.post(0..depth)?;
+        let time = self.timed(posted, |side| {
+            side.signal()?;
+            side.port.wait(posted - MATCH_BATCH as usize)?;
+            side.post(batches.next())
+        })?;
+        self.signal().map(|()| time)
+    }
+
+    /// The leader holds `depth` unexpected messages, and its peer replaces each batch that it takes.
+    fn match_unexpected(&mut self, depth: u64) -> Result<Duration> {
+        let mut batches = Batches::new(depth);
+        if !self.leads {
+            self.post(0..depth)?;
+            return self.timed(0, |side| {
+                side.await_signal(0)?;
+                side.post(batches.next())?;
+                side.signal()
+            });
+        }
+        let time = self.timed(0, |side| {
+            side.post(batches.next().rev())?;
+            side.signal()?;
+            side.await_signal(0)
+        })?;
+        self.post(0..depth).map(|()| time)
+    }
+}
+
+/// Runs of tags from anywhere in a queue, in an order that both sides can work out.
+struct Batches {
+    count: u64,
+    state: u64,
+}
+
+impl Batches {
+    fn new(depth: u64) -> Self {
+        Self { count: depth / MATCH_BATCH, state: 0 }
+    }
+
+    fn next(&mut self) -> std::ops::Range<u64> {
+        // Knuth's linear congruential generator, whose high bits are the good ones.
+        self.state = self.state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        let first = (self.state >> 32) % self.count * MATCH_BATCH;
+        first..first + MATCH_BATCH
+    }
+}
+
+pub(super) fn exchange(port: &mut Port, size: usize, iterations: u64) -> Result<()> {
+    let (outgoing, incoming) = (Buffer::leak(size, PAYLOAD), Buffer::leak(size, BLANK));
+    let peers = port.peers.clone();
+    port.yields = true;
+    for iteration in 0..iterations {
+        let tag = iteration << 8 | GREETING;
+        peers.iter().try_for_each(|_| port.receive(incoming, tag))?;
+        peers.iter().try_for_each(|&peer| port.send(outgoing, peer, tag))?;
+        port.wait(0)?;
+    }
+    Ok(())
+}
+
+/// Speaks second, so that each pair makes one connection.
+pub(super) fn welcome(port: &mut Port, skip: usize) -> Result<()> {
+    let peers = port.peers[skip..].to_vec();
+    port.yields = true;
+    peers.iter().try_for_each(|_| port.receive(Buffer::empty(), GREETING))?;
+    port.wait(0)?;
+    peers.iter().try_for_each(|&peer| port.send(Buffer::empty(), peer, GREETING))
+}

@@ -1,0 +1,88 @@
+//! What a worker measures alone.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Pid, Signal, kill_process};
+use rustix::time::{ClockId, clock_gettime};
+use weft_client::sys::*;
+use weft_client::{Error, Object, Stack};
+
+use super::port::Port;
+
+/// A field of `smaps_rollup`, in bytes.
+pub(super) fn memory(field: &str) -> Result<f64> {
+    let rollup = fs::read_to_string("/proc/self/smaps_rollup")?;
+    let value = rollup.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+    let kib = value.and_then(|value| value.trim_end_matches("kB").trim().parse::<f64>().ok());
+    Ok(kib.with_context(|| format!("smaps_rollup has no {field}"))? * 1024.0)
+}
+
+pub(super) fn insert_unused(port: &Port, count: u32) -> Result<Vec<f64>> {
+    const AF_INET: [u8; 2] = 2_u16.to_ne_bytes();
+    let mut address = port.stack.endpoint.name()?;
+    ensure!(address.starts_with(&AF_INET), "only IPv4 addresses can be made up");
+
+    let before = memory("Anonymous")?;
+    let start = Instant::now();
+    for host in 0..count {
+        // From 127.1.0.0 on, which is still loopback.
+        address[4..8].copy_from_slice(&(0x7f01_0000 + host).to_be_bytes());
+        port.stack.av.insert(&address).context("fi_av_insert")?;
+    }
+    let seconds = start.elapsed().as_secs_f64();
+    let bytes = memory("Anonymous")? - before;
+    Ok(vec![bytes / f64::from(count), seconds / f64::from(count)])
+}
+
+pub(super) fn block(port: &Port, ms: i32) -> Result<f64> {
+    let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime));
+    let (before, start) = (used()?, Instant::now());
+    match port.stack.cq.sread(&mut [Default::default()], ms) {
+        Err(Error(FI_EAGAIN | FI_ETIMEDOUT)) => {}
+        other => bail!("fi_cq_sread gave {other:?}"),
+    }
+    Ok((used()? - before).div_duration_f64(start.elapsed()))
+}
+
+/// The peer is at rest, so it acknowledges nothing in its last moments.
+pub(super) fn kill(port: &mut Port, pid: u32) -> Result<f64> {
+    const LIMIT: Duration = Duration::from_secs(1);
+    let pid = Pid::from_raw(pid.try_into()?).context("no such process")?;
+    let start = Instant::now();
+    kill_process(pid, Signal::KILL)?;
+
+    let mut in_flight = false;
+    while start.elapsed() < LIMIT {
+        let step = match in_flight {
+            false => port.send_for_delivery(port.peers[0]),
+            true => port.stack.cq.read(&mut [Default::default()]).map(drop),
+        };
+        match step {
+            Ok(()) => in_flight = !in_flight,
+            Err(Error(FI_EAGAIN)) if in_flight => {}
+            Err(Error(FI_EAGAIN)) => port.poll()?,
+            Err(error @ Error(FI_EBADFLAGS | FI_EINVAL | FI_ENOSYS)) => {
+                bail!("fi_tsendmsg: {error}")
+            }
+            Err(_) => return Ok(start.elapsed().as_secs_f64()),
+        }
+    }
+    bail!("no error within {} s", LIMIT.as_secs())
+}
+
+pub(super) fn close(stack: Stack) -> Result<Vec<f64>> {
+    let Stack { endpoint, cq, av, domain, fabric, info: _info } = stack;
+    let start = Instant::now();
+    endpoint.close().map_err(Error::from).context("closing the endpoint")?;
+    let endpoint_time = start.elapsed();
+    let close_parents = || -> weft_client::Result {
+        cq.close()?;
+        av.close()?;
+        domain.close()?;
+        Ok(fabric.close()?)
+    };
+    close_parents().context("closing the endpoint's parents")?;
+    Ok(vec![endpoint_time.as_secs_f64(), start.elapsed().as_secs_f64()])
+}
