@@ -14,14 +14,24 @@ mod capabilities;
 mod completions;
 mod cq;
 mod error;
+mod ffi;
 mod message;
+mod monitor;
+mod negotiate;
 mod op;
 mod params;
+mod port;
 mod provider;
+mod select;
+mod state;
+mod transfer;
+mod wait;
 
 pub use capabilities::{Capabilities, Caps, EndpointType, MAX_IOV};
 pub use completions::Completions;
 pub use error::{Errno, Error, Result};
+#[doc(hidden)]
+pub use ffi::initialize as __initialize;
 pub use message::{Envelope, Filter, Header, Level, Peer};
 pub use op::{RecvOp, SendOp};
 pub use params::{Param, Params};

@@ -1,0 +1,209 @@
+//! `fid_av`.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::net::SocketAddr;
+use std::ptr;
+
+use weft_sys::*;
+
+use super::domain::Domain;
+use super::info::invalid;
+use super::object::{Class, Object};
+use super::{Out, array, counted, give, give_text, required, sockaddr, status, string, table};
+use crate::error::{ensure, error};
+use crate::port::ensure_flags;
+use crate::{Provider, Result};
+
+pub(super) struct Av<P: Provider> {
+    domain: &'static Object<Domain<P>>,
+    pub(super) key: usize,
+}
+
+impl<P: Provider> Class for Av<P> {
+    type Fid = fid_av;
+    const CLASS: usize = FI_CLASS_AV;
+    const NAME: &'static str = "address vector";
+
+    fn header(&self, fid: fid) -> fid_av {
+        fid_av { fid, ops: table(&Self::OPS) }
+    }
+
+    fn close(&self) {
+        self.domain.state.enter(|state| state.avs.remove(self.key));
+    }
+}
+
+pub(super) unsafe extern "C" fn open<P: Provider>(
+    domain: *mut fid_domain,
+    attr: *mut fi_av_attr,
+    out: *mut *mut fid_av,
+    context: *mut c_void,
+) -> c_int {
+    status("fi_av_open", || {
+        // SAFETY: by the caller's contract.
+        let (domain, wanted, out) = unsafe {
+            (Object::<Domain<P>>::of(domain), *required(attr, "attr")?, Out::new(out, "av")?)
+        };
+        let kind = wanted.r#type;
+        ensure!(kind <= FI_AV_TABLE, INVAL, "{kind} is no type of address vector");
+        ensure!(wanted.name.is_null(), NOSYS, "an address vector cannot be shared by name");
+        ensure!(
+            wanted.flags & FI_EVENT == 0,
+            NOSYS,
+            "insertion is synchronous: FI_EVENT is not supported"
+        );
+        ensure_flags(wanted.flags, FI_SYMMETRIC)?;
+        if kind == FI_AV_UNSPEC {
+            let chosen = if domain.attr.av_type == FI_AV_MAP { FI_AV_MAP } else { FI_AV_TABLE };
+            // SAFETY: the manual has the choice written back.
+            unsafe { (*attr).r#type = chosen };
+        }
+        let key = domain.state.enter(|state| state.avs.insert(Default::default()));
+        Object::open(Av { domain, key }, context, out).uses(domain);
+        Ok(())
+    })
+}
+
+impl<P: Provider> Av<P> {
+    const OPS: fi_ops_av = fi_ops_av {
+        insert: Some(Self::insert),
+        insertsvc: Some(Self::insertsvc),
+        remove: Some(Self::remove),
+        lookup: Some(Self::lookup),
+        straddr: Some(Self::straddr),
+        ..fi_ops_av::ENOSYS
+    };
+
+    /// Inserts each address that is good, and tells how many were.
+    ///
+    /// # Safety
+    ///
+    /// `indices` is null or has room for an index of each address, and so has `context`, for an `int`
+    /// of each, if `flags` has `FI_SYNC_ERR`.
+    unsafe fn insert_all(
+        &self,
+        addresses: impl Iterator<Item = Result<SocketAddr>>,
+        indices: *mut fi_addr_t,
+        flags: u64,
+        context: *mut c_void,
+    ) -> Result<usize> {
+        ensure_flags(flags, FI_MORE | FI_SYNC_ERR)?;
+        let report = flags & FI_SYNC_ERR != 0;
+        ensure!(!report || !context.is_null(), INVAL, "FI_SYNC_ERR needs an array as the context");
+        self.domain.state.enter(|state| {
+            let mut inserted = 0;
+            for (n, address) in addresses.enumerate() {
+                let (index, code) = match address.and_then(|it| state.avs[self.key].insert(it)) {
+                    Ok(index) => (index, 0),
+                    Err(error) => {
+                        tracing::warn!("fi_av_insert: address {n}: {error}");
+                        (FI_ADDR_NOTAVAIL, error.errno().raw())
+                    }
+                };
+                inserted += usize::from(code == 0);
+                // SAFETY: as promised.
+                unsafe {
+                    if !indices.is_null() {
+                        indices.add(n).write(index);
+                    }
+                    if report {
+                        context.cast::<c_int>().add(n).write(code);
+                    }
+                }
+            }
+            Ok(inserted)
+        })
+    }
+
+    unsafe extern "C" fn insert(
+        av: *mut fid_av,
+        addresses: *const c_void,
+        count: usize,
+        indices: *mut fi_addr_t,
+        flags: u64,
+        context: *mut c_void,
+    ) -> c_int {
+        // SAFETY: by the caller's contract, `count` addresses lie end to end.
+        counted("fi_av_insert", || unsafe {
+            ensure!(count == 0 || !addresses.is_null(), INVAL, "addr is null");
+            let (av, mut next) = (Object::<Self>::of(av), addresses.cast::<u8>());
+            let addresses = (0..count).map(|_| {
+                let (address, size) = av.domain.format.decode(next);
+                next = next.add(size);
+                address
+            });
+            av.insert_all(addresses, indices, flags, context)
+        }) as c_int
+    }
+
+    unsafe extern "C" fn insertsvc(
+        av: *mut fid_av,
+        node: *const c_char,
+        service: *const c_char,
+        index: *mut fi_addr_t,
+        flags: u64,
+        context: *mut c_void,
+    ) -> c_int {
+        // SAFETY: by the caller's contract.
+        counted("fi_av_insertsvc", || unsafe {
+            let av = Object::<Self>::of(av);
+            ensure!(!node.is_null(), INVAL, "node is null");
+            let found = sockaddr::resolve(string(node), string(service), 0).map_err(invalid);
+            let address = found.and_then(|found| {
+                let usable = found.into_iter().filter(|address| av.domain.format.admits(address));
+                let best = usable.min_by_key(|it| it.is_ipv4() != av.domain.address.is_ipv4());
+                best.ok_or_else(|| error!(INVAL, "the node has no address in the domain's format"))
+            });
+            av.insert_all([address].into_iter(), index, flags, context)
+        }) as c_int
+    }
+
+    unsafe extern "C" fn remove(
+        av: *mut fid_av,
+        indices: *mut fi_addr_t,
+        count: usize,
+        flags: u64,
+    ) -> c_int {
+        status("fi_av_remove", || {
+            ensure_flags(flags, 0)?;
+            // SAFETY: by the caller's contract.
+            let (av, indices) =
+                unsafe { (Object::<Self>::of(av), array(indices, count, "fi_addr")?) };
+            av.domain.state.enter(|state| state.remove_addresses(av.key, indices))
+        })
+    }
+
+    unsafe extern "C" fn lookup(
+        av: *mut fid_av,
+        index: fi_addr_t,
+        buffer: *mut c_void,
+        len: *mut usize,
+    ) -> c_int {
+        // SAFETY: by the caller's contract.
+        status("fi_av_lookup", || unsafe {
+            let av = Object::<Self>::of(av);
+            let find = |state: &mut crate::state::State<P>| {
+                state.avs[av.key].peer(index).map(|it| *it.address)
+            };
+            // A short buffer is no error here: the length tells of it.
+            give(&sockaddr::encode(av.domain.state.enter(find)?), buffer.cast(), len).map(drop)
+        })
+    }
+
+    unsafe extern "C" fn straddr(
+        av: *mut fid_av,
+        address: *const c_void,
+        buffer: *mut c_char,
+        len: *mut usize,
+    ) -> *const c_char {
+        // SAFETY: by the caller's contract.
+        let code = status("fi_av_straddr", || unsafe {
+            let text =
+                sockaddr::to_string(Object::<Self>::of(av).domain.format.decode(address.cast()).0?);
+            give_text(text.as_bytes(), buffer, *required(len, "len")?);
+            len.write(text.len() + 1);
+            Ok(())
+        });
+        if code == 0 { buffer } else { ptr::null() }
+    }
+}

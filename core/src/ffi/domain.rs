@@ -1,0 +1,122 @@
+//! `fid_domain`.
+
+use std::ffi::{c_int, c_void};
+use std::net::IpAddr;
+
+use weft_sys::*;
+
+use super::eq::EventQueue;
+use super::fabric::Fabric;
+use super::host::host;
+use super::info::{Info, invalid};
+use super::object::{Class, Object, unknown_command};
+use super::sockaddr::Format;
+use super::{Out, av, cq, endpoint, mr, required, status, table};
+use crate::error::error;
+use crate::monitor::Monitor;
+use crate::port::ensure_flags;
+use crate::select::select;
+use crate::state::State;
+use crate::{Domain as _, Provider, Result};
+
+pub(super) struct Domain<P: Provider> {
+    pub(super) state: Monitor<State<P>>,
+    pub(super) fabric: &'static Object<Fabric<P>>,
+    pub(super) attr: fi_domain_attr,
+    pub(super) address: IpAddr,
+    pub(super) format: Format,
+    pub(super) auth_key: Option<Vec<u8>>,
+}
+
+impl<P: Provider> Class for Domain<P> {
+    type Fid = fid_domain;
+    const CLASS: usize = FI_CLASS_DOMAIN;
+    const NAME: &'static str = "domain";
+
+    fn header(&self, fid: fid) -> fid_domain {
+        fid_domain { fid, ops: table(&Self::OPS), mr: table(&mr::Region::<P>::OPS) }
+    }
+
+    unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result<()> {
+        // The only flag asks for asynchronous registration.
+        ensure_flags(flags, 0)?;
+        let unknown =
+            || error!(INVAL, "only an event queue of its fabric can be bound to a domain");
+        this.uses(this.event_queue(other).ok_or_else(unknown)?);
+        Ok(())
+    }
+
+    unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result<()> {
+        if !matches!(command, FI_GET_VAL | FI_SET_VAL) {
+            return Err(unknown_command::<Self>(command));
+        }
+        // SAFETY: both commands take an `fi_fid_var`, and a provider's values are `int`s.
+        unsafe {
+            let &fi_fid_var { name, val } = required(argument.cast(), "the argument")?;
+            if command == FI_GET_VAL {
+                let out = Out::new(val.cast(), "val")?;
+                self.state.enter(|state| state.domain.get_val(name)).map(|value| out.set(value))
+            } else {
+                let value = *required(val.cast(), "val")?;
+                self.state.enter(|state| state.domain.set_val(name, value))
+            }
+        }
+    }
+}
+
+impl<P: Provider> Domain<P> {
+    const OPS: fi_ops_domain = fi_ops_domain {
+        av_open: Some(av::open::<P>),
+        cq_open: Some(cq::open::<P>),
+        endpoint: Some(endpoint::open::<P>),
+        endpoint2: Some(endpoint::open2::<P>),
+        ..fi_ops_domain::ENOSYS
+    };
+
+    /// The object `fid`, if it is an event queue of this domain's fabric.
+    pub(super) fn event_queue(&self, fid: *mut fid) -> Option<&'static Object<EventQueue>> {
+        // SAFETY: a fabric opens event queues of no other type.
+        unsafe { self.fabric.child(fid) }
+    }
+}
+
+pub(super) unsafe extern "C" fn open<P: Provider>(
+    fabric: *mut fid_fabric,
+    info: *mut fi_info,
+    out: *mut *mut fid_domain,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: by the caller's contract.
+    unsafe { open2::<P>(fabric, info, out, 0, context) }
+}
+
+pub(super) unsafe extern "C" fn open2<P: Provider>(
+    fabric: *mut fid_fabric,
+    info: *mut fi_info,
+    out: *mut *mut fid_domain,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    status("fi_domain", || {
+        ensure_flags(flags, 0)?;
+        // SAFETY: by the caller's contract.
+        let (fabric, info, out) = unsafe {
+            let fabric = Object::<Fabric<P>>::of(fabric);
+            (fabric, Info::accept::<P>(info, fabric.api_version())?, Out::new(out, "domain")?)
+        };
+        let params = host().params::<P>();
+        let choice = select(&P::interfaces(&params)?, &info.request).map_err(invalid)?.remove(0);
+        let state = State::<P>::new(P::Domain::open(&params, &choice.interface)?);
+        let state = match info.attrs.domain.threading {
+            // SAFETY: at this level, the program keeps its calls on a domain's objects apart.
+            FI_THREAD_DOMAIN => unsafe { Monitor::without_lock(state) },
+            _ => Monitor::new(state),
+        };
+        let address = choice.interface.address;
+        let format = Format::new(choice.format, address.is_ipv4());
+        let (attr, auth_key) = (info.attrs.domain, info.domain_key);
+        let domain = Domain { state, fabric, attr, address, format, auth_key };
+        Object::open(domain, context, out).uses(fabric);
+        Ok(())
+    })
+}

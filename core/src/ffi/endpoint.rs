@@ -1,0 +1,218 @@
+//! `fid_ep`: all but its transfers.
+
+use std::ffi::{c_int, c_void};
+use std::net::SocketAddr;
+
+use weft_sys::*;
+
+use super::av::Av;
+use super::cq::Cq;
+use super::domain::Domain;
+use super::info::Info;
+use super::object::{Class, Object, unknown_command};
+use super::{Out, counted, give, required, sockaddr, status, table};
+use crate::error::{ensure, error};
+use crate::port::{Port, ensure_flags};
+use crate::{Caps, Domain as _, EndpointConfig, Errno, Provider, Result};
+
+pub(super) struct Ep<P: Provider> {
+    pub(super) domain: &'static Object<Domain<P>>,
+    pub(super) key: usize,
+    auth_key: Option<Vec<u8>>,
+}
+
+impl<P: Provider> Class for Ep<P> {
+    type Fid = fid_ep;
+    const CLASS: usize = FI_CLASS_EP;
+    const NAME: &'static str = "endpoint";
+
+    fn header(&self, fid: fid) -> fid_ep {
+        let has = |kind| P::CAPABILITIES.caps.contains(kind);
+        fid_ep {
+            fid,
+            ops: table(&Self::OPS),
+            cm: table(&Self::CM),
+            msg: table(if has(Caps::MSG) { &Self::MSG } else { &fi_ops_msg::ENOSYS }),
+            tagged: table(if has(Caps::TAGGED) { &Self::TAGGED } else { &fi_ops_tagged::ENOSYS }),
+            rma: table(&fi_ops_rma::ENOSYS),
+            atomic: table(&fi_ops_atomic::ENOSYS),
+            collective: table(&fi_ops_collective::ENOSYS),
+        }
+    }
+
+    fn close(&self) {
+        self.domain.state.enter(|state| state.close_port(self.key));
+    }
+
+    unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result<()> {
+        // SAFETY: a domain opens queues and address vectors of no other types.
+        let (cq, av) =
+            unsafe { (this.domain.child::<Cq<P>>(other), this.domain.child::<Av<P>>(other)) };
+        if let Some(cq) = cq {
+            this.port(|port| port.bind_cq(cq.key, flags)).map(|()| this.uses(cq))
+        } else if let Some(av) = av {
+            // The manual defines no flags here, and programs pass directions.
+            ensure_flags(flags, FI_TRANSMIT | FI_RECV)?;
+            this.port(|port| port.bind_av(av.key)).map(|()| this.uses(av))
+        } else if let Some(eq) = this.domain.event_queue(other) {
+            this.port(|port| port.ensure_disabled()).map(|()| this.uses(eq))
+        } else {
+            Err(error!(INVAL, "the object is no queue or address vector of the endpoint's domain"))
+        }
+    }
+
+    unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result<()> {
+        match command {
+            FI_ENABLE => self.port(Port::enable),
+            // SAFETY: the argument of both commands is a word of flags.
+            FI_GETOPSFLAG | FI_SETOPSFLAG => unsafe {
+                let flags = *required(argument.cast(), "the argument")?;
+                if command == FI_SETOPSFLAG {
+                    return self.port(|port| port.set_op_flags(flags));
+                }
+                self.port(|port| port.op_flags(flags))
+                    .map(|flags| argument.cast::<u64>().write(flags))
+            },
+            _ => Err(unknown_command::<Self>(command)),
+        }
+    }
+}
+
+pub(super) unsafe extern "C" fn open<P: Provider>(
+    domain: *mut fid_domain,
+    info: *mut fi_info,
+    out: *mut *mut fid_ep,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: by the caller's contract.
+    unsafe { open2::<P>(domain, info, out, 0, context) }
+}
+
+pub(super) unsafe extern "C" fn open2<P: Provider>(
+    domain: *mut fid_domain,
+    info: *mut fi_info,
+    out: *mut *mut fid_ep,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    status("fi_endpoint", || {
+        ensure_flags(flags, 0)?;
+        // SAFETY: by the caller's contract.
+        let (domain, Info { attrs, request, ep_key, .. }, out) = unsafe {
+            let domain = Object::<Domain<P>>::of(domain);
+            (domain, Info::accept::<P>(info, domain.fabric.api_version())?, Out::new(out, "ep")?)
+        };
+        let address = request.source.first().copied().unwrap_or(SocketAddr::new(domain.address, 0));
+        let auth_key = ep_key.or_else(|| domain.auth_key.clone());
+        let config = EndpointConfig {
+            address: domain.format.check(address)?,
+            auth_key: auth_key.as_deref(),
+        };
+        let key = domain.state.enter(|state| -> Result<_> {
+            let endpoint = state.domain.endpoint(&config)?;
+            Ok(state.ports.insert(Port::new(
+                endpoint,
+                attrs.caps,
+                attrs.tx.op_flags,
+                attrs.rx.op_flags,
+            )))
+        })?;
+        Object::open(Ep { domain, key, auth_key }, context, out).uses(domain);
+        Ok(())
+    })
+}
+
+impl<P: Provider> Ep<P> {
+    const OPS: fi_ops_ep = fi_ops_ep {
+        cancel: Some(Self::cancel),
+        getopt: Some(Self::getopt),
+        setopt: Some(Self::setopt),
+        ..fi_ops_ep::ENOSYS
+    };
+
+    const CM: fi_ops_cm = fi_ops_cm {
+        getname: Some(Self::getname),
+        setname: Some(Self::setname),
+        ..fi_ops_cm::ENOSYS
+    };
+
+    fn port<R>(&self, work: impl FnOnce(&mut Port<P>) -> R) -> R {
+        self.domain.state.enter(|state| work(&mut state.ports[self.key]))
+    }
+
+    /// The value of an option. Programs try options that few providers have, so a miss is no warning.
+    fn option(&self, level: c_int, name: c_int) -> Result<usize> {
+        let value = self.port(|port| port.size_option(name)).filter(|_| level == FI_OPT_ENDPOINT);
+        value.ok_or_else(|| {
+            tracing::info!("the endpoint has no option {name} at level {level}");
+            Errno::NOPROTOOPT.into()
+        })
+    }
+
+    unsafe extern "C" fn cancel(ep: *mut fid, context: *mut c_void) -> isize {
+        counted("fi_cancel", || {
+            // SAFETY: by the caller's contract.
+            let ep = unsafe { Object::<Self>::of(ep) };
+            ep.domain.state.enter(|state| state.cancel(ep.key, context.expose_provenance()));
+            Ok(0)
+        })
+    }
+
+    unsafe extern "C" fn getopt(
+        ep: *mut fid,
+        level: c_int,
+        name: c_int,
+        value: *mut c_void,
+        len: *mut usize,
+    ) -> c_int {
+        // SAFETY: by the caller's contract.
+        status("fi_getopt", || unsafe {
+            let size = Object::<Self>::of(ep).option(level, name)?;
+            ensure!(!value.is_null(), INVAL, "optval is null");
+            ensure!(
+                give(&size.to_ne_bytes(), value.cast(), len)?,
+                TOOSMALL,
+                "option {name} is a size_t"
+            );
+            Ok(())
+        })
+    }
+
+    unsafe extern "C" fn setopt(
+        ep: *mut fid,
+        level: c_int,
+        name: c_int,
+        value: *const c_void,
+        len: usize,
+    ) -> c_int {
+        // SAFETY: by the caller's contract.
+        status("fi_setopt", || unsafe {
+            let ep = Object::<Self>::of(ep);
+            ep.option(level, name)?;
+            ensure!(len == size_of::<usize>(), INVAL, "option {name} is a size_t, not {len} bytes");
+            let value = *required(value.cast(), "optval")?;
+            ep.port(|port| port.set_size_option(name, value))
+        })
+    }
+
+    unsafe extern "C" fn getname(ep: *mut fid, buffer: *mut c_void, len: *mut usize) -> c_int {
+        // SAFETY: by the caller's contract.
+        status("fi_getname", || unsafe {
+            let ep = Object::<Self>::of(ep);
+            let address = sockaddr::encode(ep.domain.state.enter(|state| state.address(ep.key)));
+            // A short buffer is how a program asks for the length.
+            give(&address, buffer.cast(), len)?.then_some(()).ok_or(Errno::TOOSMALL.into())
+        })
+    }
+
+    unsafe extern "C" fn setname(ep: *mut fid, address: *mut c_void, len: usize) -> c_int {
+        status("fi_setname", || {
+            // SAFETY: by the caller's contract.
+            let (ep, address) =
+                unsafe { (Object::<Self>::of(ep), sockaddr::decode(address.cast(), len)?) };
+            let address = ep.domain.format.check(address)?;
+            let config = EndpointConfig { address, auth_key: ep.auth_key.as_deref() };
+            ep.domain.state.enter(|state| state.rename(ep.key, &config))
+        })
+    }
+}

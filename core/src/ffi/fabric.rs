@@ -1,0 +1,52 @@
+//! `fid_fabric`.
+
+use std::ffi::{c_int, c_void};
+use std::marker::PhantomData;
+
+use weft_sys::*;
+
+use super::object::{Class, Object};
+use super::{Out, domain, eq, status, table};
+use crate::Provider;
+
+/// A fabric is only a parent: the `fi_info` of a domain selects the interface.
+pub(super) struct Fabric<P>(PhantomData<P>);
+
+impl<P: Provider> Class for Fabric<P> {
+    type Fid = fid_fabric;
+    const CLASS: usize = FI_CLASS_FABRIC;
+    const NAME: &'static str = "fabric";
+
+    fn header(&self, fid: fid) -> fid_fabric {
+        fid_fabric { fid, ops: table(&Self::OPS), api_version: 0 }
+    }
+}
+
+impl<P: Provider> Fabric<P> {
+    const OPS: fi_ops_fabric = fi_ops_fabric {
+        domain: Some(domain::open::<P>),
+        domain2: Some(domain::open2::<P>),
+        eq_open: Some(eq::open::<P>),
+        ..fi_ops_fabric::ENOSYS
+    };
+}
+
+impl<P: Provider> Object<Fabric<P>> {
+    /// The program's API version, which gives the sizes of the structures that it owns.
+    pub(super) fn api_version(&self) -> u32 {
+        // SAFETY: the host writes it once, before `fi_fabric` returns.
+        unsafe { (*self.header()).api_version }
+    }
+}
+
+pub(super) unsafe extern "C" fn open<P: Provider>(
+    _attr: *mut fi_fabric_attr,
+    out: *mut *mut fid_fabric,
+    context: *mut c_void,
+) -> c_int {
+    status("fi_fabric", || {
+        // SAFETY: by the caller's contract.
+        Object::open(Fabric::<P>(PhantomData), context, unsafe { Out::new(out, "fabric") }?);
+        Ok(())
+    })
+}

@@ -1,0 +1,197 @@
+//! `fi_getinfo`, and `fi_info` in both directions.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::mem::offset_of;
+use std::net::SocketAddr;
+use std::ptr;
+
+use weft_sys::*;
+
+use super::host::{c_string, host};
+use super::{Out, log, required, sockaddr, status, string};
+use crate::negotiate::{Attrs, negotiate};
+use crate::select::{Choice, Request, select};
+use crate::{Errno, Error, Provider, Result};
+
+/// The host's flag for a query from a utility provider, which looks for one to layer itself on.
+const FROM_UTILITY: u64 = 1 << 59;
+
+/// The bytes of an `fi_domain_attr` that exist in release `version`, as far as they are used.
+const fn domain_attr_size(version: u32) -> usize {
+    if version < FI_VERSION(1, 20) {
+        offset_of!(fi_domain_attr, max_ep_auth_key)
+    } else if version < FI_VERSION(2, 0) {
+        offset_of!(fi_domain_attr, max_group_id)
+    } else {
+        offset_of!(fi_domain_attr, max_cntr_value)
+    }
+}
+
+/// A program's `fi_info`, copied out.
+#[derive(Default)]
+pub(super) struct Info {
+    pub(super) attrs: Attrs,
+    pub(super) request: Request,
+    pub(super) ep_key: Option<Vec<u8>>,
+    pub(super) domain_key: Option<Vec<u8>>,
+}
+
+impl Info {
+    /// # Safety
+    ///
+    /// `info` is as a program of API `version` may make it. Any of its pointers may be null.
+    unsafe fn read<P: Provider>(info: &fi_info, version: u32) -> Result<Self> {
+        // SAFETY: as promised. Only the part of `domain_attr` that both sides know is read.
+        unsafe {
+            let mut domain = fi_domain_attr::default();
+            if !info.domain_attr.is_null() {
+                let size = domain_attr_size(version.min(host().version));
+                ptr::copy_nonoverlapping(
+                    info.domain_attr.cast::<u8>(),
+                    (&raw mut domain).cast(),
+                    size,
+                );
+            }
+            let attrs = Attrs {
+                caps: info.caps,
+                tx: info.tx_attr.as_ref().copied().unwrap_or_default(),
+                rx: info.rx_attr.as_ref().copied().unwrap_or_default(),
+                ep: info.ep_attr.as_ref().copied().unwrap_or_default(),
+                domain,
+            };
+            let name = |name| string(name).map(|name| name.to_string_lossy().into_owned());
+            let address = |address: *mut c_void, len| match address.is_null() {
+                true => Ok(vec![]),
+                false => sockaddr::decode(address.cast(), len).map(|address| vec![address]),
+            };
+            // Negotiation refuses a longer key.
+            let key = |key: *mut u8, len| {
+                let given = !key.is_null() && (1..=P::CAPABILITIES.auth_key_size).contains(&len);
+                given.then(|| std::slice::from_raw_parts(key, len).to_vec())
+            };
+            let request = Request {
+                fabric: info.fabric_attr.as_ref().and_then(|fabric| name(fabric.name)),
+                domain: name(domain.name),
+                format: info.addr_format,
+                source: address(info.src_addr, info.src_addrlen)?,
+                dest: address(info.dest_addr, info.dest_addrlen)?,
+            };
+            let ep_key = key(attrs.ep.auth_key, attrs.ep.auth_key_size);
+            Ok(Self {
+                attrs,
+                request,
+                ep_key,
+                domain_key: key(domain.auth_key, domain.auth_key_size),
+            })
+        }
+    }
+
+    /// The `fi_info` that an object is opened with, its attributes negotiated.
+    ///
+    /// # Safety
+    ///
+    /// `info` is null, or as for [`read`](Self::read).
+    pub(super) unsafe fn accept<P: Provider>(info: *const fi_info, version: u32) -> Result<Self> {
+        // SAFETY: as promised.
+        let mut info = unsafe { Self::read::<P>(required(info, "info")?, version) }?;
+        info.attrs = negotiate(&P::CAPABILITIES, &info.attrs, version).map_err(invalid)?;
+        Ok(info)
+    }
+}
+
+/// What is a mismatch in a query is a mistake in any other call.
+pub(super) fn invalid(error: Error) -> Error {
+    Errno::INVAL.because(error)
+}
+
+pub(super) unsafe extern "C" fn getinfo<P: Provider>(
+    version: u32,
+    node: *const c_char,
+    service: *const c_char,
+    flags: u64,
+    hints: *const fi_info,
+    out: *mut *mut fi_info,
+) -> c_int {
+    status("fi_getinfo", || {
+        if flags & FROM_UTILITY != 0 && !P::CAPABILITIES.layered {
+            return Err(Errno::NODATA.into());
+        }
+        // SAFETY: by the caller's contract.
+        let (out, node, service, hints) = unsafe {
+            let hints = hints.as_ref().map(|hints| Info::read::<P>(hints, version)).transpose();
+            (Out::new(out, "info")?, string(node), string(service), hints)
+        };
+        let mut info = hints.map_err(|error| Errno::NODATA.because(error))?.unwrap_or_default();
+        let interfaces = P::interfaces(&host().params::<P>()).inspect_err(log::tell_user)?;
+        info.attrs = negotiate(&P::CAPABILITIES, &info.attrs, version)?;
+        if node.is_some() || service.is_some() {
+            let Request { source, dest, .. } = &mut info.request;
+            let named = if flags & FI_SOURCE != 0 { source } else { dest };
+            *named = sockaddr::resolve(node, service, flags)?;
+        }
+        let mut list = List(ptr::null_mut());
+        for choice in select(&interfaces, &info.request)?.iter().rev() {
+            list.push_front(&info, choice)?;
+        }
+        out.set(std::mem::take(&mut list.0));
+        Ok(())
+    })
+}
+
+/// Results that have not yet been handed over.
+struct List(*mut fi_info);
+
+impl List {
+    /// `prov_name` stays null: the host would take a name for a layer above us.
+    fn push_front(&mut self, given: &Info, choice: &Choice) -> Result<()> {
+        // SAFETY: the host has just allocated it, if it is not null.
+        let info = unsafe { host().allocate_info().as_mut() }.ok_or(Errno::NOMEM)?;
+        info.next = std::mem::replace(&mut self.0, info);
+
+        let name = |name: &str| Ok::<_, Error>(copy(c_string(name).as_bytes_with_nul())?.0.cast());
+        let address = |address: Option<SocketAddr>| copy(&address.map_or(vec![], sockaddr::encode));
+        let Attrs { caps, tx, rx, mut ep, mut domain } = given.attrs;
+        (info.caps, info.addr_format) = (caps, choice.format);
+        (info.src_addr, info.src_addrlen) = address(Some(choice.source))?;
+        (info.dest_addr, info.dest_addrlen) = address(choice.dest)?;
+        ep.auth_key_size = given.ep_key.as_ref().map_or(ep.auth_key_size, Vec::len);
+        domain.auth_key_size = given.domain_key.as_ref().map_or(domain.auth_key_size, Vec::len);
+        let key = |key: &Option<Vec<u8>>| copy(key.as_deref().unwrap_or_default());
+        // SAFETY: the host has allocated each attribute, and `domain_attr` with at least this size.
+        // Memory is attached as soon as it is allocated, so that the list frees it.
+        unsafe {
+            (*info.tx_attr, *info.rx_attr, *info.ep_attr) = (tx, rx, ep);
+            let size = domain_attr_size(host().version);
+            ptr::copy_nonoverlapping(
+                (&raw const domain).cast::<u8>(),
+                info.domain_attr.cast(),
+                size,
+            );
+            (*info.ep_attr).auth_key = key(&given.ep_key)?.0.cast();
+            (*info.domain_attr).auth_key = key(&given.domain_key)?.0.cast();
+            (*info.domain_attr).name = name(&choice.interface.domain)?;
+            (*info.fabric_attr).name = name(&choice.interface.fabric)?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for List {
+    fn drop(&mut self) {
+        // SAFETY: the list is null, or the host's allocation and still ours.
+        unsafe { host().free_info(self.0) }
+    }
+}
+
+/// A copy that the host can `free`, and its length. No bytes give null.
+fn copy(bytes: &[u8]) -> Result<(*mut c_void, usize)> {
+    if bytes.is_empty() {
+        return Ok((ptr::null_mut(), 0));
+    }
+    // SAFETY: the copy goes to a new block of its own length.
+    unsafe {
+        let block = ptr::NonNull::new(libc::malloc(bytes.len())).ok_or(Errno::NOMEM)?.as_ptr();
+        ptr::copy_nonoverlapping(bytes.as_ptr(), block.cast(), bytes.len());
+        Ok((block, bytes.len()))
+    }
+}

@@ -1,0 +1,164 @@
+//! libfabric's C tables, with a file for each object.
+//!
+//! Every entry point has the same contract, which is the manual's: a `fid` is an open object of the
+//! class whose table it was called through, and any other pointer is null or as the manual describes
+//! it. Blocks whose only reason is that contract say "by the caller's contract".
+
+#![allow(unsafe_code)]
+
+mod av;
+mod cq;
+mod domain;
+mod endpoint;
+mod eq;
+mod fabric;
+mod host;
+mod info;
+mod log;
+mod mr;
+mod object;
+mod provider;
+mod sockaddr;
+mod transfer;
+
+use std::any::Any;
+use std::ffi::{CStr, c_char, c_int};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+use std::{ptr, slice};
+
+pub use provider::initialize;
+
+use crate::error::{ensure, error};
+use crate::{Errno, Error, Result};
+
+/// Runs the body of an entry point that returns a count. An error is logged, and no panic escapes.
+#[inline(always)]
+fn counted(call: &'static str, body: impl FnOnce() -> Result<usize>) -> isize {
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(count)) => count as isize,
+        Ok(Err(error)) => failed(call, error),
+        Err(panic) => panicked(call, panic),
+    }
+}
+
+/// Runs the body of an entry point that returns a status.
+#[inline(always)]
+fn status(call: &'static str, body: impl FnOnce() -> Result<()>) -> c_int {
+    counted(call, || body().map(|()| 0)) as c_int
+}
+
+#[cold]
+#[inline(never)]
+fn failed(call: &str, error: Error) -> isize {
+    if let Some(cause) = error.cause() {
+        tracing::warn!("{call}: {cause}");
+    }
+    -error.errno().raw() as isize
+}
+
+#[cold]
+#[inline(never)]
+fn panicked(call: &str, panic: Box<dyn Any + Send>) -> isize {
+    // Its destructor could panic again, and the panic hook has printed it.
+    std::mem::forget(panic);
+    failed(call, Errno::OTHER.because("the provider panicked"))
+}
+
+/// The argument `name`, which must not be null.
+///
+/// # Safety
+///
+/// `pointer` is null, or valid for `'a`.
+#[inline(always)]
+unsafe fn required<'a, T>(pointer: *const T, name: &'static str) -> Result<&'a T> {
+    // SAFETY: as promised.
+    unsafe { pointer.as_ref() }.ok_or_else(|| error!(INVAL, "{name} is null"))
+}
+
+/// The argument `name`, an array that may be null only if it is empty.
+///
+/// # Safety
+///
+/// `pointer` is null, or `len` elements are valid there for `'a`.
+#[inline(always)]
+unsafe fn array<'a, T>(pointer: *const T, len: usize, name: &'static str) -> Result<&'a [T]> {
+    if pointer.is_null() {
+        ensure!(len == 0, INVAL, "{name} is null, but its length is {len}");
+        return Ok(&[]);
+    }
+    // SAFETY: as promised.
+    Ok(unsafe { slice::from_raw_parts(pointer, len) })
+}
+
+/// # Safety
+///
+/// `pointer` is null, or a C string that is valid for `'a`.
+unsafe fn string<'a>(pointer: *const c_char) -> Option<&'a CStr> {
+    // SAFETY: as promised.
+    (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) })
+}
+
+/// A place for a result, checked before the call has had any effect. It may be uninitialised.
+struct Out<T>(*mut T);
+
+impl<T> Out<T> {
+    /// # Safety
+    ///
+    /// `pointer` is null, or writable while the result lives.
+    unsafe fn new(pointer: *mut T, name: &'static str) -> Result<Self> {
+        ensure!(!pointer.is_null(), INVAL, "{name} is null");
+        Ok(Self(pointer))
+    }
+
+    fn set(self, value: T) {
+        // SAFETY: by the contract of `new`.
+        unsafe { self.0.write(value) }
+    }
+}
+
+/// Gives a program as much of `bytes` as fits in `*len`, and their full length. Tells whether all fit.
+///
+/// # Safety
+///
+/// `len` is null or valid, and `buffer` is null or has room for `*len` bytes.
+unsafe fn give(bytes: &[u8], buffer: *mut u8, len: *mut usize) -> Result<bool> {
+    // SAFETY: as promised. A null buffer asks for the length alone.
+    unsafe {
+        let room = *required(len, "the length")?;
+        let room = if buffer.is_null() { 0 } else { room.min(bytes.len()) };
+        if room > 0 {
+            ptr::copy_nonoverlapping(bytes.as_ptr(), buffer, room);
+        }
+        len.write(bytes.len());
+        Ok(room == bytes.len())
+    }
+}
+
+/// Writes as much of `text` as fits, and a NUL. Returns the number of bytes written.
+///
+/// # Safety
+///
+/// `buffer` is null or has room for `room` bytes.
+unsafe fn give_text(text: &[u8], buffer: *mut c_char, room: usize) -> usize {
+    if buffer.is_null() || room == 0 {
+        return 0;
+    }
+    let len = text.len().min(room - 1);
+    // SAFETY: as promised, and `len` is less than `room`.
+    unsafe {
+        ptr::copy(text.as_ptr(), buffer.cast(), len);
+        buffer.add(len).write(0);
+    }
+    len + 1
+}
+
+/// A timeout in milliseconds, which is endless if it is negative.
+fn timeout(milliseconds: c_int) -> Option<Duration> {
+    u64::try_from(milliseconds).ok().map(Duration::from_millis)
+}
+
+/// A table, as the C structures point to it. No one writes through the pointer.
+const fn table<T>(table: &'static T) -> *mut T {
+    ptr::from_ref(table).cast_mut()
+}

@@ -1,0 +1,138 @@
+//! `fid_mr`. Messages need no registration, so a region only holds its key.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+
+use weft_sys::*;
+
+use super::domain::Domain;
+use super::object::{Class, Object, unknown_command};
+use super::{Out, array, status};
+use crate::error::ensure;
+use crate::port::ensure_flags;
+use crate::{Provider, Result};
+
+const REMOTE: u64 = FI_REMOTE_READ | FI_REMOTE_WRITE;
+/// Programs pass their capabilities as access rights too.
+const KINDS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_COLLECTIVE;
+
+pub(super) struct Region<P: Provider> {
+    domain: &'static Object<Domain<P>>,
+    key: u64,
+    /// Whether peers may name it, in which case its key is unique.
+    remote: bool,
+}
+
+impl<P: Provider> Class for Region<P> {
+    type Fid = fid_mr;
+    const CLASS: usize = FI_CLASS_MR;
+    const NAME: &'static str = "memory region";
+
+    fn header(&self, fid: fid) -> fid_mr {
+        fid_mr { fid, mem_desc: ptr::null_mut(), key: self.key }
+    }
+
+    fn close(&self) {
+        if self.remote {
+            self.domain.state.enter(|state| state.keys.remove(&self.key));
+        }
+    }
+
+    unsafe fn control(&self, command: c_int, _argument: *mut c_void) -> Result<()> {
+        // A region is enabled from the start, and pins no pages.
+        match command {
+            FI_ENABLE | FI_REFRESH => Ok(()),
+            _ => Err(unknown_command::<Self>(command)),
+        }
+    }
+}
+
+impl<P: Provider> Region<P> {
+    pub(super) const OPS: fi_ops_mr = fi_ops_mr {
+        reg: Some(Self::reg),
+        regv: Some(Self::regv),
+        regattr: Some(Self::regattr),
+        ..fi_ops_mr::ENOSYS
+    };
+
+    unsafe extern "C" fn reg(
+        domain: *mut fid,
+        base: *const c_void,
+        len: usize,
+        access: u64,
+        offset: u64,
+        key: u64,
+        flags: u64,
+        out: *mut *mut fid_mr,
+        context: *mut c_void,
+    ) -> c_int {
+        let iov = iovec { iov_base: base.cast_mut(), iov_len: len };
+        // SAFETY: by the caller's contract.
+        unsafe { Self::regv(domain, &iov, 1, access, offset, key, flags, out, context) }
+    }
+
+    unsafe extern "C" fn regv(
+        domain: *mut fid,
+        mr_iov: *const iovec,
+        iov_count: usize,
+        access: u64,
+        offset: u64,
+        requested_key: u64,
+        flags: u64,
+        out: *mut *mut fid_mr,
+        context: *mut c_void,
+    ) -> c_int {
+        let attr = fi_mr_attr {
+            mr_iov,
+            iov_count,
+            access,
+            offset,
+            requested_key,
+            context,
+            ..Default::default()
+        };
+        // SAFETY: by the caller's contract.
+        unsafe { Self::regattr(domain, &attr, flags, out) }
+    }
+
+    unsafe extern "C" fn regattr(
+        domain: *mut fid,
+        attr: *const fi_mr_attr,
+        flags: u64,
+        out: *mut *mut fid_mr,
+    ) -> c_int {
+        status("fi_mr_reg", || {
+            ensure!(!attr.is_null(), INVAL, "attr is null");
+            // SAFETY: by the caller's contract. Only fields that every API version has are read.
+            let (domain, out, access, requested, context) = unsafe {
+                let (count, limit) = ((*attr).iov_count, P::CAPABILITIES.iov_limit);
+                ensure!(count <= limit, INVAL, "{count} buffers exceed mr_iov_limit, {limit}");
+                array((*attr).mr_iov, count, "iov")?;
+                let (domain, out) = (Object::<Domain<P>>::of(domain), Out::new(out, "mr")?);
+                (domain, out, (*attr).access, (*attr).requested_key, (*attr).context)
+            };
+            ensure_flags(flags, 0)?;
+            let unknown = access & !(FI_SEND | FI_RECV | FI_READ | FI_WRITE | REMOTE | KINDS);
+            ensure!(unknown == 0, INVAL, "{unknown:#x} is no kind of access");
+
+            let (remote, mut key) = (access & REMOTE != 0, requested);
+            if remote {
+                domain.state.enter(|state| {
+                    if domain.attr.mr_mode == FI_MR_BASIC {
+                        key = (state.keys.len() as u64..)
+                            .find(|key| !state.keys.contains(key))
+                            .unwrap_or(key);
+                    }
+                    ensure!(
+                        key != FI_KEY_NOTAVAIL && state.keys.insert(key),
+                        NOKEY,
+                        "key {key:#x} is not available"
+                    );
+                    Ok(())
+                })?;
+            }
+            Object::open(Self { domain, key, remote }, context, out).uses(domain);
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,164 @@
+//! Ownership at the C boundary: how an object is handed to a program, kept busy and closed.
+
+use std::cell::UnsafeCell;
+use std::ffi::{c_int, c_void};
+use std::ops::Deref;
+use std::ptr;
+use std::sync::Mutex;
+
+use hashbrown::HashSet;
+use weft_sys::*;
+
+use super::{Out, status, table};
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::monitor::lock;
+
+/// A class of libfabric object.
+pub(super) trait Class: Sized + 'static {
+    /// Its C structure, which starts with a `fid`.
+    type Fid;
+    const CLASS: usize;
+    const NAME: &'static str;
+
+    /// Its C structure, around `fid`.
+    fn header(&self, fid: fid) -> Self::Fid;
+
+    /// Runs when it closes, while all that it uses is still open.
+    fn close(&self) {}
+
+    /// `fi_*_bind`.
+    ///
+    /// # Safety
+    ///
+    /// `other` is null or an open object, of any provider.
+    unsafe fn bind(_this: &Object<Self>, _other: *mut fid, _flags: u64) -> Result<()> {
+        Err(error!(NOSYS, "nothing can be bound to the {}", Self::NAME))
+    }
+
+    /// `fi_control`.
+    ///
+    /// # Safety
+    ///
+    /// `argument` is null or what the manual gives for `command`.
+    unsafe fn control(&self, command: c_int, _argument: *mut c_void) -> Result<()> {
+        Err(unknown_command::<Self>(command))
+    }
+}
+
+pub(super) fn unknown_command<T: Class>(command: c_int) -> crate::Error {
+    error!(NOSYS, "the {} has no command {command}", T::NAME)
+}
+
+/// The addresses of the objects that keep one open: its children, and those that are bound to it.
+type Users = Mutex<HashSet<usize>>;
+
+/// An object on the heap, which the program owns from [`Object::open`] to `fi_close`.
+///
+/// A reference to one is `'static` in name only. It may be kept by an object that uses it, since it
+/// then refuses to close.
+#[repr(C)]
+pub(super) struct Object<T: Class> {
+    header: UnsafeCell<T::Fid>,
+    inner: T,
+    users: Users,
+    uses: Mutex<Vec<&'static Users>>,
+}
+
+impl<T: Class> Deref for Object<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.inner
+    }
+}
+
+impl<T: Class> Object<T> {
+    const OPS: fi_ops = fi_ops {
+        close: Some(Self::close),
+        bind: Some(Self::bind),
+        control: Some(Self::control),
+        ..fi_ops::ENOSYS
+    };
+
+    /// Hands a new object to the program.
+    pub(super) fn open(inner: T, context: *mut c_void, out: Out<*mut T::Fid>) -> &'static Self {
+        let header = inner.header(fid { fclass: T::CLASS, context, ops: table(&Self::OPS) }).into();
+        let (users, uses) = Default::default();
+        let object = Box::into_raw(Box::new(Self { header, inner, users, uses }));
+        out.set(object.cast());
+        // SAFETY: it has just been allocated.
+        unsafe { &*object }
+    }
+
+    /// # Safety
+    ///
+    /// `fid` is an open object of this type, or the `fid` that starts one.
+    #[inline(always)]
+    pub(super) unsafe fn of<F>(fid: *mut F) -> &'static Self {
+        // SAFETY: as promised; the header is the first field.
+        unsafe { &*fid.cast() }
+    }
+
+    /// Keeps `other` open until this object closes.
+    pub(super) fn uses<U: Class>(&self, other: &'static Object<U>) {
+        if lock(&other.users).insert(ptr::from_ref(self).addr()) {
+            lock(&self.uses).push(&other.users);
+        }
+    }
+
+    /// The object `fid`, if it is one of this object's children and of `U`'s class.
+    ///
+    /// # Safety
+    ///
+    /// This object's users of that class must have the type `U`.
+    pub(super) unsafe fn child<U: Class>(&self, fid: *mut fid) -> Option<&'static Object<U>> {
+        let users = lock(&self.users);
+        // SAFETY: a user is open, and its class gives its type.
+        unsafe {
+            (users.contains(&fid.addr()) && (*fid).fclass == U::CLASS).then(|| Object::of(fid))
+        }
+    }
+
+    /// The C structure, which the host and the program may write between calls.
+    pub(super) fn header(&self) -> *mut T::Fid {
+        self.header.get()
+    }
+
+    unsafe extern "C" fn close(fid: *mut fid) -> c_int {
+        status("fi_close", || {
+            // SAFETY: by the caller's contract.
+            let users = lock(&unsafe { Self::of(fid) }.users).len();
+            ensure!(users == 0, BUSY, "the {} is in use by {users} open objects", T::NAME);
+            // SAFETY: `open` made the box, the program gives it up, and no object refers to it.
+            let Self { inner, uses, .. } = *unsafe { Box::from_raw(fid.cast::<Self>()) };
+            // Even after a panic the object is gone, and must not keep its parent busy.
+            let _release = Release(fid.addr(), uses);
+            inner.close();
+            drop(inner);
+            Ok(())
+        })
+    }
+
+    unsafe extern "C" fn bind(fid: *mut fid, other: *mut fid, flags: u64) -> c_int {
+        // SAFETY: by the caller's contract.
+        status("fi_bind", || unsafe { T::bind(Self::of(fid), other, flags) })
+    }
+
+    unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
+        // SAFETY: by the caller's contract.
+        status("fi_control", || unsafe { Self::of(fid).inner.control(command, argument) })
+    }
+}
+
+/// Lets go of all that the object at an address used.
+struct Release(usize, Mutex<Vec<&'static Users>>);
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        for users in lock(&self.1).drain(..) {
+            lock(users).remove(&self.0);
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! `fi_prov_ini`: the library's only export.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::panic::catch_unwind;
+use std::ptr;
+
+use weft_sys::*;
+
+use super::host::{Host, c_string};
+use super::{fabric, info, log};
+use crate::{MAX_IOV, Provider};
+
+/// The newest API that the framework knows. An older host takes it too.
+const API: u32 = FI_VERSION(2, 6);
+
+/// Exports a [`Provider`](crate::Provider) from a `cdylib`, whose file name must end in `fi.so`.
+///
+/// The crate may forbid unsafe code.
+#[macro_export]
+macro_rules! export_provider {
+    ($provider:ty) => {
+        const _: () = {
+            #[unsafe(no_mangle)]
+            extern "C" fn fi_prov_ini() -> *mut ::core::ffi::c_void {
+                $crate::__initialize::<$provider>()
+            }
+        };
+    };
+}
+
+/// Returns the provider's `fi_provider`, or null if the caller is no libfabric.
+pub fn initialize<P: Provider>() -> *mut c_void {
+    const {
+        let limits = P::CAPABILITIES;
+        assert!(matches!(limits.iov_limit, 1..=MAX_IOV), "iov_limit must be from 1 to MAX_IOV");
+        assert!(limits.cq_data_size <= 8, "cq_data_size must be at most 8");
+        assert!(limits.inject_size <= limits.max_msg_size, "inject_size exceeds max_msg_size");
+    }
+    catch_unwind(register::<P>).ok().flatten().unwrap_or(ptr::null_mut()).cast()
+}
+
+fn register<P: Provider>() -> Option<*mut fi_provider> {
+    // The host writes to it. Each call gets its own, since a host that finds this library twice
+    // withdraws the variables of the second. There is no cleanup: at exit, threads may still poll.
+    let provider = Box::into_raw(Box::new(fi_provider {
+        version: FI_VERSION(P::VERSION.0.into(), P::VERSION.1.into()),
+        fi_version: API,
+        name: c_string(P::NAME).into_raw(),
+        getinfo: Some(info::getinfo::<P>),
+        fabric: Some(fabric::open::<P>),
+        ..Default::default()
+    }));
+    stay_loaded();
+    // SAFETY: `provider` is never freed.
+    let host = unsafe { Host::attach(P::NAME, provider) }?;
+    log::install(host);
+    for param in P::PARAMS {
+        // SAFETY: `provider` is never freed.
+        unsafe { host.define(provider, param) };
+    }
+    Some(provider)
+}
+
+/// Pins this library. The host unloads it at exit, whatever is open and whoever is running in it.
+fn stay_loaded() {
+    let mut this = MaybeUninit::<libc::Dl_info>::uninit();
+    // SAFETY: `dladdr` fills `this` if it succeeds, and then gives the name of a loaded library.
+    unsafe {
+        if libc::dladdr(stay_loaded as *const c_void, this.as_mut_ptr()) != 0 {
+            let flags = libc::RTLD_NOW | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
+            libc::dlopen(this.assume_init().dli_fname, flags);
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! Addresses in their C form, and by name.
+
+use std::ffi::{CStr, c_int};
+use std::net::{SocketAddr, SocketAddrV6};
+use std::ptr;
+
+use libc::{AF_INET, AF_INET6, sockaddr_in, sockaddr_in6};
+use weft_sys::*;
+
+use super::string;
+use crate::error::{ensure, error};
+use crate::{Errno, Result};
+
+const LEN_V4: usize = size_of::<sockaddr_in>();
+const LEN_V6: usize = size_of::<sockaddr_in6>();
+
+/// The schemes of the manual's string form.
+const SCHEMES: [&str; 3] = ["fi_sockaddr_in://", "fi_sockaddr_in6://", "fi_sockaddr://"];
+
+pub(super) fn encode(address: SocketAddr) -> Vec<u8> {
+    let port = &address.port().to_be_bytes()[..];
+    let family = |family: c_int| (family as libc::sa_family_t).to_ne_bytes();
+    match address {
+        SocketAddr::V4(v4) => [&family(AF_INET), port, &v4.ip().octets(), &[0; 8]].concat(),
+        SocketAddr::V6(v6) => {
+            let (flow, scope) = (v6.flowinfo().to_ne_bytes(), v6.scope_id().to_ne_bytes());
+            [&family(AF_INET6), port, &flow, &v6.ip().octets(), &scope].concat()
+        }
+    }
+}
+
+/// Reads an address of at most `len` bytes.
+///
+/// # Safety
+///
+/// `address` is null, or readable to the end of its family's structure or for `len` bytes.
+pub(super) unsafe fn decode(address: *const u8, len: usize) -> Result<SocketAddr> {
+    ensure!(!address.is_null(), INVAL, "the address is null");
+    ensure!(len >= LEN_V4, INVAL, "an address of {len} bytes is too short");
+    // SAFETY: as promised, and `len` covers each structure that is read.
+    unsafe {
+        match c_int::from(address.cast::<libc::sa_family_t>().read_unaligned()) {
+            AF_INET => {
+                let v4 = address.cast::<sockaddr_in>().read_unaligned();
+                Ok((v4.sin_addr.s_addr.to_ne_bytes(), u16::from_be(v4.sin_port)).into())
+            }
+            AF_INET6 => {
+                ensure!(len >= LEN_V6, INVAL, "an IPv6 address does not fit in {len} bytes");
+                let v6 = address.cast::<sockaddr_in6>().read_unaligned();
+                let (ip, port) = (v6.sin6_addr.s6_addr.into(), u16::from_be(v6.sin6_port));
+                Ok(SocketAddrV6::new(ip, port, v6.sin6_flowinfo, v6.sin6_scope_id).into())
+            }
+            family => Err(error!(INVAL, "address family {family} is neither AF_INET nor AF_INET6")),
+        }
+    }
+}
+
+/// The form of a domain's addresses.
+#[derive(Clone, Copy)]
+pub(super) struct Format {
+    ipv4: bool,
+    /// With `FI_SOCKADDR`, each address has the size of its own family.
+    mixed: bool,
+}
+
+impl Format {
+    pub(super) fn new(format: u32, ipv4: bool) -> Self {
+        Self { ipv4, mixed: format == FI_SOCKADDR }
+    }
+
+    pub(super) fn admits(self, address: &SocketAddr) -> bool {
+        self.mixed || address.is_ipv4() == self.ipv4
+    }
+
+    pub(super) fn check(self, address: SocketAddr) -> Result<SocketAddr> {
+        ensure!(self.admits(&address), INVAL, "{address} is not in the domain's address format");
+        Ok(address)
+    }
+
+    /// Reads an element of an array, and gives its size too.
+    ///
+    /// # Safety
+    ///
+    /// `address` is null, or an address in this format.
+    pub(super) unsafe fn decode(self, address: *const u8) -> (Result<SocketAddr>, usize) {
+        let size = |ipv4| if ipv4 { LEN_V4 } else { LEN_V6 };
+        // SAFETY: as promised.
+        let decoded = unsafe { decode(address, size(self.ipv4 && !self.mixed)) };
+        let decoded = decoded.and_then(|address| self.check(address));
+        let ipv4 = decoded.as_ref().map_or(self.ipv4, SocketAddr::is_ipv4);
+        (decoded, size(ipv4))
+    }
+}
+
+/// The manual's string form.
+pub(super) fn to_string(address: SocketAddr) -> String {
+    format!("{}{address}", SCHEMES[usize::from(address.is_ipv6())])
+}
+
+/// The addresses of `node` and `service`. With no node, `FI_SOURCE` gives the wildcard, and its absence
+/// gives loopback.
+pub(super) fn resolve(
+    node: Option<&CStr>,
+    service: Option<&CStr>,
+    flags: u64,
+) -> Result<Vec<SocketAddr>> {
+    let text = |name: Option<&CStr>| name.unwrap_or_default().to_string_lossy().into_owned();
+    let (node_text, service_text) = (text(node), text(service));
+    let unknown = |why: &dyn std::fmt::Display| {
+        Errno::NODATA
+            .because(format!("cannot resolve node {node_text:?}, service {service_text:?}: {why}"))
+    };
+    if let Some(address) = SCHEMES.iter().find_map(|scheme| node_text.strip_prefix(scheme)) {
+        return Ok(vec![address.parse().map_err(|error| unknown(&error))?]);
+    }
+    // The resolver would wrap such a number around.
+    if service_text.parse::<i64>().is_ok_and(|port| u16::try_from(port).is_err()) {
+        return Err(unknown(&"the port is out of range"));
+    }
+
+    let flag = |ours: u64, theirs: c_int| if flags & ours != 0 { theirs } else { 0 };
+    let pointer = |name: Option<&CStr>| name.map_or(ptr::null(), CStr::as_ptr);
+    let mut addresses = Vec::new();
+    // SAFETY: zero is a valid `addrinfo`. The list is walked as `getaddrinfo` made it, then freed.
+    unsafe {
+        let hints = libc::addrinfo {
+            ai_flags: flag(FI_SOURCE, libc::AI_PASSIVE)
+                | flag(FI_NUMERICHOST, libc::AI_NUMERICHOST),
+            ai_socktype: libc::SOCK_STREAM,
+            ..std::mem::zeroed()
+        };
+        let mut list = ptr::null_mut();
+        let code = libc::getaddrinfo(pointer(node), pointer(service), &hints, &mut list);
+        if code != 0 {
+            return Err(unknown(&text(string(libc::gai_strerror(code)))));
+        }
+        let mut next = list;
+        while let Some(entry) = next.as_ref() {
+            addresses.extend(decode(entry.ai_addr.cast(), entry.ai_addrlen as usize));
+            next = entry.ai_next;
+        }
+        libc::freeaddrinfo(list);
+    }
+    Ok(addresses)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn decoded(bytes: &[u8]) -> Result<SocketAddr> {
+        // SAFETY: the slice is readable for its length.
+        unsafe { decode(bytes.as_ptr(), bytes.len()) }
+    }
+
+    #[test]
+    fn addresses_survive_both_forms() {
+        for (text, len) in [("192.0.2.1:258", 16), ("[fe80::1%3]:258", 28)] {
+            let address = text.parse().unwrap();
+            let bytes = encode(address);
+            assert_eq!((bytes.len(), decoded(&bytes)), (len, Ok(address)));
+            assert!(decoded(&bytes[..len - 1]).is_err());
+            let name = super::super::host::c_string(&to_string(address));
+            assert_eq!(resolve(Some(&name), None, 0), Ok(vec![address]));
+        }
+        assert!(decoded(&[0; 28]).is_err());
+    }
+
+    #[test]
+    fn a_service_alone_is_the_wildcard_or_loopback() {
+        let has = |flags, text: &str| {
+            resolve(None, Some(c"9"), flags).unwrap().contains(&text.parse().unwrap())
+        };
+        assert!(has(FI_SOURCE, "0.0.0.0:9") && has(0, "127.0.0.1:9"));
+    }
+
+    #[test]
+    fn bad_names_are_refused() {
+        assert!(resolve(Some(c"localhost"), None, FI_NUMERICHOST).is_err());
+        assert!(resolve(Some(c"127.0.0.1"), Some(c"65536"), 0).is_err());
+    }
+}

@@ -1,0 +1,152 @@
+//! A domain's lock, which `FI_THREAD_DOMAIN` does without, and the threads that sleep on the domain.
+
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+use std::{io, ptr};
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::Result;
+
+/// Locks `mutex` even after a panic, which has been reported and must not keep a program from closing.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) struct Monitor<T> {
+    mutex: Option<Mutex<()>>,
+    value: UnsafeCell<T>,
+    /// Whether any bell waits to be rung. It is written under the lock of `bells`.
+    asleep: AtomicBool,
+    bells: Mutex<Bells>,
+}
+
+/// Each sleeper has an eventfd to itself, so that none can swallow another's wake-up.
+#[derive(Default)]
+struct Bells {
+    waiting: Vec<Arc<OwnedFd>>,
+    spare: Vec<Arc<OwnedFd>>,
+}
+
+impl<T> Monitor<T> {
+    pub(crate) fn new(value: T) -> Self {
+        let (asleep, bells) = Default::default();
+        Self { mutex: Some(Mutex::new(())), value: UnsafeCell::new(value), asleep, bells }
+    }
+
+    /// # Safety
+    ///
+    /// No two calls of [`enter`](Self::enter) and [`enter_quietly`](Self::enter_quietly) may overlap.
+    pub(crate) unsafe fn without_lock(value: T) -> Self {
+        Self { mutex: None, ..Self::new(value) }
+    }
+
+    /// Works on the value, then wakes the sleepers: there may be completions for them, or work that
+    /// their endpoints were not armed for.
+    #[inline(always)]
+    pub(crate) fn enter<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+        match &self.mutex {
+            // SAFETY: calls do not overlap, by the contract of `without_lock`.
+            None => work(unsafe { &mut *self.value.get() }),
+            Some(_) => self.enter_locked(work),
+        }
+    }
+
+    /// Out of line, so that the path without a lock keeps no guard in its registers.
+    #[inline(never)]
+    fn enter_locked<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+        let result = self.enter_quietly(work);
+        self.wake_any();
+        result
+    }
+
+    /// Works on the value and wakes no one. It is for a thread that will arm the endpoints again.
+    #[inline(always)]
+    pub(crate) fn enter_quietly<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+        let _held = self.mutex.as_ref().map(lock);
+        // SAFETY: the lock is held, or calls do not overlap, by the contract of `without_lock`.
+        work(unsafe { &mut *self.value.get() })
+    }
+
+    /// Wakes those who went to sleep before this thread last worked on the value.
+    #[inline(always)]
+    pub(crate) fn wake_any(&self) {
+        if self.asleep.load(Relaxed) {
+            self.wake();
+        }
+    }
+
+    /// Wakes every sleeper. Any thread may call it, at any time.
+    #[cold]
+    pub(crate) fn wake(&self) {
+        let mut bells = lock(&self.bells);
+        self.asleep.store(false, Relaxed);
+        for bell in bells.waiting.drain(..) {
+            // Only a counter that is full refuses, and that is readable too.
+            let _ = rustix::io::write(&bell, &1u64.to_ne_bytes());
+        }
+    }
+
+    /// Announces a sleep. Made while working on the value, it is woken by all later work.
+    pub(crate) fn sleeper(&self) -> Result<Sleeper<'_, T>> {
+        let mut bells = lock(&self.bells);
+        let bell = match bells.spare.pop() {
+            Some(bell) => bell,
+            None => {
+                let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+                Arc::new(eventfd(0, flags).map_err(io::Error::from)?)
+            }
+        };
+        bells.waiting.push(bell.clone());
+        self.asleep.store(true, Relaxed);
+        Ok(Sleeper { monitor: self, bell })
+    }
+}
+
+pub(crate) struct Sleeper<'a, T> {
+    monitor: &'a Monitor<T>,
+    bell: Arc<OwnedFd>,
+}
+
+impl<T> Sleeper<'_, T> {
+    /// Sleeps until it is woken or interrupted, a descriptor is readable, or `limit` has passed.
+    ///
+    /// The descriptors are raw since another thread may close one, which wakes this sleeper anyway.
+    pub(crate) fn sleep(self, fds: &[RawFd], limit: Option<Duration>) -> Result<()> {
+        let watch = |fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+        let mut fds: Vec<_> =
+            fds.iter().copied().chain([self.bell.as_raw_fd()]).map(watch).collect();
+        let limit = limit.map(|limit| libc::timespec {
+            tv_sec: limit.as_secs().try_into().unwrap_or(libc::time_t::MAX),
+            tv_nsec: limit.subsec_nanos().into(),
+        });
+        let limit = limit.as_ref().map_or(ptr::null(), ptr::from_ref);
+        // SAFETY: the array has the length given, and the limit is null or a live `timespec`.
+        if unsafe { libc::ppoll(fds.as_mut_ptr(), fds.len() as _, limit, ptr::null()) } >= 0 {
+            return Ok(());
+        }
+        match io::Error::last_os_error() {
+            error if error.kind() == io::ErrorKind::Interrupted => Ok(()),
+            error => Err(error.into()),
+        }
+    }
+}
+
+impl<T> Drop for Sleeper<'_, T> {
+    fn drop(&mut self) {
+        let mut bells = lock(&self.monitor.bells);
+        match bells.waiting.iter().position(|bell| Arc::ptr_eq(bell, &self.bell)) {
+            Some(index) => drop(bells.waiting.swap_remove(index)),
+            // It was rung.
+            None => drop(rustix::io::read(&self.bell, &mut [0; 8])),
+        }
+        self.monitor.asleep.store(!bells.waiting.is_empty(), Relaxed);
+        bells.spare.push(self.bell.clone());
+    }
+}

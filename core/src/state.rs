@@ -1,0 +1,97 @@
+//! All that a domain's lock guards.
+
+use std::net::SocketAddr;
+
+use hashbrown::HashSet;
+use slab::Slab;
+use weft_sys::*;
+
+use crate::av::AddressVector;
+use crate::cq::{CompletionQueue, Entry};
+use crate::port::Port;
+use crate::{Completions, Domain, Endpoint, EndpointConfig, Errno, Provider, Result};
+
+pub(crate) type EndpointOf<P> = <<P as Provider>::Domain as Domain>::Endpoint;
+
+/// A domain and its children, which their C objects name by key.
+pub(crate) struct State<P: Provider> {
+    pub(crate) domain: P::Domain,
+    pub(crate) ports: Slab<Port<P>>,
+    pub(crate) cqs: Slab<CompletionQueue>,
+    pub(crate) avs: Slab<AddressVector>,
+    /// The keys of the memory regions that are open to remote access.
+    pub(crate) keys: HashSet<u64>,
+}
+
+impl<P: Provider> State<P> {
+    pub(crate) fn new(domain: P::Domain) -> Self {
+        let (ports, cqs, avs, keys) = Default::default();
+        Self { domain, ports, cqs, avs, keys }
+    }
+
+    /// Makes progress on every endpoint, and tells whether any had work.
+    #[inline(always)]
+    pub(crate) fn progress(&mut self) -> bool {
+        let Self { ports, cqs, avs, .. } = self;
+        let mut worked = false;
+        for (_, Port { endpoint, outlet, enabled, .. }) in ports {
+            if *enabled {
+                worked |= endpoint.progress(&mut Completions { outlet, cqs, avs });
+            }
+        }
+        worked
+    }
+
+    /// Reads a completion queue, after making progress unless it can be filled at once.
+    #[inline(always)]
+    pub(crate) fn read(
+        &mut self,
+        cq: usize,
+        count: usize,
+        each: impl FnMut(usize, &Entry),
+    ) -> Result<usize, Errno> {
+        // A count of 0 wraps, and so always makes progress.
+        if self.cqs[cq].ready() <= count.wrapping_sub(1) {
+            self.progress();
+        }
+        self.cqs[cq].read(count, each)
+    }
+
+    pub(crate) fn enabled(&mut self) -> impl Iterator<Item = &mut EndpointOf<P>> {
+        self.ports.iter_mut().filter(|(_, port)| port.enabled).map(|(_, port)| &mut port.endpoint)
+    }
+
+    /// Removes addresses, all of them or none.
+    pub(crate) fn remove_addresses(&mut self, av: usize, indices: &[fi_addr_t]) -> Result<()> {
+        let table = &mut self.avs[av];
+        indices.iter().try_for_each(|&index| table.peer(index).map(drop))?;
+        // What fails now was listed twice.
+        for &index in indices.iter().filter(|&&index| table.remove(index).is_ok()) {
+            for (_, port) in self.ports.iter_mut().filter(|(_, port)| port.outlet.av == av) {
+                port.endpoint.forget(index as usize);
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves an endpoint that is not yet enabled to another address.
+    pub(crate) fn rename(&mut self, port: usize, config: &EndpointConfig<'_>) -> Result<()> {
+        let port = &mut self.ports[port];
+        port.ensure_disabled()?;
+        if port.endpoint.address() != config.address {
+            let renamed = self.domain.endpoint(config)?;
+            self.domain.close_endpoint(std::mem::replace(&mut port.endpoint, renamed));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn address(&self, port: usize) -> SocketAddr {
+        self.ports[port].endpoint.address()
+    }
+
+    pub(crate) fn close_port(&mut self, port: usize) {
+        let Port { endpoint, claims, .. } = self.ports.remove(port);
+        drop(claims);
+        self.domain.close_endpoint(endpoint);
+    }
+}
