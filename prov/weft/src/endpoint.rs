@@ -76,7 +76,7 @@ impl weft_core::Endpoint for Endpoint {
     ) -> Result<()> {
         let (label, level) = (convert::label(header), convert::level(level));
         let sent = self.context.send(self.routes.to(to), label, Send(op), level, &mut Done(done));
-        sent.map_err(|_| self.refused(transport::Error::Busy, done))
+        sent.map_err(|error| self.refused(error, done))
     }
 
     #[inline(always)]

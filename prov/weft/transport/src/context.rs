@@ -9,7 +9,7 @@ use crate::pace::Pace;
 use crate::protocol::Engine;
 use crate::{
     ActiveMessage, Address, Claim, Completions, Config, Disconnect, Envelope, EpAddr, Error, Label,
-    Level, PeerList, RecvBuffer, Selector, SendBuffer, Stats, Token, Wait,
+    Level, PeerList, RecvBuffer, Rma, Selector, SendBuffer, Stats, Target, Token, Wait,
 };
 
 /// One end of all communication: it sends buffers of type `S`, and receives into those of type `R`.
@@ -50,8 +50,8 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         self.engine.inject(to, label, payload)
     }
 
-    /// Starts a send, which completes at `level`. The buffer comes straight back only if tens of
-    /// thousands already wait for this peer.
+    /// Starts a send, which completes at `level`. A failure to reach the peer is a completion
+    /// too. It gives [`Error::Busy`], and drops the buffer, only if tens of thousands already wait.
     #[inline(always)]
     pub fn send(
         &mut self,
@@ -60,9 +60,44 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         buffer: S,
         level: Level,
         cq: &mut impl Completions<S, R>,
-    ) -> Result<(), S> {
+    ) -> Result<(), Error> {
         self.pace.worked = true;
         self.engine.send(to, label, buffer, level, cq)
+    }
+
+    /// Starts an operation on a peer's memory, on the terms of [`send`](Self::send).
+    pub fn rma(
+        &mut self,
+        to: &mut EpAddr,
+        target: Target,
+        rma: Rma<S, R>,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<(), Error> {
+        self.pace.worked = true;
+        self.engine.rma(to, target, rma, cq)
+    }
+
+    /// The same on the terms of [`inject`](Self::inject), except that it does complete. An error
+    /// drops its buffers.
+    pub fn inject_rma(
+        &mut self,
+        to: &mut EpAddr,
+        target: Target,
+        rma: Rma<S, R>,
+    ) -> Result<(), Error> {
+        self.pace.worked = true;
+        self.engine.inject_rma(to, target, rma)
+    }
+
+    /// Holds back all later operations for `to` until the earlier ones are complete.
+    pub fn fence(&mut self, to: &EpAddr) -> Result<(), Error> {
+        self.engine.fence(to.address())
+    }
+
+    /// Has the peers that connect from now on take `alias` for the source of our messages and
+    /// operations, so that several contexts can be one sender.
+    pub fn set_alias(&mut self, alias: Address) {
+        self.engine.alias = Some(alias);
     }
 
     /// Posts a receive, which takes the oldest message that matches.

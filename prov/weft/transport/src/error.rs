@@ -30,6 +30,9 @@ pub enum Error {
     /// The peer broke the protocol.
     #[error("the peer broke the protocol")]
     Protocol,
+    /// The peer does not allow that access to its memory.
+    #[error("the peer denied access to its memory: a wrong key, range or right")]
+    Denied,
     /// A system call failed with this `errno`.
     #[error("{}", describe(*.0))]
     Os(i32),

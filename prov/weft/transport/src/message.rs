@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Address, Error};
+use crate::{Address, Error, Memory};
 
 /// What a sender writes on a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,4 +87,14 @@ pub trait Completions<S, R> {
 
     /// A receive has ended.
     fn received(&mut self, buffer: R, result: Result<&Envelope, Error>);
+
+    /// An [`Rma`](crate::Rma) that had room for an answer has ended.
+    fn fetched(&mut self, buffer: R, result: Result<(), Error>) {
+        let _ = (buffer, result);
+    }
+
+    /// The memory that peers may reach. By default there is none.
+    fn memory(&mut self) -> &mut dyn Memory {
+        Box::leak(Box::new(()))
+    }
 }

@@ -63,6 +63,10 @@ counters! {
     notices_sent,
     /// Disconnect messages received.
     notices_received,
+    /// Operations on peers' memory.
+    rma_sent,
+    /// Peers' operations on ours.
+    rma_received,
 }
 
 impl Counters {

@@ -1,7 +1,8 @@
 //! The program's own active messages: requests, replies, and the table of their handlers.
 
 use super::Engine;
-use super::connection::{Answer, Connection};
+use super::answer::Answer;
+use super::connection::Connection;
 use super::link::{Channel, Link};
 use super::pool::Pool;
 use super::wire::{Header, MAX_INJECT, Opcode, Violation};
@@ -101,7 +102,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         handler(&mut token, message);
         pool.put(block);
         if let Some((header, payload)) = token.reply {
-            self.answer(Answer::Reply { header, payload }, cq);
+            self.answer(Answer::Frame { header, payload }, cq);
         }
         Ok(())
     }

@@ -5,7 +5,8 @@ use std::mem;
 use tracing::{debug, info, warn};
 
 use super::Engine;
-use super::connection::{Connection, Unfinished};
+use super::answer::Answer;
+use super::connection::Connection;
 use super::link::{Channel, End, Link};
 use super::table::Key;
 use super::wire::{Header, Opcode};
@@ -90,13 +91,11 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
             }
             None => self.departing.push(peer),
         }
-        let (channel, Unfinished { sends, receives }) = connection.dismantle(cq);
+        let (channel, unfinished) = connection.dismantle(cq);
         self.link.detach(channel);
-        if sends.is_empty() && matches!(end, End::Unreached(_)) {
+        if !unfinished.fail(error, cq) && matches!(end, End::Unreached(_)) {
             self.unreported.insert(peer, error);
         }
-        sends.into_iter().for_each(|buffer| cq.sent(buffer, Err(error)));
-        receives.into_iter().for_each(|buffer| cq.received(buffer, Err(error)));
     }
 
     /// Frees the peers that have no channel left, not even in the accept queue.
@@ -119,10 +118,17 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
 impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     /// Writes the disconnect message, behind whatever can still go without waiting.
     fn notify(&mut self, cq: &mut impl Completions<S, R>) {
-        if self.write_answers(cq).is_ok() {
+        let reading = self.answers.iter().any(|answer| matches!(answer, Answer::Read(_)));
+        if !reading && self.write_answers(cq).is_ok() {
             self.write_backlog(cq);
         }
-        let written = self.channel.write_last(Header::new(Opcode::Disconnect, 0, [0; 2], 0));
+        // Our program may have seen these writes, so their initiator must not think them lost.
+        let acknowledged = match self.answers.front() {
+            Some(&Answer::Ack { count, denied: false }) => count,
+            _ => 0,
+        };
+        let written =
+            self.channel.write_last(Header::new(Opcode::Disconnect, 0, [acknowledged, 0], 0));
         self.counters.notices_sent += u64::from(written.is_ok());
     }
 }

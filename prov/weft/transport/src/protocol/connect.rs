@@ -89,7 +89,9 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     fn register(&mut self, peer: Address, channel: L::Channel, primary: bool) -> Key {
         debug!("connected with {peer} over {}", channel.kind());
         let key = self.connections.next_key();
-        self.connections.insert(Connection::new(channel, key, peer, primary));
+        let mut connection = Connection::new(channel, key, peer, primary);
+        self.alias.into_iter().for_each(|alias| connection.introduce(alias));
+        self.connections.insert(connection);
         self.peers.register(peer, key, primary);
         self.polled.push(key);
         key

@@ -2,16 +2,19 @@
 
 use std::collections::VecDeque;
 
-use zerocopy::IntoBytes;
-use zerocopy::little_endian::U64;
-
+use super::answer::Answer;
 use super::flow::{Inflow, Outflow, Pressure};
 use super::link::{Channel, Full, Receipt};
 use super::rendezvous::{Inbound, Outbound};
+use super::rma::initiator::Awaited;
+use super::rma::target::Serving;
 use super::send::Queued;
 use super::table::Key;
-use super::wire::{Header, Opcode};
-use crate::{Address, Completions, Counters, Envelope, Level, RecvBuffer, SendBuffer};
+use super::wire::{Flow, Header, Opcode};
+use crate::{Address, Completions, Counters, Error, Level, RecvBuffer, Rma, SendBuffer};
+
+/// The most frames streamed to one peer while others wait.
+pub(super) const BURST: usize = 16;
 
 /// How the engine learns of a connection's news.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,28 +35,12 @@ pub(super) enum Output {
     Blocked,
 }
 
-/// An answer to the peer. Answers need no credit, and go ahead of messages.
-pub(super) enum Answer<R> {
-    Cts {
-        offer: u64,
-        key: Key,
-        wanted: usize,
-    },
-    /// The receive completes only once this is written, since its program may then close at once.
-    Done {
-        offer: u64,
-        receive: Option<(R, Envelope)>,
-    },
-    Reply {
-        header: Header,
-        payload: Vec<u8>,
-    },
-}
-
 pub(super) struct Connection<C, S, R> {
     pub(super) channel: C,
     pub(super) key: Key,
     pub(super) peer: Address,
+    /// What its messages come from: the peer, or the alias that it gave.
+    pub(super) source: Address,
     /// Whether it carries our messages to the peer.
     pub(super) primary: bool,
     pub(super) watch: Watch,
@@ -65,13 +52,18 @@ pub(super) struct Connection<C, S, R> {
     pub(super) inflow: Inflow,
     pub(super) outflow: Outflow,
     pub(super) counters: Counters,
-    answers: VecDeque<Answer<R>>,
+    pub(super) answers: VecDeque<Answer<R>>,
     /// Sends that found no room or no credit, in order.
-    pub(super) backlog: VecDeque<Queued<S>>,
+    pub(super) backlog: VecDeque<Queued<S, R>>,
     /// Sends that are written, but short of their completion level.
     unacknowledged: VecDeque<(Receipt, S)>,
     pub(super) outbound: Outbound<S>,
     pub(super) inbound: Inbound<R>,
+    pub(super) awaited: Awaited<S, R>,
+    /// The write whose bytes are arriving.
+    pub(super) serving: Option<Serving>,
+    /// The chunks of reads and writes since the start of the latest flush.
+    burst: usize,
 }
 
 impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
@@ -80,6 +72,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             channel,
             key,
             peer,
+            source: peer,
             primary,
             watch: Watch::Polled,
             quiet: 0,
@@ -93,6 +86,9 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             unacknowledged: VecDeque::new(),
             outbound: Outbound::default(),
             inbound: Inbound::default(),
+            awaited: Awaited::default(),
+            serving: None,
+            burst: 0,
         }
     }
 
@@ -132,26 +128,26 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         }
     }
 
-    pub(super) fn answer(&mut self, answer: Answer<R>, cq: &mut impl Completions<S, R>) {
-        self.answers.push_back(answer);
-        if self.write_answers(cq).is_err() {
-            self.output = Output::Ready;
-        }
-    }
-
     /// Writes what waits, and completes what is acknowledged. Returns whether anything moved.
     pub(super) fn flush(&mut self, pressure: Pressure, cq: &mut impl Completions<S, R>) -> bool {
         let before = self.waiting();
+        self.burst = 0;
         self.reap(cq);
         // Credit comes after answers, so a peer that does not read cannot make them pile up.
         let answered = self.write_answers(cq).and_then(|()| self.write_grant(pressure)).is_ok();
         let moved = (self.waiting() < before) | self.write_backlog(cq) | self.write_streams(cq);
+        let moved = moved || self.burst > 0;
         self.output = match answered && self.waiting() == 0 && !self.outbound.streaming() {
             true => Output::Idle,
             false if moved => Output::Ready,
             false => Output::Blocked,
         };
         moved
+    }
+
+    /// Whether every operation that has left the backlog is complete.
+    pub(super) fn is_settled(&self) -> bool {
+        self.unacknowledged.is_empty() && self.outbound.is_empty() && self.awaited.queue.is_empty()
     }
 
     fn waiting(&self) -> usize {
@@ -172,24 +168,15 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         self.channel.write(header, payload, Level::Inject).map(drop)
     }
 
-    pub(super) fn write_answers(&mut self, cq: &mut impl Completions<S, R>) -> Result<(), Full> {
-        while let Some(answer) = self.answers.front() {
-            let number;
-            let (header, payload) = match answer {
-                Answer::Cts { offer, key, wanted } => {
-                    number = U64::new(*wanted as u64);
-                    let args = [*offer, key.to_bits()];
-                    (Header::new(Opcode::Cts, 0, args, size_of::<U64>()), number.as_bytes())
-                }
-                Answer::Done { offer, .. } => {
-                    (Header::new(Opcode::Done, 0, [*offer, 0], 0), &[][..])
-                }
-                Answer::Reply { header, payload } => (*header, &payload[..]),
-            };
-            self.channel.write(header, payload, Level::Inject)?;
-            self.answers.pop_front().into_iter().for_each(|answer| answer.complete(cq));
+    /// Writes the start of `run` as a `Data` frame, and says how much. Others get a turn in between.
+    pub(super) fn write_chunk(&mut self, flow: Flow, run: &[u8]) -> Result<usize, Full> {
+        if self.burst == BURST {
+            return Err(Full);
         }
-        Ok(())
+        let len = run.len().min(self.channel.chunk());
+        self.write_frame(Header::data(flow, 0, len), &run[..len])?;
+        self.burst += 1;
+        Ok(len)
     }
 
     fn write_grant(&mut self, pressure: Pressure) -> Result<(), Full> {
@@ -206,22 +193,33 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         self.reap(cq);
         self.answers.drain(..).for_each(|answer| answer.complete(cq));
         let written = self.unacknowledged.into_iter().map(|(_, buffer)| buffer);
-        let queued = self.backlog.into_iter().map(|queued| queued.buffer);
-        let sends = written.chain(self.outbound.drain()).chain(queued).collect();
-        (self.channel, Unfinished { sends, receives: self.inbound.drain().collect() })
+        let mut sends: Vec<_> = written.chain(self.outbound.drain()).collect();
+        let mut accesses = Vec::from(self.awaited.queue);
+        for queued in self.backlog {
+            match queued {
+                Queued::Message { buffer, .. } => sends.push(buffer),
+                Queued::Rma(request) => accesses.push(request.rma),
+                Queued::Fence | Queued::Alias(_) => {}
+            }
+        }
+        (self.channel, Unfinished { sends, accesses, receives: self.inbound.drain().collect() })
     }
 }
 
 /// The buffers that a connection leaves. Its peer may read them until the channel is closed.
 pub(super) struct Unfinished<S, R> {
-    pub(super) sends: Vec<S>,
-    pub(super) receives: Vec<R>,
+    sends: Vec<S>,
+    accesses: Vec<Rma<S, R>>,
+    receives: Vec<R>,
 }
 
-impl<R> Answer<R> {
-    fn complete<S>(self, cq: &mut impl Completions<S, R>) {
-        if let Self::Done { receive: Some((buffer, envelope)), .. } = self {
-            cq.received(buffer, Ok(&envelope));
-        }
+impl<S: SendBuffer, R: RecvBuffer> Unfinished<S, R> {
+    /// Returns whether any of the operations was this side's to start.
+    pub(super) fn fail(self, error: Error, cq: &mut impl Completions<S, R>) -> bool {
+        let any = !self.sends.is_empty() || !self.accesses.is_empty();
+        self.sends.into_iter().for_each(|buffer| cq.sent(buffer, Err(error)));
+        self.accesses.into_iter().for_each(|rma| rma.end(Err(error), cq));
+        self.receives.into_iter().for_each(|buffer| cq.received(buffer, Err(error)));
+        any
     }
 }

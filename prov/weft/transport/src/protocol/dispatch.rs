@@ -10,7 +10,7 @@ use super::connection::{Connection, Output};
 use super::flow::Grant;
 use super::link::{Channel, End};
 use super::mailbox::Mailbox;
-use super::wire::{Header, Opcode, Violation};
+use super::wire::{Flow, Header, Opcode, Violation};
 use crate::{Completions, RecvBuffer, SendBuffer};
 
 /// The most frames taken from one peer while others wait.
@@ -75,14 +75,30 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             Opcode::Eager => self.on_eager(header, mailbox, cq)?,
             Opcode::Rts => self.on_rts(header, mailbox, cq)?,
             Opcode::Cts => self.on_cts(header)?,
-            Opcode::Data => return Ok(self.on_data(header, cq)?),
+            Opcode::Data => {
+                return Ok(
+                    match header.flow().ok_or(Violation("it sent bytes of an unknown kind"))? {
+                        Flow::Message => self.on_data(header, cq)?,
+                        Flow::Write => self.on_write_data(header, cq)?,
+                        Flow::Fetch => self.on_fetched(header, cq)?,
+                    },
+                );
+            }
             Opcode::Done => self.on_done(header, cq)?,
             Opcode::Credit => {
                 let [credit, eager] = header.args();
                 let credit = usize::try_from(credit).unwrap_or(usize::MAX);
                 self.outflow.accept(Grant { credit, eager: eager != 0 })?;
             }
-            Opcode::Disconnect => return Err(End::Notice),
+            Opcode::Disconnect => {
+                self.on_ack([header.args()[0], 0], cq)?;
+                return Err(End::Notice);
+            }
+            Opcode::Write => self.on_write(header, cq)?,
+            Opcode::Read => self.on_read(header, &mut mailbox.pool, cq)?,
+            Opcode::Atomic => self.on_atomic(header, &mut mailbox.pool, cq)?,
+            Opcode::Ack => self.on_ack(header.args(), cq)?,
+            Opcode::Alias => self.source = self.read_payload(header)?,
             Opcode::Request | Opcode::Reply => {
                 self.on_active(header, handlers, &mut mailbox.pool, cq)?;
             }

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 pub(crate) mod am;
+mod answer;
 mod close;
 mod connect;
 mod connection;
@@ -19,6 +20,7 @@ mod pool;
 mod progress;
 mod recv;
 mod rendezvous;
+mod rma;
 mod send;
 pub(crate) mod table;
 pub(crate) mod wire;
@@ -50,6 +52,8 @@ pub(crate) struct Engine<L: Link, S, R> {
     /// Failed connects that no operation was there to report.
     unreported: HashMap<Address, Error>,
     chores: Chores,
+    /// What peers are told to take for the source of our messages.
+    pub(crate) alias: Option<Address>,
     /// The counters of connections that have ended.
     stats: Stats,
 }
@@ -66,6 +70,7 @@ impl<L: Link, S, R> Engine<L, S, R> {
             departing: Vec::new(),
             unreported: HashMap::new(),
             chores: Chores::new(now),
+            alias: None,
             stats: Stats::new(),
         }
     }

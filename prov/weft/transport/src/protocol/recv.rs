@@ -1,7 +1,8 @@
 //! Receiving matched messages: what the program posts, and what arrives.
 
 use super::Engine;
-use super::connection::{Answer, Connection, Output};
+use super::answer::Answer;
+use super::connection::{Connection, Output};
 use super::link::{Channel, Link};
 use super::mailbox::{Arrival, Body, Claim, Mailbox};
 use super::wire::{Header, MAX_EAGER, Offer, Violation};
@@ -117,7 +118,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         }
         self.inflow.charge(len)?;
         self.counters.count_received(len);
-        let envelope = header.envelope(self.peer, len);
+        let envelope = header.envelope(self.source, len);
         match mailbox.queue(header.queue()).posted.take(&envelope, |buffer| buffer.carve(len)) {
             Some(mut buffer) => {
                 let fits = len.min(buffer.capacity());
@@ -148,7 +149,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         let len = len.map_err(|_| Violation("it offered an impossible length"))?.unsigned_abs();
         self.inflow.charge(0)?;
         self.counters.count_received(len);
-        let envelope = header.envelope(self.peer, len);
+        let envelope = header.envelope(self.source, len);
         match mailbox.queue(header.queue()).posted.take(&envelope, |buffer| buffer.carve(len)) {
             Some(buffer) => self.clear(offer, envelope, buffer, cq),
             None => {

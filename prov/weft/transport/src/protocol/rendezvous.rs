@@ -10,16 +10,14 @@ use std::time::{Duration, Instant};
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::U64;
 
-use super::connection::{Answer, Connection, Output};
+use super::answer::Answer;
+use super::connection::{BURST, Connection, Output};
 use super::dispatch::Next;
 use super::link::Channel;
 use super::table::{Key, Table};
-use super::wire::{Header, MAX_EAGER, Offer, Opcode, Violation};
+use super::wire::{Flow, Header, MAX_EAGER, Offer, Opcode, Violation};
 use crate::buffer::scatter;
 use crate::{Completions, Envelope, Label, Level, RecvBuffer, SendBuffer};
-
-/// The most frames streamed to one peer while others wait.
-const BURST: usize = 16;
 
 /// How long a sender may be silent before it counts as not polling.
 const PATIENCE: Duration = Duration::from_micros(10);
@@ -54,6 +52,10 @@ impl<S> Default for Outbound<S> {
 }
 
 impl<S> Outbound<S> {
+    pub(super) fn is_empty(&self) -> bool {
+        self.offers.len() == 0
+    }
+
     pub(super) fn streaming(&self) -> bool {
         !self.streams.is_empty()
     }
@@ -179,7 +181,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             let len = run.len().min(stream.wanted - stream.sent).min(self.channel.chunk());
             let last = stream.sent + len == stream.wanted;
             let level = if last { offered.level } else { Level::Inject };
-            let header = Header::new(Opcode::Data, 0, [stream.target, 0], len);
+            let header = Header::data(Flow::Message, stream.target, len);
             let Ok(receipt) = self.channel.write(header, &run[..len], level) else { break };
             stream.sent += len;
             frames += 1;

@@ -1,18 +1,28 @@
-//! Sending matched messages.
+//! Sending matched messages, and the backlog that keeps all that is sent in order.
+
+use zerocopy::IntoBytes;
 
 use super::Engine;
 use super::connection::{Connection, Output};
 use super::link::{Channel, Full, Link};
+use super::rma::initiator::Request;
 use super::wire::{Header, MAX_EAGER, MAX_INJECT, Opcode};
-use crate::{Completions, EpAddr, Error, Label, Level, RecvBuffer, SendBuffer};
+use crate::{Address, Completions, EpAddr, Error, Label, Level, RecvBuffer, SendBuffer};
 
 /// The most sends that wait for one peer.
 const MAX_BACKLOG: usize = 1 << 16;
 
-pub(super) struct Queued<S> {
-    pub(super) buffer: S,
-    label: Label,
-    level: Level,
+/// What waits its turn in a backlog.
+pub(super) enum Queued<S, R> {
+    Message {
+        buffer: S,
+        label: Label,
+        level: Level,
+    },
+    Rma(Request<S, R>),
+    /// It holds up the rest until all before it are complete.
+    Fence,
+    Alias(Address),
 }
 
 impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
@@ -40,7 +50,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         buffer: S,
         level: Level,
         cq: &mut impl Completions<S, R>,
-    ) -> Result<(), S> {
+    ) -> Result<(), Error> {
         let connection = match self.route(to) {
             Ok(connection) => connection,
             Err(error) => {
@@ -49,10 +59,23 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
             }
         };
         if !connection.backlog.is_empty() {
-            return connection.enqueue(Queued { buffer, label, level });
+            return connection.enqueue(Queued::Message { buffer, label, level });
         }
         let refused = connection.transmit(buffer, label, level, cq);
-        refused.or_else(|buffer| connection.enqueue(Queued { buffer, label, level }))
+        refused.or_else(|buffer| connection.enqueue(Queued::Message { buffer, label, level }))
+    }
+
+    pub(crate) fn fence(&mut self, to: Address) -> Result<(), Error> {
+        let Some(connection) = self.peers.primary(to).and_then(|key| self.connections.get_mut(key))
+        else {
+            return Ok(());
+        };
+        let settled = connection.backlog.is_empty() && connection.is_settled();
+        if settled || matches!(connection.backlog.back(), Some(Queued::Fence)) {
+            return Ok(());
+        }
+        connection.wake(&mut self.polled);
+        connection.enqueue(Queued::Fence)
     }
 }
 
@@ -93,21 +116,45 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     }
 
     #[inline(never)]
-    fn enqueue(&mut self, queued: Queued<S>) -> Result<(), S> {
+    pub(super) fn enqueue(&mut self, queued: Queued<S, R>) -> Result<(), Error> {
         if self.backlog.len() >= MAX_BACKLOG {
-            return Err(queued.buffer);
+            return Err(Error::Busy);
         }
         self.backlog.push_back(queued);
         self.output = Output::Ready;
         Ok(())
     }
 
-    /// Returns whether any send left the backlog.
+    /// Has a new connection start with the alias.
+    pub(super) fn introduce(&mut self, alias: Address) {
+        if self.write_alias(alias).is_err() {
+            self.backlog.push_front(Queued::Alias(alias));
+            self.output = Output::Ready;
+        }
+    }
+
+    fn write_alias(&mut self, alias: Address) -> Result<(), Full> {
+        self.write_frame(
+            Header::new(Opcode::Alias, 0, [0; 2], size_of::<Address>()),
+            alias.as_bytes(),
+        )
+    }
+
+    /// Returns whether anything left the backlog.
     pub(super) fn write_backlog(&mut self, cq: &mut impl Completions<S, R>) -> bool {
         let before = self.backlog.len();
-        while let Some(Queued { buffer, label, level }) = self.backlog.pop_front() {
-            if let Err(buffer) = self.transmit(buffer, label, level, cq) {
-                self.backlog.push_front(Queued { buffer, label, level });
+        while let Some(queued) = self.backlog.pop_front() {
+            let refused = match queued {
+                Queued::Message { buffer, label, level } => {
+                    let refused = self.transmit(buffer, label, level, cq).err();
+                    refused.map(|buffer| Queued::Message { buffer, label, level })
+                }
+                Queued::Rma(request) => self.request(request).err().map(Queued::Rma),
+                Queued::Fence => (!self.is_settled()).then_some(queued),
+                Queued::Alias(alias) => self.write_alias(alias).is_err().then_some(queued),
+            };
+            if let Some(queued) = refused {
+                self.backlog.push_front(queued);
                 break;
             }
         }

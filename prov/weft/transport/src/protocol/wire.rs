@@ -4,7 +4,7 @@
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::{Address, Envelope, Label, Queue};
+use crate::{Address, Envelope, Label, Queue, Target, Visit};
 
 /// Changes with any change to the frames, the greetings or the layout of shared memory.
 pub(crate) const VERSION: u16 = 1;
@@ -24,18 +24,39 @@ pub(crate) enum Opcode {
     Rts,
     /// Clear to send. Arguments: the sender's key, the receiver's key. Payload: the length wanted.
     Cts,
-    /// The next bytes of a cleared message. Argument: the receiver's key.
+    /// The next bytes of a [`Flow`]. Argument, for a message: the receiver's key.
     Data,
     /// The receiver needs no more of a message. Argument: the sender's key.
     Done,
     /// Arguments: the credit added, and whether payloads may be eager.
     Credit,
-    /// The sender has closed. It is the last frame.
+    /// The sender has closed. It is the last frame. Argument: a last count for `Ack`.
     Disconnect,
     /// For the program's handler table, and may be answered.
     Request,
     /// The answer to a request.
     Reply,
+    /// To the receiver's memory. Arguments: key, offset.
+    Write,
+    /// From the receiver's memory. Arguments: key, offset.
+    Read,
+    /// On the receiver's memory. Arguments: key, offset.
+    Atomic,
+    /// Ends the oldest of those three. Arguments: how many, and whether they were denied.
+    Ack,
+    /// What the sender's messages come from, if not its own address. Payload: an [`Address`].
+    Alias,
+}
+
+/// What the bytes of a `Data` frame belong to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Flow {
+    /// A message that was cleared.
+    Message,
+    /// The latest `Write`.
+    Write,
+    /// The answer to the oldest `Read` or `Atomic`.
+    Fetch,
 }
 
 const TAGGED: u8 = 1 << 0;
@@ -45,7 +66,7 @@ const HAS_DATA: u8 = 1 << 1;
 #[repr(C)]
 pub(crate) struct Header {
     opcode: u8,
-    /// The bits of a [`Label`], or the index of a program's handler.
+    /// The bits of a [`Label`], a [`Flow`], or the index of a program's handler.
     pub(crate) flags: u8,
     /// For the link's own use.
     pub(crate) link: [u8; 2],
@@ -68,9 +89,34 @@ impl Header {
     }
 
     #[inline]
+    pub(crate) fn targeted(opcode: Opcode, target: Target, has_data: bool, len: usize) -> Self {
+        Self::new(opcode, if has_data { HAS_DATA } else { 0 }, [target.key, target.offset], len)
+    }
+
+    #[inline]
+    pub(crate) fn data(flow: Flow, key: u64, len: usize) -> Self {
+        Self::new(Opcode::Data, flow as u8, [key, 0], len)
+    }
+
+    #[inline]
+    pub(crate) fn flow(&self) -> Option<Flow> {
+        [Flow::Message, Flow::Write, Flow::Fetch].get(usize::from(self.flags)).copied()
+    }
+
+    #[inline]
+    pub(crate) fn visit(&self, source: Address, data: u64) -> Visit {
+        let [key, offset] = self.args();
+        let data = (self.flags & HAS_DATA != 0).then_some(data);
+        Visit { source, target: Target { key, offset }, data }
+    }
+
+    #[inline]
     pub(crate) fn opcode(&self) -> Option<Opcode> {
         use Opcode::*;
-        const ALL: [Opcode; 9] = [Eager, Rts, Cts, Data, Done, Credit, Disconnect, Request, Reply];
+        const ALL: [Opcode; 14] = [
+            Eager, Rts, Cts, Data, Done, Credit, Disconnect, Request, Reply, Write, Read, Atomic,
+            Ack, Alias,
+        ];
         ALL.get(usize::from(self.opcode).wrapping_sub(1)).copied()
     }
 
