@@ -19,6 +19,13 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Out of line, as is the release: the path without a lock is the one that is counted in instructions.
+#[cold]
+#[inline(never)]
+fn acquire(mutex: &Mutex<()>) -> MutexGuard<'_, ()> {
+    lock(mutex)
+}
+
 pub(crate) struct Monitor<T> {
     mutex: Option<Mutex<()>>,
     value: UnsafeCell<T>,
@@ -51,27 +58,32 @@ impl<T> Monitor<T> {
     /// their endpoints were not armed for.
     #[inline(always)]
     pub(crate) fn enter<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
-        match &self.mutex {
-            // SAFETY: calls do not overlap, by the contract of `without_lock`.
-            None => work(unsafe { &mut *self.value.get() }),
-            Some(_) => self.enter_locked(work),
-        }
-    }
-
-    /// Out of line, so that the path without a lock keeps no guard in its registers.
-    #[inline(never)]
-    fn enter_locked<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
-        let result = self.enter_quietly(work);
-        self.wake_any();
-        result
+        self.run(true, work)
     }
 
     /// Works on the value and wakes no one. It is for a thread that will arm the endpoints again.
-    #[inline(always)]
     pub(crate) fn enter_quietly<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
-        let _held = self.mutex.as_ref().map(lock);
+        self.run(false, work)
+    }
+
+    #[inline(always)]
+    fn run<R>(&self, wake: bool, work: impl FnOnce(&mut T) -> R) -> R {
+        let held = self.mutex.as_ref().map(acquire);
         // SAFETY: the lock is held, or calls do not overlap, by the contract of `without_lock`.
-        work(unsafe { &mut *self.value.get() })
+        let result = work(unsafe { &mut *self.value.get() });
+        if let Some(held) = held {
+            self.release(held, wake);
+        }
+        result
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn release(&self, held: MutexGuard<'_, ()>, wake: bool) {
+        drop(held);
+        if wake {
+            self.wake_any();
+        }
     }
 
     /// Wakes those who went to sleep before this thread last worked on the value.

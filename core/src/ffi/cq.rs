@@ -113,7 +113,7 @@ impl<P: Provider> Cq<P> {
     const fn ops<F>() -> fi_ops_cq {
         fi_ops_cq {
             read: Some(Self::read::<F>),
-            readfrom: Some(Self::readfrom::<F>),
+            readfrom: Some(Self::readfrom::<F, true>),
             readerr: Some(Self::readerr),
             sread: Some(Self::sread::<F>),
             sreadfrom: Some(Self::sreadfrom::<F>),
@@ -125,11 +125,12 @@ impl<P: Provider> Cq<P> {
 
     unsafe extern "C" fn read<F>(cq: *mut fid_cq, buffer: *mut c_void, count: usize) -> isize {
         // SAFETY: by the caller's contract.
-        unsafe { Self::readfrom::<F>(cq, buffer, count, ptr::null_mut()) }
+        unsafe { Self::readfrom::<F, false>(cq, buffer, count, ptr::null_mut()) }
     }
 
+    /// `SOURCES` gives `fi_cq_read` a copy of its own, which never looks at `sources`.
     #[inline(always)]
-    unsafe extern "C" fn readfrom<F>(
+    unsafe extern "C" fn readfrom<F, const SOURCES: bool>(
         cq: *mut fid_cq,
         buffer: *mut c_void,
         count: usize,
@@ -139,6 +140,7 @@ impl<P: Provider> Cq<P> {
             "fi_cq_read",
             #[inline(always)]
             move || {
+                let sources = if SOURCES { sources } else { ptr::null_mut() };
                 // SAFETY: by the caller's contract.
                 let (cq, write) =
                     unsafe { (Object::<Self>::of(cq), writer::<F>(buffer, sources, count)?) };

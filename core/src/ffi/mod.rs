@@ -35,11 +35,14 @@ use crate::{Errno, Error, Result};
 /// Runs the body of an entry point that returns a count. An error is logged, and no panic escapes.
 #[inline(always)]
 fn counted(call: &'static str, body: impl FnOnce() -> Result<usize>) -> isize {
-    match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(count)) => count as isize,
-        Ok(Err(error)) => failed(call, error),
-        Err(panic) => panicked(call, panic),
-    }
+    let body = AssertUnwindSafe(
+        #[inline(always)]
+        move || match body() {
+            Ok(count) => count as isize,
+            Err(error) => failed(call, error),
+        },
+    );
+    catch_unwind(body).unwrap_or_else(|panic| panicked(call, panic))
 }
 
 /// Runs the body of an entry point that returns a status.

@@ -101,7 +101,7 @@ struct Rig {
 impl Rig {
     fn new() -> Self {
         let mut state = State::new(Holder::default());
-        let mut port = Port::new(Holder::default(), FI_SEND | FI_RECV | FI_SOURCE, 0, 0);
+        let mut port = Port::<Holder>::new(Holder::default(), FI_SEND | FI_RECV | FI_SOURCE, 0, 0);
         port.bind_av(state.avs.insert(Default::default())).unwrap();
         let cq = state.cqs.insert(Default::default());
         port.bind_cq(cq, FI_SEND | FI_RECV | FI_SELECTIVE_COMPLETION).unwrap();
