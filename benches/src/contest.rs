@@ -16,6 +16,7 @@ pub(crate) struct Trial<'a> {
     scale: Option<Scale>,
     metrics: Vec<Metric>,
     turn: Turn<'a>,
+    max_rounds: usize,
 }
 
 impl<'a> Trial<'a> {
@@ -24,7 +25,17 @@ impl<'a> Trial<'a> {
         metrics: impl Into<Vec<Metric>>,
         turn: impl Fn(&Contestant) -> Result<Vec<f64>> + 'a,
     ) -> Self {
-        Self { scale: scale.into(), metrics: metrics.into(), turn: Box::new(turn) }
+        Self {
+            scale: scale.into(),
+            metrics: metrics.into(),
+            turn: Box::new(turn),
+            max_rounds: usize::MAX,
+        }
+    }
+
+    /// For turns that take seconds to set up.
+    pub(crate) fn max_rounds(self, max_rounds: usize) -> Self {
+        Self { max_rounds, ..self }
     }
 }
 
@@ -71,7 +82,7 @@ fn alternate(
 ) -> Vec<Result<Vec<Vec<f64>>>> {
     let mut results: Vec<Result<Vec<_>>> = contestants.iter().map(|_| Ok(Vec::new())).collect();
     let mut order: Vec<_> = (0..contestants.len()).collect();
-    for round in 0..rounds {
+    for round in 0..rounds.min(trial.max_rounds) {
         on_round(round);
         for &index in &order {
             let Ok(turns) = &mut results[index] else { continue };

@@ -1,7 +1,7 @@
 //! The driver's side of the worker processes.
 
 use std::collections::HashSet;
-use std::io::{BufReader, Read};
+use std::io::BufReader;
 use std::net::Shutdown;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
@@ -12,11 +12,11 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, waitid};
 
 use crate::contestant::{Contestant, Missing};
 use crate::protocol::{self, Address, Open, Reply, Request};
-use crate::{Options, cpu};
+use crate::{Options, cpu, procfs};
 
 /// Makes this program a worker.
 pub(crate) const WORKER_VARIABLE: &str = "WEFT_BENCH_WORKER";
@@ -24,10 +24,26 @@ pub(crate) const WORKER_VARIABLE: &str = "WEFT_BENCH_WORKER";
 /// A crew that is silent for this long, beyond the length of a turn, has hung.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 
+/// Memory that a growing crew leaves to the rest of the machine.
+const MEMORY_RESERVE: f64 = 1e9;
+
 struct Worker {
     process: Child,
     control: UnixStream,
     address: Address,
+}
+
+impl Worker {
+    /// Waits for the process to end, and tells whether it succeeded or else was killed. It stays
+    /// unreaped, so that its number is ours until its files are gone.
+    fn wait(&self) -> Result<bool> {
+        let pid = WaitId::Pid(Pid::from_child(&self.process));
+        let status = waitid(pid, WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)?;
+        Ok(status.is_some_and(|status| {
+            status.exit_status() == Some(0)
+                || status.terminating_signal() == Some(Signal::KILL.as_raw())
+        }))
+    }
 }
 
 /// One contestant's workers, by rank. Rank 0 measures, and has a processor to itself.
@@ -35,12 +51,14 @@ pub(crate) struct Crew<'a> {
     options: &'a Options,
     contestant: &'a Contestant,
     waitable: bool,
+    /// The first rank that is there only to be a peer, and is never measured.
+    bystanders: usize,
     workers: Vec<Worker>,
 }
 
 impl<'a> Crew<'a> {
     pub(crate) fn new(options: &'a Options, contestant: &'a Contestant) -> Self {
-        Self { options, contestant, waitable: false, workers: Vec::new() }
+        Self { options, contestant, waitable: false, bystanders: usize::MAX, workers: Vec::new() }
     }
 
     /// Gives the workers' completion queues wait objects.
@@ -51,13 +69,14 @@ impl<'a> Crew<'a> {
 
     /// Starts rank 0 and its first `peers` peers.
     pub(crate) fn start(mut self, peers: usize) -> Result<Self> {
+        self.bystanders = 2;
         self.hire(1)?;
         self.add_peers(peers)?;
         Ok(self)
     }
 
     /// Starts more workers, each of which trades a message with rank 0. All are left at rest.
-    pub(crate) fn add_peers(&mut self, count: usize) -> Result<()> {
+    fn add_peers(&mut self, count: usize) -> Result<()> {
         // Workers that wait for an answer would starve those that are still starting.
         const BATCH: usize = 32;
         for done in (0..count).step_by(BATCH) {
@@ -75,8 +94,12 @@ impl<'a> Crew<'a> {
 
     /// Starts workers that know of no peer, and returns their ranks.
     pub(crate) fn hire(&mut self, count: usize) -> Result<Range<usize>> {
+        let available = procfs::bytes("/proc/meminfo", "MemAvailable")?;
+        let hired = self.workers.len();
+        ensure!(hired < 2 || available > MEMORY_RESERVE, "out of memory at {hired} processes");
+
         let cpus = cpu::allowed()?;
-        let ranks = self.workers.len()..self.workers.len() + count;
+        let ranks = hired..hired + count;
         for rank in ranks.clone() {
             let cpu = if rank == 0 { cpus[0] } else { cpus[1 + (rank - 1) % (cpus.len() - 1)] };
             self.workers.push(self.spawn(rank)?);
@@ -95,6 +118,10 @@ impl<'a> Crew<'a> {
         let mut command = Command::new(&program);
         command.args(words).args(env::args_os().skip(1)).env(WORKER_VARIABLE, "1");
         self.contestant.configure(&mut command);
+        if rank >= self.bystanders {
+            // With stock tcp's usual buffers, a thousand processes need 17 GiB.
+            command.env("FI_TCP_MAX_RX_SIZE", "128");
+        }
 
         let (control, theirs) = UnixStream::pair()?;
         control.set_read_timeout(Some(PATIENCE))?;
@@ -156,19 +183,19 @@ impl<'a> Crew<'a> {
     pub(crate) fn kill(&mut self, ranks: Range<usize>) -> Result<()> {
         let doomed = &mut self.workers[ranks];
         doomed.iter_mut().try_for_each(|worker| worker.process.kill())?;
-        for worker in doomed {
-            // They stay unreaped, so that their numbers are ours until their files are gone.
-            let pid = WaitId::Pid(Pid::from_child(&worker.process));
-            waitid(pid, WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)?;
-        }
-        Ok(())
+        doomed.iter().try_for_each(|worker| worker.wait().map(drop))
     }
 
     /// Lets the workers close their objects and exit, which a profiler needs.
     pub(crate) fn finish(self) -> Result<()> {
         self.workers.iter().try_for_each(|worker| worker.control.shutdown(Shutdown::Write))?;
         for worker in &self.workers {
-            ensure!(matches!((&worker.control).read(&mut [0]), Ok(0)), "a worker hung at exit");
+            match protocol::read(BufReader::new(&worker.control))
+                .context("a worker hung at exit")?
+            {
+                Some(Reply::Failed(reason)) => bail!(reason),
+                _ => ensure!(worker.wait()?, "a worker crashed at exit"),
+            }
         }
         Ok(())
     }

@@ -13,6 +13,7 @@ mod crew;
 mod measure;
 mod options;
 mod plan;
+mod procfs;
 mod protocol;
 mod report;
 mod stats;

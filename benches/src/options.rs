@@ -47,7 +47,7 @@ pub struct Options {
     #[arg(long, value_delimiter = ',', default_value = "polling,idle,dead")]
     pub(crate) states: Vec<PeerState>,
 
-    /// How many turns each contestant has
+    /// How many turns each contestant has; at most 3 in a close with over 100 peers
     #[arg(short, long, default_value = "9")]
     pub(crate) rounds: NonZeroUsize,
 

@@ -42,7 +42,7 @@ pub(crate) enum Request {
     Poll,
     /// Stops polling.
     Rest,
-    /// Gives the proportional set size in bytes.
+    /// Gives the proportional set size in bytes, with and without the program and its libraries.
     Memory,
     /// Inserts made-up addresses, and gives the bytes and the seconds that one took.
     InsertUnused {

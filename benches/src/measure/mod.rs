@@ -17,19 +17,20 @@ use crate::protocol::{Pattern, Request};
 fn time_iteration(options: &Options, mut run: impl FnMut(u64) -> Result<f64>) -> Result<f64> {
     // The first pays for page faults.
     run(1)?;
+    if let Some(count) = options.iterations {
+        return Ok(run(count.get())? / count.get() as f64);
+    }
     let turn = options.time.as_secs_f64();
-    let mut count = 1;
-    let count = loop {
-        if let Some(fixed) = options.iterations {
-            break fixed.get();
-        }
+    let (mut count, mut is_estimate) = (1, false);
+    loop {
         let seconds = run(count)?;
-        if seconds >= turn / 8.0 {
-            break (count as f64 * turn / seconds).ceil() as u64;
+        // An estimate from a disturbed run is too low, and is made again.
+        if is_estimate && seconds >= turn / 2.0 {
+            return Ok(seconds / count as f64);
         }
-        count *= 4;
-    };
-    Ok(run(count)? / count as f64)
+        is_estimate = seconds >= turn / 8.0;
+        count = if is_estimate { (count as f64 * turn / seconds).ceil() as u64 } else { count * 4 };
+    }
 }
 
 /// Seconds for iterations of a pattern between ranks 0 and 1.
@@ -41,4 +42,23 @@ fn play(crew: &mut Crew, pattern: Pattern, iterations: u64) -> Result<f64> {
 
 fn time_pattern(options: &Options, crew: &mut Crew, pattern: Pattern) -> Result<f64> {
     time_iteration(options, |iterations| play(crew, pattern, iterations))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[test]
+    fn a_disturbed_warm_up_does_not_shorten_the_turn() {
+        let options = Options::parse_from(["weft-bench", "--time", "100"]);
+        let mut counts = Vec::new();
+        let figure = time_iteration(&options, |count| {
+            counts.push(count);
+            Ok(count as f64 / 1e6 + if count == 4 { 0.05 } else { 0.0 })
+        });
+        assert!((figure.unwrap() - 1e-6).abs() < 1e-12);
+        assert!(matches!(counts.last(), Some(100_000..=100_001)), "{counts:?}");
+    }
 }

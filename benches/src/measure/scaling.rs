@@ -31,7 +31,7 @@ pub(crate) fn matching(options: &Options, unexpected: bool) -> Trial<'_> {
 
 pub(crate) fn quiet(options: &Options, peers: usize) -> Trial<'_> {
     const PATTERN: Pattern = Pattern::PingPong { size: 8 };
-    let names = ["8 B one way, without them", "8 B one way, with them", "growth"];
+    let names = ["8 B one way, without", "8 B one way, with", "growth with"];
     Trial::new(Scale::Peers(peers), growth_metrics(names.map(Into::into)), move |contestant| {
         // Both crews are ready before either runs, so that the two runs are close in time.
         let mut crowd = Crew::new(options, contestant).start(1 + peers)?;
@@ -43,11 +43,12 @@ pub(crate) fn quiet(options: &Options, peers: usize) -> Trial<'_> {
     })
 }
 
-/// The mean proportional set size of the whole process, libraries included.
+/// The ranks' mean proportional set size.
 pub(crate) fn memory(options: &Options, ranks: usize, size: usize) -> Trial<'_> {
     const ALL_TO_ALLS: u64 = 8;
-    let metric = Metric::new(format!("{ranks} ranks, messages of"), Unit::Mebibytes);
-    Trial::new(Scale::Bytes(size), [metric], move |contestant| {
+    let metrics = ["whole process", "data alone"]
+        .map(|part| Metric::new(format!("{part}, {ranks} ranks"), Unit::Mebibytes));
+    Trial::new(Scale::Bytes(size), metrics, move |contestant| {
         let mut crew = Crew::new(options, contestant);
         crew.hire(ranks)?;
         for rank in 0..ranks {
@@ -55,8 +56,9 @@ pub(crate) fn memory(options: &Options, ranks: usize, size: usize) -> Trial<'_> 
             crew.ask(rank..rank + 1, &Request::Insert(others))?;
         }
         crew.ask(0..ranks, &Request::Exchange { size, iterations: ALL_TO_ALLS })?;
-        let total: f64 = crew.ask(0..ranks, &Request::Memory)?.iter().sum();
-        crew.finish().map(|()| vec![total / ranks as f64])
+        let pairs = crew.ask(0..ranks, &Request::Memory)?;
+        let mean = |part| pairs.iter().skip(part).step_by(2).sum::<f64>() / ranks as f64;
+        crew.finish().map(|()| vec![mean(0), mean(1)])
     })
 }
 

@@ -22,6 +22,7 @@ pub(crate) fn close(options: &Options, peers: usize, state: PeerState) -> Trial<
         let figures = crew.ask(0..1, &Request::Close)?;
         crew.finish().map(|()| figures)
     })
+    .max_rounds(if peers > 100 { 3 } else { usize::MAX })
 }
 
 pub(crate) fn kill(options: &Options) -> Trial<'_> {

@@ -37,7 +37,7 @@ impl Report {
     pub(crate) fn heading(&self) -> String {
         let Self { libfabric, processor, rounds, .. } = self;
         format!(
-            "libfabric {libfabric} on {processor}. Medians of alternating runs, {rounds} each.\n\
+            "libfabric {libfabric} on {processor}. Medians of alternating runs, up to {rounds} each.\n\
              A ratio is the median of the rounds' ratios to the best peer, with their quartiles.\n"
         )
     }

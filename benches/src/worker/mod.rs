@@ -61,7 +61,7 @@ fn work(mut port: Port) -> Result<Option<Vec<f64>>> {
             }
             Request::Welcome { skip } => patterns::welcome(&mut port, skip)?,
             Request::Poll | Request::Rest => {}
-            Request::Memory => figures.push(probes::memory("Pss")?),
+            Request::Memory => figures = probes::memory()?,
             Request::InsertUnused { count } => figures = probes::insert_unused(&port, count)?,
             Request::Block { ms } => figures.push(probes::block(&port, ms)?),
             Request::Kill { pid } => figures.push(probes::kill(&mut port, pid)?),

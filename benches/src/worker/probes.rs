@@ -1,6 +1,5 @@
 //! What a worker measures alone.
 
-use std::fs;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -10,13 +9,14 @@ use weft_client::sys::*;
 use weft_client::{Error, Object, Stack};
 
 use super::port::Port;
+use crate::procfs;
 
-/// A field of `smaps_rollup`, in bytes.
-pub(super) fn memory(field: &str) -> Result<f64> {
-    let rollup = fs::read_to_string("/proc/self/smaps_rollup")?;
-    let value = rollup.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
-    let kib = value.and_then(|value| value.trim_end_matches("kB").trim().parse::<f64>().ok());
-    Ok(kib.with_context(|| format!("smaps_rollup has no {field}"))? * 1024.0)
+fn own(field: &str) -> Result<f64> {
+    procfs::bytes("/proc/self/smaps_rollup", field)
+}
+
+pub(super) fn memory() -> Result<Vec<f64>> {
+    Ok(vec![own("Pss")?, own("Pss_Anon")? + own("Pss_Shmem")?])
 }
 
 pub(super) fn insert_unused(port: &Port, count: u32) -> Result<Vec<f64>> {
@@ -24,7 +24,7 @@ pub(super) fn insert_unused(port: &Port, count: u32) -> Result<Vec<f64>> {
     let mut address = port.stack.endpoint.name()?;
     ensure!(address.starts_with(&AF_INET), "only IPv4 addresses can be made up");
 
-    let before = memory("Anonymous")?;
+    let before = own("Anonymous")?;
     let start = Instant::now();
     for host in 0..count {
         // From 127.1.0.0 on, which is still loopback.
@@ -32,7 +32,7 @@ pub(super) fn insert_unused(port: &Port, count: u32) -> Result<Vec<f64>> {
         port.stack.av.insert(&address).context("fi_av_insert")?;
     }
     let seconds = start.elapsed().as_secs_f64();
-    let bytes = memory("Anonymous")? - before;
+    let bytes = own("Anonymous")? - before;
     Ok(vec![bytes / f64::from(count), seconds / f64::from(count)])
 }
 
