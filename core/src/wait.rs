@@ -1,8 +1,8 @@
 //! Blocking reads of a completion queue.
 
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use crate::monitor::{Monitor, Sleeper};
@@ -18,19 +18,18 @@ const SPIN: Duration = Duration::from_micros(50);
 pub(crate) struct Signal {
     /// Counts signals, so that one ends every wait in progress.
     count: AtomicU64,
-    /// Keeps a signal that no wait has seen for the next.
-    pending: AtomicBool,
+    /// The count that a wait last ended on, so that a signal that none has seen ends the next.
+    seen: AtomicU64,
 }
 
 impl Signal {
     pub(crate) fn raise<T>(&self, monitor: &Monitor<T>) {
-        self.pending.store(true, SeqCst);
         self.count.fetch_add(1, SeqCst);
         monitor.wake();
     }
 
     fn raised_since(&self, count: u64) -> bool {
-        self.count.load(SeqCst) != count || self.pending.load(SeqCst)
+        self.count.load(SeqCst) != count
     }
 }
 
@@ -49,7 +48,7 @@ pub(crate) fn wait<P: Provider>(
     timeout: Option<Duration>,
     read: &dyn Fn(&mut State<P>) -> Result<usize, Errno>,
 ) -> Result<usize> {
-    let signals = signal.count.load(SeqCst);
+    let signals = signal.seen.load(SeqCst);
     let mut idle_since = Instant::now();
     let deadline = timeout.map(|timeout| idle_since + timeout);
     let mut fds = Vec::new();
@@ -62,7 +61,7 @@ pub(crate) fn wait<P: Provider>(
                 result => return Step::Done(result.map_err(Into::into)),
             }
             if signal.raised_since(signals) {
-                signal.pending.store(false, SeqCst);
+                signal.seen.store(signal.count.load(SeqCst), SeqCst);
                 Step::Done(Err(Errno::AGAIN.into()))
             } else if deadline.is_some_and(|deadline| now >= deadline) {
                 Step::Done(Err(Errno::AGAIN.into()))
