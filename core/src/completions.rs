@@ -10,8 +10,33 @@ use crate::cq::{CompletionQueue, Entry, Failure};
 use crate::op::Pool;
 use crate::{Envelope, Errno, Error, RecvOp, SendOp};
 
-/// The key of a queue or an address vector that is not bound.
+/// The key of an object that is not bound.
 pub(crate) const UNBOUND: usize = usize::MAX;
+
+/// The objects of a domain that are told when an operation ends.
+#[derive(Debug, Default)]
+pub(crate) struct Sinks {
+    pub(crate) cqs: Slab<CompletionQueue>,
+    pub(crate) counters: Slab<Counter>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Counter {
+    pub(crate) successes: u64,
+    pub(crate) errors: u64,
+}
+
+impl Sinks {
+    /// Counts the end of an operation, unless `counter` is [`UNBOUND`].
+    #[inline(always)]
+    pub(crate) fn count(&mut self, counter: usize, success: bool) {
+        if counter != UNBOUND {
+            let Counter { successes, errors } = &mut self.counters[counter];
+            let count = if success { successes } else { errors };
+            *count = count.wrapping_add(1);
+        }
+    }
+}
 
 /// What an endpoint keeps in order to end its operations.
 #[derive(Debug)]
@@ -19,6 +44,8 @@ pub(crate) struct Outlet {
     pub(crate) av: usize,
     pub(crate) tx_cq: usize,
     pub(crate) rx_cq: usize,
+    pub(crate) tx_counter: usize,
+    pub(crate) rx_counter: usize,
     /// Whether the program asked for `FI_SOURCE`.
     pub(crate) sources: bool,
     pub(crate) pool: Pool,
@@ -28,7 +55,8 @@ pub(crate) struct Outlet {
 impl Outlet {
     pub(crate) fn new(sources: bool) -> Self {
         let (pool, ledger) = Default::default();
-        Self { av: UNBOUND, tx_cq: UNBOUND, rx_cq: UNBOUND, sources, pool, ledger }
+        let [av, tx_cq, rx_cq, tx_counter, rx_counter] = [UNBOUND; 5];
+        Self { av, tx_cq, rx_cq, tx_counter, rx_counter, sources, pool, ledger }
     }
 }
 
@@ -43,11 +71,11 @@ pub(crate) struct MultiRecv {
     withdrawn: Option<Failure>,
 }
 
-/// Ends an endpoint's operations, in the completion queues that are bound to it.
+/// Ends an endpoint's operations, in the completion queues and counters that are bound to it.
 #[derive(Debug)]
 pub struct Completions<'a> {
     pub(crate) outlet: &'a mut Outlet,
-    pub(crate) cqs: &'a mut Slab<CompletionQueue>,
+    pub(crate) sinks: &'a mut Sinks,
     pub(crate) avs: &'a Slab<AddressVector>,
 }
 
@@ -57,8 +85,9 @@ impl Completions<'_> {
     pub fn sent(&mut self, op: SendOp) {
         let SendOp { buffers, context, flags } = op;
         self.outlet.pool.recycle(buffers);
+        self.sinks.count(self.outlet.tx_counter, true);
         if flags & FI_COMPLETION != 0 {
-            self.cqs[self.outlet.tx_cq].push(Entry::bare(context, flags & !FI_COMPLETION));
+            self.sinks.cqs[self.outlet.tx_cq].push(Entry::bare(context, flags & !FI_COMPLETION));
         }
     }
 
@@ -67,7 +96,8 @@ impl Completions<'_> {
     pub fn send_failed(&mut self, op: SendOp, error: Error) {
         let entry = Entry::bare(op.context, op.flags & !FI_COMPLETION);
         self.outlet.pool.recycle(op.buffers);
-        self.cqs[self.outlet.tx_cq].fail(Failure { entry, overflow: 0, error });
+        self.sinks.count(self.outlet.tx_counter, false);
+        self.sinks.cqs[self.outlet.tx_cq].fail(Failure { entry, overflow: 0, error });
     }
 
     /// A receive holds its message, or as much as fits: the program is told of a truncation.
@@ -80,6 +110,7 @@ impl Completions<'_> {
         }
         let entry = describe(op.context, flags, op.address(), &envelope);
         self.outlet.pool.recycle(op.buffers);
+        self.sinks.count(self.outlet.rx_counter, true);
         self.rx_cq().push(entry);
     }
 
@@ -97,6 +128,7 @@ impl Completions<'_> {
             }
             other => other.and_then(|account| account.withdrawn),
         };
+        self.sinks.count(self.outlet.rx_counter, entry.len <= room);
         if entry.len > room {
             let sent = std::mem::replace(&mut entry.len, room);
             let cause = format_args!("a message of {sent} bytes met a receive of {room}");
@@ -116,6 +148,7 @@ impl Completions<'_> {
         let flags = u64::from(op.flags) & !(FI_COMPLETION | FI_MULTI_RECV);
         let entry = Entry { tag: op.tag, buf: op.address(), ..Entry::bare(op.context, flags) };
         let mut failure = Failure { entry, overflow: 0, error };
+        self.sinks.count(self.outlet.rx_counter, false);
         if op.is_multi() && op.carved().is_some() {
             failure.entry.flags |= FI_MULTI_RECV;
             self.outlet.ledger[op.ledger as usize].withdrawn = Some(failure);
@@ -169,7 +202,7 @@ impl Completions<'_> {
 
     #[inline(always)]
     fn rx_cq(&mut self) -> &mut CompletionQueue {
-        &mut self.cqs[self.outlet.rx_cq]
+        &mut self.sinks.cqs[self.outlet.rx_cq]
     }
 }
 

@@ -3,7 +3,7 @@
 //! A provider implements [`Provider`], [`Domain`] and [`Endpoint`], declares its [`Capabilities`] as
 //! data, and calls [`export_provider!`] in a `cdylib` whose file name ends in `fi.so`. The framework
 //! does what every provider would otherwise rewrite: it negotiates hints, checks arguments, and keeps
-//! the address vectors, queues, memory regions and locks. It forwards `tracing` events to libfabric's
+//! the address vectors, queues, counters, memory regions and locks. It forwards `tracing` events to libfabric's
 //! log, and stops panics at the C boundary.
 //!
 //! The library does not link to libfabric, and loads in every release from 1.17 on. Its entry points

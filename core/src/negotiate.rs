@@ -84,6 +84,7 @@ fn offer(provider: &Capabilities) -> Attrs {
             mr_key_size: size_of::<u64>(),
             cq_data_size: provider.cq_data_size,
             cq_cnt: MANY,
+            cntr_cnt: MANY,
             ep_cnt: MANY,
             tx_ctx_cnt: MANY,
             rx_ctx_cnt: MANY,

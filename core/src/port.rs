@@ -97,6 +97,21 @@ impl<P: Provider> Port<P> {
         Ok(())
     }
 
+    /// No endpoint has remote memory access, so a counter of that stays at 0. MPICH binds one anyway.
+    pub(crate) fn bind_counter(&mut self, counter: usize, flags: u64) -> Result<()> {
+        self.ensure_disabled()?;
+        let rma = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+        ensure_flags(flags, FI_SEND | FI_RECV | rma)?;
+        let Outlet { tx_counter, rx_counter, .. } = &mut self.outlet;
+        let mut sides = [(FI_SEND, tx_counter), (FI_RECV, rx_counter)];
+        let taken = sides.iter().any(|(bit, bound)| flags & bit != 0 && **bound != UNBOUND);
+        ensure!(!taken, INVAL, "the endpoint already has a counter for that direction");
+        for (_, bound) in sides.iter_mut().filter(|(bit, _)| flags & bit != 0) {
+            **bound = counter;
+        }
+        Ok(())
+    }
+
     pub(crate) fn enable(&mut self) -> Result<()> {
         let Outlet { av, tx_cq, rx_cq, .. } = self.outlet;
         let (sends, receives) = (self.caps & FI_SEND != 0, self.caps & FI_RECV != 0);

@@ -7,7 +7,8 @@ use slab::Slab;
 use weft_sys::*;
 
 use crate::av::AddressVector;
-use crate::cq::{CompletionQueue, Entry};
+use crate::completions::Sinks;
+use crate::cq::Entry;
 use crate::port::Port;
 use crate::{Completions, Domain, Endpoint, EndpointConfig, Errno, Provider, Result};
 
@@ -17,7 +18,7 @@ pub(crate) type EndpointOf<P> = <<P as Provider>::Domain as Domain>::Endpoint;
 pub(crate) struct State<P: Provider> {
     pub(crate) domain: P::Domain,
     pub(crate) ports: Slab<Port<P>>,
-    pub(crate) cqs: Slab<CompletionQueue>,
+    pub(crate) sinks: Sinks,
     pub(crate) avs: Slab<AddressVector>,
     /// The keys of the memory regions that are open to remote access.
     pub(crate) keys: HashSet<u64>,
@@ -25,18 +26,18 @@ pub(crate) struct State<P: Provider> {
 
 impl<P: Provider> State<P> {
     pub(crate) fn new(domain: P::Domain) -> Self {
-        let (ports, cqs, avs, keys) = Default::default();
-        Self { domain, ports, cqs, avs, keys }
+        let (ports, sinks, avs, keys) = Default::default();
+        Self { domain, ports, sinks, avs, keys }
     }
 
     /// Makes progress on every endpoint, and tells whether any had work.
     #[inline(always)]
     pub(crate) fn progress(&mut self) -> bool {
-        let Self { ports, cqs, avs, .. } = self;
+        let Self { ports, sinks, avs, .. } = self;
         let mut worked = false;
         for (_, Port { endpoint, outlet, enabled, .. }) in ports {
             if *enabled {
-                worked |= endpoint.progress(&mut Completions { outlet, cqs, avs });
+                worked |= endpoint.progress(&mut Completions { outlet, sinks, avs });
             }
         }
         worked
@@ -51,10 +52,10 @@ impl<P: Provider> State<P> {
         each: impl FnMut(usize, &Entry),
     ) -> Result<usize, Errno> {
         // A count of 0 wraps, and so always makes progress.
-        if self.cqs[cq].ready() <= count.wrapping_sub(1) {
+        if self.sinks.cqs[cq].ready() <= count.wrapping_sub(1) {
             self.progress();
         }
-        self.cqs[cq].read(count, each)
+        self.sinks.cqs[cq].read(count, each)
     }
 
     pub(crate) fn enabled(&mut self) -> impl Iterator<Item = &mut EndpointOf<P>> {

@@ -59,16 +59,18 @@ impl<P: Provider> State<P> {
         header: Header,
         payload: &[u8],
     ) -> Result<()> {
-        let Self { ports, cqs, avs, .. } = self;
+        let Self { ports, sinks, avs, .. } = self;
         let Port { endpoint, outlet, tx, enabled, .. } = &mut ports[port];
         let to = avs.get(tx.av).ok_or_else(|| not_ready(*enabled, "send"))?.peer(to)?;
         Self::ensure_carried(header)?;
-        endpoint.inject(to, header, payload, &mut Completions { outlet, cqs, avs })
+        endpoint.inject(to, header, payload, &mut Completions { outlet, sinks, avs })?;
+        sinks.count(outlet.tx_counter, true);
+        Ok(())
     }
 
     #[inline(always)]
     pub(crate) fn send(&mut self, port: usize, call: Call<'_>, header: Header) -> Result<()> {
-        let Self { ports, cqs, avs, .. } = self;
+        let Self { ports, sinks, avs, .. } = self;
         let Port { endpoint, outlet, tx, enabled, .. } = &mut ports[port];
         let to = avs.get(tx.av).ok_or_else(|| not_ready(*enabled, "send"))?.peer(call.peer)?;
         let kind = kind(header.tagged) | FI_SEND;
@@ -85,7 +87,7 @@ impl<P: Provider> State<P> {
             buffers = buffers.copied(&mut outlet.pool);
         }
         let op = SendOp { buffers, context: call.context, flags: flags & FI_COMPLETION | kind };
-        endpoint.send(to, header, level(flags), op, &mut Completions { outlet, cqs, avs })
+        endpoint.send(to, header, level(flags), op, &mut Completions { outlet, sinks, avs })
     }
 
     #[inline(always)]
@@ -98,7 +100,7 @@ impl<P: Provider> State<P> {
     /// Posts a receive. `filter` has no source yet.
     #[inline(always)]
     pub(crate) fn recv(&mut self, key: usize, call: Call<'_>, filter: Filter<'_>) -> Result<()> {
-        let Self { ports, cqs, avs, .. } = self;
+        let Self { ports, sinks, avs, .. } = self;
         let port = &mut ports[key];
         if port.rx.av == UNBOUND {
             return Err(not_ready(port.enabled, "receive"));
@@ -118,7 +120,7 @@ impl<P: Provider> State<P> {
         let filter = Filter { source: source(port, avs, call.peer)?, ..filter };
         let buffers = call.buffers.check(&mut port.outlet.pool)?;
         let op = receive(buffers, call.context, filter, flags);
-        let mut done = Completions { outlet: &mut port.outlet, cqs, avs };
+        let mut done = Completions { outlet: &mut port.outlet, sinks, avs };
         if !filter.tagged && flags & special != 0 {
             return multi_recv(&mut port.endpoint, filter, op, port.min_multi_recv, &mut done);
         }
@@ -136,7 +138,7 @@ impl<P: Provider> State<P> {
             "FI_DISCARD needs one of FI_PEEK and FI_CLAIM"
         );
         ensure!(!claim || context != 0, INVAL, "FI_CLAIM needs a context");
-        let Self { ports, cqs, avs, .. } = self;
+        let Self { ports, sinks, avs, .. } = self;
         let port = &mut ports[key];
 
         // A claim is known by its context alone: Open MPI passes any address.
@@ -145,7 +147,7 @@ impl<P: Provider> State<P> {
                 (!discard).then(|| call.buffers.check(&mut port.outlet.pool)).transpose()?;
             let unknown = || error!(INVAL, "no message was claimed with context {context:#x}");
             let (claimed, envelope) = port.claims.remove(&context).ok_or_else(unknown)?;
-            let done = &mut Completions { outlet: &mut port.outlet, cqs, avs };
+            let done = &mut Completions { outlet: &mut port.outlet, sinks, avs };
             if let Some(buffers) = buffers {
                 port.endpoint.recv_claimed(claimed, receive(buffers, context, filter, flags), done);
             } else {
@@ -158,7 +160,7 @@ impl<P: Provider> State<P> {
         let taken = claim && port.claims.contains_key(&context);
         ensure!(!taken, INVAL, "context {context:#x} has already claimed a message");
         let filter = Filter { source: source(port, avs, call.peer)?, ..filter };
-        let done = &mut Completions { outlet: &mut port.outlet, cqs, avs };
+        let done = &mut Completions { outlet: &mut port.outlet, sinks, avs };
         port.endpoint.progress(done);
         let found = if claim || discard {
             port.endpoint.claim(filter).map(|(claimed, envelope)| {
@@ -178,10 +180,10 @@ impl<P: Provider> State<P> {
 
     /// Cancels a receive, if one with `context` is still waiting for its message.
     pub(crate) fn cancel(&mut self, port: usize, context: usize) {
-        let Self { ports, cqs, avs, .. } = self;
+        let Self { ports, sinks, avs, .. } = self;
         let Port { endpoint, outlet, .. } = &mut ports[port];
         if let Some(op) = endpoint.cancel(|op| op.context == context) {
-            Completions { outlet, cqs, avs }.recv_failed(op, Errno::CANCELED.into());
+            Completions { outlet, sinks, avs }.recv_failed(op, Errno::CANCELED.into());
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Blocking reads of a completion queue.
+//! Blocking on a completion queue or a counter.
 
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::AtomicU64;

@@ -38,7 +38,7 @@ impl<P: Provider> Class for Cq<P> {
     }
 
     fn close(&self) {
-        self.domain.state.enter(|state| state.cqs.remove(self.key));
+        self.domain.state.enter(|state| state.sinks.cqs.remove(self.key));
     }
 }
 
@@ -80,7 +80,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
             // SAFETY: it was read above, and is the program's to have written.
             unsafe { (*attr).format = FI_CQ_FORMAT_CONTEXT };
         }
-        let key = domain.state.enter(|state| state.cqs.insert(Default::default()));
+        let key = domain.state.enter(|state| state.sinks.cqs.insert(Default::default()));
         let (signal, cause) = (Signal::default(), [0; MAX_ERR_DATA].into());
         Object::open(Cq { domain, key, ops, blocks, signal, cause }, context, out).uses(domain);
         Ok(())
@@ -180,7 +180,9 @@ impl<P: Provider> Cq<P> {
                 unsafe { (Object::<Self>::of(cq), writer::<F>(buffer, sources, count)?) };
             ensure!(cq.blocks, INVAL, "the completion queue was opened with FI_WAIT_NONE");
             let limit = timeout(milliseconds);
-            wait(&cq.domain.state, &cq.signal, limit, &|state| state.cqs[cq.key].read(count, write))
+            wait(&cq.domain.state, &cq.signal, limit, &|state| {
+                state.sinks.cqs[cq.key].read(count, write)
+            })
         })
     }
 
@@ -199,7 +201,7 @@ impl<P: Provider> Cq<P> {
             // SAFETY: by the caller's contract.
             let cq = unsafe { Object::<Self>::of(cq) };
             cq.domain.state.enter(|state| {
-                let failure = state.cqs[cq.key].read_failure().ok_or(Errno::AGAIN)?;
+                let failure = state.sinks.cqs[cq.key].read_failure().ok_or(Errno::AGAIN)?;
                 // SAFETY: by the caller's contract, and the domain is entered.
                 unsafe { cq.report(&failure, out) };
                 Ok(1)

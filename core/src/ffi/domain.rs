@@ -11,7 +11,7 @@ use super::host::host;
 use super::info::{Info, invalid};
 use super::object::{Class, Object, unknown_command};
 use super::sockaddr::Format;
-use super::{Out, av, cq, endpoint, mr, required, status, table};
+use super::{Out, av, cntr, cq, endpoint, mr, required, status, table};
 use crate::error::error;
 use crate::monitor::Monitor;
 use crate::port::ensure_flags;
@@ -67,6 +67,7 @@ impl<P: Provider> Class for Domain<P> {
 impl<P: Provider> Domain<P> {
     const OPS: fi_ops_domain = fi_ops_domain {
         av_open: Some(av::open::<P>),
+        cntr_open: Some(cntr::open::<P>),
         cq_open: Some(cq::open::<P>),
         endpoint: Some(endpoint::open::<P>),
         endpoint2: Some(endpoint::open2::<P>),

@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use weft_sys::*;
 
 use super::av::Av;
+use super::cntr::Cntr;
 use super::cq::Cq;
 use super::domain::Domain;
 use super::info::Info;
@@ -45,11 +46,18 @@ impl<P: Provider> Class for Ep<P> {
     }
 
     unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result<()> {
-        // SAFETY: a domain opens queues and address vectors of no other types.
-        let (cq, av) =
-            unsafe { (this.domain.child::<Cq<P>>(other), this.domain.child::<Av<P>>(other)) };
+        // SAFETY: a domain opens queues, counters and address vectors of no other types.
+        let (cq, cntr, av) = unsafe {
+            (
+                this.domain.child::<Cq<P>>(other),
+                this.domain.child::<Cntr<P>>(other),
+                this.domain.child::<Av<P>>(other),
+            )
+        };
         if let Some(cq) = cq {
             this.port(|port| port.bind_cq(cq.key, flags)).map(|()| this.uses(cq))
+        } else if let Some(cntr) = cntr {
+            this.port(|port| port.bind_counter(cntr.key, flags)).map(|()| this.uses(cntr))
         } else if let Some(av) = av {
             // The manual defines no flags here, and programs pass directions.
             ensure_flags(flags, FI_TRANSMIT | FI_RECV)?;
@@ -57,7 +65,10 @@ impl<P: Provider> Class for Ep<P> {
         } else if let Some(eq) = this.domain.event_queue(other) {
             this.port(|port| port.ensure_disabled()).map(|()| this.uses(eq))
         } else {
-            Err(error!(INVAL, "the object is no queue or address vector of the endpoint's domain"))
+            Err(error!(
+                INVAL,
+                "the object is no queue, counter or address vector of the endpoint's domain"
+            ))
         }
     }
 

@@ -7,6 +7,7 @@
 #![allow(unsafe_code)]
 
 mod av;
+mod cntr;
 mod cq;
 mod domain;
 mod endpoint;

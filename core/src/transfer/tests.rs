@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 
 use super::*;
+use crate::completions::Counter;
 use crate::cq::Entry;
 use crate::op::Loan;
 use crate::{Capabilities, Caps, Domain, EndpointConfig, Envelope, Interface, Params, Wait};
@@ -103,8 +104,10 @@ impl Rig {
         let mut state = State::new(Holder::default());
         let mut port = Port::<Holder>::new(Holder::default(), FI_SEND | FI_RECV | FI_SOURCE, 0, 0);
         port.bind_av(state.avs.insert(Default::default())).unwrap();
-        let cq = state.cqs.insert(Default::default());
+        let cq = state.sinks.cqs.insert(Default::default());
         port.bind_cq(cq, FI_SEND | FI_RECV | FI_SELECTIVE_COMPLETION).unwrap();
+        let counter = state.sinks.counters.insert(Default::default());
+        port.bind_counter(counter, FI_SEND | FI_RECV).unwrap();
         port.enable().unwrap();
         port.min_multi_recv = 16;
         state.avs[0].insert(port.endpoint.address()).unwrap();
@@ -133,8 +136,8 @@ impl Rig {
     }
 
     fn done(&mut self) -> Completions<'_> {
-        let State { ports, cqs, avs, .. } = &mut self.state;
-        Completions { outlet: &mut ports[0].outlet, cqs, avs }
+        let State { ports, sinks, avs, .. } = &mut self.state;
+        Completions { outlet: &mut ports[0].outlet, sinks, avs }
     }
 
     fn deliver(&mut self, op: RecvOp, len: usize) {
@@ -144,7 +147,7 @@ impl Rig {
 
     /// All entries in order, each with its error code and overflow if it is a failure.
     fn entries(&mut self) -> Vec<(Entry, Option<(Errno, usize)>)> {
-        let (cq, mut entries) = (&mut self.state.cqs[0], Vec::new());
+        let (cq, mut entries) = (&mut self.state.sinks.cqs[0], Vec::new());
         while cq.read(1, |_, entry| entries.push((*entry, None))) != Err(Errno::AGAIN) {
             if let Some(it) = (cq.ready() == 0).then(|| cq.read_failure()).flatten() {
                 entries.push((it.entry, Some((it.error.errno(), it.overflow))));
@@ -205,6 +208,7 @@ fn selective_completion_hides_success_but_not_failure() {
     rig.done().send_failed(failed, Errno::IO.into());
     let entry = Entry::bare(1, FI_MSG | FI_SEND);
     assert_eq!(rig.entries(), [(entry, None), (entry, Some((Errno::IO, 0)))]);
+    assert_eq!(rig.state.sinks.counters[0], Counter { successes: 2, errors: 1 });
 }
 
 #[test]
@@ -238,6 +242,7 @@ fn a_multi_receive_buffer_is_freed_by_whichever_piece_ends_last() {
             (0, 40, None, true)
         ]
     );
+    assert_eq!(rig.state.sinks.counters[0], Counter { successes: 3, errors: 1 });
     assert!(rig.state.ports[0].outlet.ledger.is_empty());
 }
 

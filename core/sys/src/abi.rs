@@ -76,10 +76,7 @@ impl Struct {
     fn assertions(&self) -> String {
         let name = format!("struct {}", self.name);
         let newest = self.fields.iter().map(|field| field.since).max();
-        let mut text = assertion(
-            newest.unwrap_or(0),
-            &format!("sizeof({name}) == {}", self.size),
-        );
+        let mut text = assertion(newest.unwrap_or(0), &format!("sizeof({name}) == {}", self.size));
         // Older headers end where the first later field begins.
         if let Some(tail) = self.fields.iter().find(|field| field.since > 0) {
             let size = format!("sizeof({name}) == {}", tail.offset);
@@ -157,11 +154,7 @@ fn declarations_match_the_headers() {
 
 #[test]
 fn a_wrong_declaration_is_caught() {
-    let wrong = Constant {
-        name: "FI_MSG",
-        value: crate::FI_TAGGED,
-        since: 0,
-    };
+    let wrong = Constant { name: "FI_MSG", value: crate::FI_TAGGED, since: 0 };
     let complaints = compile(&wrong.assertions()).unwrap_err();
     assert!(complaints.contains("FI_MSG"), "{complaints}");
 }

@@ -19,6 +19,10 @@ impl Unimplemented for isize {
     const RESULT: Self = -FI_ENOSYS as isize;
 }
 
+impl Unimplemented for u64 {
+    const RESULT: Self = 0;
+}
+
 impl Unimplemented for *const c_char {
     const RESULT: Self = core::ptr::null();
 }

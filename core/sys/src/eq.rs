@@ -1,4 +1,4 @@
-//! `fi_eq.h`: event and completion queues.
+//! `fi_eq.h`: event queues, completion queues and counters.
 
 use core::ffi::{c_char, c_int, c_uint, c_void};
 
@@ -34,6 +34,10 @@ constants! {
     c_uint {
         FI_CQ_COND_NONE = 0,
         FI_CQ_COND_THRESHOLD = 1,
+    }
+
+    c_uint {
+        FI_CNTR_EVENTS_COMP = 0,
     }
 }
 
@@ -123,6 +127,18 @@ structs! {
         err_data_size: usize,
         src_addr[1, 20]: fi_addr_t,
     }
+
+    fid_cntr {
+        fid: fid,
+        ops: *mut fi_ops_cntr,
+    }
+
+    fi_cntr_attr {
+        events: c_uint,
+        wait_obj: c_uint,
+        wait_set: *mut fid_wait,
+        flags: u64,
+    }
 }
 
 tables! {
@@ -142,5 +158,15 @@ tables! {
         sreadfrom(*mut fid_cq, *mut c_void, usize, *mut fi_addr_t, *const c_void, c_int) -> isize;
         signal(*mut fid_cq) -> c_int;
         strerror(*mut fid_cq, c_int, *const c_void, *mut c_char, usize) -> *const c_char;
+    }
+
+    fi_ops_cntr {
+        read(*mut fid_cntr) -> u64;
+        readerr(*mut fid_cntr) -> u64;
+        add(*mut fid_cntr, u64) -> c_int;
+        set(*mut fid_cntr, u64) -> c_int;
+        wait(*mut fid_cntr, u64, c_int) -> c_int;
+        adderr(*mut fid_cntr, u64) -> c_int;
+        seterr(*mut fid_cntr, u64) -> c_int;
     }
 }

@@ -148,16 +148,8 @@ structs! {
     }
 }
 
-opaque!(
-    fid_nic, fid_wait, fid_poll, fid_cntr, fid_pep, fid_stx, fid_mc, fid_av_set
-);
-opaque!(
-    fi_wait_attr,
-    fi_poll_attr,
-    fi_cntr_attr,
-    fi_av_set_attr,
-    fi_collective_attr
-);
+opaque!(fid_nic, fid_wait, fid_poll, fid_pep, fid_stx, fid_mc, fid_av_set);
+opaque!(fi_wait_attr, fi_poll_attr, fi_av_set_attr, fi_collective_attr);
 
 tables! {
     fi_ops {

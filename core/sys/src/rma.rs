@@ -4,13 +4,7 @@ use core::ffi::{c_int, c_uint, c_void};
 
 use crate::*;
 
-opaque!(
-    fi_ioc,
-    fi_msg_rma,
-    fi_msg_atomic,
-    fi_msg_collective,
-    fi_atomic_attr
-);
+opaque!(fi_ioc, fi_msg_rma, fi_msg_atomic, fi_msg_collective, fi_atomic_attr);
 
 tables! {
     fi_ops_rma {
