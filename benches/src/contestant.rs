@@ -21,6 +21,12 @@ impl Contestant {
         self
     }
 
+    /// The names of the settings that are meant for libfabric.
+    pub(crate) fn variables(&self) -> Vec<String> {
+        let names = self.settings.iter().map(|(name, _)| name.clone());
+        names.filter(|name| name.starts_with("FI_")).collect()
+    }
+
     /// Gives a command this contestant's environment. Traffic stays on loopback unless a setting
     /// says otherwise.
     pub(crate) fn configure(&self, command: &mut Command) {

@@ -104,7 +104,12 @@ impl<'a> Crew<'a> {
             let cpu = if rank == 0 { cpus[0] } else { cpus[1 + (rank - 1) % (cpus.len() - 1)] };
             self.workers.push(self.spawn(rank)?);
             let provider = self.contestant.provider.clone();
-            let open = Open { provider, cpu, waitable: self.waitable };
+            let open = Open {
+                provider,
+                variables: self.contestant.variables(),
+                cpu,
+                waitable: self.waitable,
+            };
             protocol::write(&self.workers[rank].control, &open)?;
         }
         self.replies(ranks.clone())?;

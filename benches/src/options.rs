@@ -26,7 +26,8 @@ pub struct Options {
     /// A provider and its settings; the first is compared with the best of the rest
     ///
     /// The default is weft on each link, beside the stock providers for that link. In the MPI
-    /// measurements, `sm` and `ucx` name Open MPI's own transports.
+    /// measurements, `sm` and `ucx` name Open MPI's own transports. A contestant is missing if
+    /// libfabric does not know its provider, or one of its `FI_` settings.
     #[arg(short, long = "contestant", value_name = "PROVIDER[:NAME=VALUE]...")]
     pub(crate) contestants: Vec<Contestant>,
 

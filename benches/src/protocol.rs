@@ -13,6 +13,8 @@ pub(crate) type Address = Vec<u8>;
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) struct Open {
     pub(crate) provider: String,
+    /// Settings that libfabric must know of.
+    pub(crate) variables: Vec<String>,
     pub(crate) cpu: usize,
     /// Whether the completion queue has a wait object.
     pub(crate) waitable: bool,

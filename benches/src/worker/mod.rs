@@ -3,11 +3,12 @@
 mod patterns;
 mod port;
 mod probes;
+mod variables;
 
 use std::io::{stdin, stdout};
 use std::thread;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
@@ -33,6 +34,10 @@ pub(crate) fn serve() -> Result<()> {
 fn open() -> Result<Port> {
     let open: Open = protocol::read(stdin().lock())?.context("the driver has gone")?;
     let port = Port::open(&open.provider, open.waitable)?;
+    // A setting that nobody reads would put another contestant's figures under this one's name.
+    for name in &open.variables {
+        ensure!(variables::declared()?.contains(name), Missing);
+    }
     cpu::pin(open.cpu)?;
     protocol::write(stdout(), &Reply::Opened(port.stack.endpoint.name()?))?;
     Ok(port)
