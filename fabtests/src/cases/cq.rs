@@ -1,0 +1,155 @@
+//! Completion queues.
+
+#![allow(unsafe_code)]
+
+use weft_client::{Cq, Endpoint, Entry};
+
+use crate::harness::*;
+
+cases! {
+    every_format_holds_its_fields,
+    each_direction_has_its_own_queue,
+    an_empty_queue_says_again,
+    an_error_waits_for_readerr [Weft],
+    the_size_is_no_limit [Weft],
+    reading_no_entries_makes_progress [Weft],
+    reading_any_queue_progresses_the_domain [Weft],
+}
+
+const TAG: u64 = 0xfedc_ba98_7654_3210;
+const DATA: u64 = 0x0123_4567_89ab_cdef;
+
+/// Sends two messages to an endpoint whose receives report to a queue of `E`, with contexts 1 and 2.
+/// Returns the entries, which were read into one array so that their stride counts.
+fn received_as<E: Entry>() -> [E; 2] {
+    let node = Node::open();
+    let mut buffers = [[0_u8; 16]; 2];
+    let cq = Cq::<E>::open(&node.domain, fi_cq_attr::default()).unwrap();
+    let endpoint = Endpoint::open(&node.domain, &node.info).unwrap();
+    endpoint.bind(&node.av, 0).unwrap();
+    endpoint.bind(&node.cq, FI_TRANSMIT).unwrap();
+    endpoint.bind(&cq, FI_RECV).unwrap();
+    endpoint.enable().unwrap();
+    let dest = node.insert(&endpoint.name().unwrap());
+    node.insert(&node.name());
+
+    for (context, buffer) in (1..).zip(&mut buffers) {
+        // SAFETY: the buffers outlive the endpoint.
+        unsafe { endpoint.trecv(&mut buffer[..], FI_ADDR_UNSPEC, TAG, 0, context) }.unwrap();
+        node.send(dest, b"hello").tag(TAG).data(DATA).done();
+    }
+    node.settle();
+    let (mut entries, mut count) = ([E::default(); 2], 0);
+    node.until("both entries", || {
+        count += cq.read(&mut entries[count..]).unwrap_or(0);
+        count == 2
+    });
+    assert_eq!(buffers.map(|buffer| buffer.starts_with(b"hello")), [true; 2]);
+    entries
+}
+
+fn every_format_holds_its_fields() {
+    const FLAGS: u64 = FI_RECV | FI_TAGGED | FI_REMOTE_CQ_DATA;
+    assert_eq!(received_as::<fi_cq_entry>().map(|e| e.op_context as usize), [1, 2]);
+    assert_eq!(
+        received_as::<fi_cq_msg_entry>().map(|e| (e.op_context as usize, e.flags & FLAGS, e.len)),
+        [(1, FLAGS, 5), (2, FLAGS, 5)]
+    );
+    assert_eq!(
+        received_as::<fi_cq_data_entry>().map(|e| (e.op_context as usize, e.len, e.data)),
+        [(1, 5, DATA), (2, 5, DATA)]
+    );
+    assert_eq!(
+        received_as::<fi_cq_tagged_entry>().map(|e| (e.op_context as usize, e.data, e.tag)),
+        [(1, DATA, TAG), (2, DATA, TAG)]
+    );
+}
+
+fn each_direction_has_its_own_queue() {
+    let node = Node::open();
+    let sends = <Cq>::open(&node.domain, fi_cq_attr::default()).unwrap();
+    let endpoint = Endpoint::open(&node.domain, &node.info).unwrap();
+    endpoint.bind(&node.av, 0).unwrap();
+    endpoint.bind(&sends, FI_TRANSMIT).unwrap();
+    endpoint.bind(&node.cq, FI_RECV).unwrap();
+    endpoint.enable().unwrap();
+
+    let (dest, arrival) = (node.insert(&node.name()), node.recv(5).post());
+    // SAFETY: the payload is static. Its context is null, as that of Open MPI's acknowledgements.
+    node.until("room to send", || unsafe { endpoint.send(&b"hello"[..], dest, 0) }.is_ok());
+    let mut entry = [fi_cq_tagged_entry::default()];
+    node.until("the send's entry", || sends.read(&mut entry) == Ok(1));
+    assert!(entry[0].op_context.is_null());
+    assert_eq!(entry[0].flags & (FI_SEND | FI_RECV | FI_MSG), FI_SEND | FI_MSG);
+    assert_eq!(node.wait(&arrival).bytes, b"hello");
+}
+
+fn an_empty_queue_says_again() {
+    let node = Node::open();
+    let mut entry = [fi_cq_tagged_entry::default()];
+    assert_eq!(node.cq.read(&mut entry), Err(Error(FI_EAGAIN)));
+    assert_eq!(node.cq.read_from(&mut entry, &mut [0]), Err(Error(FI_EAGAIN)));
+    assert_eq!(node.cq.read_error().err(), Some(Error(FI_EAGAIN)));
+}
+
+fn an_error_waits_for_readerr() {
+    let node = Node::open();
+    let cancelled = node.recv(8).post();
+    node.endpoint.cancel(cancelled.context()).unwrap();
+    let mut entry = [fi_cq_tagged_entry::default()];
+    for _ in 0..2 {
+        assert_eq!(node.cq.read(&mut entry), Err(Error(FI_EAVAIL)));
+    }
+    let failure = node.cq.read_error().unwrap();
+    assert_eq!((failure.op_context as usize, failure.err), (cancelled.context(), FI_ECANCELED));
+    assert!(node.cq.describe(&failure).is_some_and(|text| !text.is_empty()));
+    assert_eq!(node.cq.read(&mut entry), Err(Error(FI_EAGAIN)));
+}
+
+/// Open MPI asks for 100 entries, and has thousands outstanding.
+fn the_size_is_no_limit() {
+    const COUNT: usize = 2000;
+    pair(
+        Setup { cq_size: 4, ..Setup::default() },
+        |node, peer| {
+            let sends =
+                (0..COUNT).map(|n| node.send(peer.addr, &pattern(n, 8)).try_post().unwrap());
+            node.wait_all(&sends.collect::<Vec<_>>());
+            node.mark(peer.addr);
+        },
+        |node, _| {
+            node.await_mark();
+            let receives: Vec<_> = (0..COUNT).map(|_| node.recv(8).try_post().unwrap()).collect();
+            receives.iter().enumerate().for_each(|(n, r)| node.wait(r).assert_pattern(n, 8));
+        },
+    );
+}
+
+/// Checks that calling `progress`, and nothing else, lets a peer's large send complete.
+fn assert_progresses(node: &Node, progress: impl Fn()) {
+    let arrival = node.recv(LARGE).post();
+    let sender = node.spawn(|node, parent| {
+        node.send(parent.addr, &pattern(1, LARGE)).flags(FI_DELIVERY_COMPLETE).done();
+        parent.send(&[]);
+    });
+    until("the send", || {
+        progress();
+        sender.is_ready()
+    });
+    node.wait(&arrival).assert_pattern(1, LARGE);
+    sender.join();
+}
+
+fn reading_no_entries_makes_progress() {
+    let node = Node::open();
+    assert_progresses(&node, || {
+        assert!(matches!(node.cq.read(&mut []), Ok(0) | Err(Error(FI_EAGAIN))))
+    });
+}
+
+fn reading_any_queue_progresses_the_domain() {
+    let node = Node::open();
+    let unbound = <Cq>::open(&node.domain, fi_cq_attr::default()).unwrap();
+    let read = || unbound.read(&mut [Default::default()]);
+    assert_progresses(&node, || assert_eq!(read(), Err(Error(FI_EAGAIN))));
+}

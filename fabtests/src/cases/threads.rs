@@ -1,0 +1,132 @@
+//! Many threads on one endpoint, and one thread to each domain.
+
+#![allow(unsafe_code)]
+
+use std::sync::atomic::{AtomicBool, Ordering::*};
+use std::thread;
+
+use weft_client::{Result, Stack};
+
+use crate::harness::*;
+
+cases! {
+    many_threads_share_an_endpoint,
+    each_thread_has_its_own_domain,
+    a_sleeper_carries_the_send_of_another_thread [Weft],
+    addresses_come_and_go_beside_traffic [Weft],
+}
+
+const THREADS: u64 = 4;
+
+fn shared() -> Setup {
+    Setup { threading: FI_THREAD_SAFE, ..Setup::default() }
+}
+
+/// Reads the queue, whose contexts are flags that the reader raises.
+fn progress(stack: &Stack) {
+    let mut entries = [fi_cq_tagged_entry::default(); 8];
+    match stack.cq.read(&mut entries) {
+        Ok(count) => entries[..count].iter().for_each(|entry| {
+            // SAFETY: `complete` keeps its flag until it is raised.
+            let flag = unsafe { &*entry.op_context.cast::<AtomicBool>() };
+            assert!(!flag.swap(true, Release), "an operation ended twice");
+        }),
+        Err(error) => assert_eq!(error, Error(FI_EAGAIN), "{:?}", stack.cq.read_error()),
+    }
+}
+
+/// Posts an operation with the context that it is given, and waits until any thread sees it end.
+fn complete(stack: &Stack, mut post: impl FnMut(usize) -> Result) {
+    let flag = AtomicBool::new(false);
+    until("room to post", || match post((&raw const flag).expose_provenance()) {
+        Err(Error(FI_EAGAIN)) => (progress(stack), false).1,
+        posted => posted.map(|()| true).unwrap(),
+    });
+    until("a completion", || (progress(stack), flag.load(Acquire)).1);
+}
+
+/// Plays ping-pong on a tag of its own.
+fn converse(stack: &Stack, peer: fi_addr_t, tag: u64, first: bool) {
+    for round in 0..200 {
+        let len = [8, 4 * KIB, 8, 64 * KIB][round % 4];
+        let (payload, mut buffer) = (pattern(round << 8 | tag as usize, len), vec![0; len]);
+        for sends in [first, !first] {
+            // SAFETY: `complete` returns only once the operation has ended.
+            complete(stack, |context| unsafe {
+                if sends {
+                    stack.endpoint.tsend(&payload[..], peer, tag, context)
+                } else {
+                    stack.endpoint.trecv(&mut buffer[..], FI_ADDR_UNSPEC, tag, 0, context)
+                }
+            });
+        }
+        assert!(buffer == payload, "round {round} of thread {tag}");
+    }
+}
+
+fn many_threads_share_an_endpoint() {
+    let side = |first| {
+        move |node: &Node, peer: &Peer| {
+            let (stack, peer): (&Stack, _) = (node, peer.addr);
+            thread::scope(|scope| {
+                (0..THREADS)
+                    .for_each(|tag| _ = scope.spawn(move || converse(stack, peer, tag, first)));
+            });
+        }
+    };
+    pair(shared(), side(true), side(false));
+}
+
+fn each_thread_has_its_own_domain() {
+    let names = [const { std::sync::OnceLock::new() }; THREADS as usize];
+    let finished = std::sync::atomic::AtomicU64::new(0);
+    let run = |index: usize| {
+        let node = Node::open();
+        names[index].set(node.name()).unwrap();
+        let partner = node.insert(names[index ^ 1].wait());
+        converse(&node, partner, 0, index.is_multiple_of(2));
+        finished.fetch_add(1, Relaxed);
+        node.until("the other threads", || finished.load(Relaxed) == THREADS);
+    };
+    thread::scope(|scope| (0..names.len()).for_each(|index| _ = scope.spawn(move || run(index))));
+}
+
+/// The sending thread makes one call and no progress, so the sleeper must wake to do the rest.
+fn a_sleeper_carries_the_send_of_another_thread() {
+    const LEN: usize = 64 * MIB;
+    pair(
+        Setup { wait_obj: FI_WAIT_UNSPEC, ..shared() },
+        |node, peer| {
+            let (stack, dest, payload): (&Stack, _, _) = (node, peer.addr, pattern(0, LEN));
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    thread::sleep(std::time::Duration::from_millis(50));
+                    // SAFETY: the payload outlives the wait for its completion.
+                    unsafe { stack.endpoint.send(&payload[..], dest, 7) }.unwrap();
+                });
+                let mut entry = [fi_cq_tagged_entry::default()];
+                assert_eq!(stack.cq.sread(&mut entry, patience().as_millis() as _), Ok(1));
+                assert_eq!(entry[0].op_context as usize, 7);
+            });
+        },
+        |node, _| node.recv(LEN).done().assert_pattern(0, LEN),
+    );
+}
+
+fn addresses_come_and_go_beside_traffic() {
+    pair(
+        shared(),
+        |node, peer| converse(node, peer.addr, 0, false),
+        |node, peer| {
+            let (stack, dest, name): (&Stack, _, _) = (node, peer.addr, &peer.name);
+            thread::scope(|scope| {
+                let talker = scope.spawn(|| converse(stack, dest, 0, true));
+                until("the talker", || {
+                    let twins = [(); 50].map(|()| stack.av.insert(name).unwrap());
+                    twins.into_iter().for_each(|twin| stack.av.remove(twin).unwrap());
+                    talker.is_finished()
+                });
+            });
+        },
+    );
+}

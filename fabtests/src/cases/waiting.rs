@@ -1,0 +1,202 @@
+//! Blocking: `fi_cq_sread`, `fi_cq_signal` and the wait descriptor.
+
+use std::time::{Duration, Instant};
+
+use crate::harness::*;
+
+cases! {
+    sread_times_out,
+    sread_is_woken_by_a_signal,
+    sread_is_woken_by_an_error_entry [Weft],
+    sread_really_sleeps [Weft],
+    sread_is_woken_by_a_first_contact_and_by_a_known_peer,
+    no_wakeup_is_missed,
+    a_sleeping_sender_is_woken_by_room_and_by_replies [Weft],
+    a_sleeper_is_woken_by_the_death_of_its_peer [Weft],
+    the_wait_descriptor_is_quiet_until_a_message_comes [Weft],
+    the_wait_descriptor_carries_a_long_exchange [Weft],
+}
+
+fn blocking() -> Setup {
+    Setup { wait_obj: FI_WAIT_UNSPEC, threading: FI_THREAD_SAFE, ..Setup::default() }
+}
+
+/// Long enough for a waiter to have stopped spinning.
+fn let_it_fall_asleep() {
+    std::thread::sleep(Duration::from_millis(50));
+}
+
+fn sread_times_out() {
+    let node = blocking().open();
+    for limit in [0, 100] {
+        let start = Instant::now();
+        assert_eq!(node.cq.sread(&mut [Default::default()], limit), Err(Error(FI_EAGAIN)));
+        // The manual counts in whole milliseconds.
+        assert!(start.elapsed().as_millis() + 1 >= limit as u128);
+    }
+}
+
+fn sread_is_woken_by_a_signal() {
+    let node = blocking().open();
+    let cq = &node.cq;
+    std::thread::scope(|scope| {
+        let sleeper = scope.spawn(|| cq.sread(&mut [Default::default()], -1));
+        let_it_fall_asleep();
+        cq.signal().unwrap();
+        until("the sleeper", || sleeper.is_finished());
+        assert!(matches!(sleeper.join().unwrap(), Err(Error(FI_EAGAIN | FI_ECANCELED))));
+    });
+}
+
+fn sread_is_woken_by_an_error_entry() {
+    let node = blocking().open();
+    let (cq, receive) = (&node.cq, node.recv(8).post());
+    std::thread::scope(|scope| {
+        let sleeper = scope.spawn(|| cq.sread(&mut [Default::default()], -1));
+        let_it_fall_asleep();
+        node.endpoint.cancel(receive.context()).unwrap();
+        until("the sleeper", || sleeper.is_finished());
+        assert_eq!(sleeper.join().unwrap(), Err(Error(FI_EAVAIL)));
+    });
+}
+
+/// It has a live peer, an unmatched send and a directed receive, all of which need watching.
+fn sread_really_sleeps() {
+    let node = blocking().open();
+    let peer = node.spawn_echo();
+    node.assert_echoes(&peer);
+    node.send(peer.addr, &pattern(0, LARGE)).post();
+    node.recv(8).from(peer.addr).post();
+    node.assert_sleeps();
+}
+
+fn sread_is_woken_by_a_first_contact_and_by_a_known_peer() {
+    const LENS: [usize; 3] = [8, 8, LARGE];
+    let node = blocking().open();
+    let peer = node.spawn(|node, parent| {
+        for len in LENS {
+            node.listen(&parent);
+            let_it_fall_asleep();
+            node.send(parent.addr, &pattern(len, len)).done();
+        }
+        node.listen(&parent);
+    });
+    for len in LENS {
+        let receive = node.recv(len).post();
+        peer.send(&[]);
+        node.block(&receive).assert_pattern(len, len);
+    }
+    peer.send(&[]);
+    peer.join();
+}
+
+/// The pauses straddle the moment at which the other side stops spinning and arms.
+fn no_wakeup_is_missed() {
+    let side = |first: bool| {
+        move |node: &Node, peer: &Peer| {
+            let mut random = Random::new(first.into());
+            for round in 0..2000 {
+                let receive = node.recv(8).post();
+                if !first {
+                    node.block(&receive).assert_pattern(round, 8);
+                }
+                let pause = random.pick(&[10, 100, 400]);
+                let end = Instant::now() + Duration::from_micros(random.below(pause) as u64);
+                while Instant::now() < end {}
+                node.send(peer.addr, &pattern(round, 8)).form(Form::Inject).post();
+                if first {
+                    node.block(&receive).assert_pattern(round, 8);
+                }
+            }
+        }
+    };
+    pair(blocking(), side(true), side(false));
+}
+
+fn a_sleeping_sender_is_woken_by_room_and_by_replies() {
+    let lens = || [16 * KIB; 600].into_iter().chain([8, 8 * MIB]);
+    pair(
+        blocking(),
+        |node, peer| {
+            let level = |len| if len == 8 { FI_DELIVERY_COMPLETE } else { 0 };
+            let send = |len| node.send(peer.addr, &pattern(len, len)).flags(level(len)).post();
+            let sends: Vec<_> = lens().map(send).collect();
+            peer.send(&[]);
+            sends.iter().for_each(|send| assert_eq!(node.block(send).error, 0));
+        },
+        |node, peer| {
+            peer.recv();
+            for (n, len) in lens().enumerate() {
+                if n == 0 || len != 16 * KIB {
+                    let_it_fall_asleep();
+                }
+                node.block(&node.recv(len).post()).assert_pattern(len, len);
+            }
+        },
+    );
+}
+
+fn a_sleeper_is_woken_by_the_death_of_its_peer() {
+    let node = blocking().open();
+    let peer = node.spawn(|node, _| {
+        node.await_mark();
+        let_it_fall_asleep();
+        sandbox::crash();
+    });
+    let send = node.send(peer.addr, &pattern(0, LARGE)).post();
+    node.mark(peer.addr);
+    assert_eq!(node.block(&send).error, FI_ECONNRESET);
+}
+
+/// Waits as an event loop does. Returns how often it was woken.
+fn wait_by_descriptor(node: &Node, ticket: &Ticket) -> usize {
+    let (deadline, mut wakeups) = (Deadline::start(), 0);
+    while !ticket.is_done() {
+        match node.fabric.trywait(&node.cq) {
+            Ok(()) => {
+                assert!(readable(node.cq.wait_fd().unwrap(), patience()), "a wakeup was missed");
+                wakeups += 1;
+            }
+            Err(error) => assert_eq!(error, Error(FI_EAGAIN)),
+        }
+        node.progress();
+        deadline.check("a completion");
+    }
+    wakeups
+}
+
+fn the_wait_descriptor_is_quiet_until_a_message_comes() {
+    let node = Setup { wait_obj: FI_WAIT_FD, ..blocking() }.open();
+    let peer = node.spawn(|node, parent| {
+        for _ in 0..2 {
+            parent.recv();
+            (0..4).for_each(|_| let_it_fall_asleep());
+            node.send(parent.addr, b"word").done();
+        }
+        parent.recv();
+    });
+    for _ in 0..2 {
+        let receive = node.recv(4).post();
+        peer.send(&[]);
+        let wakeups = wait_by_descriptor(&node, &receive);
+        assert!(wakeups <= 10, "woken {wakeups} times for one message");
+        assert_eq!(node.wait(&receive).bytes, b"word");
+    }
+}
+
+fn the_wait_descriptor_carries_a_long_exchange() {
+    const LEN: usize = 64 * MIB;
+    pair(
+        Setup { wait_obj: FI_WAIT_FD, ..blocking() },
+        |node, peer| {
+            let send = node.send(peer.addr, &pattern(0, LEN)).post();
+            wait_by_descriptor(node, &send);
+            node.wait(&send);
+        },
+        |node, _| {
+            let receive = node.recv(LEN).post();
+            wait_by_descriptor(node, &receive);
+            node.wait(&receive).assert_pattern(0, LEN);
+        },
+    );
+}

@@ -1,0 +1,102 @@
+//! Memory that is lent to the provider, in pieces with guards between them.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+
+use weft_client::sys::iovec;
+
+/// What a byte holds until it is written.
+const UNTOUCHED: u8 = 0xee;
+const GUARD: usize = 16;
+
+/// Describes memory for the calls that take vectors.
+pub(crate) fn piece(memory: *const [u8]) -> iovec {
+    iovec { iov_base: memory.cast_mut().cast(), iov_len: memory.len() }
+}
+
+pub(super) struct Buffer {
+    /// Raw, since the provider writes to it while this is borrowed.
+    memory: *mut [u8],
+    pieces: Vec<Range<usize>>,
+}
+
+impl Buffer {
+    /// `len` untouched bytes in `count` uneven pieces. Short buffers have empty pieces.
+    pub(super) fn new(len: usize, count: usize) -> Self {
+        let edge = |index: usize| len * index * index / (count * count);
+        let guarded =
+            |index| edge(index) + (index + 1) * GUARD..edge(index + 1) + (index + 1) * GUARD;
+        let memory = Box::into_raw(vec![UNTOUCHED; len + (count + 1) * GUARD].into_boxed_slice());
+        Self { memory, pieces: (0..count).map(guarded).collect() }
+    }
+
+    pub(super) fn holding(mut payload: &[u8], count: usize) -> Self {
+        let buffer = Self::new(payload.len(), count);
+        for piece in buffer.pieces() {
+            let part = payload.split_off(..piece.len()).expect("the pieces add up");
+            // SAFETY: the piece has this length, and is not yet lent.
+            unsafe { piece.cast::<u8>().copy_from_nonoverlapping(part.as_ptr(), part.len()) };
+        }
+        buffer
+    }
+
+    pub(super) fn pieces(&self) -> impl Iterator<Item = *mut [u8]> {
+        self.pieces.iter().map(|piece| self.range(piece.clone()))
+    }
+
+    /// Overwrites everything, as a program that reuses its buffer does.
+    pub(super) fn scribble(&self) {
+        // SAFETY: the memory is ours, and no reference to it is live.
+        std::hint::black_box(unsafe { &mut *self.memory }).fill(UNTOUCHED);
+    }
+
+    /// The first `len` bytes. All other bytes must be untouched.
+    #[track_caller]
+    pub(super) fn received(&self, len: usize) -> Vec<u8> {
+        let (mut bytes, mut gap_start) = (Vec::with_capacity(len), 0);
+        for piece in &self.pieces {
+            let end = piece.end.min(piece.start + len - bytes.len());
+            assert!(self.is_untouched(gap_start..piece.start), "written outside the message");
+            bytes.extend_from_slice(self.bytes(piece.start..end));
+            gap_start = end;
+        }
+        assert!(self.is_untouched(gap_start..self.memory.len()), "written beyond the message");
+        bytes
+    }
+
+    /// The `len` bytes at `address`, which must lie in the first piece.
+    #[track_caller]
+    pub(super) fn at(&self, address: usize, len: usize) -> Vec<u8> {
+        let (start, piece) = (address.wrapping_sub(self.memory.addr()), &self.pieces[0]);
+        assert!(piece.start <= start && start + len <= piece.end, "a message outside its buffer");
+        self.bytes(start..start + len).to_vec()
+    }
+
+    /// Everything that the memory holds now.
+    pub(super) fn snapshot(&self) -> Vec<u8> {
+        self.bytes(0..self.memory.len()).to_vec()
+    }
+
+    fn is_untouched(&self, range: Range<usize>) -> bool {
+        self.bytes(range).iter().fold(0, |changed, byte| changed | (byte ^ UNTOUCHED)) == 0
+    }
+
+    fn bytes(&self, range: Range<usize>) -> &[u8] {
+        // SAFETY: the provider writes only within a call, and no caller keeps this across one.
+        unsafe { &*self.range(range) }
+    }
+
+    fn range(&self, range: Range<usize>) -> *mut [u8] {
+        assert!(range.end <= self.memory.len());
+        let start = self.memory.cast::<u8>().wrapping_add(range.start);
+        std::ptr::slice_from_raw_parts_mut(start, range.len())
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // SAFETY: the memory came from a box, and its operation has ended.
+        drop(unsafe { Box::from_raw(self.memory) });
+    }
+}

@@ -1,0 +1,114 @@
+//! Changes to the surroundings of this process and its future children.
+
+#![allow(unsafe_code)]
+
+use std::ffi::CString;
+
+use rustix::mount::{self, MountFlags, MountPropagationFlags};
+use rustix::process::{self, DumpableBehavior, Gid, Resource, Rlimit, Signal, Uid};
+use rustix::thread::{self, CpuSet, UnshareFlags};
+
+use super::target;
+
+const NOBODY: u32 = 65534;
+
+/// Sets a variable. The caller has one thread.
+pub(crate) fn set_variable(name: &str, value: &str) {
+    // SAFETY: no other thread reads the environment.
+    unsafe { std::env::set_var(name, value) }
+}
+
+/// Removes a variable. The caller has one thread.
+pub(crate) fn unset_variable(name: &str) {
+    // SAFETY: no other thread reads the environment.
+    unsafe { std::env::remove_var(name) }
+}
+
+/// Has libfabric load its providers now, once for all children, and while their files are in reach.
+pub(crate) fn load_providers() {
+    target().hints(0).query().get().expect("fi_getinfo");
+}
+
+/// Removes the handlers that libfabric's dependencies install as they load. They write files.
+pub(super) fn restore_default_signals() {
+    use libc::{SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM};
+    for signal in [SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM] {
+        set_default_action(signal);
+    }
+}
+
+pub(crate) fn set_default_action(signal: libc::c_int) {
+    // SAFETY: the default action runs no code of ours.
+    unsafe { libc::signal(signal, libc::SIG_DFL) };
+}
+
+pub(crate) fn die_with_parent(die: bool) {
+    process::set_parent_process_death_signal(die.then_some(Signal::KILL)).expect("prctl");
+}
+
+/// Ends this process as a crash would.
+pub(crate) fn crash() -> ! {
+    process::kill_process(process::getpid(), Signal::KILL).expect("kill");
+    unreachable!("SIGKILL returned")
+}
+
+/// Sets the limit on descriptors, or lifts it as far as is allowed.
+pub(crate) fn limit_descriptors(limit: Option<u64>) {
+    let maximum = process::getrlimit(Resource::Nofile).maximum;
+    let limit = Rlimit { current: limit.or(maximum), maximum };
+    process::setrlimit(Resource::Nofile, limit).expect("setrlimit");
+}
+
+/// Becomes `nobody`, if this process is root's.
+pub(crate) fn drop_root() {
+    if !process::geteuid().is_root() {
+        return;
+    }
+    load_providers();
+    thread::set_thread_groups(&[]).expect("setgroups");
+    thread::set_thread_gid(Gid::from_raw(NOBODY)).expect("setgid");
+    thread::set_thread_uid(Uid::from_raw(NOBODY)).expect("setuid");
+    // A change of user clears both.
+    process::set_dumpable_behavior(DumpableBehavior::Dumpable).expect("prctl");
+    die_with_parent(true);
+}
+
+/// Keeps to one of the cores that are allowed now.
+pub(crate) fn use_one_core() {
+    let mut cores = CpuSet::new();
+    cores.set(thread::sched_getcpu());
+    thread::sched_setaffinity(None, &cores).expect("sched_setaffinity");
+}
+
+/// Enters namespaces whose mounts and System V segments no other process sees.
+pub(super) fn private_mounts() -> rustix::io::Result<()> {
+    // SAFETY: the table of descriptors stays as it is.
+    unsafe { thread::unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::NEWIPC) }?;
+    mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
+}
+
+/// Covers `folder` with an empty file system, for this process and its children alone.
+pub(crate) fn cover(folder: &str, options: &str) {
+    load_providers();
+    private_mounts().expect("making a mount namespace");
+    let options = CString::new(options).expect("no NUL");
+    mount::mount("tmpfs", folder, "tmpfs", MountFlags::empty(), &*options).expect("mount");
+}
+
+/// Makes `process_vm_readv` and `process_vm_writev` fail, as a container's filter does.
+pub(crate) fn deny_cross_memory_attach() {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
+    let step = |code: u32, k: u32, jt| libc::sock_filter { code: code as u16, jt, jf: 0, k };
+    let mut filter = [
+        step(BPF_LD | BPF_W | BPF_ABS, std::mem::offset_of!(libc::seccomp_data, nr) as u32, 0),
+        step(BPF_JMP | BPF_JEQ | BPF_K, libc::SYS_process_vm_readv as u32, 2),
+        step(BPF_JMP | BPF_JEQ | BPF_K, libc::SYS_process_vm_writev as u32, 1),
+        step(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0),
+        step(BPF_RET | BPF_K, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
+    ];
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    thread::set_no_new_privs(true).expect("prctl");
+    // SAFETY: the program is valid, and the kernel copies it.
+    let set = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) };
+    assert_eq!(set, 0, "seccomp: {}", std::io::Error::last_os_error());
+}

@@ -1,0 +1,124 @@
+//! The provider under test, and the environment in which it runs.
+
+use std::env;
+use std::path::Path;
+use std::sync::OnceLock;
+
+use rustix::process::geteuid;
+use weft_client::Info;
+use weft_client::sys::*;
+
+use super::case::Need;
+use super::{Child, sandbox};
+
+const LIBRARY: &str = "libweft_fi.so";
+
+/// The capabilities that cases ask for.
+const CAPS: [u64; 5] = [FI_MSG, FI_TAGGED, FI_DIRECTED_RECV, FI_SOURCE, FI_MULTI_RECV];
+
+static TARGET: OnceLock<Target> = OnceLock::new();
+
+pub(crate) fn target() -> &'static Target {
+    TARGET.get().expect("the runner has found the provider")
+}
+
+pub(crate) struct Target {
+    pub(crate) provider: String,
+    /// Those of [`CAPS`] that it has.
+    pub(crate) caps: u64,
+    /// The link by which weft reaches a process on this host.
+    pub(crate) link: String,
+    mounts: bool,
+}
+
+impl Target {
+    /// Prepares the environment, and asks the provider what it can do.
+    pub(super) fn find() -> Result<&'static Self, String> {
+        let provider = env::var("FABTESTS_PROVIDER").unwrap_or_else(|_| "weft".into());
+        let links = env::var("FI_WEFT_LINKS").unwrap_or_else(|_| "shm".into());
+        let link = links.split(',').next().unwrap_or_default().trim().to_lowercase();
+        let mut target = Self { provider, caps: 0, link, mounts: false };
+        prepare_environment();
+
+        if target.is_weft() {
+            find_library()?;
+        }
+        target.caps = ask(|| target.probe());
+        if target.caps == 0 {
+            return Err(format!(
+                "libfabric has no provider `{}` with FI_EP_RDM; FI_LOG_LEVEL=info tells why",
+                target.provider
+            ));
+        }
+        if target.is_weft() {
+            // A capability that weft loses must fail its cases, and not drop them.
+            target.caps = CAPS.iter().sum();
+        }
+        target.mounts = ask(|| sandbox::private_mounts().is_ok().into()) != 0;
+        Ok(TARGET.get_or_init(|| target))
+    }
+
+    pub(crate) fn is_weft(&self) -> bool {
+        self.provider == "weft"
+    }
+
+    /// Hints for a reliable, unconnected endpoint of this provider.
+    pub(crate) fn hints(&self, caps: u64) -> Info {
+        let mut hints = Info::hints(&self.provider);
+        hints.caps = caps;
+        hints.ep_mut().r#type = FI_EP_RDM;
+        hints
+    }
+
+    pub(crate) fn meets(&self, need: Need) -> bool {
+        match need {
+            Need::Caps(caps) => self.caps & caps == caps,
+            Need::Weft => self.is_weft(),
+            Need::Shm => self.is_weft() && self.link == "shm",
+            Need::Tcp => self.is_weft() && self.link == "tcp",
+            Need::Root => geteuid().is_root(),
+            Need::Mounts => self.mounts,
+        }
+    }
+
+    fn probe(&self) -> u64 {
+        let offers = |caps| self.hints(caps).query().get().is_ok();
+        CAPS.iter().fold(0, |found, cap| if offers(found | cap) { found | cap } else { found })
+    }
+}
+
+/// Has a child answer, so that this process stays as it is.
+fn ask(question: impl FnOnce() -> u64) -> u64 {
+    let child = Child::spawn(|parent| parent.send_number(question()));
+    let answer = child.recv_number();
+    child.join();
+    answer
+}
+
+fn prepare_environment() {
+    let default = |name, value| {
+        if env::var_os(name).is_none() {
+            sandbox::set_variable(name, value);
+        }
+    };
+    for interface in ["FI_WEFT_IFACE", "FI_TCP_IFACE", "FI_NET_IFACE", "FI_SOCKETS_IFACE"] {
+        default(interface, "lo");
+    }
+    default("FI_LOG_LEVEL", "warn");
+    // These would change what the cases expect.
+    for name in ["FI_PROVIDER", "FI_LOG_PROV", "FI_WEFT_DISCONNECT", "FI_WEFT_STATS"] {
+        sandbox::unset_variable(name);
+    }
+}
+
+fn find_library() -> Result<(), String> {
+    let built = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/release");
+    let path = env::var("FI_PROVIDER_PATH").unwrap_or_else(|_| built.into());
+    if !path.split(':').any(|folder| Path::new(folder).join(LIBRARY).exists()) {
+        return Err(format!(
+            "there is no {LIBRARY} in {path}: run `make`, or set FI_PROVIDER_PATH to its folder"
+        ));
+    }
+    sandbox::set_variable("FI_PROVIDER_PATH", &path);
+    Ok(())
+}

@@ -1,1 +1,0 @@
-//! Tests of a libfabric provider, in real processes.
