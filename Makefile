@@ -28,7 +28,7 @@ test: system build ## Run every test on the system's libfabric and Open MPI
 	fabtests/mpi/run /usr 2 8
 
 test-hosts: system hosts build ## Run the suite on libfabric 2.6, MPICH 5 and Open MPI 5
-	LD_LIBRARY_PATH=$(hosts)/mpich/lib cargo test --locked --workspace --test '*'
+	LD_LIBRARY_PATH=$(hosts)/mpich/lib cargo test --locked --workspace --bin fabtests
 	fabtests/hosts/run $(hosts)/mpich
 	fabtests/mpi/run $(hosts)/mpich 2 8
 	fabtests/mpi/run $(hosts)/openmpi 2 8
