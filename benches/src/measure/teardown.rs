@@ -1,5 +1,7 @@
 //! Closing, and the death of a peer.
 
+use anyhow::Context;
+
 use crate::Options;
 use crate::contest::Trial;
 use crate::crew::Crew;
@@ -19,7 +21,7 @@ pub(crate) fn close(options: &Options, peers: usize, state: PeerState) -> Trial<
             PeerState::Idle => {}
             PeerState::Dead => crew.kill(1..peers + 1)?,
         }
-        let figures = crew.ask(0..1, &Request::Close)?;
+        let figures = crew.ask(0..1, &Request::Close).context("in close")?;
         crew.finish().map(|()| figures)
     })
     .max_rounds(if peers > 100 { 3 } else { usize::MAX })
