@@ -68,7 +68,11 @@ impl CompletionQueue {
         self.failures.front().map_or(self.entries.len(), |&(end, _)| end) - self.head
     }
 
-    pub(crate) fn has_failure(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.ready() == 0 && !self.has_failure()
+    }
+
+    fn has_failure(&self) -> bool {
         !self.failures.is_empty()
     }
 

@@ -34,11 +34,17 @@ pub(crate) struct Monitor<T> {
     bells: Mutex<Bells>,
 }
 
-/// Each sleeper has an eventfd to itself, so that none can swallow another's wake-up.
+/// An eventfd. Each sleeper has one to itself, so that none can swallow another's wake-up.
+pub(crate) type Bell = Arc<OwnedFd>;
+
+pub(crate) fn new_bell() -> io::Result<Bell> {
+    Ok(Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+}
+
 #[derive(Default)]
 struct Bells {
-    waiting: Vec<Arc<OwnedFd>>,
-    spare: Vec<Arc<OwnedFd>>,
+    waiting: Vec<Bell>,
+    spare: Vec<Bell>,
 }
 
 impl<T> Monitor<T> {
@@ -105,25 +111,34 @@ impl<T> Monitor<T> {
         }
     }
 
-    /// Announces a sleep. Made while working on the value, it is woken by all later work.
-    pub(crate) fn sleeper(&self) -> Result<Sleeper<'_, T>> {
+    /// Has `bell` rung once. Called while working on the value, that is by any later work.
+    pub(crate) fn listen(&self, bell: &Bell) {
         let mut bells = lock(&self.bells);
-        let bell = match bells.spare.pop() {
-            Some(bell) => bell,
-            None => {
-                let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
-                Arc::new(eventfd(0, flags).map_err(io::Error::from)?)
-            }
-        };
         bells.waiting.push(bell.clone());
         self.asleep.store(true, Relaxed);
+    }
+
+    /// Withdraws `bell`, or silences it if it has rung.
+    pub(crate) fn silence(&self, bell: &Bell) {
+        let mut bells = lock(&self.bells);
+        match bells.waiting.iter().position(|other| Arc::ptr_eq(other, bell)) {
+            Some(index) => drop(bells.waiting.swap_remove(index)),
+            None => drop(rustix::io::read(bell, &mut [0; 8])),
+        }
+        self.asleep.store(!bells.waiting.is_empty(), Relaxed);
+    }
+
+    /// Announces a sleep, by [`listen`](Self::listen).
+    pub(crate) fn sleeper(&self) -> Result<Sleeper<'_, T>> {
+        let bell = lock(&self.bells).spare.pop().map_or_else(new_bell, Ok)?;
+        self.listen(&bell);
         Ok(Sleeper { monitor: self, bell })
     }
 }
 
 pub(crate) struct Sleeper<'a, T> {
     monitor: &'a Monitor<T>,
-    bell: Arc<OwnedFd>,
+    bell: Bell,
 }
 
 impl<T> Sleeper<'_, T> {
@@ -152,13 +167,7 @@ impl<T> Sleeper<'_, T> {
 
 impl<T> Drop for Sleeper<'_, T> {
     fn drop(&mut self) {
-        let mut bells = lock(&self.monitor.bells);
-        match bells.waiting.iter().position(|bell| Arc::ptr_eq(bell, &self.bell)) {
-            Some(index) => drop(bells.waiting.swap_remove(index)),
-            // It was rung.
-            None => drop(rustix::io::read(&self.bell, &mut [0; 8])),
-        }
-        self.monitor.asleep.store(!bells.waiting.is_empty(), Relaxed);
-        bells.spare.push(self.bell.clone());
+        self.monitor.silence(&self.bell);
+        lock(&self.monitor.bells).spare.push(self.bell.clone());
     }
 }

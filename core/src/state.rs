@@ -14,6 +14,11 @@ use crate::{Completions, Domain, Endpoint, EndpointConfig, Errno, Provider, Resu
 
 pub(crate) type EndpointOf<P> = <<P as Provider>::Domain as Domain>::Endpoint;
 
+/// The empty polls, some tens of microseconds, after which a peer is likely to be waiting for our core.
+const PATIENCE: u32 = 2048;
+/// The polls between yields from then on.
+const YIELD_EVERY: u32 = 256;
+
 /// A domain and its children, which their C objects name by key.
 pub(crate) struct State<P: Provider> {
     pub(crate) domain: P::Domain,
@@ -22,12 +27,14 @@ pub(crate) struct State<P: Provider> {
     pub(crate) avs: Slab<AddressVector>,
     /// The keys of the memory regions that are open to remote access.
     pub(crate) keys: HashSet<u64>,
+    /// The polls since anything was sent, done or read.
+    pub(crate) idle_polls: u32,
 }
 
 impl<P: Provider> State<P> {
     pub(crate) fn new(domain: P::Domain) -> Self {
         let (ports, sinks, avs, keys) = Default::default();
-        Self { domain, ports, sinks, avs, keys }
+        Self { domain, ports, sinks, avs, keys, idle_polls: 0 }
     }
 
     /// Makes progress on every endpoint, and tells whether any had work.
@@ -40,7 +47,22 @@ impl<P: Provider> State<P> {
                 worked |= endpoint.progress(&mut Completions { outlet, sinks, avs });
             }
         }
+        if worked {
+            self.idle_polls = 0;
+        }
         worked
+    }
+
+    /// Counts a poll, and tells whether its thread should now give up the core. Where ranks outnumber
+    /// cores, a program that only polls would otherwise wait a timeslice for each message.
+    #[inline(always)]
+    pub(crate) fn should_yield(&mut self, empty: bool) -> bool {
+        self.idle_polls = if empty { self.idle_polls + 1 } else { 0 };
+        if self.idle_polls < PATIENCE {
+            return false;
+        }
+        self.idle_polls -= YIELD_EVERY;
+        true
     }
 
     /// Reads a completion queue, after making progress unless it can be filled at once.

@@ -59,6 +59,7 @@ impl<P: Provider> State<P> {
         header: Header,
         payload: &[u8],
     ) -> Result<()> {
+        self.idle_polls = 0;
         let Self { ports, sinks, avs, .. } = self;
         let Port { endpoint, outlet, tx, enabled, .. } = &mut ports[port];
         let to = avs.get(tx.av).ok_or_else(|| not_ready(*enabled, "send"))?.peer(to)?;
@@ -70,6 +71,7 @@ impl<P: Provider> State<P> {
 
     #[inline(always)]
     pub(crate) fn send(&mut self, port: usize, call: Call<'_>, header: Header) -> Result<()> {
+        self.idle_polls = 0;
         let Self { ports, sinks, avs, .. } = self;
         let Port { endpoint, outlet, tx, enabled, .. } = &mut ports[port];
         let to = avs.get(tx.av).ok_or_else(|| not_ready(*enabled, "send"))?.peer(call.peer)?;

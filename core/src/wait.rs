@@ -1,11 +1,17 @@
 //! Blocking on a completion queue or a counter.
 
-use std::os::fd::{AsRawFd, RawFd};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use crate::monitor::{Monitor, Sleeper};
+use rustix::event::epoll;
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
+};
+
+use crate::monitor::{Bell, Monitor, Sleeper, new_bell};
 use crate::state::State;
 use crate::{Endpoint, Errno, Provider, Result, Wait};
 
@@ -26,6 +32,15 @@ impl Signal {
     pub(crate) fn raise<T>(&self, monitor: &Monitor<T>) {
         self.count.fetch_add(1, SeqCst);
         monitor.wake();
+    }
+
+    /// Tells whether it was raised since `count`, and spares later waits if so.
+    fn take(&self, count: u64) -> bool {
+        let now = self.count.load(SeqCst);
+        if now != count {
+            self.seen.store(now, SeqCst);
+        }
+        now != count
     }
 
     fn raised_since(&self, count: u64) -> bool {
@@ -60,17 +75,22 @@ pub(crate) fn wait<P: Provider>(
                 Err(Errno::AGAIN) => {}
                 result => return Step::Done(result.map_err(Into::into)),
             }
-            if signal.raised_since(signals) {
-                signal.seen.store(signal.count.load(SeqCst), SeqCst);
-                Step::Done(Err(Errno::AGAIN.into()))
-            } else if deadline.is_some_and(|deadline| now >= deadline) {
+            if signal.take(signals) || deadline.is_some_and(|deadline| now >= deadline) {
                 Step::Done(Err(Errno::AGAIN.into()))
             } else if worked {
                 Step::Worked
             } else if now - idle_since < SPIN {
                 Step::Idle
             } else {
-                arm(monitor, state, deadline.map(|deadline| deadline - now), &mut fds)
+                fds.clear();
+                let left = deadline.map(|deadline| deadline - now);
+                match arm(state, left, |fd| fds.push(fd.as_raw_fd())) {
+                    Wait::Busy => Step::Idle,
+                    Wait::Sleep(limit) => match monitor.sleeper() {
+                        Ok(sleeper) => Step::Sleep(sleeper, limit),
+                        Err(error) => Step::Done(Err(error)),
+                    },
+                }
             }
         });
         match step {
@@ -94,20 +114,93 @@ pub(crate) fn wait<P: Provider>(
     result
 }
 
-fn arm<'a, P: Provider>(
-    monitor: &'a Monitor<State<P>>,
+/// Arms every endpoint and shows `watch` its descriptor. Gives the strictest of their answers.
+fn arm<P: Provider>(
     state: &mut State<P>,
     mut limit: Option<Duration>,
-    fds: &mut Vec<RawFd>,
-) -> Step<'a, State<P>> {
-    fds.clear();
+    mut watch: impl FnMut(BorrowedFd<'_>),
+) -> Wait {
     for endpoint in state.enabled() {
-        let Wait::Sleep(longest) = endpoint.arm() else { return Step::Idle };
+        let Wait::Sleep(longest) = endpoint.arm() else { return Wait::Busy };
         limit = limit.into_iter().chain(longest).min();
-        fds.push(endpoint.wait_fd().as_raw_fd());
+        watch(endpoint.wait_fd());
     }
-    match monitor.sleeper() {
-        Ok(sleeper) => Step::Sleep(sleeper, limit),
-        Err(error) => Step::Done(Err(error)),
+    Wait::Sleep(limit)
+}
+
+/// `FI_WAIT_FD`: one descriptor for all that a blocking read would sleep on.
+pub(crate) struct WaitFd {
+    epoll: OwnedFd,
+    timer: OwnedFd,
+    bell: Bell,
+}
+
+impl WaitFd {
+    pub(crate) fn new() -> io::Result<Self> {
+        let this = Self {
+            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
+            timer: timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?,
+            bell: new_bell()?,
+        };
+        this.watch(this.timer.as_fd())?;
+        this.watch(this.bell.as_fd())?;
+        Ok(this)
+    }
+
+    pub(crate) fn raw(&self) -> RawFd {
+        self.epoll.as_raw_fd()
+    }
+
+    /// A descriptor leaves the set when its endpoint closes it.
+    fn watch(&self, fd: BorrowedFd<'_>) -> io::Result<()> {
+        match epoll::add(&self.epoll, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN) {
+            Err(rustix::io::Errno::EXIST) => Ok(()),
+            result => Ok(result?),
+        }
+    }
+
+    /// Sets the timer, which also makes it quiet.
+    fn wake_after(&self, limit: Option<Duration>) -> io::Result<()> {
+        // A time of zero stops it.
+        let limit = limit.and_then(|limit| limit.max(Duration::from_nanos(1)).try_into().ok());
+        let time =
+            Itimerspec { it_interval: Default::default(), it_value: limit.unwrap_or_default() };
+        timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &time)?;
+        Ok(())
+    }
+
+    /// `fi_trywait`: after a success, the descriptor becomes readable when there is more to do.
+    pub(crate) fn trywait<P: Provider>(
+        &self,
+        monitor: &Monitor<State<P>>,
+        signal: &Signal,
+        cq: usize,
+    ) -> Result<()> {
+        let armed = monitor.enter_quietly(|state| {
+            self.rest(monitor);
+            monitor.listen(&self.bell);
+            let signalled = signal.take(signal.seen.load(SeqCst));
+            if state.progress() || signalled || !state.sinks.cqs[cq].is_empty() {
+                return Err(Errno::AGAIN.into());
+            }
+            let mut watched = Ok(());
+            let wait = arm(state, None, |fd| {
+                if watched.is_ok() {
+                    watched = self.watch(fd);
+                }
+            });
+            let Wait::Sleep(limit) = wait else { return Err(Errno::AGAIN.into()) };
+            Ok(watched.and_then(|()| self.wake_after(limit))?)
+        });
+        // Progress may have served other sleepers, or disarmed the endpoints under them.
+        armed.inspect_err(|_| {
+            self.rest(monitor);
+            monitor.wake_any();
+        })
+    }
+
+    /// Stops listening for the work of other threads.
+    pub(crate) fn rest<T>(&self, monitor: &Monitor<T>) {
+        monitor.silence(&self.bell);
     }
 }

@@ -8,21 +8,21 @@ use weft_sys::*;
 
 use super::domain::Domain;
 use super::host::host;
-use super::object::{Class, Object};
-use super::{Out, counted, give_text, required, status, string, table, timeout};
+use super::object::{Class, Object, unknown_command};
+use super::{Out, array, counted, give_text, required, status, string, table, timeout};
 use crate::cq::{Entry, Failure};
-use crate::error::ensure;
+use crate::error::{ensure, error};
 use crate::negotiate::MAX_ERR_DATA;
 use crate::port::ensure_flags;
-use crate::wait::{Signal, wait};
+use crate::wait::{Signal, WaitFd, wait};
 use crate::{Errno, Provider, Result};
 
 pub(super) struct Cq<P: Provider> {
     domain: &'static Object<Domain<P>>,
     pub(super) key: usize,
     ops: &'static fi_ops_cq,
-    /// Whether it has a wait object.
-    blocks: bool,
+    wait_obj: c_uint,
+    wait_fd: Option<WaitFd>,
     signal: Signal,
     /// The cause of the last error, for a program that brings no buffer. The domain's lock guards it.
     cause: UnsafeCell<[c_char; MAX_ERR_DATA]>,
@@ -39,16 +39,50 @@ impl<P: Provider> Class for Cq<P> {
 
     fn close(&self) {
         self.domain.state.enter(|state| state.sinks.cqs.remove(self.key));
+        if let Some(wait_fd) = &self.wait_fd {
+            wait_fd.rest(&self.domain.state);
+        }
+    }
+
+    unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result<()> {
+        // SAFETY: the argument of both commands is a place for a C `int` or `enum`.
+        let out = unsafe { Out::new(argument.cast::<c_int>(), "the argument") };
+        match command {
+            FI_GETWAITOBJ => out?.set(self.wait_obj as c_int),
+            FI_GETWAIT => out?.set(self.wait_fd(Errno::NODATA)?.raw()),
+            _ => return Err(unknown_command::<Self>(command)),
+        }
+        Ok(())
     }
 }
 
-/// Whether a queue with this wait object can block. None is handed to the program.
+pub(super) unsafe extern "C" fn trywait<P: Provider>(
+    _fabric: *mut fid_fabric,
+    fids: *mut *mut fid,
+    count: c_int,
+) -> c_int {
+    status("fi_trywait", || {
+        let count = usize::try_from(count).map_err(|_| error!(INVAL, "count is {count}"))?;
+        // SAFETY: by the caller's contract, each is an object of this fabric.
+        unsafe {
+            array(fids, count, "fids")?.iter().try_for_each(|&fid| {
+                let is_cq = required(fid, "a fid")?.fclass == FI_CLASS_CQ;
+                ensure!(is_cq, INVAL, "only a completion queue has a wait descriptor");
+                let cq = Object::<Cq<P>>::of(fid);
+                cq.wait_fd(Errno::INVAL)?.trywait(&cq.domain.state, &cq.signal, cq.key)
+            })
+        }
+    })
+}
+
+/// Whether an object can block, given a wait object that is not handed to the program.
 pub(super) fn blocks(wait_obj: c_uint) -> Result<bool> {
     ensure!(wait_obj <= FI_WAIT_POLLFD, INVAL, "{wait_obj} is no wait object");
     ensure!(
         matches!(wait_obj, FI_WAIT_NONE | FI_WAIT_UNSPEC | FI_WAIT_YIELD),
         NOSYS,
-        "wait_obj is {wait_obj}; supported: FI_WAIT_NONE, FI_WAIT_UNSPEC and FI_WAIT_YIELD"
+        "wait_obj is {wait_obj}; supported: FI_WAIT_NONE, FI_WAIT_UNSPEC, FI_WAIT_YIELD, \
+         and FI_WAIT_FD for a completion queue"
     );
     Ok(wait_obj != FI_WAIT_NONE)
 }
@@ -64,11 +98,14 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
         let (domain, wanted, out) = unsafe {
             (Object::<Domain<P>>::of(domain), *required(attr, "attr")?, Out::new(out, "cq")?)
         };
-        let fi_cq_attr { format, wait_cond, .. } = wanted;
+        let fi_cq_attr { format, wait_obj, wait_cond, .. } = wanted;
         ensure_flags(wanted.flags, FI_AFFINITY)?;
         // A threshold is a hint, which the manual lets a provider ignore.
         ensure!(wait_cond <= FI_CQ_COND_THRESHOLD, INVAL, "{wait_cond} is no wait condition");
-        let blocks = blocks(wanted.wait_obj)?;
+        let wait_fd = match wait_obj {
+            FI_WAIT_FD => Some(WaitFd::new()?),
+            _ => blocks(wait_obj).map(|_| None)?,
+        };
         let ops = match format {
             FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => &const { Cq::<P>::ops::<fi_cq_entry>() },
             FI_CQ_FORMAT_MSG => &const { Cq::<P>::ops::<fi_cq_msg_entry>() },
@@ -82,7 +119,8 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
         }
         let key = domain.state.enter(|state| state.sinks.cqs.insert(Default::default()));
         let (signal, cause) = (Signal::default(), [0; MAX_ERR_DATA].into());
-        Object::open(Cq { domain, key, ops, blocks, signal, cause }, context, out).uses(domain);
+        Object::open(Cq { domain, key, ops, wait_obj, wait_fd, signal, cause }, context, out)
+            .uses(domain);
         Ok(())
     })
 }
@@ -110,6 +148,11 @@ unsafe fn writer<F>(
 }
 
 impl<P: Provider> Cq<P> {
+    fn wait_fd(&self, otherwise: Errno) -> Result<&WaitFd> {
+        let cause = "the completion queue was not opened with FI_WAIT_FD";
+        self.wait_fd.as_ref().ok_or_else(|| otherwise.because(cause))
+    }
+
     const fn ops<F>() -> fi_ops_cq {
         fi_ops_cq {
             read: Some(Self::read::<F>),
@@ -145,10 +188,16 @@ impl<P: Provider> Cq<P> {
                 let (cq, write) =
                     unsafe { (Object::<Self>::of(cq), writer::<F>(buffer, sources, count)?) };
                 let key = cq.key;
-                let read = cq.domain.state.enter(
+                let (read, idle) = cq.domain.state.enter(
                     #[inline(always)]
-                    move |state| state.read(key, count, write),
+                    move |state| {
+                        let read = state.read(key, count, write);
+                        (read, state.should_yield(read == Err(Errno::AGAIN)))
+                    },
                 );
+                if idle {
+                    std::thread::yield_now();
+                }
                 // An empty queue is the common case, and takes no detour through the log.
                 Ok(read.unwrap_or_else(|errno| -errno.raw() as usize))
             },
@@ -178,7 +227,11 @@ impl<P: Provider> Cq<P> {
             // SAFETY: by the caller's contract.
             let (cq, write) =
                 unsafe { (Object::<Self>::of(cq), writer::<F>(buffer, sources, count)?) };
-            ensure!(cq.blocks, INVAL, "the completion queue was opened with FI_WAIT_NONE");
+            ensure!(
+                cq.wait_obj != FI_WAIT_NONE,
+                INVAL,
+                "the completion queue was opened with FI_WAIT_NONE"
+            );
             let limit = timeout(milliseconds);
             wait(&cq.domain.state, &cq.signal, limit, &|state| {
                 state.sinks.cqs[cq.key].read(count, write)

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use weft_sys::*;
 
 use super::object::{Class, Object};
-use super::{Out, domain, eq, status, table};
+use super::{Out, cq, domain, eq, status, table};
 use crate::Provider;
 
 /// A fabric is only a parent: the `fi_info` of a domain selects the interface.
@@ -27,6 +27,7 @@ impl<P: Provider> Fabric<P> {
         domain: Some(domain::open::<P>),
         domain2: Some(domain::open2::<P>),
         eq_open: Some(eq::open::<P>),
+        trywait: Some(cq::trywait::<P>),
         ..fi_ops_fabric::ENOSYS
     };
 }
