@@ -93,6 +93,11 @@ pub trait Completions<S, R> {
         let _ = (buffer, result);
     }
 
+    /// A peer has left the peer list: in good order, or else lost or never reached for this reason.
+    fn departed(&mut self, peer: Address, cause: Option<Error>) {
+        let _ = (peer, cause);
+    }
+
     /// The memory that peers may reach. By default there is none.
     fn memory(&mut self) -> &mut dyn Memory {
         Box::leak(Box::new(()))
