@@ -206,7 +206,7 @@ fn unknown_attributes() {
         assert_refused(FI_EINVAL, "99", || Av::open(&node.domain, av));
         let cq = fi_cq_attr { wait_obj: 99, ..Default::default() };
         assert_refused(FI_EINVAL, "99", || <Cq>::open(&node.domain, cq));
-        refused!(FI_EINVAL, "7", node.domain.set_val(Disconnect::NAME, 7_i32));
+        refused!(FI_EINVAL, "FI_WEFT_VAL_DISCONNECT", node.domain.set_val(Disconnect::NAME, 7_i32));
 
         // The NCCL plugin tries options, and takes no other answer.
         assert_eq!(node.endpoint.option(99), Err(Error(FI_ENOPROTOOPT)));

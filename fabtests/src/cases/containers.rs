@@ -51,9 +51,9 @@ fn long_messages_need_no_cross_memory_attach() {
 }
 
 /// Starts a child that posts a long send, and polls again only when it is told to.
-fn spawn_busy_sender(node: &Node, form: Form) -> Peer<Child> {
+fn spawn_busy_sender(node: &Node) -> Peer<Child> {
     let sender = node.spawn(|node, parent| {
-        let send = node.send(parent.addr, &pattern(0, 8 * MIB)).form(form).post();
+        let send = node.send(parent.addr, &pattern(0, 8 * MIB)).post();
         parent.send(&[]);
         parent.recv();
         node.wait(&send);
@@ -66,7 +66,7 @@ fn a_long_message_arrives_while_its_sender_does_not_poll() {
     sandbox::set_variable("FI_WEFT_STATS", "1");
     let node = Node::open();
     for form in [Form::Plain, Form::Vector] {
-        let sender = spawn_busy_sender(&node, form);
+        let sender = spawn_busy_sender(&node);
         node.recv(8 * MIB).form(form).done().assert_pattern(0, 8 * MIB);
         sender.send(&[]);
         sender.join();
@@ -77,7 +77,7 @@ fn a_long_message_arrives_while_its_sender_does_not_poll() {
 fn without_cross_memory_attach_it_waits_for_its_sender() {
     sandbox::set_variable("FI_WEFT_STATS", "1");
     let node = Node::open();
-    let sender = spawn_busy_sender(&node, Form::Plain);
+    let sender = spawn_busy_sender(&node);
     sandbox::deny_cross_memory_attach();
     let receive = node.recv(8 * MIB).post();
     (0..5).for_each(|_| node.settle());

@@ -238,6 +238,7 @@ fn killed_ranks_leave_no_port() {
 
 fn killed_ranks_leave_no_file_or_segment() {
     const FOLDERS: [&str; 3] = ["/dev/shm", "/tmp", "/run"];
+    sandbox::load_providers();
     FOLDERS.iter().for_each(|folder| sandbox::cover(folder, "size=64m"));
     std::env::set_current_dir("/tmp").unwrap();
     killed_ranks_leave_no_port();

@@ -96,17 +96,18 @@ fn deep_unexpected_queues_keep_wildcard_order() {
     deep(false);
 }
 
-/// The ranks never yield. If the provider did not, each handover would cost several timeslices,
-/// and the token would need minutes.
+/// The ranks never yield. If the provider did not, each would spin for at least a timeslice a lap.
+/// Their own processor time tells, however busy the machine is.
 fn ranks_on_one_core_hand_over_without_timeslices() {
-    const LAPS: usize = 1000;
+    const LAPS: usize = 100;
+    // A millisecond, unless the machine is known to be slow.
+    let timeslice = patience() / 30_000;
     sandbox::use_one_core();
     group(8, |rank| {
         let node = Node::open();
         let next = rank.meet(&node)[(rank.index + 1) % rank.count];
-        let deadline = Deadline::start();
-        for lap in 0..LAPS {
-            let token = node.recv(8).post();
+        let lap = |lap| {
+            let (token, deadline) = (node.recv(8).post(), Deadline::start());
             let pass = || node.send(next, &pattern(lap, 8)).try_post().unwrap();
             let early = (rank.index == 0).then(pass);
             while !token.is_done() {
@@ -115,7 +116,12 @@ fn ranks_on_one_core_hand_over_without_timeslices() {
             }
             node.wait(&token).assert_pattern(lap, 8);
             early.unwrap_or_else(pass);
-        }
+        };
+        lap(0);
+        let before = usage::cpu_time();
+        (1..=LAPS).for_each(lap);
+        let used = (usage::cpu_time() - before) / LAPS as u32;
+        assert!(used < timeslice, "rank {} spun for {used:?} a lap", rank.index);
         rank.barrier(|| node.progress());
     });
 }

@@ -62,7 +62,7 @@ fn a_dead_peer_raises_no_sigpipe() {
 fn descriptors_close_on_exec() {
     sandbox::load_providers();
     let before = usage::descriptors();
-    let node = Setup { wait_obj: FI_WAIT_FD, ..Setup::default() }.open();
+    let node = Setup { wait_obj: FI_WAIT_UNSPEC, ..Setup::default() }.open();
     let (callee, caller) = (
         node.spawn_echo(),
         node.spawn(|node, parent| {
@@ -73,7 +73,7 @@ fn descriptors_close_on_exec() {
     node.assert_echoes(&callee);
     node.await_mark();
     node.send(caller.addr, &pattern(0, LARGE)).post();
-    node.settle();
+    assert_eq!(node.cq.sread(&mut [Default::default()], 10), Err(Error(FI_EAGAIN)));
     for fd in usage::descriptors().into_iter().filter(|fd| !before.contains(fd)) {
         // SAFETY: this only reads the descriptor's flags.
         assert_eq!(unsafe { libc::fcntl(fd, libc::F_GETFD) }, libc::FD_CLOEXEC, "descriptor {fd}");

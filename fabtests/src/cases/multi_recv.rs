@@ -39,18 +39,21 @@ fn send_all(node: &Node, peer: &Peer, lens: &[usize]) {
 }
 
 fn fill(posted: bool) {
+    // Some providers fix the minimum when the endpoint is enabled.
+    let minimum = |node: &Node| node.endpoint.option(FI_OPT_MIN_MULTI_RECV).unwrap().max(1);
     pair(
         Setup::default(),
-        |node, peer| send_all(node, peer, &[256; 12]),
+        |node, peer| send_all(node, peer, &[minimum(node); 12]),
         |node, peer| {
-            let post_all = || [(); 3].map(|()| post(node, 1024, 256));
+            let len = minimum(node);
+            let post_all = || [(); 3].map(|()| node.recv(4 * len).flags(FI_MULTI_RECV).post());
             let early = posted.then(post_all);
             node.barrier(peer);
             node.await_mark();
             for (index, buffer) in early.unwrap_or_else(post_all).iter().enumerate() {
                 let messages = drain(node, buffer);
                 assert_eq!(messages.len(), 4);
-                (4 * index..).zip(messages).for_each(|(n, done)| done.assert_pattern(n, 256));
+                (4 * index..).zip(messages).for_each(|(n, done)| done.assert_pattern(n, len));
             }
         },
     );

@@ -76,9 +76,11 @@ fn older_api_versions_work() {
     }
 }
 
+/// `FI_SOURCE` has a cost, so the manual lets it wait until it is asked for.
 fn unhinted_results_have_every_feature() {
+    let features = target().caps & !FI_SOURCE;
     for info in ours(Query::default()) {
-        assert_eq!(info.caps & target().caps, target().caps);
+        assert_eq!(info.caps & features, features);
         assert_eq!((info.tx().inject_size, info.tx().iov_limit), (4096, 4));
         assert_eq!((info.rx().iov_limit, info.domain().cq_data_size), (4, 8));
         assert_eq!(info.ep().mem_tag_format.leading_zeros(), 0);
@@ -146,7 +148,6 @@ fn each_unsupported_hint_is_named() {
         (&["fabric_attr", "name"], |h| h.set_fabric_name("nonesuch")),
     ];
     sandbox::set_variable("FI_LOG_LEVEL", "info");
-    sandbox::set_variable("FI_LOG_PROV", "weft");
     let unexplained = spoilers.iter().filter(|(words, spoil)| {
         let mut hints = target().hints(FI_TAGGED);
         spoil(&mut hints);

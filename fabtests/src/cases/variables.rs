@@ -57,12 +57,12 @@ fn assert_rejected(name: &str, value: &str, accepted: &str) {
 
 fn a_bad_value_is_named_with_what_is_accepted() {
     assert_rejected("FI_WEFT_DISCONNECT", "politely", "notify");
-    assert_rejected("FI_WEFT_TIMEOUT", "soon", "ms");
-    assert_rejected("FI_WEFT_TIMEOUT", "-1", "ms");
-    assert_rejected("FI_WEFT_TIMEOUT", "5h", "ms");
-    assert_rejected("FI_WEFT_LINKS", "shm,pigeon", "accepts");
     assert_rejected("FI_WEFT_STATS", "perhaps", "accepts");
     assert_rejected("FI_WEFT_IFACE", "nonesuch0", "subnet");
+    assert_rejected("FI_WEFT_LINKS", "shm,pigeon", "accepts");
+    for time in ["soon", "-1", "5h"] {
+        assert_rejected("FI_WEFT_TIMEOUT", time, "ms");
+    }
 }
 
 fn a_bad_network_value_is_named() {

@@ -70,7 +70,8 @@ fn run_case(case: &Case) -> Result<(), Failed> {
     } else {
         return Ok(());
     };
-    let lines: Vec<_> = log.lines().collect();
+    // libfabric's core warns of each provider that has nothing to offer.
+    let lines: Vec<_> = log.lines().filter(|line| !line.contains(":fi_getinfo_()")).collect();
     Err(format!("{fault}\n{}", lines[lines.len().saturating_sub(SHOWN_LINES)..].join("\n")).into())
 }
 

@@ -89,7 +89,6 @@ pub(super) fn private_mounts() -> rustix::io::Result<()> {
 
 /// Covers `folder` with an empty file system, for this process and its children alone.
 pub(crate) fn cover(folder: &str, options: &str) {
-    load_providers();
     private_mounts().expect("making a mount namespace");
     let options = CString::new(options).expect("no NUL");
     mount::mount("tmpfs", folder, "tmpfs", MountFlags::empty(), &*options).expect("mount");

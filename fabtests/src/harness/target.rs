@@ -38,7 +38,7 @@ impl Target {
         let links = env::var("FI_WEFT_LINKS").unwrap_or_else(|_| "shm".into());
         let link = links.split(',').next().unwrap_or_default().trim().to_lowercase();
         let mut target = Self { provider, caps: 0, link, mounts: false };
-        prepare_environment();
+        prepare_environment(&target.provider);
 
         if target.is_weft() {
             find_library()?;
@@ -55,6 +55,11 @@ impl Target {
             target.caps = CAPS.iter().sum();
         }
         target.mounts = ask(|| sandbox::private_mounts().is_ok().into()) != 0;
+        if target.mounts && !target.is_weft() {
+            // Stock providers leave files there when a case kills them.
+            sandbox::cover("/dev/shm", "size=75%");
+        }
+        default_variable("FI_LOG_LEVEL", "warn");
         Ok(TARGET.get_or_init(|| target))
     }
 
@@ -95,18 +100,19 @@ fn ask(question: impl FnOnce() -> u64) -> u64 {
     answer
 }
 
-fn prepare_environment() {
-    let default = |name, value| {
-        if env::var_os(name).is_none() {
-            sandbox::set_variable(name, value);
-        }
-    };
-    for interface in ["FI_WEFT_IFACE", "FI_TCP_IFACE", "FI_NET_IFACE", "FI_SOCKETS_IFACE"] {
-        default(interface, "lo");
+fn default_variable(name: &str, value: &str) {
+    if env::var_os(name).is_none() {
+        sandbox::set_variable(name, value);
     }
-    default("FI_LOG_LEVEL", "warn");
+}
+
+fn prepare_environment(provider: &str) {
+    for interface in ["FI_WEFT_IFACE", "FI_TCP_IFACE", "FI_NET_IFACE", "FI_SOCKETS_IFACE"] {
+        default_variable(interface, "lo");
+    }
+    sandbox::set_variable("FI_LOG_PROV", &provider.replace(';', ","));
     // These would change what the cases expect.
-    for name in ["FI_PROVIDER", "FI_LOG_PROV", "FI_WEFT_DISCONNECT", "FI_WEFT_STATS"] {
+    for name in ["FI_PROVIDER", "FI_WEFT_DISCONNECT", "FI_WEFT_STATS"] {
         sandbox::unset_variable(name);
     }
 }
