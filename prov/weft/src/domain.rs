@@ -1,10 +1,9 @@
 //! A domain: the settings that its endpoints open and close by.
 
 use std::io::{self, Write};
-use std::net::IpAddr;
 
 use weft_core::{EndpointConfig, Errno, Interface, Params, Result};
-use weft_transport::{Config, Context, Disconnect};
+use weft_transport::{Context, Disconnect, JobKey};
 
 use crate::endpoint::Endpoint;
 use crate::errno;
@@ -15,21 +14,34 @@ const VAL_DISCONNECT: i32 = 1 << 31 | 0x3ef << 16 | 1;
 
 pub(crate) struct Domain {
     settings: Settings,
-    interface: IpAddr,
 }
 
 impl weft_core::Domain for Domain {
     type Endpoint = Endpoint;
 
     fn open(params: &Params, interface: &Interface) -> Result<Self> {
-        Ok(Self { settings: Settings::read(params)?, interface: interface.address })
+        let mut settings = Settings::read(params)?;
+        settings.config.interface = interface.address;
+        Ok(Self { settings })
     }
 
     fn endpoint(&mut self, wanted: &EndpointConfig<'_>) -> Result<Endpoint> {
-        let mut config = Config::new(self.interface);
+        let mut config = self.settings.config.clone();
         config.listen = wanted.address;
+        if let Some(key) = wanted.auth_key {
+            config.key = JobKey::new(key);
+        }
         let context = Context::open(&config).map_err(|error| {
-            errno::code(error).because(format_args!("cannot listen at {}: {error}", wanted.address))
+            let place = match config.ports.as_ref().filter(|_| config.listen.port() == 0) {
+                Some(ports) => format!(
+                    "{} with FI_WEFT_PORTS={}-{}",
+                    config.listen.ip(),
+                    ports.start(),
+                    ports.end()
+                ),
+                None => config.listen.to_string(),
+            };
+            errno::code(error).because(format_args!("cannot listen at {place}: {error}"))
         })?;
         Ok(Endpoint::new(context))
     }

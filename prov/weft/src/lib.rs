@@ -37,6 +37,7 @@ impl Provider for Weft {
         iov_limit: weft_core::MAX_IOV,
         queue_size: 1 << 16,
         cq_data_size: 8,
+        auth_key_size: 256,
         ..Capabilities::MINIMAL
     };
 

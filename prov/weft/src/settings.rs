@@ -1,10 +1,21 @@
 //! The `FI_WEFT_` variables.
 
-use std::net::IpAddr;
+use std::env;
+use std::net::{IpAddr, Ipv4Addr};
+use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use ipnet::IpNet;
 use weft_core::{Errno, Interface, Param, Params, Result};
-use weft_transport::Disconnect;
+use weft_transport::{Config, Disconnect, JobKey, LinkKind};
+
+/// Where Open MPI's launcher puts the key that it draws for each job.
+const LAUNCHER_KEY: &str = "OMPI_MCA_orte_precondition_transports";
+
+/// No time is longer, so that none overflows a deadline.
+const MAX_TIME: Duration = Duration::from_secs(365 * 24 * 3600);
+
+const POSITIVE_TIME: &str = "a time above 0, such as 500ms or 5s (a bare number is seconds)";
 
 pub(crate) const PARAMS: &[Param] = &[
     Param {
@@ -14,10 +25,52 @@ pub(crate) const PARAMS: &[Param] = &[
         default: "notify",
     },
     Param {
+        name: "timeout",
+        help: "The one deadline of a close, spent only while accepted bytes have yet to leave",
+        accepts: "a time, such as 500ms or 5s (a bare number is seconds)",
+        default: "5s",
+    },
+    Param {
+        name: "conn_timeout",
+        help: "When to give up on a host that does not answer, or a caller that does not greet",
+        accepts: POSITIVE_TIME,
+        default: "10s",
+    },
+    Param {
+        name: "peer_timeout",
+        help: "When to give up on a connected host that has gone silent",
+        accepts: "a time of at least 3s, such as 4500ms or 60s (a bare number is seconds)",
+        default: "30s",
+    },
+    Param {
+        name: "links",
+        help: "The links that endpoints may use, best first",
+        accepts: "shm and tcp, each at most once, with commas between",
+        default: "shm,tcp",
+    },
+    Param {
         name: "iface",
         help: "The network interface that endpoints take their address from",
         accepts: "the name of an interface that is up, or its address or subnet, such as 10.1.0.0/16",
-        default: "the best one",
+        default: "the default route's, else the best one up, else loopback",
+    },
+    Param {
+        name: "ports",
+        help: "The ports that endpoints listen on, unless the program names one",
+        accepts: "a port or a range of them from 1 to 65535, such as 7000-7099",
+        default: "any",
+    },
+    Param {
+        name: "uuid",
+        help: "The job key, which peers must share; an auth_key overrides it",
+        accepts: "any text, such as a UUID",
+        default: "the launcher's key, if it sets one",
+    },
+    Param {
+        name: "unexpected_budget",
+        help: "The memory for an endpoint's unexpected messages, past which they wait at their senders",
+        accepts: "a number of bytes, which may end in K, M or G",
+        default: "64M",
     },
     Param {
         name: "stats",
@@ -31,15 +84,72 @@ pub(crate) const PARAMS: &[Param] = &[
 pub(crate) struct Settings {
     pub(crate) disconnect: Disconnect,
     pub(crate) stats: bool,
+    /// For every endpoint, but for its address and its own key.
+    pub(crate) config: Config,
 }
 
 impl Settings {
     pub(crate) fn read(params: &Params) -> Result<Self> {
+        let mut config = Config::new(Ipv4Addr::LOCALHOST.into());
+        let at_least = |least| move |value: &str| time(value).filter(|&time| time >= least);
+        set(&mut config.close_timeout, params.parse("timeout", time)?);
+        set(
+            &mut config.connect_timeout,
+            params.parse("conn_timeout", at_least(Duration::from_nanos(1)))?,
+        );
+        // The kernel asks an idle host once a second at most, and one lost packet proves nothing.
+        set(
+            &mut config.peer_timeout,
+            params.parse("peer_timeout", at_least(Duration::from_secs(3)))?,
+        );
+        set(&mut config.links, params.parse("links", links)?);
+        set(&mut config.unexpected_budget, params.parse("unexpected_budget", size)?);
+        config.ports = params.parse("ports", ports)?;
+        let key = params.get("uuid").map(str::to_owned).or_else(|| env::var(LAUNCHER_KEY).ok());
+        set(&mut config.key, key.map(|key| JobKey::new(key.to_lowercase().as_bytes())));
         Ok(Self {
             disconnect: params.parse("disconnect", disconnect)?.unwrap_or_default(),
             stats: params.parse("stats", boolean)?.unwrap_or(false),
+            config,
         })
     }
+}
+
+fn set<T>(setting: &mut T, value: Option<T>) {
+    if let Some(value) = value {
+        *setting = value;
+    }
+}
+
+fn time(value: &str) -> Option<Duration> {
+    let (number, per_second) = match value.strip_suffix("ms") {
+        Some(number) => (number, 1000.0),
+        None => (value.strip_suffix('s').unwrap_or(value), 1.0),
+    };
+    let seconds = number.trim_end().parse::<f64>().ok()? / per_second;
+    Some(Duration::try_from_secs_f64(seconds).ok()?.min(MAX_TIME))
+}
+
+fn size(value: &str) -> Option<usize> {
+    let units = [('k', 1 << 10), ('m', 1 << 20), ('g', 1 << 30)];
+    let scaled = units.iter().find_map(|&(suffix, unit)| Some((value.strip_suffix(suffix)?, unit)));
+    let (number, unit) = scaled.unwrap_or((value, 1));
+    number.trim_end().parse::<usize>().ok()?.checked_mul(unit)
+}
+
+fn links(value: &str) -> Option<Vec<LinkKind>> {
+    let mut unnamed = LinkKind::ALL.to_vec();
+    let take = |name: &str| {
+        let at = unnamed.iter().position(|link| link.to_string() == name.trim())?;
+        Some(unnamed.remove(at))
+    };
+    value.split(',').map(take).collect()
+}
+
+fn ports(value: &str) -> Option<RangeInclusive<u16>> {
+    let (first, last) = value.split_once('-').unwrap_or((value, value));
+    let (first, last) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
+    (0 < first && first <= last).then_some(first..=last)
 }
 
 fn boolean(value: &str) -> Option<bool> {
@@ -81,4 +191,50 @@ pub(crate) fn interfaces(params: &Params) -> Result<Vec<Interface>> {
         }
     };
     Ok(found.into_iter().map(describe).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(name: &str, value: &str) -> Result<Config> {
+        let params = Params::new("weft", PARAMS, |asked| (asked == name).then(|| value.to_owned()));
+        Settings::read(&params).map(|settings| settings.config)
+    }
+
+    #[test]
+    fn values_take_their_units() {
+        for (value, millis) in [("250ms", 250), (" 2 S", 2000), ("1.5", 1500), ("0", 0)] {
+            assert_eq!(read("timeout", value).unwrap().close_timeout.as_millis(), millis);
+        }
+        assert_eq!(read("unexpected_budget", "3M").unwrap().unexpected_budget, 3 << 20);
+        assert_eq!(read("ports", "7000 - 7009").unwrap().ports, Some(7000..=7009));
+        assert_eq!(read("links", "TCP, shm").unwrap().links, [LinkKind::Tcp, LinkKind::Shm]);
+    }
+
+    #[test]
+    fn the_defaults_that_are_listed_are_those_that_hold() {
+        let unset = format!("{:?}", read("", "").unwrap());
+        for param in PARAMS.iter().filter(|param| !["iface", "ports"].contains(&param.name)) {
+            assert_eq!(format!("{:?}", read(param.name, param.default).unwrap()), unset);
+        }
+    }
+
+    #[test]
+    fn a_bad_value_is_refused_by_name() {
+        let bad: [(_, &[_]); 6] = [
+            ("timeout", &["-1", "nan", "inf", "5m", "ms"]),
+            ("conn_timeout", &["0"]),
+            ("peer_timeout", &["2999ms"]),
+            ("links", &["udp", "shm,", "tcp,tcp"]),
+            ("ports", &["0", "9-8", "65536", "1-2-3"]),
+            ("unexpected_budget", &["-1", "1t", "99999999999g"]),
+        ];
+        for (name, values) in bad {
+            for value in values {
+                let error = read(name, value).unwrap_err().to_string();
+                assert!(error.starts_with(&format!("FI_WEFT_{}=", name.to_uppercase())), "{error}");
+            }
+        }
+    }
 }

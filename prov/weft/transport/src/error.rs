@@ -24,6 +24,12 @@ pub enum Error {
     /// The peer belongs to another user.
     #[error("the peer belongs to another user")]
     OtherUser,
+    /// The peer has another job key.
+    #[error("the peer has another job key")]
+    OtherKey,
+    /// The peer's host did not answer a connect, or has gone silent.
+    #[error("the peer's host does not answer")]
+    TimedOut,
     /// The peer speaks another version of the wire format.
     #[error("the peer speaks another version of the wire format")]
     Version,

@@ -18,13 +18,18 @@ mod memory;
 mod message;
 mod pace;
 mod protocol;
+#[cfg(test)]
+mod sim;
 mod stats;
+mod throttle;
+mod sync;
 
 pub use address::{Address, EpAddr};
 pub use buffer::{RecvBuffer, SendBuffer};
 pub use config::{Config, Disconnect};
 pub use context::Context;
 pub use error::Error;
+pub use link::greeting::JobKey;
 pub use link::interface::{Interface, interfaces};
 pub use memory::{Access, MAX_ATOMIC, Memory, Rma, Target, Visit};
 pub use message::{Completions, Envelope, Label, Level, Queue, Selector, Wait};

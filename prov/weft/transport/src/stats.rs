@@ -9,16 +9,20 @@ use std::ops::AddAssign;
 pub enum LinkKind {
     /// Shared memory.
     Shm,
+    /// TCP.
+    Tcp,
 }
 
 impl LinkKind {
-    pub(crate) const ALL: [Self; 1] = [Self::Shm];
+    /// All links, best first.
+    pub const ALL: &[Self] = &[Self::Shm, Self::Tcp];
 }
 
 impl fmt::Display for LinkKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Shm => "shm",
+            Self::Tcp => "tcp",
         })
     }
 }

@@ -1,21 +1,27 @@
 //! The machine's links, as the one link that the protocol sees.
 
-mod greeting;
+mod channel;
+mod door;
+pub(crate) mod greeting;
 pub(crate) mod interface;
 mod poller;
 mod shm;
+mod tcp;
 
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Duration;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix::io::{self, Errno};
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use rustix::rand::{GetRandomFlags, getrandom};
+use tracing::debug;
 
-use self::greeting::Greeting;
+use self::channel::AnyChannel;
+use self::greeting::Identity;
 use self::poller::{Owner, Poller};
-use self::shm::{ShmChannel, ShmLink};
+use self::shm::ShmLink;
+use self::tcp::TcpLink;
 use crate::protocol::link::{Incarnation, Link};
 use crate::protocol::table::Key;
 use crate::{Address, Config, Disconnect, Error, LinkKind};
@@ -24,31 +30,72 @@ use crate::{Address, Config, Disconnect, Error, LinkKind};
 const ATTEMPTS: usize = 64;
 
 pub(crate) struct Links {
-    poller: Poller,
-    shm: ShmLink,
+    /// The links that are on, best first. The others only hold their part of the address.
+    order: Vec<LinkKind>,
     address: Address,
-    /// Holds the port, so that the address is ours alone.
-    _port: OwnedFd,
+    shm: ShmLink,
+    tcp: TcpLink,
+    poller: Arc<Poller>,
 }
 
 impl Links {
     pub(crate) fn open(config: &Config) -> Result<Self, Error> {
-        let poller = Poller::new()?;
+        let poller = Arc::new(Poller::new()?);
         let incarnation = incarnation()?;
-        for _ in 0..if config.listen.port() == 0 { ATTEMPTS } else { 1 } {
-            let (port, bound) = reserve(config.listen)?;
-            let ip = if bound.ip().is_unspecified() { config.interface } else { bound.ip() };
-            let address = Address::from(SocketAddr::new(ip, bound.port()));
-            match ShmLink::listen(bound.into(), Greeting::new(address, incarnation), &poller) {
+        for port in ports(config, incarnation) {
+            match Self::open_at(port, config, incarnation, &poller) {
                 Err(Errno::ADDRINUSE) => {}
-                shm => return Ok(Self { shm: shm?, poller, address, _port: port }),
+                links => return Ok(links?),
             }
         }
         Err(Errno::ADDRINUSE.into())
     }
 
+    fn open_at(
+        port: u16,
+        config: &Config,
+        incarnation: Incarnation,
+        poller: &Arc<Poller>,
+    ) -> io::Result<Self> {
+        let (port, bound) = tcp::reserve(SocketAddr::new(config.listen.ip(), port))?;
+        let ip = if bound.ip().is_unspecified() { config.interface } else { bound.ip() };
+        let address = Address::from(SocketAddr::new(ip, bound.port()));
+        let us = Identity { address, bound: bound.into(), incarnation, key: config.key.clone() };
+        let shm = ShmLink::new(us.clone())?;
+        let tcp = TcpLink::new(port, us, config, poller);
+        // Shared memory opens first and shuts last, so that no local peer finds only the network.
+        if config.links.contains(&LinkKind::Shm) {
+            shm.listen(poller)?;
+        }
+        if config.links.contains(&LinkKind::Tcp) {
+            tcp.listen()?;
+        }
+        Ok(Self { order: config.links.clone(), address, shm, tcp, poller: poller.clone() })
+    }
+
     pub(crate) fn address(&self) -> Address {
         self.address
+    }
+
+    /// Tries the links from the `first` on, until one is not refused.
+    fn connect_from(&mut self, first: usize, to: Address, key: Key) -> Result<AnyChannel, Error> {
+        let mut cause = Error::Refused;
+        for kind in &self.order[first..] {
+            let connected = match kind {
+                LinkKind::Shm => self.shm.connect(to, key, &self.poller).map(AnyChannel::Shm),
+                LinkKind::Tcp => self.tcp.connect(to, key).map(AnyChannel::Tcp),
+            };
+            match connected {
+                Ok(channel) => return Ok(channel),
+                // That nobody listens on one link says less than any other failure.
+                Err(Error::Refused) => {}
+                Err(error) => {
+                    debug!("cannot reach {to} over {kind}: {error}");
+                    cause = error;
+                }
+            }
+        }
+        Err(cause)
     }
 }
 
@@ -59,56 +106,92 @@ fn incarnation() -> io::Result<Incarnation> {
     Ok(Incarnation::from_ne_bytes(bytes) | 1)
 }
 
-fn reserve(address: SocketAddr) -> io::Result<(OwnedFd, SocketAddr)> {
-    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-    sockopt::set_socket_reuseaddr(&socket, true)?;
-    net::bind(&socket, &address)?;
-    let bound = net::getsockname(&socket)?.try_into()?;
-    Ok((socket, bound))
+/// The ports to try. A range is entered at random, so that the ranks of a host seldom collide.
+fn ports(config: &Config, random: u64) -> Vec<u16> {
+    match (config.listen.port(), config.ports.clone()) {
+        (0, None) => vec![0; ATTEMPTS],
+        (0, Some(range)) => {
+            let mut ports: Vec<_> = range.collect();
+            let start = ((random >> 1) as usize).checked_rem(ports.len());
+            ports.rotate_left(start.unwrap_or(0));
+            ports
+        }
+        (port, _) => vec![port],
+    }
 }
 
 impl Link for Links {
-    type Channel = ShmChannel;
+    type Channel = AnyChannel;
 
-    fn connect(&mut self, to: Address, key: Key) -> Result<ShmChannel, Error> {
-        self.shm.connect(to, key, &self.poller)
+    fn connect(&mut self, to: Address, key: Key) -> Result<AnyChannel, Error> {
+        self.connect_from(0, to, key)
     }
 
     fn poll(&mut self, ready: &mut Vec<Key>) {
-        self.poller.poll(|owner| match owner {
+        self.poller.poll(Duration::ZERO, |owner| match owner {
             Owner::Channel(key) => ready.push(key),
-            Owner::Door(LinkKind::Shm) => self.shm.door.knock(),
+            Owner::Link(LinkKind::Shm, fd) => self.shm.knock(fd, &self.poller),
+            Owner::Link(LinkKind::Tcp, fd) => self.tcp.knock(fd),
         });
         self.shm.tick(ready, &self.poller);
+        self.tcp.tick();
     }
 
-    fn accept(&mut self, key: Key) -> Option<(ShmChannel, Address)> {
-        self.shm.accept(key, &self.poller)
+    fn accept(&mut self, key: Key) -> Option<(AnyChannel, Address)> {
+        let local = self.shm.accept(key, &self.poller);
+        let local = local.map(|(channel, peer)| (AnyChannel::Shm(channel), peer));
+        local.or_else(|| {
+            self.tcp.accept(key).map(|(channel, peer)| (AnyChannel::Tcp(channel), peer))
+        })
     }
 
-    fn service(&mut self, channel: &mut ShmChannel, key: Key) {
-        self.shm.service(channel, key, &self.poller);
+    fn service(&mut self, channel: &mut AnyChannel, key: Key) {
+        let local = match channel {
+            AnyChannel::Shm(local) => local,
+            AnyChannel::Tcp(channel) => return channel.service(),
+        };
+        let Some(peer) = self.shm.service(local, key, &self.poller) else { return };
+        let next = self.order.iter().take_while(|&&kind| kind != LinkKind::Shm).count() + 1;
+        if let Ok(other) = self.connect_from(next, peer, key) {
+            self.detach(std::mem::replace(channel, other));
+        }
     }
 
-    fn probe(&mut self, channel: &mut ShmChannel) -> bool {
-        channel.probe()
+    fn probe(&mut self, channel: &mut AnyChannel) -> bool {
+        match channel {
+            AnyChannel::Shm(channel) => channel.probe(),
+            AnyChannel::Tcp(channel) => channel.probe(),
+        }
     }
 
     fn timeout(&self) -> Option<Duration> {
-        self.shm.timeout()
+        let next = self.shm.deadline().into_iter().chain(self.tcp.deadline()).min()?;
+        Some(next - Instant::now())
     }
 
     fn stop_listening(&mut self) {
-        self.shm.door.shut();
+        self.tcp.stop_listening();
+        self.shm.stop_listening(&self.poller);
     }
 
-    fn detach(&mut self, channel: ShmChannel) {
-        self.shm.detach(channel, &self.poller);
+    fn detach(&mut self, channel: AnyChannel) {
+        match channel {
+            AnyChannel::Shm(channel) => self.shm.detach(channel, &self.poller),
+            AnyChannel::Tcp(channel) => self.tcp.detach(*channel),
+        }
     }
 
-    fn detach_all(&mut self, channels: Vec<ShmChannel>, _: Disconnect) {
-        self.shm.detach_all(channels);
+    fn detach_all(&mut self, channels: Vec<AnyChannel>, how: Disconnect) {
+        let (mut shm, mut tcp) = (Vec::new(), Vec::new());
+        for channel in channels {
+            match channel {
+                AnyChannel::Shm(channel) => shm.push(channel),
+                AnyChannel::Tcp(channel) => tcp.push(*channel),
+            }
+        }
+        // Local peers do not wait for the network.
+        self.shm.detach_all(shm);
+        self.tcp.detach_all(tcp, how);
     }
 }
 

@@ -1,7 +1,8 @@
 //! The one descriptor behind which all links' descriptors stand.
 
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::time::Duration;
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
@@ -14,26 +15,27 @@ use crate::protocol::table::Key;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Owner {
     Channel(Key),
-    /// A link's listener, or a caller that has yet to greet.
-    Door(LinkKind),
+    /// A link's own, such as its listener or a caller that has yet to greet.
+    Link(LinkKind, RawFd),
 }
 
-/// No table grows to this index.
-const DOOR: u32 = u32::MAX;
+/// No table grows to this index, so it and those above can stand for the links.
+const LINKS: u32 = u32::MAX - LinkKind::ALL.len() as u32;
 
 impl Owner {
     fn data(self) -> EventData {
         EventData::new_u64(match self {
             Self::Channel(key) => key.to_bits(),
-            Self::Door(kind) => (kind as u64) << 32 | u64::from(DOOR),
+            Self::Link(kind, fd) => (fd as u64) << 32 | u64::from(LINKS + kind as u32),
         })
     }
 
     fn of(event: &Event) -> Self {
         let bits = event.data.u64();
-        match Key::from_bits(bits) {
-            key if key.index != DOOR => Self::Channel(key),
-            _ => Self::Door(LinkKind::ALL[(bits >> 32) as usize]),
+        let key = Key::from_bits(bits);
+        match key.index.checked_sub(LINKS) {
+            None => Self::Channel(key),
+            Some(kind) => Self::Link(LinkKind::ALL[kind as usize], (bits >> 32) as RawFd),
         }
     }
 }
@@ -49,7 +51,16 @@ impl Poller {
 
     /// Reports `fd` for as long as it is readable or hung up.
     pub(super) fn watch(&self, fd: impl AsFd, owner: Owner) -> io::Result<()> {
-        epoll::add(&self.epoll, fd, owner.data(), EventFlags::IN)
+        self.watch_for(fd, owner, EventFlags::IN)
+    }
+
+    pub(super) fn watch_for(&self, fd: impl AsFd, owner: Owner, on: EventFlags) -> io::Result<()> {
+        epoll::add(&self.epoll, fd, owner.data(), on)
+    }
+
+    /// Changes what a watched descriptor is reported for.
+    pub(super) fn rewatch(&self, fd: impl AsFd, owner: Owner, on: EventFlags) -> io::Result<()> {
+        epoll::modify(&self.epoll, fd, owner.data(), on)
     }
 
     /// Closing a descriptor would not do this, if a forked child has a copy.
@@ -58,20 +69,21 @@ impl Poller {
         _ = epoll::delete(&self.epoll, fd);
     }
 
-    /// Shows `each` the owners of all descriptors that have news.
-    pub(super) fn poll(&self, each: impl FnMut(Owner)) {
+    /// Shows `each` the owners of all descriptors that have news, some perhaps twice. It waits for
+    /// the first no longer than `patience`.
+    pub(super) fn poll(&self, mut patience: Duration, mut each: impl FnMut(Owner)) {
         let (mut few, mut many) = ([MaybeUninit::uninit(); 64], Vec::new());
         let mut room = &mut few[..];
         loop {
             let len = room.len();
-            match epoll::wait(&self.epoll, room, Some(&Timespec::default())) {
-                Ok((events, _)) if events.len() < len => {
-                    return events.iter().map(Owner::of).for_each(each);
-                }
-                Ok(_) => many.resize(4 * len, MaybeUninit::uninit()),
-                // It does not wait, so it is not even interrupted.
-                Err(_) => return,
+            let timeout = Timespec::try_from(std::mem::take(&mut patience)).ok();
+            // An interrupted wait is one that found nothing.
+            let Ok((events, _)) = epoll::wait(&self.epoll, room, timeout.as_ref()) else { return };
+            events.iter().map(Owner::of).for_each(&mut each);
+            if events.len() < len {
+                return;
             }
+            many.resize(4 * len, MaybeUninit::uninit());
             room = &mut many;
         }
     }

@@ -158,10 +158,16 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         header: &Header,
         cq: &mut impl Completions<S, R>,
     ) -> Result<(), Violation> {
-        match self.outbound.offers.remove(Key::from_bits(header.args()[0])) {
+        let key = Key::from_bits(header.args()[0]);
+        match self.outbound.offers.remove(key) {
             Some(offered) => cq.sent(offered.buffer, Ok(())),
-            // It crossed the last of the stream.
-            None if self.channel.can_pull() => {}
+            // It crossed the last of the stream, which the receiver may close without reading.
+            None if self.channel.can_pull() => {
+                let place = self.unacknowledged.iter().position(|sent| sent.1 == Some(key));
+                if let Some((.., buffer)) = place.and_then(|at| self.unacknowledged.remove(at)) {
+                    cq.sent(buffer, Ok(()));
+                }
+            }
             None => return Err(Violation("it is done with a message that is not on offer")),
         }
         Ok(())
@@ -181,13 +187,13 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             let len = run.len().min(stream.wanted - stream.sent).min(self.channel.chunk());
             let last = stream.sent + len == stream.wanted;
             let level = if last { offered.level } else { Level::Inject };
-            let header = Header::data(Flow::Message, stream.target, len);
+            let header = Header::data(Flow::Message, stream.target, len).followed(!last);
             let Ok(receipt) = self.channel.write(header, &run[..len], level) else { break };
             stream.sent += len;
             frames += 1;
             if last && let Some(offered) = self.outbound.offers.remove(stream.offer) {
-                self.outbound.streams.pop_front();
-                self.written(offered.buffer, receipt, cq);
+                let offer = self.outbound.streams.pop_front().map(|stream| stream.offer);
+                self.written(offered.buffer, receipt, offer, cq);
             }
         }
         frames > 0

@@ -30,7 +30,8 @@ pub(crate) enum Opcode {
     Done,
     /// Arguments: the credit added, and whether payloads may be eager.
     Credit,
-    /// The sender has closed. It is the last frame. Argument: a last count for `Ack`.
+    /// The sender has closed. It is the last frame. Arguments: a last count for `Ack`, and whether
+    /// it is a copy of the one on another channel.
     Disconnect,
     /// For the program's handler table, and may be answered.
     Request,
@@ -98,6 +99,12 @@ impl Header {
         Self::new(Opcode::Data, flow as u8, [key, 0], len)
     }
 
+    /// Says whether more `Data` of the message follows. If so, no send has completed on its account.
+    #[inline]
+    pub(crate) fn followed(self, more: bool) -> Self {
+        Self { args: [self.args[0], U64::new(more.into())], ..self }
+    }
+
     #[inline]
     pub(crate) fn flow(&self) -> Option<Flow> {
         [Flow::Message, Flow::Write, Flow::Fetch].get(usize::from(self.flags)).copied()
@@ -118,6 +125,11 @@ impl Header {
             Ack, Alias,
         ];
         ALL.get(usize::from(self.opcode).wrapping_sub(1)).copied()
+    }
+
+    #[inline]
+    pub(crate) fn with_len(self, len: usize) -> Self {
+        Self { len: U32::new(len as u32), ..self }
     }
 
     /// The length of the payload.

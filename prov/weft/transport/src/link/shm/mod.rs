@@ -15,18 +15,18 @@ mod socket;
 
 use std::cell::OnceCell;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, RawFd};
 use std::time::{Duration, Instant};
 
 use rustix::io::{self, Errno};
 
 use self::channel::Dial;
 pub(super) use self::channel::ShmChannel;
-use self::door::{Door, Visitor};
 use self::process::Process;
 use self::segment::Arena;
 use self::socket::Socket;
-use super::greeting::Greeting;
+use super::door::Door;
+use super::greeting::{Identity, Role};
 use super::interface::interfaces;
 use super::poller::{Owner, Poller};
 use crate::protocol::link::End;
@@ -36,21 +36,32 @@ use crate::{Address, Error};
 /// How often a dial is tried again while the kernel's queues are full. No event tells of room.
 const RETRY: Duration = Duration::from_millis(1);
 
+/// How long those queues may be full before another link is tried.
+const PATIENCE: Duration = Duration::from_secs(1);
+
 pub(super) struct ShmLink {
-    pub(super) door: Door,
-    greeting: Greeting,
+    door: Door<Socket>,
+    us: Identity,
     arena: Arena,
-    /// The channels whose dial is stuck, and when to try again.
+    /// The channels whose dial is stuck, when to try again, and since when some have been.
     stuck: Vec<Key>,
     retry_at: Option<Instant>,
+    stuck_since: Option<Instant>,
     local_ips: OnceCell<Vec<IpAddr>>,
 }
 
 impl ShmLink {
-    pub(super) fn listen(name: Address, greeting: Greeting, poller: &Poller) -> io::Result<Self> {
-        let door = Door::open(name, poller)?;
+    /// Takes the name.
+    pub(super) fn new(us: Identity) -> io::Result<Self> {
+        // A caller is of our own user, and is silent for as long as its dial is stuck.
+        let door = Door::new(Socket::bind(us.bound)?, None);
         let (arena, stuck, local_ips) = Default::default();
-        Ok(Self { door, greeting, arena, stuck, retry_at: None, local_ips })
+        Ok(Self { door, us, arena, stuck, retry_at: None, stuck_since: None, local_ips })
+    }
+
+    pub(super) fn listen(&self, poller: &Poller) -> io::Result<()> {
+        self.door.listener.listen()?;
+        self.door.open(poller)
     }
 
     pub(super) fn connect(
@@ -65,8 +76,7 @@ impl ShmLink {
         let mapped = segment::create().and_then(|file| Ok((self.arena.map(&file)?, file)));
         let (segment, file) = mapped.inspect_err(|_| poller.unwatch(&socket))?;
         let dial = Dial { file, connected: process.is_some() };
-        let mut channel =
-            ShmChannel::new(segment, socket, to, Some(dial), self.greeting.incarnation());
+        let mut channel = ShmChannel::new(segment, socket, to, Some(dial), self.us.incarnation);
         channel.process = process.flatten();
         match self.dial(&mut channel, key, poller) {
             Ok(()) => Ok(channel),
@@ -114,8 +124,9 @@ impl ShmLink {
         {
             (dial.connected, channel.process) = (true, process);
         }
+        let greeting = self.us.greet(channel.peer, Role::Call);
         let greeted =
-            dial.connected.then(|| channel.socket.send_greeting(&self.greeting, dial.file.as_fd()));
+            dial.connected.then(|| channel.socket.send_greeting(&greeting, dial.file.as_fd()));
         match greeted {
             Some(Ok(())) => channel.dial = None,
             // The user has too many descriptors in flight, until some peers accept theirs.
@@ -124,6 +135,7 @@ impl ShmLink {
                     self.stuck.push(key);
                 }
                 self.retry_at.get_or_insert_with(|| Instant::now() + RETRY);
+                self.stuck_since.get_or_insert_with(Instant::now);
             }
             Some(Err(Errno::PIPE | Errno::CONNRESET)) => return Err(Error::Refused),
             Some(Err(errno)) => return Err(errno.into()),
@@ -133,46 +145,61 @@ impl ShmLink {
 
     pub(super) fn accept(&mut self, key: Key, poller: &Poller) -> Option<(ShmChannel, Address)> {
         loop {
-            let Visitor { socket, process, greeting, file } = self.door.next(poller)?;
-            let mapped =
-                poller.watch(&socket, Owner::Channel(key)).and_then(|()| self.arena.map(file));
-            match mapped {
+            let (caller, (greeting, file)) = self.door.next(&self.us, poller)?;
+            match poller.watch(&caller, Owner::Channel(key)).and_then(|()| self.arena.map(file)) {
                 Ok(segment) => {
-                    let ours = self.greeting.incarnation();
-                    let mut channel =
-                        ShmChannel::new(segment, socket, greeting.address, None, ours);
-                    channel.process = process;
-                    return Some((channel, greeting.address));
+                    let (peer, ours) = (greeting.from, self.us.incarnation);
+                    let mut channel = ShmChannel::new(segment, caller.socket, peer, None, ours);
+                    channel.process = caller.process;
+                    return Some((channel, peer));
                 }
                 Err(errno) => {
-                    poller.unwatch(&socket);
-                    door::refuse(&socket, errno.into());
+                    poller.unwatch(&caller);
+                    self.door.refuse(&caller, errno.into());
                 }
             }
         }
     }
 
-    pub(super) fn service(&mut self, channel: &mut ShmChannel, key: Key, poller: &Poller) {
+    /// Gives the peer's address if the dial has failed or is stuck for long. Nothing is written
+    /// before a dial is done, so another link can still take the channel's place.
+    pub(super) fn service(
+        &mut self,
+        channel: &mut ShmChannel,
+        key: Key,
+        poller: &Poller,
+    ) -> Option<Address> {
         if channel.dial.is_none() {
             channel.drain_socket();
         } else if let Err(error) = self.dial(channel, key, poller) {
             channel.end = Some(End::Unreached(error));
         }
+        let long = || self.stuck_since.is_some_and(|since| since.elapsed() >= PATIENCE);
+        (channel.dial.is_some() && (channel.end.is_some() || long())).then_some(channel.peer)
+    }
+
+    pub(super) fn knock(&mut self, fd: RawFd, poller: &Poller) {
+        self.door.knock(fd, poller);
     }
 
     /// Does what is due by the clock.
     pub(super) fn tick(&mut self, ready: &mut Vec<Key>, poller: &Poller) {
-        if self.retry_at.take_if(|&mut at| at <= Instant::now()).is_some() {
+        if self.retry_at.is_none() {
+            self.stuck_since = None;
+        } else if self.retry_at.take_if(|&mut at| at <= Instant::now()).is_some() {
             ready.append(&mut self.stuck);
         }
-        if self.door.paused_until().is_some_and(|end| end <= Instant::now()) {
-            self.door.resume(poller);
-        }
+        self.door.tick(poller);
     }
 
-    pub(super) fn timeout(&self) -> Option<Duration> {
-        let next = self.retry_at.into_iter().chain(self.door.paused_until()).min()?;
-        Some(next - Instant::now())
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.retry_at.into_iter().chain(self.door.deadline()).min()
+    }
+
+    /// From now on a caller either has greeted, or learns that it was refused.
+    pub(super) fn stop_listening(&mut self, poller: &Poller) {
+        self.door.listener.stop_intake();
+        self.door.shut(poller, |caller| caller.socket.stop_intake());
     }
 
     pub(super) fn detach(&mut self, mut channel: ShmChannel, poller: &Poller) {
@@ -184,7 +211,7 @@ impl ShmLink {
 
     /// The segments are not unmapped one by one: they go with their reservations.
     pub(super) fn detach_all(&mut self, channels: Vec<ShmChannel>) {
-        self.door.turn_away();
+        self.door.turn_away(Error::Reset);
         channels.iter().for_each(|channel| channel.socket.hang_up());
     }
 }

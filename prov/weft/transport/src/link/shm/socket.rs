@@ -21,7 +21,7 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// Any other byte refuses the greeting.
 const DOORBELL: u8 = 0;
 
-pub(super) struct Socket(OwnedFd);
+pub(in crate::link) struct Socket(OwnedFd);
 
 fn name(address: Address) -> io::Result<SocketAddrUnix> {
     SocketAddrUnix::new_abstract_name(format!("weft/{address}").as_bytes())
@@ -32,8 +32,13 @@ impl Socket {
         net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None).map(Self)
     }
 
-    pub(super) fn listen(&self, address: Address) -> io::Result<()> {
-        net::bind(self, &name(address)?)?;
+    pub(super) fn bind(address: Address) -> io::Result<Self> {
+        let socket = Self::new()?;
+        net::bind(&socket, &name(address)?)?;
+        Ok(socket)
+    }
+
+    pub(super) fn listen(&self) -> io::Result<()> {
         net::listen(self, i32::MAX)
     }
 
@@ -77,7 +82,7 @@ impl Socket {
         if received.bytes == 0 {
             return Err(Error::Reset);
         }
-        let greeting = Greeting::parse(&bytes[..received.bytes])?;
+        let greeting = Greeting::parse(&bytes[..received.bytes])?.ok_or(Error::Protocol)?;
         let crowded = received.flags.contains(ReturnFlags::CTRUNC);
         let file = file.ok_or(if crowded { Errno::MFILE.into() } else { Error::Protocol })?;
         net::recv(self, &mut bytes, RecvFlags::empty())?;

@@ -1,0 +1,113 @@
+//! A channel of any link.
+
+use super::shm::ShmChannel;
+use super::tcp::TcpChannel;
+use crate::protocol::link::{Channel, End, Full, Incarnation, Parked, Receipt};
+use crate::protocol::wire::Header;
+use crate::{Level, LinkKind, SendBuffer};
+
+/// Shared memory is inlined into the engine. The others take system calls, and can afford a call.
+#[allow(clippy::large_enum_variant, reason = "a box would cost shared memory a load")]
+pub(crate) enum AnyChannel {
+    Shm(ShmChannel),
+    Tcp(Box<TcpChannel>),
+}
+
+macro_rules! forward {
+    ($self:ident.$($call:tt)*) => {
+        match $self {
+            Self::Shm(channel) => channel.$($call)*,
+            Self::Tcp(channel) => {
+                unlikely();
+                channel.$($call)*
+            }
+        }
+    };
+}
+
+/// Has the compiler lay the arm out of the way.
+#[cold]
+#[inline(always)]
+fn unlikely() {}
+
+impl Channel for AnyChannel {
+    #[inline(always)]
+    fn kind(&self) -> LinkKind {
+        forward!(self.kind())
+    }
+
+    #[inline(always)]
+    fn incarnation(&self) -> Option<Incarnation> {
+        forward!(self.incarnation())
+    }
+
+    #[inline(always)]
+    fn chunk(&self) -> usize {
+        forward!(self.chunk())
+    }
+
+    #[inline(always)]
+    fn write<B: SendBuffer + ?Sized>(
+        &mut self,
+        header: Header,
+        payload: &B,
+        level: Level,
+    ) -> Result<Option<Receipt>, Full> {
+        forward!(self.write(header, payload, level))
+    }
+
+    #[inline(always)]
+    fn write_last(&mut self, header: Header) -> Result<(), Full> {
+        forward!(self.write_last(header))
+    }
+
+    #[inline(always)]
+    fn reached(&mut self, receipt: Receipt) -> bool {
+        forward!(self.reached(receipt))
+    }
+
+    #[inline(always)]
+    fn peek(&mut self) -> Result<Option<Header>, End> {
+        forward!(self.peek())
+    }
+
+    #[inline(always)]
+    fn read(&mut self, into: &mut [u8]) -> usize {
+        forward!(self.read(into))
+    }
+
+    #[inline(always)]
+    fn consume(&mut self) {
+        forward!(self.consume());
+    }
+
+    #[inline(always)]
+    fn release(&mut self) {
+        forward!(self.release());
+    }
+
+    #[inline(always)]
+    fn can_pull(&self) -> bool {
+        forward!(self.can_pull())
+    }
+
+    #[inline(always)]
+    fn pull(&mut self, location: u64, into: &mut [u8]) -> bool {
+        forward!(self.pull(location, into))
+    }
+
+    #[inline(always)]
+    fn cheap_to_poll(&self) -> bool {
+        forward!(self.cheap_to_poll())
+    }
+
+    #[inline(always)]
+    fn park(&mut self) -> Parked {
+        forward!(self.park())
+    }
+
+    #[inline(always)]
+    fn unpark(&mut self) {
+        forward!(self.unpark());
+    }
+}

@@ -1,0 +1,400 @@
+//! A channel over one TCP connection.
+
+use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::event::epoll::EventFlags;
+use rustix::net::SendFlags;
+use tracing::warn;
+use zerocopy::IntoBytes;
+
+use super::frame::{Cursor, WANTS_CURSOR, WELCOME};
+use super::inbox::{Inbox, Item};
+use super::nagle::Nagle;
+use super::stream::{Dialled, Stream};
+use super::{Shared, sys};
+use crate::link::greeting::{self, Greeting, Role};
+use crate::link::poller::Owner;
+use crate::protocol::link::{Channel, End, Full, Incarnation, Parked, Receipt};
+use crate::protocol::table::Key;
+use crate::protocol::wire::{Flow, Header, Opcode, Violation};
+use crate::{Error, Level, LinkKind, SendBuffer};
+
+/// The channels that read their socket on every poll. The others wait for the poller's word.
+const HOT: u64 = 4;
+
+/// The most that is taken before the connect is done.
+const MAX_EARLY: usize = 128 << 10;
+
+/// The bounds of a `Data` frame, which is cut to the socket's room so that little is spilled.
+const CHUNK: (usize, usize) = (16 << 10, 1 << 20);
+
+pub(crate) struct TcpChannel {
+    stream: Stream,
+    inbox: Inbox,
+    nagle: Nagle,
+    shared: Arc<Shared>,
+    key: Key,
+    /// It comes with the peer's greeting, before which there is no frame.
+    incarnation: Option<Incarnation>,
+    /// It takes effect once all that has arrived is read.
+    end: Option<End>,
+    /// The offset up to which the peer has said that it consumed our stream.
+    consumed: u64,
+    /// The offset of the end of the last message, whose sender thinks it on its way.
+    promised: u64,
+    /// The value of [`Shared::turns`] when it last came into use.
+    turn: u64,
+    /// Whether the socket is likely to have bytes.
+    readable: bool,
+    /// Whether the last read emptied the socket, so that this poll need not try another.
+    emptied: bool,
+    /// Whether a write was refused since the poller last reported.
+    starved: bool,
+    /// Whether the poller reports room too.
+    wants_room: bool,
+    /// The receipt that was last found not to be due.
+    awaited: Option<Receipt>,
+    /// Whether the peer's disconnect message has come.
+    noticed: bool,
+}
+
+impl TcpChannel {
+    fn new(stream: Stream, key: Key, shared: &Arc<Shared>) -> Self {
+        Self {
+            stream,
+            inbox: Inbox::default(),
+            nagle: Nagle::default(),
+            shared: shared.clone(),
+            key,
+            incarnation: None,
+            end: None,
+            consumed: 0,
+            promised: 0,
+            turn: shared.turns.fetch_add(1, Relaxed) + 1,
+            readable: true,
+            emptied: false,
+            starved: false,
+            wants_room: false,
+            awaited: None,
+            noticed: false,
+        }
+    }
+
+    pub(super) fn call(stream: Stream, key: Key, shared: &Arc<Shared>) -> Result<Self, Error> {
+        let mut channel = Self::new(stream, key, shared);
+        channel.stream.outbox.push(shared.us.greet(channel.stream.peer, Role::Call).as_bytes());
+        // A near host has answered already.
+        channel.dial().inspect_err(|_| channel.unwatch())?;
+        channel.flush();
+        Ok(channel)
+    }
+
+    pub(super) fn answer(stream: Stream, call: &Greeting, key: Key, shared: &Arc<Shared>) -> Self {
+        let mut channel = Self::new(stream, key, shared);
+        channel.incarnation = Some(call.incarnation());
+        channel.inbox.offset = size_of::<Greeting>() as u64;
+        channel.stream.socket.keep_alive(shared.peer_timeout);
+        channel.stream.outbox.push(&[WELCOME]);
+        channel.stream.outbox.push(shared.us.greet(call.from, Role::Answer).as_bytes());
+        channel.flush();
+        channel
+    }
+
+    fn dial(&mut self) -> Result<(), Error> {
+        let poller = &self.shared.poller;
+        match self.stream.dial(|old| poller.unwatch(old))? {
+            Dialled::Pending => {}
+            Dialled::Done => self.stream.socket.keep_alive(self.shared.peer_timeout),
+            Dialled::Anew => {
+                self.wants_room = false;
+                poller.watch(&self.stream.socket, Owner::Channel(self.key))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves the connect and the spill on.
+    fn flush(&mut self) {
+        if self.stream.is_dialling() && self.end.is_none() {
+            self.end = self.dial().err().map(End::Unreached);
+        }
+        if !self.stream.is_dialling() {
+            self.stream.outbox.flush(&self.stream.socket, SendFlags::empty());
+        }
+    }
+
+    /// Acts on a report of the poller.
+    pub(in crate::link) fn service(&mut self) {
+        (self.readable, self.emptied, self.starved) = (true, false, false);
+        self.want_room(false);
+    }
+
+    /// Returns false if the channel must be polled, as it must to end.
+    pub(in crate::link) fn probe(&mut self) -> bool {
+        if self.stream.is_dialling() {
+            return false;
+        }
+        // The next probe may be some way off, and the timeout is a promise.
+        let limit = self.shared.peer_timeout.mul_f32(0.9);
+        if sys::silence(&self.stream.socket).is_some_and(|silence| silence >= limit) {
+            self.end.get_or_insert(End::Lost(Error::TimedOut));
+        }
+        self.end.is_none()
+    }
+
+    pub(super) fn unwatch(&self) {
+        self.shared.poller.unwatch(&self.stream.socket);
+    }
+
+    /// Gives the stream if its peer is still there to take the last bytes.
+    pub(super) fn leave(mut self) -> Option<Stream> {
+        if self.noticed {
+            let unread = self.promised.saturating_sub(self.consumed);
+            if unread > 0 {
+                warn!("{} has closed with up to {unread} bytes unread", self.stream.peer);
+            }
+            return None;
+        }
+        if self.end.is_some() {
+            self.stream.abandon("the connection has ended");
+            return None;
+        }
+        self.tell_cursor();
+        Some(self.stream)
+    }
+
+    fn want_room(&mut self, wanted: bool) {
+        if mem::replace(&mut self.wants_room, wanted) != wanted {
+            let events = if wanted { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+            let owner = Owner::Channel(self.key);
+            if let Err(errno) = self.shared.poller.rewatch(&self.stream.socket, owner, events) {
+                self.end.get_or_insert(End::Lost(errno.into()));
+            }
+        }
+    }
+
+    fn is_hot(&self) -> bool {
+        self.shared.turns.load(Relaxed) - self.turn < HOT
+    }
+
+    fn warm(&mut self) {
+        if !self.is_hot() {
+            self.turn = self.shared.turns.fetch_add(1, Relaxed) + 1;
+        }
+    }
+
+    /// Spills the cursor, if the peer waits for it.
+    fn tell_cursor(&mut self) {
+        if mem::take(&mut self.inbox.owes_cursor) {
+            self.stream.outbox.push(Cursor::new(self.inbox.offset).as_bytes());
+            self.stream.needed = self.stream.outbox.offset();
+        }
+    }
+
+    /// Reads the callee's answer. Returns whether it was all there.
+    fn hear_answer(&mut self) -> Result<bool, Error> {
+        let Some((&verdict, rest)) = self.inbox.unread().split_first() else { return Ok(false) };
+        greeting::refusal(verdict).map_or(Ok(()), Err)?;
+        let Some(answer) = Greeting::parse(rest)? else { return Ok(false) };
+        self.shared.us.check(&answer, Role::Answer)?;
+        self.incarnation = Some(answer.incarnation());
+        self.inbox.skip(size_of_val(&WELCOME) + size_of::<Greeting>());
+        Ok(true)
+    }
+
+    /// The next frame of those that have been read.
+    fn buffered(&mut self) -> Result<Option<Header>, End> {
+        if self.incarnation.is_none() && !self.hear_answer().map_err(End::Unreached)? {
+            return Ok(None);
+        }
+        loop {
+            match self.inbox.peek()? {
+                None => return Ok(None),
+                Some(Item::Frame(header)) => {
+                    self.noticed = header.opcode() == Some(Opcode::Disconnect);
+                    return Ok(Some(header));
+                }
+                Some(Item::Cursor(at))
+                    if (self.consumed..=self.stream.outbox.offset()).contains(&at) =>
+                {
+                    self.consumed = at;
+                }
+                Some(Item::Cursor(_)) => return Err(Violation("its cursor is impossible").into()),
+            }
+        }
+    }
+
+    /// Reads the socket, if that is worth a system call. Returns whether there were bytes.
+    fn receive(&mut self) -> bool {
+        let likely = self.readable || self.is_hot() || self.stream.outbox.failure.is_some();
+        if self.stream.is_dialling() || !likely {
+            return false;
+        }
+        let socket = &self.stream.socket;
+        match self.inbox.fill(|room| socket.recv(room)) {
+            Ok((0, _)) => self.readable = false,
+            Ok((_, emptied)) => {
+                (self.emptied, self.readable) = (emptied, !emptied);
+                self.nagle.received();
+                self.warm();
+                return true;
+            }
+            Err(error) => self.lose(error),
+        }
+        false
+    }
+
+    fn lose(&mut self, error: Error) {
+        // The kernel tells the cause once, and may have told it to a write.
+        self.end.get_or_insert(End::Lost(self.stream.outbox.failure.unwrap_or(error)));
+    }
+
+    fn is_due(&self, Receipt(bits): Receipt) -> bool {
+        bits >> 1 <= if bits & 1 == 0 { self.stream.outbox.sent } else { self.consumed }
+    }
+}
+
+impl Channel for TcpChannel {
+    fn kind(&self) -> LinkKind {
+        LinkKind::Tcp
+    }
+
+    fn incarnation(&self) -> Option<Incarnation> {
+        self.incarnation
+    }
+
+    #[inline(never)]
+    fn chunk(&self) -> usize {
+        (sys::room(&self.stream.socket) / 8 * 7).clamp(CHUNK.0, CHUNK.1)
+    }
+
+    #[inline(never)]
+    fn write<B: SendBuffer + ?Sized>(
+        &mut self,
+        mut header: Header,
+        payload: &B,
+        level: Level,
+    ) -> Result<Option<Receipt>, Full> {
+        use Opcode::*;
+        let (opcode, confirmed) = (header.opcode(), level > Level::Inject);
+        header.link = if confirmed { WANTS_CURSOR } else { [0; 2] };
+        if self.stream.is_dialling() {
+            self.flush();
+        }
+        let written = if self.end.is_some() {
+            Err(Full)
+        } else if self.stream.is_dialling() {
+            let fits = self.stream.outbox.spilled() < MAX_EARLY;
+            fits.then(|| self.stream.outbox.push_frame(&header, payload, 0)).ok_or(Full)
+        } else {
+            if !matches!(opcode, Some(Data | Credit | Ack)) {
+                self.nagle.message(&self.stream.socket);
+            }
+            self.stream.outbox.write(&self.stream.socket, &header, payload)
+        };
+        written.inspect_err(|Full| self.starved = true)?;
+        self.warm();
+
+        let offset = self.stream.outbox.offset();
+        match opcode {
+            Some(Cts) => self.inbox.expects_data = true,
+            // These belong to operations that have yet to complete.
+            Some(Rts | Credit | Read | Alias) => {}
+            Some(Data) if header.args()[1] != 0 || header.flow() == Some(Flow::Write) => {}
+            Some(Eager | Request) => (self.promised, self.stream.needed) = (offset, offset),
+            _ => self.stream.needed = offset,
+        }
+        // What is spilled leaves only if we are polled, so its send must not complete yet.
+        let pending = confirmed || self.stream.outbox.spilled() > 0;
+        Ok(pending.then_some(Receipt(offset << 1 | u64::from(confirmed))))
+    }
+
+    fn write_last(&mut self, header: Header) -> Result<(), Full> {
+        if self.end.is_some() || self.stream.is_dialling() && self.stream.needed == 0 {
+            return Err(Full);
+        }
+        // By the cursor the peer knows what it sent in vain.
+        self.tell_cursor();
+        self.stream.outbox.push(Cursor::new(self.inbox.offset).as_bytes());
+        self.stream.outbox.push(header.as_bytes());
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn reached(&mut self, receipt: Receipt) -> bool {
+        self.awaited = Some(receipt).filter(|&receipt| !self.is_due(receipt));
+        self.awaited.is_none()
+    }
+
+    #[inline(never)]
+    fn peek(&mut self) -> Result<Option<Header>, End> {
+        loop {
+            if let Some(header) = self.buffered().inspect_err(|&end| self.end = Some(end))? {
+                return Ok(Some(header));
+            }
+            self.nagle.push(&self.stream.socket);
+            if mem::take(&mut self.emptied) {
+                return Ok(None);
+            }
+            self.release();
+            if !self.receive() {
+                self.nagle.idle(&self.stream.socket);
+                return self.end.map_or(Ok(None), Err);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn read(&mut self, into: &mut [u8]) -> usize {
+        let (socket, mut failure) = (&self.stream.socket, None);
+        let len = self.inbox.read(into, |rest| {
+            (self.readable, self.emptied) = (true, false);
+            socket.recv(rest).inspect_err(|&error| failure = Some(error)).unwrap_or(0)
+        });
+        failure.into_iter().for_each(|error| self.lose(error));
+        len
+    }
+
+    #[inline(never)]
+    fn consume(&mut self) {
+        self.inbox.consume();
+    }
+
+    #[inline(never)]
+    fn release(&mut self) {
+        // Cursors do not pile up behind a full socket: the last one tells all.
+        if self.stream.outbox.spilled() > 0 {
+            self.flush();
+        }
+        if self.inbox.owes_cursor && self.stream.outbox.spilled() == 0 {
+            self.tell_cursor();
+            self.flush();
+        }
+    }
+
+    fn can_pull(&self) -> bool {
+        false
+    }
+
+    fn pull(&mut self, _: u64, _: &mut [u8]) -> bool {
+        false
+    }
+
+    fn cheap_to_poll(&self) -> bool {
+        false
+    }
+
+    #[inline(never)]
+    fn park(&mut self) -> Parked {
+        self.nagle.push(&self.stream.socket);
+        self.nagle.acknowledge(&self.stream.socket);
+        self.want_room(self.starved || self.stream.outbox.spilled() > 0 || self.inbox.owes_cursor);
+        let news = self.end.is_some() || !matches!(self.buffered(), Ok(None));
+        let due = self.awaited.is_some_and(|receipt| self.is_due(receipt));
+        if news || due { Parked::No } else { Parked::Yes }
+    }
+
+    fn unpark(&mut self) {}
+}

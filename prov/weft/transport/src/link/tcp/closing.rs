@@ -1,0 +1,107 @@
+//! Streams that are closed as soon as their last bytes are safe.
+
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::time::{Duration, Instant};
+
+use hashbrown::HashMap;
+use rustix::event::epoll::EventFlags;
+use rustix::io;
+
+use super::stream::{Dialled, Stream};
+use crate::LinkKind;
+use crate::link::poller::{Owner, Poller};
+
+/// A socket that is shut is always writable, so it is by an edge that the ACK of its FIN shows.
+const EDGES: EventFlags = EventFlags::IN.union(EventFlags::OUT).union(EventFlags::ET);
+
+/// The ACK of the last needed byte makes no edge if the FIN is still behind a full window.
+const RECHECK: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub(super) struct Closing {
+    /// With the time at which each is given up.
+    streams: HashMap<RawFd, (Stream, Instant)>,
+    /// Theirs alone, so that a wait is for nothing else. It is made on first need.
+    poller: Option<Poller>,
+    scratch: Vec<u8>,
+}
+
+fn owner(fd: impl AsFd) -> Owner {
+    Owner::Link(LinkKind::Tcp, fd.as_fd().as_raw_fd())
+}
+
+impl Closing {
+    /// Closes `stream`, by `deadline` at the latest. `outer` reports the news until then.
+    pub(super) fn add(&mut self, stream: Stream, deadline: Instant, outer: &Poller) {
+        let Some((stream, _)) = self.advance(stream) else { return };
+        if self.poller.is_none() && deadline > Instant::now() {
+            let watched = |poller| outer.watch(&poller, owner(&poller)).map(|()| poller);
+            self.poller = Poller::new().and_then(watched).ok();
+        }
+        self.keep(stream, deadline, false);
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.streams.values().map(|&(_, deadline)| deadline).min()
+    }
+
+    /// Acts on the news, for which it waits no longer than `patience`, and on the deadlines.
+    pub(super) fn poll(&mut self, patience: Duration) {
+        let Some(poller) = self.poller.as_ref().filter(|_| !self.streams.is_empty()) else {
+            return;
+        };
+        let mut due = Vec::new();
+        poller.poll(patience, |owner| {
+            if let Owner::Link(_, fd) = owner {
+                due.push(fd);
+            }
+        });
+        let (now, quiet) = (Instant::now(), due.is_empty() && !patience.is_zero());
+        let late = self.streams.iter().filter(|(_, (_, deadline))| quiet || *deadline <= now);
+        due.extend(late.map(|(fd, _)| fd));
+        for fd in due {
+            if let Some((stream, deadline)) = self.streams.remove(&fd)
+                && let Some((stream, dialled)) = self.advance(stream)
+            {
+                self.keep(stream, deadline, dialled != Dialled::Anew);
+            }
+        }
+    }
+
+    /// Blocks until all are closed, which is by `deadline` at the latest.
+    pub(super) fn finish(&mut self, deadline: Instant) {
+        self.streams.values_mut().for_each(|(_, own)| *own = deadline.min(*own));
+        while let Some(next) = self.deadline() {
+            self.poll(RECHECK.min(next - Instant::now()));
+        }
+    }
+
+    /// Gives the stream back if it must stay open.
+    fn advance(&mut self, mut stream: Stream) -> Option<(Stream, Dialled)> {
+        self.scratch.resize(16 << 10, 0);
+        let step = stream.dial(|_| {}).and_then(|dialled| {
+            if dialled == Dialled::Done {
+                stream.finish();
+                stream.socket.discard_input(&mut self.scratch)?;
+            }
+            stream.outbox.failure.map_or(Ok(dialled), Err)
+        });
+        match step {
+            Ok(dialled) => return (stream.at_risk() > 0).then_some((stream, dialled)),
+            Err(error) => stream.abandon(&error.to_string()),
+        }
+        None
+    }
+
+    fn keep(&mut self, stream: Stream, deadline: Instant, watched: bool) {
+        if deadline <= Instant::now() {
+            return stream.abandon("the close may wait no longer");
+        }
+        let socket = &stream.socket;
+        let watch = |poller: &Poller| poller.watch_for(socket, owner(socket), EDGES);
+        if !watched && let Err(errno) = self.poller.as_ref().map_or(Err(io::Errno::MFILE), watch) {
+            return stream.abandon(&crate::Error::from(errno).to_string());
+        }
+        self.streams.insert(socket.as_fd().as_raw_fd(), (stream, deadline));
+    }
+}

@@ -1,0 +1,126 @@
+//! Cuts the bytes that arrive into frames. It does no I/O.
+
+use zerocopy::FromBytes;
+
+use super::frame::{Cursor, HEADER, MAX_WHOLE, WANTS_CURSOR};
+use crate::protocol::wire::{Header, Opcode, Violation};
+
+/// The buffer doubles whenever a read fills it, so a quiet peer costs little.
+const SMALLEST: usize = 512;
+const LARGEST: usize = 128 << 10;
+
+#[derive(Debug)]
+pub(super) enum Item {
+    /// Its length is that of the payload still unread.
+    Frame(Header),
+    Cursor(u64),
+}
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    buffer: Vec<u8>,
+    /// The bytes in `start..end` are unread.
+    start: usize,
+    end: usize,
+    /// The offset in the stream of the first of them.
+    pub(super) offset: u64,
+    /// The frame that is being read.
+    current: Option<Header>,
+    /// The bytes of its payload that are unread. With no frame, they are to be skipped.
+    left: usize,
+    /// Whether it has been read from.
+    begun: bool,
+    /// Whether a consumed frame has asked for the cursor.
+    pub(super) owes_cursor: bool,
+    /// Whether the next bytes are likely those of a `Data` frame, which should not pass through here.
+    pub(super) expects_data: bool,
+    filled: bool,
+}
+
+impl Inbox {
+    pub(super) fn unread(&self) -> &[u8] {
+        &self.buffer[self.start..self.end]
+    }
+
+    pub(super) fn skip(&mut self, len: usize) {
+        self.start += len;
+        self.offset += len as u64;
+    }
+
+    /// Has `recv` add to the unread bytes, of which there are too few for a frame.
+    /// Returns how many it added, and whether it had room for more.
+    pub(super) fn fill<E>(
+        &mut self,
+        recv: impl FnOnce(&mut [u8]) -> Result<usize, E>,
+    ) -> Result<(usize, bool), E> {
+        if self.start > 0 {
+            self.buffer.copy_within(self.start..self.end, 0);
+            (self.start, self.end) = (0, self.end - self.start);
+        }
+        if std::mem::take(&mut self.filled) || self.buffer.is_empty() {
+            self.buffer.resize((4 * self.buffer.len()).clamp(SMALLEST, LARGEST), 0);
+        }
+        let sip = self.expects_data && self.end < HEADER;
+        let limit = if sip { SMALLEST } else { self.buffer.len() };
+        let len = recv(&mut self.buffer[self.end..limit])?;
+        self.end += len;
+        self.filled = !sip && self.end == limit;
+        Ok((len, self.end < limit))
+    }
+
+    /// The next item, if enough of it is here. A frame stays until it is consumed.
+    pub(super) fn peek(&mut self) -> Result<Option<Item>, Violation> {
+        if self.current.is_none() {
+            self.skip_payload();
+            let Ok((header, payload)) = Header::read_from_prefix(self.unread()) else {
+                return Ok(None);
+            };
+            if let Some(offset) = Cursor::parse(header) {
+                self.skip(HEADER);
+                return Ok(Some(Item::Cursor(offset)));
+            }
+            let opcode = header.opcode().ok_or(Violation("it sent an unknown opcode"))?;
+            let whole = if opcode == Opcode::Data { 0 } else { header.len() };
+            if whole > MAX_WHOLE {
+                return Err(Violation("it sent a frame of an impossible length"));
+            }
+            let short = payload.len() < whole;
+            self.expects_data = opcode == Opcode::Data;
+            if short {
+                return Ok(None);
+            }
+            self.skip(HEADER);
+            (self.current, self.left, self.begun) = (Some(header), header.len(), false);
+        }
+        // Showing a frame that cannot move would make a dead link look busy.
+        let stalled = self.begun && self.left > 0 && self.unread().is_empty();
+        let current = self.current.filter(|_| !stalled);
+        Ok(current.map(|header| Item::Frame(header.with_len(self.left))))
+    }
+
+    /// Reads on in the payload: from the buffer, and then by `recv`, straight into place.
+    pub(super) fn read(&mut self, into: &mut [u8], recv: impl FnOnce(&mut [u8]) -> usize) -> usize {
+        let wanted = into.len().min(self.left);
+        let (buffered, rest) = into[..wanted].split_at_mut(wanted.min(self.end - self.start));
+        buffered.copy_from_slice(&self.unread()[..buffered.len()]);
+        self.skip(buffered.len());
+        let direct = if rest.is_empty() { 0 } else { recv(rest) };
+        self.offset += direct as u64;
+        self.left -= buffered.len() + direct;
+        self.begun = true;
+        buffered.len() + direct
+    }
+
+    pub(super) fn consume(&mut self) {
+        self.owes_cursor |= self.current.take().is_some_and(|header| header.link == WANTS_CURSOR);
+        // The cursor must pass the whole frame, even if the rest of it is yet to be skipped.
+        self.offset += self.left as u64;
+        self.skip_payload();
+    }
+
+    fn skip_payload(&mut self) {
+        let len = self.left.min(self.end - self.start);
+        self.start += len;
+        self.left -= len;
+    }
+}

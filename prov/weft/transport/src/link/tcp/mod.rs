@@ -1,0 +1,135 @@
+//! The TCP link, for peers on any host.
+//!
+//! The side that sends first connects and greets, and its frames follow with no round trip. The
+//! other side answers with a greeting of its own, or with one byte that says why it refuses.
+
+mod channel;
+mod closing;
+mod door;
+mod fork;
+mod frame;
+mod inbox;
+mod nagle;
+mod outbox;
+mod socket;
+mod stream;
+mod sys;
+
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::{Duration, Instant};
+
+use rustix::io;
+use rustix::net::Shutdown;
+
+pub(super) use self::channel::TcpChannel;
+use self::closing::Closing;
+use self::socket::Socket;
+use self::stream::Stream;
+use super::door::Door;
+use super::greeting::Identity;
+use super::poller::{Owner, Poller};
+use crate::protocol::table::Key;
+use crate::{Address, Config, Disconnect, Error};
+
+/// What the link's channels have in common.
+struct Shared {
+    us: Identity,
+    poller: Arc<Poller>,
+    peer_timeout: Duration,
+    /// Counts the times that a channel has come into use. The latest few are polled directly.
+    turns: AtomicU64,
+}
+
+pub(super) struct TcpLink {
+    door: Door<Socket>,
+    closing: Closing,
+    shared: Arc<Shared>,
+    connect_timeout: Duration,
+    close_timeout: Duration,
+}
+
+/// Takes a port, and says which.
+pub(super) fn reserve(address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
+    Socket::bind(address)
+}
+
+impl TcpLink {
+    pub(super) fn new(port: Socket, us: Identity, config: &Config, poller: &Arc<Poller>) -> Self {
+        let &Config { close_timeout, connect_timeout, peer_timeout, .. } = config;
+        Self {
+            door: Door::new(port, Some(connect_timeout)),
+            closing: Closing::default(),
+            shared: Arc::new(Shared { us, poller: poller.clone(), peer_timeout, turns: 0.into() }),
+            connect_timeout,
+            close_timeout,
+        }
+    }
+
+    pub(super) fn listen(&self) -> io::Result<()> {
+        self.door.listener.listen()?;
+        self.door.open(&self.shared.poller)
+    }
+
+    pub(super) fn connect(&mut self, to: Address, key: Key) -> Result<Box<TcpChannel>, Error> {
+        let stream = Stream::connect(to, self.connect_timeout)?;
+        self.shared.poller.watch(&stream.socket, Owner::Channel(key))?;
+        TcpChannel::call(stream, key, &self.shared).map(Box::new)
+    }
+
+    pub(super) fn accept(&mut self, key: Key) -> Option<(Box<TcpChannel>, Address)> {
+        let Shared { us, poller, .. } = &*self.shared;
+        loop {
+            let (caller, greeting) = self.door.next(us, poller)?;
+            if let Err(errno) = poller.watch(&caller, Owner::Channel(key)) {
+                self.door.refuse(&caller, errno.into());
+                continue;
+            }
+            let stream = Stream::accepted(caller.socket, greeting.from);
+            let channel = TcpChannel::answer(stream, &greeting, key, &self.shared);
+            return Some((Box::new(channel), greeting.from));
+        }
+    }
+
+    pub(super) fn knock(&mut self, fd: RawFd) {
+        self.door.knock(fd, &self.shared.poller);
+    }
+
+    /// Does what is due by the clock, and for the channels that are detached.
+    pub(super) fn tick(&mut self) {
+        self.door.tick(&self.shared.poller);
+        self.closing.poll(Duration::ZERO);
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.door.deadline().into_iter().chain(self.closing.deadline()).min()
+    }
+
+    pub(super) fn stop_listening(&mut self) {
+        // The kernel resets those who are still in its queue.
+        self.door.shut(&self.shared.poller, |_| {});
+        self.door.listener.shut(Shutdown::Read);
+    }
+
+    pub(super) fn detach(&mut self, channel: TcpChannel) {
+        channel.unwatch();
+        if let Some(stream) = channel.leave() {
+            self.closing.add(stream, Instant::now() + self.close_timeout, &self.shared.poller);
+        }
+    }
+
+    pub(super) fn detach_all(&mut self, channels: Vec<TcpChannel>, how: Disconnect) {
+        let patience = if how == Disconnect::Notify { self.close_timeout } else { Duration::ZERO };
+        let deadline = Instant::now() + patience;
+        // Dropping them tells them of a reset, which is what a forced close is to look like.
+        if how == Disconnect::Notify {
+            self.door.turn_away(Error::Refused);
+        }
+        for stream in channels.into_iter().filter_map(TcpChannel::leave) {
+            self.closing.add(stream, deadline, &self.shared.poller);
+        }
+        self.closing.finish(deadline);
+    }
+}

@@ -1,0 +1,144 @@
+//! What a close delivers, and how long it may take.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use weft_transport::*;
+
+use crate::log;
+use crate::node::{HANG, Node, payload, until};
+
+fn closing_within(timeout: Duration) -> Node {
+    Node::with(|config| config.close_timeout = timeout)
+}
+
+/// Injects more than a receiver's kernel takes by itself. Returns how many were accepted.
+fn flood(from: &mut Node, to: Address) -> usize {
+    std::iter::from_fn(|| from.inject(to, &payload(4096)).ok()).count()
+}
+
+fn expect_flood(node: &mut Node, count: usize) {
+    (0..count).for_each(|_| node.recv(None, 4096));
+    node.sleep_until(|node| node.done.received.len() == count);
+    assert!(node.done.received.drain(..).all(|received| received == Ok(payload(4096))));
+}
+
+#[test]
+fn a_first_inject_outlives_its_sender_in_both_modes() {
+    for how in [Disconnect::Notify, Disconnect::Force] {
+        let (mut a, mut b) = (Node::new(), Node::new());
+        a.inject(b.address, &payload(100)).unwrap();
+        a.context.close(how);
+        b.recv(Some(a.address), 100);
+        b.sleep_until(|b| !b.done.received.is_empty());
+        assert_eq!(b.done.received, [Ok(payload(100))]);
+        assert_eq!(log::take(), [""; 0]);
+    }
+}
+
+#[test]
+fn a_directed_receive_fails_by_force_and_stays_by_notice() {
+    for (how, outcome) in [(Disconnect::Notify, None), (Disconnect::Force, Some(Err(Error::Reset)))]
+    {
+        let (mut a, mut b) = (Node::new(), Node::new());
+        a.send(b.address, payload(1), Level::Delivery);
+        until([&mut a, &mut b], |[a, _]| !a.done.sent.is_empty());
+        (0..2).for_each(|_| b.recv(Some(a.address), 1));
+        a.context.close(how);
+        b.sleep_until(|b| b.context.peers().addresses().is_empty());
+        assert_eq!(b.done.received.get(1).cloned(), outcome);
+    }
+}
+
+#[test]
+fn close_waits_for_what_it_accepted_though_its_own_input_is_unread() {
+    let (mut a, mut b) = (closing_within(HANG), Node::new());
+    a.send(b.address, payload(1), Level::Delivery);
+    b.recv(None, 1);
+    until([&mut a, &mut b], |[a, b]| {
+        !a.done.sent.is_empty() && b.done.received.drain(..).len() == 0
+    });
+    flood(&mut b, a.address);
+    let count = flood(&mut a, b.address);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            a.context.close(Disconnect::Notify);
+            assert_eq!(log::take(), [""; 0]);
+        });
+        thread::sleep(Duration::from_millis(50));
+        expect_flood(&mut b, count);
+    });
+}
+
+#[test]
+fn one_deadline_covers_all_who_do_not_read_and_each_is_logged() {
+    let timeout = Duration::from_millis(300);
+    let (mut a, peers) = (closing_within(timeout), [(); 32].map(|()| Node::new()));
+    peers.iter().for_each(|peer| _ = flood(&mut a, peer.address));
+    let start = Instant::now();
+    a.context.close(Disconnect::Notify);
+    assert!((timeout..16 * timeout).contains(&start.elapsed()));
+    let lines = log::take().join("\n");
+    assert!(peers.iter().all(|peer| lines.contains(&format!("bytes for {}:", peer.address))));
+}
+
+#[test]
+fn force_does_not_wait_and_says_what_it_drops() {
+    let (mut a, b) = (closing_within(2 * HANG), Node::new());
+    flood(&mut a, b.address);
+    let start = Instant::now();
+    a.context.close(Disconnect::Force);
+    assert!(start.elapsed() < HANG);
+    log::expect(&["giving up on", &b.address.to_string()]);
+}
+
+#[test]
+fn close_does_not_wait_for_a_send_that_has_not_completed() {
+    let (mut a, mut b) = (closing_within(2 * HANG), Node::new());
+    a.send(b.address, payload(64 << 20), Level::Inject);
+    b.recv(None, 64 << 20);
+    until([&mut b], |[b]| b.progress());
+    until([&mut a], |[a]| a.progress());
+    while a.progress() {}
+    let start = Instant::now();
+    a.context.close(Disconnect::Notify);
+    assert!(start.elapsed() < HANG);
+    b.sleep_until(|b| !b.done.received.is_empty());
+    assert_eq!(b.done.received, [Err(Error::Reset)]);
+}
+
+#[test]
+fn two_that_close_with_full_queues_do_not_wait_for_each_other() {
+    for _ in 0..20 {
+        let (mut a, mut b) = (closing_within(2 * HANG), closing_within(2 * HANG));
+        flood(&mut a, b.address);
+        flood(&mut b, a.address);
+        let start = Instant::now();
+        thread::scope(|scope| {
+            for node in [a, b] {
+                scope.spawn(|| node.context.close(Disconnect::Notify));
+            }
+        });
+        assert!(start.elapsed() < HANG);
+    }
+}
+
+#[test]
+fn a_disconnect_of_one_peer_delivers_without_blocking() {
+    let (mut a, mut b) = (closing_within(HANG), Node::new());
+    let count = flood(&mut a, b.address);
+    assert!(a.context.peers().disconnect(b.address));
+    until([&mut a], |[a]| a.context.peers().addresses().is_empty());
+    (0..count).for_each(|_| b.recv(None, 4096));
+    until([&mut a, &mut b], |[_, b]| b.done.received.len() == count);
+    assert!(b.done.received.iter().all(|received| *received == Ok(payload(4096))));
+}
+
+#[test]
+fn a_sender_learns_that_its_receiver_closed_without_reading() {
+    let (mut a, b) = (Node::new(), Node::new());
+    a.inject(b.address, &payload(100)).unwrap();
+    b.context.close(Disconnect::Notify);
+    a.sleep_until(|a| a.context.peers().addresses().is_empty());
+    log::expect(&[&b.address.to_string(), "124 bytes unread"]);
+}

@@ -1,0 +1,125 @@
+//! Messages between living peers.
+
+use std::net::Ipv6Addr;
+use std::thread;
+
+use weft_transport::*;
+
+use crate::node::{Node, payload, until};
+
+const SIZES: [usize; 10] =
+    [0, 1, 488, 1024, 1025, 4096, 16 << 10, (16 << 10) + 1, 1 << 20, 24 << 20];
+
+#[test]
+fn every_size_arrives_at_every_level_while_both_sides_sleep() {
+    let levels = [Level::Inject, Level::Transmit, Level::Delivery, Level::Match];
+    let messages = levels.into_iter().flat_map(|level| SIZES.map(|len| (len, level)));
+    let count = messages.clone().count();
+    let (a, b) = (Node::new(), Node::new());
+    thread::scope(|scope| {
+        for (to, mut node) in [b.address, a.address].into_iter().zip([a, b]) {
+            let messages = messages.clone();
+            scope.spawn(move || {
+                for (len, level) in messages.clone() {
+                    node.recv(Some(to), len);
+                    node.send(to, payload(len), level);
+                }
+                node.sleep_until(|node| {
+                    node.done.sent.len() + node.done.received.len() == 2 * count
+                });
+                assert_eq!(node.done.sent, vec![Ok(()); count]);
+                let mut lens: Vec<_> = messages.map(|(len, _)| len).collect();
+                for received in node.done.received {
+                    let received = received.unwrap();
+                    lens.remove(lens.iter().position(|&len| len == received.len()).unwrap());
+                    assert!(received == payload(received.len()));
+                }
+                node.context.close(Disconnect::Notify);
+            });
+        }
+    });
+}
+
+#[test]
+fn ipv6_is_reached_from_either_family() {
+    let v6 = || Node::with(|config| config.listen.set_ip(Ipv6Addr::LOCALHOST.into()));
+    assert_eq!(v6().reach(&mut v6()), [LinkKind::Tcp]);
+    assert_eq!(Node::new().reach(&mut v6()), [LinkKind::Tcp]);
+}
+
+#[test]
+fn delivery_waits_for_the_receiver_and_inject_does_not() {
+    let (mut a, mut b) = (Node::new(), Node::new());
+    a.send(b.address, payload(8), Level::Inject);
+    a.send(b.address, payload(8), Level::Transmit);
+    until([&mut a], |[a]| !a.done.sent.is_empty());
+    (0..1000).for_each(|_| _ = a.progress());
+    assert_eq!(a.done.sent.len(), 1);
+    // The receiver's last call is the one that completes its receives.
+    (0..2).for_each(|_| b.recv(None, 8));
+    until([&mut b], |[b]| b.done.received.len() == 2);
+    b.context.close(Disconnect::Force);
+    until([&mut a], |[a]| a.done.sent.len() == 2);
+    assert_eq!(a.done.sent, [Ok(()); 2]);
+}
+
+#[test]
+fn a_burst_arrives_though_its_sender_never_calls_again() {
+    let (mut a, mut b) = (Node::new(), Node::new());
+    for len in 0..200 {
+        a.inject(b.address, &payload(len)).unwrap();
+        b.recv(None, len);
+    }
+    b.sleep_until(|b| b.done.received.len() == 200);
+    assert_eq!(b.done.received, Vec::from_iter((0..200).map(|len| Ok(payload(len)))));
+}
+
+#[test]
+fn a_completed_send_needs_no_further_call_of_its_sender() {
+    let (mut a, mut b) = (Node::new(), Node::new());
+    for len in [5 << 20, 9 << 20, 13 << 20] {
+        b.recv(None, len);
+        a.send(b.address, payload(len), Level::Inject);
+        until([&mut b, &mut a], |[_, a]| a.done.sent.pop().is_some());
+        b.sleep_until(|b| !b.done.received.is_empty());
+        assert!(b.done.received.pop() == Some(Ok(payload(len))));
+    }
+}
+
+#[test]
+fn many_busy_peers_are_all_served_in_order() {
+    let mut hub = Node::new();
+    let mut peers: Vec<_> = (0..24).map(|_| Node::new()).collect();
+    for round in 1..40 {
+        for peer in &mut peers {
+            peer.inject(hub.address, &payload(round)).unwrap();
+            hub.recv(Some(peer.address), 64);
+        }
+        until([&mut hub], |[hub]| hub.done.received.len() == peers.len());
+        assert!(hub.done.received.drain(..).all(|received| received == Ok(payload(round))));
+    }
+}
+
+#[test]
+fn a_context_reaches_itself() {
+    let mut a = Node::new();
+    a.recv(None, 1 << 20);
+    a.send(a.address, payload(1 << 20), Level::Delivery);
+    until([&mut a], |[a]| a.done.sent == [Ok(())]);
+    assert!(a.done.received == [Ok(payload(1 << 20))]);
+}
+
+#[test]
+fn a_restarted_peer_is_reached_again_and_gets_nothing_old() {
+    // An address of its own, so that no other test takes the port in between.
+    let mut old = Node::with(|config| config.listen.set_ip([127, 0, 1, 1].into()));
+    let (mut a, address) = (Node::new(), old.address);
+    a.send(address, payload(1), Level::Delivery);
+    until([&mut a, &mut old], |[a, _]| a.done.sent.pop().is_some());
+    a.send(address, payload(2), Level::Delivery);
+    old.context.close(Disconnect::Force);
+    let mut new = Node::with(|config| config.listen = address.into());
+    until([&mut a], |[a]| !a.done.sent.is_empty());
+    assert_eq!(a.done.sent.pop(), Some(Err(Error::Reset)));
+    assert_eq!(a.reach(&mut new), [LinkKind::Tcp]);
+}
