@@ -7,7 +7,7 @@ use tracing::{debug, info, warn};
 use super::Engine;
 use super::answer::Answer;
 use super::connection::Connection;
-use super::link::{Channel, End, Link};
+use super::link::{Channel, End, Full, Link};
 use super::table::Key;
 use super::wire::{Header, Opcode};
 use crate::{Completions, Disconnect, Envelope, Error, RecvBuffer, SendBuffer, Stats};
@@ -34,7 +34,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
             let Some(connection) = primary else { continue };
             connection.counters.peers += 1;
             if how == Disconnect::Notify {
-                connection.notify(&mut Silence);
+                self.notify(&peer.connections, &mut Silence);
             }
         }
         self.polled.clear();
@@ -55,13 +55,21 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     /// Runs the disconnects that handlers and other threads have queued.
     pub(super) fn evict_doomed(&mut self, cq: &mut impl Completions<S, R>) {
         for connections in self.peers.take_doomed() {
-            if let Some(primary) =
-                connections.first().and_then(|&key| self.connections.get_mut(key))
-            {
-                primary.notify(cq);
-            }
+            self.notify(&connections, cq);
             for key in connections {
                 self.retire(key, End::Evicted, cq);
+            }
+        }
+    }
+
+    /// Sends a peer its disconnect message. A second channel gets a copy: it may end first, or be
+    /// the only one that has reached the peer, and it has answers of its own to write.
+    fn notify(&mut self, connections: &[Key], cq: &mut impl Completions<S, R>) {
+        let mut told = false;
+        for &key in connections {
+            let Some(connection) = self.connections.get_mut(key) else { continue };
+            if connection.notify(told, cq).is_ok() && !mem::replace(&mut told, true) {
+                connection.counters.notices_sent += 1;
             }
         }
     }
@@ -70,7 +78,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     #[cold]
     pub(super) fn retire(&mut self, key: Key, end: End, cq: &mut impl Completions<S, R>) {
         self.polled.retain(|&other| other != key);
-        let Some(mut connection) = self.connections.remove(key) else { return };
+        let Some(connection) = self.connections.remove(key) else { return };
         let peer = connection.peer;
         let error = match end {
             End::Notice | End::Evicted => Error::Reset,
@@ -82,7 +90,6 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
             End::Unreached(_) => warn!("cannot reach {peer}: {error}"),
             _ => debug!("a connection with {peer} has ended: {end:?}"),
         }
-        connection.counters.notices_received += u64::from(end == End::Notice);
         *self.stats.entry(connection.channel.kind()).or_default() += connection.counters;
 
         match self.peers.unlink(peer, key, connection.channel.incarnation(), end) {
@@ -103,8 +110,9 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     pub(super) fn see_off(&mut self, cq: &mut impl Completions<S, R>) {
         self.listen();
         for peer in self.departing.drain(..) {
-            let gone = self.peers.remove_if_unconnected(peer);
-            let Some(error) = gone.and_then(|context| context.loss()) else { continue };
+            let Some(gone) = self.peers.remove_if_unconnected(peer) else { continue };
+            cq.departed(peer, gone.loss.or(gone.unreached));
+            let Some(error) = gone.loss else { continue };
             info!("{peer} is gone without a disconnect message: {error}");
             for queue in &mut self.mailbox.queues {
                 for buffer in queue.posted.remove_all(|selector| selector.source == Some(peer)) {
@@ -117,7 +125,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
 
 impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     /// Writes the disconnect message, behind whatever can still go without waiting.
-    fn notify(&mut self, cq: &mut impl Completions<S, R>) {
+    fn notify(&mut self, copy: bool, cq: &mut impl Completions<S, R>) -> Result<(), Full> {
         let reading = self.answers.iter().any(|answer| matches!(answer, Answer::Read(_)));
         if !reading && self.write_answers(cq).is_ok() {
             self.write_backlog(cq);
@@ -127,8 +135,6 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             Some(&Answer::Ack { count, denied: false }) => count,
             _ => 0,
         };
-        let written =
-            self.channel.write_last(Header::new(Opcode::Disconnect, 0, [acknowledged, 0], 0));
-        self.counters.notices_sent += u64::from(written.is_ok());
+        self.channel.write_last(Header::new(Opcode::Disconnect, 0, [acknowledged, copy.into()], 0))
     }
 }

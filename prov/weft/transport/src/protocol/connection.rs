@@ -55,8 +55,8 @@ pub(super) struct Connection<C, S, R> {
     pub(super) answers: VecDeque<Answer<R>>,
     /// Sends that found no room or no credit, in order.
     pub(super) backlog: VecDeque<Queued<S, R>>,
-    /// Sends that are written, but short of their completion level.
-    unacknowledged: VecDeque<(Receipt, S)>,
+    /// Sends that are written, but short of their completion level, with the keys of their offers.
+    pub(super) unacknowledged: VecDeque<(Receipt, Option<Key>, S)>,
     pub(super) outbound: Outbound<S>,
     pub(super) inbound: Inbound<R>,
     pub(super) awaited: Awaited<S, R>,
@@ -117,12 +117,13 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         &mut self,
         buffer: S,
         receipt: Option<Receipt>,
+        offer: Option<Key>,
         cq: &mut impl Completions<S, R>,
     ) {
         match receipt {
             None => cq.sent(buffer, Ok(())),
             Some(receipt) => {
-                self.unacknowledged.push_back((receipt, buffer));
+                self.unacknowledged.push_back((receipt, offer, buffer));
                 self.output = Output::Ready;
             }
         }
@@ -155,8 +156,8 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     }
 
     fn reap(&mut self, cq: &mut impl Completions<S, R>) {
-        while self.unacknowledged.front().is_some_and(|(receipt, _)| self.channel.reached(*receipt))
-            && let Some((_, buffer)) = self.unacknowledged.pop_front()
+        while self.unacknowledged.front().is_some_and(|sent| self.channel.reached(sent.0))
+            && let Some((.., buffer)) = self.unacknowledged.pop_front()
         {
             cq.sent(buffer, Ok(()));
         }
@@ -192,7 +193,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     pub(super) fn dismantle(mut self, cq: &mut impl Completions<S, R>) -> (C, Unfinished<S, R>) {
         self.reap(cq);
         self.answers.drain(..).for_each(|answer| answer.complete(cq));
-        let written = self.unacknowledged.into_iter().map(|(_, buffer)| buffer);
+        let written = self.unacknowledged.into_iter().map(|(.., buffer)| buffer);
         let mut sends: Vec<_> = written.chain(self.outbound.drain()).collect();
         let mut accesses = Vec::from(self.awaited.queue);
         for queued in self.backlog {

@@ -91,7 +91,9 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
                 self.outflow.accept(Grant { credit, eager: eager != 0 })?;
             }
             Opcode::Disconnect => {
-                self.on_ack([header.args()[0], 0], cq)?;
+                let [acknowledged, copy] = header.args();
+                self.on_ack([acknowledged, 0], cq)?;
+                self.counters.notices_received += u64::from(copy == 0);
                 return Err(End::Notice);
             }
             Opcode::Write => self.on_write(header, cq)?,

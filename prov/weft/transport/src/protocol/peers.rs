@@ -5,37 +5,35 @@
 
 use std::mem;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
-use spin::mutex::SpinMutex;
-use spin::relax::Yield;
 
 use super::link::{End, Incarnation};
 use super::table::Key;
+use crate::sync::{AtomicBool, Mutex};
 use crate::{Address, Error};
+
+#[cfg(not(test))]
+type Hasher = hashbrown::DefaultHashBuilder;
+
+/// Peers are visited in the same order whenever a simulated schedule is replayed.
+#[cfg(test)]
+type Hasher = std::hash::BuildHasherDefault<std::hash::DefaultHasher>;
 
 /// What a context knows of one peer.
 #[derive(Debug, Default)]
 pub(crate) struct EpAddrContext {
     /// The first carries our messages. There are two if both sides connected at once.
     pub(crate) connections: Vec<Key>,
-    /// The incarnation that sent a disconnect message.
-    notified: Option<Incarnation>,
-    /// The incarnation that was connected last.
-    latest: Option<Incarnation>,
-    /// Why a connection ended without that message.
-    loss: Option<Error>,
-    doomed: bool,
-}
-
-impl EpAddrContext {
+    /// Whether the connection that ended last did so with a disconnect message.
+    notified: bool,
     /// The error for the receives directed at this peer, unless it left in good order.
-    pub(crate) fn loss(&self) -> Option<Error> {
-        let said_goodbye = self.notified.is_some() && self.notified == self.latest;
-        self.loss.filter(|_| !said_goodbye)
-    }
+    pub(crate) loss: Option<Error>,
+    /// Why a connect failed.
+    pub(crate) unreached: Option<Error>,
+    doomed: bool,
 }
 
 /// A context's peers: all that it has sent to or heard from, and that have not left.
@@ -46,8 +44,7 @@ pub struct PeerList(Arc<Shared>);
 
 #[derive(Debug, Default)]
 struct Shared {
-    // Yields, since ranks outnumber cores.
-    peers: SpinMutex<HashMap<Address, EpAddrContext>, Yield>,
+    peers: Mutex<HashMap<Address, EpAddrContext, Hasher>>,
     /// Spares the owner the lock while no disconnect is queued.
     any_doomed: AtomicBool,
 }
@@ -95,12 +92,14 @@ impl PeerList {
         let mut peers = self.0.peers.lock();
         let context = peers.get_mut(&peer)?;
         context.connections.retain(|&key| key != connection);
-        context.latest = incarnation.or(context.latest);
         match end {
-            End::Notice => context.notified = incarnation,
-            End::Lost(error) => context.loss = Some(error),
+            End::Notice => (context.notified, context.loss) = (true, None),
+            // A peer can take leave only on the channels that it has accepted.
+            End::Lost(_) if context.notified && incarnation.is_none() => {}
+            End::Lost(error) => (context.notified, context.loss) = (false, Some(error)),
             End::Violation(_) => context.loss = Some(Error::Protocol),
-            End::Unreached(_) | End::Evicted => {}
+            End::Unreached(error) => context.unreached = Some(error),
+            End::Evicted => {}
         }
         context.connections.first().copied()
     }

@@ -151,6 +151,10 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             return Parked::No;
         }
         let parked = self.channel.park();
+        // A channel tells of room only once, so a second try must not pass before the next flush.
+        if parked == Parked::No && self.output == Output::Blocked {
+            self.output = Output::Ready;
+        }
         self.watch = if parked == Parked::Yes { Watch::Parked } else { Watch::Parking };
         parked
     }

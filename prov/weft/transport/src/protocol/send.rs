@@ -111,7 +111,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         let Ok(receipt) = self.channel.write(header, &buffer, level) else { return Err(buffer) };
         self.outflow.spend(len);
         self.counters.count_sent(len);
-        self.written(buffer, receipt, cq);
+        self.written(buffer, receipt, None, cq);
         Ok(())
     }
 

@@ -8,11 +8,12 @@
 //! again after [`GRACE`], which is ages for a store. Only then is it parked for certain.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{compiler_fence, fence};
+use std::sync::atomic::compiler_fence;
 use std::time::Duration;
 
 use super::layout::ATTENTION;
 use super::segment::Lane;
+use crate::sync::fence;
 
 pub(super) const GRACE: Duration = Duration::from_millis(1);
 

@@ -1,0 +1,339 @@
+//! The contract of a link, kept over the simulated [`Net`], with every liberty that it allows.
+
+use std::cell::RefCell;
+use std::mem;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use super::net::{self, Exit, Frame, Life, Net, Port};
+use crate::buffer::gather;
+use crate::protocol::link::{Channel, End, Full, Incarnation, Link, Parked, Receipt};
+use crate::protocol::table::Key;
+use crate::protocol::wire::{Header, Opcode};
+use crate::{Address, Disconnect, Error, Level, LinkKind, SendBuffer};
+
+/// How long a parking may stay uncertain.
+pub(super) const GRACE: Duration = Duration::from_millis(1);
+
+/// The one deadline of a close.
+pub(super) const DEADLINE: Duration = Duration::from_secs(5);
+
+pub(super) type Shared = Rc<RefCell<Net>>;
+
+pub(super) struct SimChannel {
+    net: Shared,
+    port: Port,
+    local: bool,
+    /// The bytes read of the frame that is shown.
+    offset: usize,
+    /// Whether the hang-up is noticed. A local one is not, until the channel is serviced.
+    serviced: bool,
+    /// Whether the engine has been shown a reason to let go of it.
+    ended: bool,
+    /// The pipe's [`mileage`](Self::mileage) when a write or a receipt first had to wait.
+    starved_at: Option<u32>,
+    grace_ends: Option<Instant>,
+}
+
+impl SimChannel {
+    fn new(net: &Shared, port: Port) -> Self {
+        let (net, local) = (Rc::clone(net), net.borrow().is_local(port));
+        let (offset, ended, starved_at, grace_ends) = Default::default();
+        Self { net, port, local, offset, serviced: !local, ended, starved_at, grace_ends }
+    }
+
+    /// Grows with all that a writer can wait for.
+    fn mileage(&self, net: &Net) -> u32 {
+        let side = &net[self.port];
+        let left = if self.local { 0 } else { side.arrived };
+        left + side.acknowledged + u32::from(!net.is_dialling(self.port))
+    }
+
+    fn starve(&mut self) {
+        let mileage = self.mileage(&self.net.borrow());
+        self.starved_at.get_or_insert(mileage);
+    }
+
+    /// The next frame's header, and how many of its bytes have arrived, unless all those are read.
+    fn next(&self, net: &Net) -> Option<(Header, usize)> {
+        let far = &net[self.port.far()];
+        let header = far.frames.front()?.header;
+        let partial = far.partial as usize;
+        match far.consumed < far.arrived {
+            true => Some((header, header.len())),
+            false => (partial > self.offset).then_some((header, partial)),
+        }
+    }
+
+    fn push(&self, header: Header, payload: Box<[u8]>) -> u32 {
+        assert_eq!(header.len(), payload.len());
+        let net = &mut *self.net.borrow_mut();
+        use Opcode::{Atomic, Eager, Read, Request, Rts, Write};
+        if let Some(first @ (Eager | Rts | Request | Write | Read | Atomic)) = header.opcode() {
+            let earlier = net.routes[header.args()[1] as usize].replace((self.port, first));
+            assert_eq!(earlier, None, "a message was written twice");
+        }
+        let side = &mut net[self.port];
+        assert!(!side.notice, "a frame follows the disconnect message");
+        side.notice = header.opcode() == Some(Opcode::Disconnect);
+        side.frames.push_back(Frame { header, payload });
+        side.written += 1;
+        if self.local {
+            side.arrived += 1;
+            net.ring(self.port.far());
+        }
+        net.stir(self.port);
+        net[self.port].written
+    }
+}
+
+impl Channel for SimChannel {
+    fn kind(&self) -> LinkKind {
+        LinkKind::Shm
+    }
+
+    fn incarnation(&self) -> Option<Incarnation> {
+        let far = &self.net.borrow()[self.port.far()];
+        far.life().filter(|_| far.introduced).map(|life| life as Incarnation)
+    }
+
+    fn chunk(&self) -> usize {
+        7000
+    }
+
+    fn write<B: SendBuffer + ?Sized>(
+        &mut self,
+        header: Header,
+        payload: &B,
+        level: Level,
+    ) -> Result<Option<Receipt>, Full> {
+        let full = {
+            let net = self.net.borrow();
+            let side = &net[self.port];
+            let left = if self.local { side.released } else { side.arrived };
+            net.is_dialling(self.port) || side.written - left >= net.room
+        };
+        if full {
+            self.starve();
+            return Err(Full);
+        }
+        let mut bytes = Vec::with_capacity(payload.size());
+        gather(payload, |_, run| bytes.extend_from_slice(run));
+        let frames = self.push(header, bytes.into());
+        let sure = if self.local { Level::Transmit } else { Level::Inject };
+        Ok((level > sure).then_some(Receipt(frames.into())))
+    }
+
+    fn write_last(&mut self, header: Header) -> Result<(), Full> {
+        if self.net.borrow().is_dialling(self.port) {
+            return Err(Full);
+        }
+        self.push(header, Box::default());
+        Ok(())
+    }
+
+    fn reached(&mut self, Receipt(frames): Receipt) -> bool {
+        let reached = u64::from(self.net.borrow()[self.port].acknowledged) >= frames;
+        if !reached {
+            self.starve();
+        }
+        reached
+    }
+
+    fn peek(&mut self) -> Result<Option<Header>, End> {
+        let net = &mut *self.net.borrow_mut();
+        let ending = net[self.port].ending().filter(|_| self.serviced);
+        let Some((header, _)) = self.next(net) else {
+            self.ended |= ending.is_some();
+            return ending.map_or(Ok(None), Err);
+        };
+        let opcode = header.opcode().expect("engines write known opcodes");
+        // A step is atomic, but a real peer may write `Done` just after this look.
+        if opcode == Opcode::Done && ending.is_none() && net.one_in(2) {
+            let is_data = |frame: &Frame| frame.header.opcode() == Some(Opcode::Data);
+            if !net[self.port.far()].frames.iter().any(is_data) {
+                return Ok(None);
+            }
+        }
+        self.ended |= opcode == Opcode::Disconnect;
+        Ok(Some(Header::new(opcode, header.flags, header.args(), header.len() - self.offset)))
+    }
+
+    fn read(&mut self, into: &mut [u8]) -> usize {
+        let net = self.net.borrow();
+        let Some((header, arrived)) = self.next(&net) else { return 0 };
+        assert!(self.offset + into.len() <= header.len(), "a read goes beyond its frame");
+        let len = into.len().min(arrived - self.offset);
+        into[..len].copy_from_slice(&net[self.port.far()].frames[0].payload[self.offset..][..len]);
+        self.offset += len;
+        len
+    }
+
+    fn consume(&mut self) {
+        let far = &mut self.net.borrow_mut()[self.port.far()];
+        assert!(far.consumed < far.arrived, "a frame was consumed before it had arrived");
+        far.frames.pop_front();
+        far.consumed += 1;
+        self.offset = 0;
+    }
+
+    fn release(&mut self) {
+        let (net, far) = (&mut *self.net.borrow_mut(), self.port.far());
+        net[far].released = net[far].consumed;
+        if self.local {
+            net[far].acknowledged = net[far].released;
+            net.feed(far);
+            self.grace_ends = net.one_in(4).then(|| net.now + GRACE);
+        }
+        net.stir(self.port);
+        net.stir(far);
+    }
+
+    fn can_pull(&self) -> bool {
+        self.local
+    }
+
+    fn pull(&mut self, location: u64, into: &mut [u8]) -> bool {
+        let net = &mut *self.net.borrow_mut();
+        // A real copy may end just before the hang-up, which here is a step of the past.
+        let hung_up = net[self.port.far()].exit.is_some();
+        if net.one_in(if hung_up { 2 } else { 16 }) {
+            into.fill(0);
+            return false;
+        }
+        net.memory.read(self.port.far(), location, into);
+        true
+    }
+
+    fn cheap_to_poll(&self) -> bool {
+        self.local && self.net.borrow().room.is_multiple_of(2)
+    }
+
+    fn park(&mut self) -> Parked {
+        let net = &mut *self.net.borrow_mut();
+        let mileage = self.mileage(net);
+        let fed = self.starved_at.take_if(|&mut at| at != mileage).is_some();
+        if fed || self.next(net).is_some() || self.serviced && net[self.port].ending().is_some() {
+            return Parked::No;
+        }
+        // Until its grace has ended, it misses every doorbell.
+        if let Some(end) = self.grace_ends.filter(|&end| end > net.now) {
+            return Parked::For(end - net.now);
+        }
+        (net[self.port].parked, net[self.port].starved) = (true, self.starved_at.is_some());
+        Parked::Yes
+    }
+
+    fn unpark(&mut self) {
+        self.net.borrow_mut()[self.port].parked = false;
+    }
+}
+
+pub(super) struct SimLink {
+    net: Shared,
+    life: Life,
+    /// Whether the door has been heard since it was last found empty.
+    knocked: bool,
+    listening: bool,
+    closed: bool,
+}
+
+impl SimLink {
+    pub(super) fn new(net: &Shared, life: Life) -> Self {
+        Self { net: Rc::clone(net), life, knocked: false, listening: true, closed: false }
+    }
+}
+
+impl Link for SimLink {
+    type Channel = SimChannel;
+
+    fn connect(&mut self, to: Address, key: Key) -> Result<SimChannel, Error> {
+        let port = self.net.borrow_mut().dial(self.life, net::node(to), key)?;
+        Ok(SimChannel::new(&self.net, port))
+    }
+
+    fn poll(&mut self, ready: &mut Vec<Key>) {
+        let process = &mut self.net.borrow_mut().processes[self.life];
+        process.looks += 1;
+        assert!(process.looks < 1 << 20, "an endpoint polls for what will not come");
+        ready.append(&mut process.ready);
+        self.knocked = true;
+    }
+
+    fn accept(&mut self, key: Key) -> Option<(SimChannel, Address)> {
+        let mut net = self.net.borrow_mut();
+        self.knocked &= !net.processes[self.life].door.is_empty();
+        let port = self.knocked.then(|| net.processes[self.life].door.pop_front())??;
+        net[port].key = Some(key);
+        if net.is_local(port) {
+            net.introduce(port);
+        }
+        if net[port].ending().is_some() {
+            net.report(port);
+        }
+        net.stir(port);
+        let peer = net::address(net[port.far()].node.into());
+        drop(net);
+        Some((SimChannel::new(&self.net, port), peer))
+    }
+
+    fn service(&mut self, channel: &mut SimChannel, _: Key) {
+        channel.serviced |= self.net.borrow()[channel.port].ending().is_some();
+    }
+
+    fn probe(&mut self, channel: &mut SimChannel) -> bool {
+        let mut net = self.net.borrow_mut();
+        let far = &net[channel.port.far()];
+        let dead = channel.local && far.life().is_some() && far.exit.is_some();
+        if dead {
+            let reported = mem::take(&mut net.processes[self.life].ready);
+            net.end(channel.port, Error::Reset);
+            net.processes[self.life].ready = reported;
+            channel.serviced = true;
+        }
+        !dead
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        None
+    }
+
+    fn stop_listening(&mut self) {
+        let net = &mut *self.net.borrow_mut();
+        net.listeners[net.processes[self.life].node] = None;
+        self.listening = false;
+    }
+
+    fn detach(&mut self, channel: SimChannel) {
+        assert!(self.listening, "close frees channels one by one");
+        let mut net = self.net.borrow_mut();
+        let exit = if channel.ended { Exit::Followed } else { Exit::Evicted };
+        net.hang_up(channel.port, exit, false);
+        net.processes[self.life].detached.push(channel.port);
+    }
+
+    fn detach_all(&mut self, channels: Vec<SimChannel>, how: Disconnect) {
+        assert!(!self.listening, "channels are freed while more can come in");
+        assert!(!mem::replace(&mut self.closed, true), "a close has more than one deadline");
+        let net = &mut *self.net.borrow_mut();
+        let mut late = false;
+        for &SimChannel { port, local, .. } in &channels {
+            let deaf = net[port.far()].life().is_some_and(|life| net.processes[life].stopped);
+            let side = &net[port];
+            let stuck = !local && (side.cut || deaf && side.written - side.consumed > net.room);
+            let notified = how == Disconnect::Notify && !stuck;
+            late |= how == Disconnect::Notify && stuck;
+            net.hang_up(port, if notified { Exit::Notified } else { Exit::Abrupt }, false);
+        }
+        if late {
+            net.now += DEADLINE;
+        }
+        let left = |&port: &Port| net[port].key.is_some();
+        assert!(!net.processes[self.life].ports.iter().any(left), "close left a channel open");
+        net.exit(
+            self.life,
+            if how == Disconnect::Notify { Exit::Refused } else { Exit::Abrupt },
+            false,
+        );
+    }
+}

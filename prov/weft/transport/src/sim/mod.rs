@@ -1,0 +1,19 @@
+//! A deterministic simulator: the real [`Engine`](crate::protocol::Engine) over links that exist
+//! only in memory, under a seeded scheduler and a virtual clock.
+//!
+//! A [`schedule`] picks [`Action`](world::Action)s, the [`world`] performs them on endpoints that
+//! are joined by the [`net`], and the [`ledger`] and the [`audit`] hold what follows to the promises.
+//!
+//! A new kind of operation takes a [`Kind`](ledger::Kind), its call in `Endpoint::post`, and a
+//! weight in the schedule. The rules for ending exactly once then apply to it.
+
+mod all_to_all;
+mod audit;
+mod history;
+mod ledger;
+mod link;
+mod memory;
+mod net;
+mod region;
+mod schedule;
+mod world;
