@@ -7,7 +7,7 @@ pub(crate) fn code(error: Error) -> Errno {
     match error {
         Error::Busy => Errno::AGAIN,
         Error::TooLong => Errno::MSGSIZE,
-        Error::Refused => Errno::CONNREFUSED,
+        Error::Refused | Error::NoLink => Errno::CONNREFUSED,
         Error::Reset => Errno::CONNRESET,
         Error::OtherUser | Error::OtherKey => Errno::ACCES,
         Error::TimedOut => Errno::TIMEDOUT,

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use weft_core::{Errno, Interface, Param, Params, Result};
-use weft_transport::{Config, Disconnect, JobKey, LinkKind};
+use weft_transport::{Config, Disconnect, JobKey, LinkKind, RdmaDevice};
 
 /// Where Open MPI's launcher puts the key that it draws for each job.
 const LAUNCHER_KEY: &str = "OMPI_MCA_orte_precondition_transports";
@@ -45,8 +45,14 @@ pub(crate) const PARAMS: &[Param] = &[
     Param {
         name: "links",
         help: "The links that endpoints may use, best first",
-        accepts: "shm and tcp, each at most once, with commas between",
-        default: "shm,tcp",
+        accepts: "shm, verbs and tcp, each at most once, with commas between",
+        default: "shm,verbs,tcp",
+    },
+    Param {
+        name: "device",
+        help: "The RDMA device of the verbs link, and perhaps its port, GID index and largest MTU",
+        accepts: "NAME[:PORT[:GID_INDEX[:MTU]]], such as mlx5_0 or mlx5_0:1:3:1024",
+        default: "the interface's own, else an InfiniBand port that is up",
     },
     Param {
         name: "iface",
@@ -104,6 +110,7 @@ impl Settings {
         );
         set(&mut config.links, params.parse("links", links)?);
         set(&mut config.unexpected_budget, params.parse("unexpected_budget", size)?);
+        config.rdma_device = params.parse("device", RdmaDevice::parse)?;
         config.ports = params.parse("ports", ports)?;
         let key = params.get("uuid").map(str::to_owned).or_else(|| env::var(LAUNCHER_KEY).ok());
         set(&mut config.key, key.map(|key| JobKey::new(key.to_lowercase().as_bytes())));
@@ -215,14 +222,17 @@ mod tests {
     #[test]
     fn the_defaults_that_are_listed_are_those_that_hold() {
         let unset = format!("{:?}", read("", "").unwrap());
-        for param in PARAMS.iter().filter(|param| !["iface", "ports"].contains(&param.name)) {
+        for param in
+            PARAMS.iter().filter(|param| !["device", "iface", "ports"].contains(&param.name))
+        {
             assert_eq!(format!("{:?}", read(param.name, param.default).unwrap()), unset);
         }
     }
 
     #[test]
     fn a_bad_value_is_refused_by_name() {
-        let bad: [(_, &[_]); 6] = [
+        let bad: [(_, &[_]); 7] = [
+            ("device", &[":1", "a:0", "a:b", "a:1:256", "a:1:0:1500", "a:1:0:256:1"]),
             ("timeout", &["-1", "nan", "inf", "5m", "ms"]),
             ("conn_timeout", &["0"]),
             ("peer_timeout", &["2999ms"]),

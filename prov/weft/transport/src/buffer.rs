@@ -13,6 +13,9 @@ pub trait SendBuffer {
 }
 
 /// Room for a message, in one or more contiguous runs.
+///
+/// The room must not move while a context owns the buffer, even if the buffer itself is moved: a
+/// device may write to it directly.
 pub trait RecvBuffer: Sized {
     /// The number of bytes in all runs.
     fn capacity(&self) -> usize;

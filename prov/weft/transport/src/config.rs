@@ -1,5 +1,6 @@
 //! The choices made when a context opens and closes.
 
+use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -18,6 +19,8 @@ pub struct Config {
     pub ports: Option<RangeInclusive<u16>>,
     /// The links that it may use, in the order in which they are tried.
     pub links: Vec<LinkKind>,
+    /// The RDMA device to use, or else the one that suits the interface.
+    pub rdma_device: Option<RdmaDevice>,
     /// The key that its peers must have too.
     pub key: JobKey,
     /// The one deadline of a close, which is spent only on bytes that have yet to leave.
@@ -38,12 +41,45 @@ impl Config {
             interface,
             ports: None,
             links: LinkKind::ALL.to_vec(),
+            rdma_device: None,
             key: JobKey::default(),
             close_timeout: Duration::from_secs(5),
             connect_timeout: Duration::from_secs(10),
             peer_timeout: Duration::from_secs(30),
             unexpected_budget: 64 << 20,
         }
+    }
+}
+
+/// An RDMA device, and as much of its port, GID index and largest MTU as is named.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RdmaDevice {
+    pub(crate) name: String,
+    pub(crate) port: Option<u8>,
+    pub(crate) gid_index: Option<u8>,
+    pub(crate) mtu: Option<u16>,
+}
+
+impl RdmaDevice {
+    pub(crate) const MTUS: [u16; 5] = [256, 512, 1024, 2048, 4096];
+
+    /// Reads `NAME[:PORT[:GID_INDEX[:MTU]]]`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut parts = text.splitn(4, ':').map(str::trim);
+        let name = parts.next().filter(|name| !name.is_empty())?.to_owned();
+        let port = parts.next().map(str::parse).transpose().ok()?;
+        let gid_index = parts.next().map(str::parse).transpose().ok()?;
+        let mtu = parts.next().map(str::parse).transpose().ok()?;
+        let sound = port != Some(0) && mtu.is_none_or(|mtu| Self::MTUS.contains(&mtu));
+        sound.then_some(Self { name, port, gid_index, mtu })
+    }
+}
+
+impl fmt::Display for RdmaDevice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let numbers = [self.port.map(u16::from), self.gid_index.map(u16::from), self.mtu];
+        f.write_str(&self.name)?;
+        numbers.into_iter().flatten().try_for_each(|number| write!(f, ":{number}"))
     }
 }
 

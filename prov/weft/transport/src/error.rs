@@ -27,6 +27,9 @@ pub enum Error {
     /// The peer has another job key.
     #[error("the peer has another job key")]
     OtherKey,
+    /// The peer and this context have no link in common.
+    #[error("one side allows only verbs, which the other does not use")]
+    NoLink,
     /// The peer's host did not answer a connect, or has gone silent.
     #[error("the peer's host does not answer")]
     TimedOut,

@@ -26,7 +26,7 @@ mod sync;
 
 pub use address::{Address, EpAddr};
 pub use buffer::{RecvBuffer, SendBuffer};
-pub use config::{Config, Disconnect};
+pub use config::{Config, Disconnect, RdmaDevice};
 pub use context::Context;
 pub use error::Error;
 pub use link::greeting::JobKey;

@@ -9,19 +9,22 @@ use std::ops::AddAssign;
 pub enum LinkKind {
     /// Shared memory.
     Shm,
+    /// InfiniBand or RoCE.
+    Verbs,
     /// TCP.
     Tcp,
 }
 
 impl LinkKind {
     /// All links, best first.
-    pub const ALL: &[Self] = &[Self::Shm, Self::Tcp];
+    pub const ALL: &[Self] = &[Self::Shm, Self::Verbs, Self::Tcp];
 }
 
 impl fmt::Display for LinkKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Shm => "shm",
+            Self::Verbs => "verbs",
             Self::Tcp => "tcp",
         })
     }
@@ -61,7 +64,7 @@ counters! {
     received,
     /// Their bytes.
     received_bytes,
-    /// The bytes read straight from the memory of senders that were not polling.
+    /// The bytes read straight from the memory of senders: by RDMA, or if they were not polling.
     pulled_bytes,
     /// Disconnect messages sent.
     notices_sent,

@@ -2,15 +2,17 @@
 
 use super::shm::ShmChannel;
 use super::tcp::TcpChannel;
-use crate::protocol::link::{Channel, End, Full, Incarnation, Parked, Receipt};
+use super::verbs::VerbsChannel;
+use crate::protocol::link::{Channel, End, Full, Incarnation, Parked, Receipt, Remote};
 use crate::protocol::wire::Header;
-use crate::{Level, LinkKind, SendBuffer};
+use crate::{Level, LinkKind, RecvBuffer, SendBuffer};
 
 /// Shared memory is inlined into the engine. The others take system calls, and can afford a call.
 #[allow(clippy::large_enum_variant, reason = "a box would cost shared memory a load")]
 pub(crate) enum AnyChannel {
     Shm(ShmChannel),
     Tcp(Box<TcpChannel>),
+    Verbs(Box<VerbsChannel>),
 }
 
 macro_rules! forward {
@@ -18,6 +20,10 @@ macro_rules! forward {
         match $self {
             Self::Shm(channel) => channel.$($call)*,
             Self::Tcp(channel) => {
+                unlikely();
+                channel.$($call)*
+            }
+            Self::Verbs(channel) => {
                 unlikely();
                 channel.$($call)*
             }
@@ -94,6 +100,21 @@ impl Channel for AnyChannel {
     #[inline(always)]
     fn pull(&mut self, location: u64, into: &mut [u8]) -> bool {
         forward!(self.pull(location, into))
+    }
+
+    #[inline(always)]
+    fn expose(&mut self, bytes: &[u8]) -> Option<Remote> {
+        forward!(self.expose(bytes))
+    }
+
+    #[inline(always)]
+    fn conceal(&mut self, remote: Remote) {
+        forward!(self.conceal(remote));
+    }
+
+    #[inline(always)]
+    fn fetch(&mut self, from: Remote, into: &mut impl RecvBuffer, len: usize) -> Option<Receipt> {
+        forward!(self.fetch(from, into, len))
     }
 
     #[inline(always)]

@@ -44,13 +44,23 @@ pub(super) enum Role {
     Answer,
 }
 
+/// What a context does with the verbs link, whose channels begin as TCP's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verbs {
+    Off,
+    Preferred,
+    /// It does not allow the TCP link.
+    Required,
+}
+
 /// Every version starts with the same two fields.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(super) struct Greeting {
     magic: [u8; 4],
     version: U16,
-    role: U16,
+    role: u8,
+    verbs: u8,
     incarnation: U64,
     pub(super) from: Address,
     to: Address,
@@ -73,6 +83,14 @@ impl Greeting {
     pub(super) fn incarnation(&self) -> Incarnation {
         self.incarnation.get()
     }
+
+    pub(super) fn verbs(&self) -> Verbs {
+        match self.verbs {
+            0 => Verbs::Off,
+            1 => Verbs::Preferred,
+            _ => Verbs::Required,
+        }
+    }
 }
 
 /// Who a context is to its peers.
@@ -83,6 +101,7 @@ pub(super) struct Identity {
     pub(super) bound: Address,
     pub(super) incarnation: Incarnation,
     pub(super) key: JobKey,
+    pub(super) verbs: Verbs,
 }
 
 impl Identity {
@@ -90,7 +109,8 @@ impl Identity {
         let mut greeting = Greeting {
             magic: MAGIC,
             version: U16::new(VERSION),
-            role: U16::new(role as u16),
+            role: role as u8,
+            verbs: self.verbs as u8,
             incarnation: U64::new(self.incarnation),
             from: self.address,
             to,
@@ -101,13 +121,17 @@ impl Identity {
     }
 
     pub(super) fn check(&self, greeting: &Greeting, role: Role) -> Result<(), Error> {
-        if greeting.role.get() != role as u16 {
+        if greeting.role != role as u8 {
             return Err(Error::Protocol);
         }
         // Whoever is called learns a proof, which must open no other door.
         let for_us = self.key.0.is_empty() || self.answers_to(greeting.to);
         let proven = self.key.mac(greeting).verify_slice(&greeting.proof).is_ok();
-        if for_us && proven { Ok(()) } else { Err(Error::OtherKey) }
+        match (self.verbs, greeting.verbs()) {
+            _ if !for_us || !proven => Err(Error::OtherKey),
+            (Verbs::Off, Verbs::Required) | (Verbs::Required, Verbs::Off) => Err(Error::NoLink),
+            _ => Ok(()),
+        }
     }
 
     fn answers_to(&self, address: Address) -> bool {
@@ -117,8 +141,14 @@ impl Identity {
 }
 
 /// The reasons for which a greeting is refused. The byte that says so is the position plus one.
-const REFUSALS: [Error; 5] =
-    [Error::Refused, Error::Version, Error::Protocol, Error::OtherUser, Error::OtherKey];
+const REFUSALS: [Error; 6] = [
+    Error::Refused,
+    Error::Version,
+    Error::Protocol,
+    Error::OtherUser,
+    Error::OtherKey,
+    Error::NoLink,
+];
 
 pub(super) fn refusal_byte(error: Error) -> u8 {
     REFUSALS.iter().position(|&refusal| refusal == error).unwrap_or(0) as u8 + 1
@@ -136,7 +166,13 @@ mod tests {
 
     fn identity(port: u16, key: &[u8]) -> Identity {
         let address = SocketAddr::from(([127, 0, 0, 1], port)).into();
-        Identity { address, bound: address, incarnation: port.into(), key: JobKey::new(key) }
+        Identity {
+            address,
+            bound: address,
+            incarnation: port.into(),
+            key: JobKey::new(key),
+            verbs: Verbs::Off,
+        }
     }
 
     #[test]

@@ -7,6 +7,8 @@ pub(crate) mod interface;
 mod poller;
 mod shm;
 mod tcp;
+#[cfg_attr(not(feature = "verbs"), path = "verbs/absent.rs")]
+mod verbs;
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -18,10 +20,11 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use tracing::debug;
 
 use self::channel::AnyChannel;
-use self::greeting::Identity;
+use self::greeting::{Identity, Verbs};
 use self::poller::{Owner, Poller};
 use self::shm::ShmLink;
-use self::tcp::TcpLink;
+use self::tcp::{TcpChannel, TcpLink};
+use self::verbs::VerbsLink;
 use crate::protocol::link::{Incarnation, Link};
 use crate::protocol::table::Key;
 use crate::{Address, Config, Disconnect, Error, LinkKind};
@@ -35,6 +38,7 @@ pub(crate) struct Links {
     address: Address,
     shm: ShmLink,
     tcp: TcpLink,
+    verbs: Option<VerbsLink>,
     poller: Arc<Poller>,
 }
 
@@ -42,10 +46,11 @@ impl Links {
     pub(crate) fn open(config: &Config) -> Result<Self, Error> {
         let poller = Arc::new(Poller::new()?);
         let incarnation = incarnation()?;
+        let (verbs, link) = open_verbs(config, &poller)?;
         for port in ports(config, incarnation) {
-            match Self::open_at(port, config, incarnation, &poller) {
+            match Self::open_at(port, config, incarnation, verbs, &poller) {
                 Err(Errno::ADDRINUSE) => {}
-                links => return Ok(links?),
+                links => return Ok(Self { verbs: link, ..links? }),
             }
         }
         Err(Errno::ADDRINUSE.into())
@@ -55,22 +60,29 @@ impl Links {
         port: u16,
         config: &Config,
         incarnation: Incarnation,
+        verbs: Verbs,
         poller: &Arc<Poller>,
     ) -> io::Result<Self> {
         let (port, bound) = tcp::reserve(SocketAddr::new(config.listen.ip(), port))?;
         let ip = if bound.ip().is_unspecified() { config.interface } else { bound.ip() };
         let address = Address::from(SocketAddr::new(ip, bound.port()));
-        let us = Identity { address, bound: bound.into(), incarnation, key: config.key.clone() };
+        let (key, bound) = (config.key.clone(), bound.into());
+        let us = Identity { address, bound, incarnation, key, verbs: Verbs::Off };
         let shm = ShmLink::new(us.clone())?;
-        let tcp = TcpLink::new(port, us, config, poller);
+        let tcp = TcpLink::new(port, Identity { verbs, ..us }, config, poller);
         // Shared memory opens first and shuts last, so that no local peer finds only the network.
         if config.links.contains(&LinkKind::Shm) {
             shm.listen(poller)?;
         }
-        if config.links.contains(&LinkKind::Tcp) {
+        // Verbs and TCP begin as one connection, which is tried once.
+        let mut order = config.links.clone();
+        order.retain(|&kind| {
+            kind != if verbs == Verbs::Off { LinkKind::Verbs } else { LinkKind::Tcp }
+        });
+        if order.iter().any(|&kind| kind != LinkKind::Shm) {
             tcp.listen()?;
         }
-        Ok(Self { order: config.links.clone(), address, shm, tcp, poller: poller.clone() })
+        Ok(Self { order, address, shm, tcp, verbs: None, poller: poller.clone() })
     }
 
     pub(crate) fn address(&self) -> Address {
@@ -80,10 +92,13 @@ impl Links {
     /// Tries the links from the `first` on, until one is not refused.
     fn connect_from(&mut self, first: usize, to: Address, key: Key) -> Result<AnyChannel, Error> {
         let mut cause = Error::Refused;
-        for kind in &self.order[first..] {
+        for at in first..self.order.len() {
+            let kind = self.order[at];
             let connected = match kind {
                 LinkKind::Shm => self.shm.connect(to, key, &self.poller).map(AnyChannel::Shm),
-                LinkKind::Tcp => self.tcp.connect(to, key).map(AnyChannel::Tcp),
+                LinkKind::Verbs | LinkKind::Tcp => {
+                    self.tcp.connect(to, key).map(|socket| self.upgrade(socket, to, key))
+                }
             };
             match connected {
                 Ok(channel) => return Ok(channel),
@@ -96,6 +111,29 @@ impl Links {
             }
         }
         Err(cause)
+    }
+
+    /// Gives a new TCP channel to the verbs link, unless either end is known to do without.
+    fn upgrade(&mut self, socket: Box<TcpChannel>, peer: Address, key: Key) -> AnyChannel {
+        match self.verbs.as_mut().filter(|_| socket.peer_verbs != Some(Verbs::Off)) {
+            Some(verbs) => AnyChannel::Verbs(verbs.adopt(socket, peer, key)),
+            None => AnyChannel::Tcp(socket),
+        }
+    }
+}
+
+/// Verbs behind TCP is never reached. Its lack is an error only if no other link is on.
+fn open_verbs(config: &Config, poller: &Arc<Poller>) -> Result<(Verbs, Option<VerbsLink>), Error> {
+    let mut network = config.links.iter().filter(|&&kind| kind != LinkKind::Shm);
+    let wanted = match (network.next(), network.next()) {
+        (Some(LinkKind::Verbs), Some(_)) => Verbs::Preferred,
+        (Some(LinkKind::Verbs), None) => Verbs::Required,
+        _ => return Ok((Verbs::Off, None)),
+    };
+    match VerbsLink::open(wanted, config, poller) {
+        Ok(Some(link)) => Ok((wanted, Some(link))),
+        Err(error) if config.links == [LinkKind::Verbs] => Err(error),
+        Ok(None) | Err(_) => Ok((Verbs::Off, None)),
     }
 }
 
@@ -131,17 +169,19 @@ impl Link for Links {
         self.poller.poll(Duration::ZERO, |owner| match owner {
             Owner::Channel(key) => ready.push(key),
             Owner::Link(LinkKind::Shm, fd) => self.shm.knock(fd, &self.poller),
+            Owner::Link(LinkKind::Verbs, _) => self.verbs.iter_mut().for_each(VerbsLink::knock),
             Owner::Link(LinkKind::Tcp, fd) => self.tcp.knock(fd),
         });
         self.shm.tick(ready, &self.poller);
         self.tcp.tick();
+        self.verbs.iter_mut().for_each(|verbs| verbs.tick(ready));
     }
 
     fn accept(&mut self, key: Key) -> Option<(AnyChannel, Address)> {
         let local = self.shm.accept(key, &self.poller);
         let local = local.map(|(channel, peer)| (AnyChannel::Shm(channel), peer));
         local.or_else(|| {
-            self.tcp.accept(key).map(|(channel, peer)| (AnyChannel::Tcp(channel), peer))
+            self.tcp.accept(key).map(|(channel, peer)| (self.upgrade(channel, peer, key), peer))
         })
     }
 
@@ -149,6 +189,7 @@ impl Link for Links {
         let local = match channel {
             AnyChannel::Shm(local) => local,
             AnyChannel::Tcp(channel) => return channel.service(),
+            AnyChannel::Verbs(channel) => return channel.service(),
         };
         let Some(peer) = self.shm.service(local, key, &self.poller) else { return };
         let next = self.order.iter().take_while(|&&kind| kind != LinkKind::Shm).count() + 1;
@@ -161,10 +202,14 @@ impl Link for Links {
         match channel {
             AnyChannel::Shm(channel) => channel.probe(),
             AnyChannel::Tcp(channel) => channel.probe(),
+            AnyChannel::Verbs(channel) => channel.probe(),
         }
     }
 
     fn timeout(&self) -> Option<Duration> {
+        if self.verbs.as_ref().is_some_and(VerbsLink::arm) {
+            return Some(Duration::ZERO);
+        }
         let next = self.shm.deadline().into_iter().chain(self.tcp.deadline()).min()?;
         Some(next - Instant::now())
     }
@@ -178,20 +223,29 @@ impl Link for Links {
         match channel {
             AnyChannel::Shm(channel) => self.shm.detach(channel, &self.poller),
             AnyChannel::Tcp(channel) => self.tcp.detach(*channel),
+            AnyChannel::Verbs(channel) => {
+                if let Some(verbs) = &mut self.verbs {
+                    verbs.detach(*channel, &mut self.tcp);
+                }
+            }
         }
     }
 
     fn detach_all(&mut self, channels: Vec<AnyChannel>, how: Disconnect) {
-        let (mut shm, mut tcp) = (Vec::new(), Vec::new());
+        let (mut shm, mut tcp, mut verbs) = (Vec::new(), Vec::new(), Vec::new());
         for channel in channels {
             match channel {
                 AnyChannel::Shm(channel) => shm.push(channel),
                 AnyChannel::Tcp(channel) => tcp.push(*channel),
+                AnyChannel::Verbs(channel) => verbs.push(*channel),
             }
         }
         // Local peers do not wait for the network.
         self.shm.detach_all(shm);
-        self.tcp.detach_all(tcp, how);
+        match &mut self.verbs {
+            Some(link) => link.detach_all(verbs, tcp, &mut self.tcp, how),
+            None => self.tcp.detach_all(tcp, how, Instant::now()),
+        }
     }
 }
 

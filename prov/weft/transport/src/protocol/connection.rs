@@ -152,10 +152,13 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     }
 
     fn waiting(&self) -> usize {
-        self.answers.len() + self.backlog.len() + self.unacknowledged.len()
+        self.answers.len() + self.backlog.len() + self.unacknowledged.len() + self.inbound.fetches()
     }
 
     fn reap(&mut self, cq: &mut impl Completions<S, R>) {
+        if self.inbound.fetches() > 0 {
+            self.reap_fetches();
+        }
         while self.unacknowledged.front().is_some_and(|sent| self.channel.reached(sent.0))
             && let Some((.., buffer)) = self.unacknowledged.pop_front()
         {

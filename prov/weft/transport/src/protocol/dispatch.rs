@@ -101,6 +101,9 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             Opcode::Atomic => self.on_atomic(header, &mut mailbox.pool, cq)?,
             Opcode::Ack => self.on_ack(header.args(), cq)?,
             Opcode::Alias => self.source = self.read_payload(header)?,
+            // A caller sends its card before it knows whether we have verbs.
+            Opcode::Card => {}
+            Opcode::Switch => return Err(Violation("it switched to a link that we lack").into()),
             Opcode::Request | Opcode::Reply => {
                 self.on_active(header, handlers, &mut mailbox.pool, cq)?;
             }

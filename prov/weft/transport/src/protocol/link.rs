@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::table::Key;
 use super::wire::{Header, Violation};
-use crate::{Address, Disconnect, Error, Level, LinkKind, SendBuffer};
+use crate::{Address, Disconnect, Error, Level, LinkKind, RecvBuffer, SendBuffer};
 
 /// Tells a restarted context from an earlier one at the same address.
 pub(crate) type Incarnation = u64;
@@ -16,6 +16,13 @@ pub(crate) struct Full;
 /// Names a written frame whose completion level is not yet reached.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Receipt(pub(crate) u64);
+
+/// Bytes that their owner has [exposed](Channel::expose).
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Remote {
+    pub(crate) address: u64,
+    pub(crate) key: u32,
+}
 
 /// Why no more frames will come from a channel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,6 +99,25 @@ pub(crate) trait Channel {
     /// Copies from `location` in the peer's memory. Returns whether that worked, and the peer was
     /// still connected afterwards.
     fn pull(&mut self, location: u64, into: &mut [u8]) -> bool;
+
+    /// Lets the peer [`fetch`](Self::fetch) `bytes`, until they are concealed or the channel is
+    /// detached.
+    fn expose(&mut self, _bytes: &[u8]) -> Option<Remote> {
+        None
+    }
+
+    fn conceal(&mut self, _remote: Remote) {}
+
+    /// Starts to copy `len` bytes that the peer has exposed. The room of `into` is the link's until
+    /// the receipt is [`reached`](Self::reached), or the channel is detached.
+    fn fetch(
+        &mut self,
+        _from: Remote,
+        _into: &mut impl RecvBuffer,
+        _len: usize,
+    ) -> Option<Receipt> {
+        None
+    }
 
     /// Whether a [`peek`](Self::peek) that finds nothing costs next to nothing.
     fn cheap_to_poll(&self) -> bool;

@@ -3,17 +3,18 @@
 //! The sender offers (`Rts`), the receiver clears (`Cts`), and the bytes stream through the channel
 //! (`Data`), which keeps both processors copying. If the sender is not polling, a local receiver
 //! pulls from the message's end instead, until the two meet, and then says that it is `Done`.
+//! Where the link can fetch what the sender exposes, that and `Done` take the place of the stream.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use zerocopy::IntoBytes;
-use zerocopy::little_endian::U64;
+use zerocopy::little_endian::{U32, U64};
 
 use super::answer::Answer;
 use super::connection::{BURST, Connection, Output};
 use super::dispatch::Next;
-use super::link::Channel;
+use super::link::{Channel, Receipt, Remote};
 use super::table::{Key, Table};
 use super::wire::{Flow, Header, MAX_EAGER, Offer, Opcode, Violation};
 use crate::buffer::scatter;
@@ -29,6 +30,7 @@ struct Offered<S> {
     buffer: S,
     level: Level,
     cleared: bool,
+    exposed: Option<Remote>,
 }
 
 struct Stream {
@@ -83,12 +85,14 @@ pub(super) struct Inbound<R> {
     silent_since: Option<Instant>,
     /// A transfer, and the offset down to which it was pulled, but not yet for certain.
     pulled: Option<(Key, usize)>,
+    /// The messages that the link is fetching, oldest first. No frame can touch them.
+    fetching: VecDeque<(Receipt, Transfer<R>)>,
 }
 
 impl<R> Default for Inbound<R> {
     fn default() -> Self {
-        let (transfers, pullable) = Default::default();
-        Self { transfers, pullable, silent_since: None, pulled: None }
+        let (transfers, pullable, fetching) = Default::default();
+        Self { transfers, pullable, silent_since: None, pulled: None, fetching }
     }
 }
 
@@ -103,8 +107,14 @@ impl<R> Inbound<R> {
         self.silent_since = None;
     }
 
+    #[inline]
+    pub(super) fn fetches(&self) -> usize {
+        self.fetching.len()
+    }
+
     pub(super) fn drain(&mut self) -> impl Iterator<Item = R> {
-        self.transfers.drain().map(|transfer| transfer.buffer)
+        let fetching = self.fetching.drain(..).map(|(_, transfer)| transfer);
+        self.transfers.drain().chain(fetching).map(|transfer| transfer.buffer)
     }
 
     fn remove(&mut self, key: Key) -> Option<Transfer<R>> {
@@ -122,20 +132,31 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     #[inline(never)]
     pub(super) fn offer(&mut self, buffer: S, label: Label, level: Level) -> Result<(), S> {
         let len = buffer.size();
-        let pullable = len > MAX_EAGER && buffer.run(0).len() == len && self.channel.can_pull();
+        if !self.outflow.affords(0) {
+            return Err(buffer);
+        }
+        let whole = (len > MAX_EAGER).then(|| buffer.run(0)).filter(|run| run.len() == len);
+        let exposed = whole.and_then(|run| self.channel.expose(run));
+        let pullable = whole.filter(|_| self.channel.can_pull()).map(|run| run.as_ptr() as u64);
         let offer = Offer {
             len: U64::new(len as u64),
             key: U64::new(self.outbound.offers.next_key().to_bits()),
-            location: U64::new(if pullable { buffer.run(0).as_ptr() as u64 } else { 0 }),
+            location: U64::new(exposed.map(|remote| remote.address).or(pullable).unwrap_or(0)),
+            region: U32::new(exposed.map_or(0, |remote| remote.key)),
         };
         let header = Header::labelled(Opcode::Rts, &label, size_of::<Offer>());
-        if !self.outflow.affords(0) || self.write_frame(header, offer.as_bytes()).is_err() {
+        if self.write_frame(header, offer.as_bytes()).is_err() {
+            self.conceal(exposed);
             return Err(buffer);
         }
         self.outflow.spend(0);
         self.counters.count_sent(len);
-        self.outbound.offers.insert(Offered { buffer, level, cleared: false });
+        self.outbound.offers.insert(Offered { buffer, level, cleared: false, exposed });
         Ok(())
+    }
+
+    fn conceal(&mut self, exposed: Option<Remote>) {
+        exposed.into_iter().for_each(|remote| self.channel.conceal(remote));
     }
 
     pub(super) fn on_cts(&mut self, header: &Header) -> Result<(), Violation> {
@@ -148,6 +169,8 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             return Err(Violation("it asked for an impossible length"));
         }
         offered.cleared = true;
+        let exposed = offered.exposed.take();
+        self.conceal(exposed);
         self.outbound.streams.push_back(Stream { offer, target, sent: 0, wanted: wanted as usize });
         self.output = Output::Ready;
         Ok(())
@@ -160,7 +183,10 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     ) -> Result<(), Violation> {
         let key = Key::from_bits(header.args()[0]);
         match self.outbound.offers.remove(key) {
-            Some(offered) => cq.sent(offered.buffer, Ok(())),
+            Some(offered) => {
+                self.conceal(offered.exposed);
+                cq.sent(offered.buffer, Ok(()));
+            }
             // It crossed the last of the stream, which the receiver may close without reading.
             None if self.channel.can_pull() => {
                 let place = self.unacknowledged.iter().position(|sent| sent.1 == Some(key));
@@ -216,7 +242,15 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             let receive = Some((buffer, envelope));
             return self.answer(Answer::Done { offer: offer.key.get(), receive }, cq);
         }
-        let transfer = Transfer { buffer, envelope, offer, front: 0, back: wanted, wanted };
+        let mut transfer = Transfer { buffer, envelope, offer, front: 0, back: wanted, wanted };
+        let remote = Remote { address: offer.location.get(), key: offer.region.get() };
+        if remote.address != 0
+            && let Some(receipt) = self.channel.fetch(remote, &mut transfer.buffer, wanted)
+        {
+            self.inbound.fetching.push_back((receipt, transfer));
+            self.output = Output::Ready;
+            return;
+        }
         let key = self.inbound.transfers.insert(transfer);
         if offer.location != 0 && self.channel.can_pull() {
             self.inbound.pullable.push_back(key);
@@ -282,6 +316,18 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             self.inbound.pullable.clear();
         }
         true
+    }
+
+    /// Queues a `Done` for each message that the link has fetched.
+    #[inline(never)]
+    pub(super) fn reap_fetches(&mut self) {
+        while self.inbound.fetching.front().is_some_and(|fetch| self.channel.reached(fetch.0))
+            && let Some((_, transfer)) = self.inbound.fetching.pop_front()
+        {
+            self.counters.pulled_bytes += transfer.wanted as u64;
+            let receive = Some((transfer.buffer, transfer.envelope));
+            self.answers.push_back(Answer::Done { offer: transfer.offer.key.get(), receive });
+        }
     }
 
     fn finish(&mut self, key: Key, cq: &mut impl Completions<S, R>) {

@@ -47,6 +47,10 @@ pub(crate) enum Opcode {
     Ack,
     /// What the sender's messages come from, if not its own address. Payload: an [`Address`].
     Alias,
+    /// The verbs link's own. Payload: the sender's queue pair, or nothing if it will have none.
+    Card,
+    /// The verbs link's own: the sender's later frames are on that queue pair.
+    Switch,
 }
 
 /// What the bytes of a `Data` frame belong to.
@@ -120,9 +124,9 @@ impl Header {
     #[inline]
     pub(crate) fn opcode(&self) -> Option<Opcode> {
         use Opcode::*;
-        const ALL: [Opcode; 14] = [
+        const ALL: [Opcode; 16] = [
             Eager, Rts, Cts, Data, Done, Credit, Disconnect, Request, Reply, Write, Read, Atomic,
-            Ack, Alias,
+            Ack, Alias, Card, Switch,
         ];
         ALL.get(usize::from(self.opcode).wrapping_sub(1)).copied()
     }
@@ -164,6 +168,8 @@ pub(crate) struct Offer {
     pub(crate) key: U64,
     /// Where it is in the sender's memory, or 0 if it cannot be read from there.
     pub(crate) location: U64,
+    /// The key to that place, on a link that has keys.
+    pub(crate) region: U32,
 }
 
 /// How a peer broke the protocol. It costs that connection alone.

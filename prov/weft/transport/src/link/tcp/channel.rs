@@ -1,6 +1,7 @@
 //! A channel over one TCP connection.
 
 use std::mem;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -14,7 +15,7 @@ use super::inbox::{Inbox, Item};
 use super::nagle::Nagle;
 use super::stream::{Dialled, Stream};
 use super::{Shared, sys};
-use crate::link::greeting::{self, Greeting, Role};
+use crate::link::greeting::{self, Greeting, Role, Verbs};
 use crate::link::poller::Owner;
 use crate::protocol::link::{Channel, End, Full, Incarnation, Parked, Receipt};
 use crate::protocol::table::Key;
@@ -38,6 +39,8 @@ pub(crate) struct TcpChannel {
     key: Key,
     /// It comes with the peer's greeting, before which there is no frame.
     incarnation: Option<Incarnation>,
+    /// What that greeting says of verbs.
+    pub(in crate::link) peer_verbs: Option<Verbs>,
     /// It takes effect once all that has arrived is read.
     end: Option<End>,
     /// The offset up to which the peer has said that it consumed our stream.
@@ -69,6 +72,7 @@ impl TcpChannel {
             shared: shared.clone(),
             key,
             incarnation: None,
+            peer_verbs: None,
             end: None,
             consumed: 0,
             promised: 0,
@@ -94,6 +98,7 @@ impl TcpChannel {
     pub(super) fn answer(stream: Stream, call: &Greeting, key: Key, shared: &Arc<Shared>) -> Self {
         let mut channel = Self::new(stream, key, shared);
         channel.incarnation = Some(call.incarnation());
+        channel.peer_verbs = Some(call.verbs());
         channel.inbox.offset = size_of::<Greeting>() as u64;
         channel.stream.socket.keep_alive(shared.peer_timeout);
         channel.stream.outbox.push(&[WELCOME]);
@@ -200,6 +205,7 @@ impl TcpChannel {
         let Some(answer) = Greeting::parse(rest)? else { return Ok(false) };
         self.shared.us.check(&answer, Role::Answer)?;
         self.incarnation = Some(answer.incarnation());
+        self.peer_verbs = Some(answer.verbs());
         self.inbox.skip(size_of_val(&WELCOME) + size_of::<Greeting>());
         Ok(true)
     }
@@ -256,6 +262,12 @@ impl TcpChannel {
     }
 }
 
+impl AsFd for TcpChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.socket.as_fd()
+    }
+}
+
 impl Channel for TcpChannel {
     fn kind(&self) -> LinkKind {
         LinkKind::Tcp
@@ -289,7 +301,7 @@ impl Channel for TcpChannel {
             let fits = self.stream.outbox.spilled() < MAX_EARLY;
             fits.then(|| self.stream.outbox.push_frame(&header, payload, 0)).ok_or(Full)
         } else {
-            if !matches!(opcode, Some(Data | Credit | Ack)) {
+            if !matches!(opcode, Some(Data | Credit | Ack | Card | Switch)) {
                 self.nagle.message(&self.stream.socket);
             }
             self.stream.outbox.write(&self.stream.socket, &header, payload)
@@ -301,7 +313,7 @@ impl Channel for TcpChannel {
         match opcode {
             Some(Cts) => self.inbox.expects_data = true,
             // These belong to operations that have yet to complete.
-            Some(Rts | Credit | Read | Alias) => {}
+            Some(Rts | Credit | Read | Alias | Card) => {}
             Some(Data) if header.args()[1] != 0 || header.flow() == Some(Flow::Write) => {}
             Some(Eager | Request) => (self.promised, self.stream.needed) = (offset, offset),
             _ => self.stream.needed = offset,

@@ -120,9 +120,15 @@ impl TcpLink {
         }
     }
 
-    pub(super) fn detach_all(&mut self, channels: Vec<TcpChannel>, how: Disconnect) {
+    /// The deadline counts from when the close `began`.
+    pub(super) fn detach_all(
+        &mut self,
+        channels: Vec<TcpChannel>,
+        how: Disconnect,
+        began: Instant,
+    ) {
         let patience = if how == Disconnect::Notify { self.close_timeout } else { Duration::ZERO };
-        let deadline = Instant::now() + patience;
+        let deadline = began + patience;
         // Dropping them tells them of a reset, which is what a forced close is to look like.
         if how == Disconnect::Notify {
             self.door.turn_away(Error::Refused);

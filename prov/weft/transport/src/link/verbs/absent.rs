@@ -1,0 +1,53 @@
+//! What stands for the verbs link in a build without it.
+
+use std::sync::Arc;
+
+use rustix::io::Errno;
+use tracing::{info, warn};
+
+use super::greeting::Verbs;
+use super::poller::Poller;
+use super::tcp::{TcpChannel, TcpLink};
+use crate::protocol::table::Key;
+use crate::{Address, Config, Disconnect, Error};
+
+const CAUSE: &str = "this library was built without it";
+
+pub(super) type VerbsChannel = TcpChannel;
+
+/// There is none.
+pub(super) enum VerbsLink {}
+
+impl VerbsLink {
+    pub(super) fn open(wanted: Verbs, _: &Config, _: &Arc<Poller>) -> Result<Option<Self>, Error> {
+        if wanted == Verbs::Required {
+            warn!("cannot use verbs: {CAUSE}");
+            return Err(Errno::NODEV.into());
+        }
+        info!("not using verbs: {CAUSE}");
+        Ok(None)
+    }
+
+    pub(super) fn adopt(&mut self, _: Box<TcpChannel>, _: Address, _: Key) -> Box<VerbsChannel> {
+        match *self {}
+    }
+
+    pub(super) fn knock(&mut self) {}
+
+    pub(super) fn tick(&mut self, _: &mut Vec<Key>) {}
+
+    pub(super) fn arm(&self) -> bool {
+        match *self {}
+    }
+
+    pub(super) fn detach(&mut self, _: VerbsChannel, _: &mut TcpLink) {}
+
+    pub(super) fn detach_all(
+        &mut self,
+        _: Vec<VerbsChannel>,
+        _: Vec<TcpChannel>,
+        _: &mut TcpLink,
+        _: Disconnect,
+    ) {
+    }
+}

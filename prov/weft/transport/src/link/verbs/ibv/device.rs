@@ -1,0 +1,199 @@
+//! Devices, their ports, and their asynchronous events.
+
+use std::ffi::CStr;
+use std::mem::{self, MaybeUninit};
+use std::net::Ipv6Addr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use rdma_sys::*;
+
+use super::library::Library;
+use super::{Handle, Obstacle, check, errno};
+
+/// `IBV_LINK_LAYER_ETHERNET` and `IBV_QPF_GRH_REQUIRED`, which `rdma-sys` lacks.
+const ETHERNET: u8 = 2;
+const GRH_REQUIRED: u8 = 1;
+
+/// What a port speaks. Only ports that speak the same can be connected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Fabric {
+    RoceV2,
+    RoceV1,
+    InfiniBand,
+}
+
+/// A port under one of its addresses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Port {
+    pub(crate) device: String,
+    pub(crate) number: u8,
+    pub(crate) active: bool,
+    pub(crate) fabric: Fabric,
+    pub(crate) lid: u16,
+    pub(crate) gid: Ipv6Addr,
+    pub(crate) gid_index: u8,
+    /// Whether its packets need a global route header.
+    pub(crate) global: bool,
+    pub(crate) mtu: u16,
+    pub(crate) max_message: u32,
+}
+
+/// What a device reports besides completions.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Event {
+    /// This queue pair has failed.
+    PairFailed(u32, &'static str),
+    /// This queue pair, which has failed or is flushed, holds no buffer of the shared queue.
+    PairEmptied(u32),
+    /// The device or a shared queue has failed, and with it every queue pair.
+    Fatal(&'static str),
+    /// The state or an address of some port has changed.
+    PortChanged,
+    Other,
+}
+
+pub(crate) struct Device {
+    pub(super) library: &'static Library,
+    pub(super) context: Arc<Handle<ibv_context>>,
+    pub(crate) name: String,
+    pub(super) limits: ibv_device_attr,
+}
+
+impl Device {
+    /// Opens the InfiniBand and RoCE devices. iWARP cannot be connected without its own manager.
+    pub(crate) fn open_all() -> Result<Vec<Self>, Obstacle> {
+        let library = Library::get()?;
+        let mut count = 0;
+        // SAFETY: the list holds `count` devices until it is freed. Those opened outlive it.
+        let opened: Vec<_> = unsafe {
+            let list = (library.ibv_get_device_list)(&mut count);
+            if list.is_null() {
+                return Err(Obstacle::Call("ibv_get_device_list", errno()));
+            }
+            let devices = std::slice::from_raw_parts(list, count as usize).iter();
+            let opened = devices
+                .filter(|&&device| (*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IB)
+                .map(|&device| Self::open(library, device))
+                .collect();
+            (library.ibv_free_device_list)(list);
+            opened
+        };
+        let obstacle = opened.iter().find_map(|device| device.as_ref().err().cloned());
+        let devices: Vec<_> = opened.into_iter().flatten().collect();
+        if devices.is_empty() { Err(obstacle.unwrap_or(Obstacle::NoDevice)) } else { Ok(devices) }
+    }
+
+    /// # Safety
+    /// `device` is from a list that is not yet freed.
+    unsafe fn open(library: &'static Library, device: *mut ibv_device) -> Result<Self, Obstacle> {
+        // SAFETY: the caller's promise. The attributes are all numbers.
+        let mut device = unsafe {
+            let name = CStr::from_ptr((*device).name.as_ptr()).to_string_lossy().into_owned();
+            let context = (library.ibv_open_device)(device);
+            let context = Handle::new("ibv_open_device", context, library.ibv_close_device, &[])?;
+            Self { library, context: Arc::new(context), name, limits: mem::zeroed() }
+        };
+        // SAFETY: the context is open.
+        let status = unsafe { (library.ibv_query_device)(device.as_ptr(), &mut device.limits) };
+        check("ibv_query_device", status)?;
+        rustix::io::ioctl_fionbio(&device, true).map_err(|errno| Obstacle::Call("ioctl", errno))?;
+        Ok(device)
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut ibv_context {
+        self.context.as_ptr()
+    }
+
+    /// Its ports as they are now, once for each entry of their GID tables.
+    pub(crate) fn ports(&self) -> Result<Vec<Port>, Obstacle> {
+        let numbers = 1..=self.limits.phys_port_cnt;
+        let ports: Vec<_> = numbers.map(|number| self.port(number)).collect::<Result<_, _>>()?;
+        let entries = self.gids(ports.iter().map(|port| port.gid_tbl_len as usize).sum())?;
+        let describe = |entry: ibv_gid_entry| {
+            let port = ports.get((entry.port_num as usize).checked_sub(1)?)?;
+            let fabric = match entry.gid_type {
+                _ if port.link_layer != ETHERNET => Fabric::InfiniBand,
+                IBV_GID_TYPE_ROCE_V2 => Fabric::RoceV2,
+                _ => Fabric::RoceV1,
+            };
+            Some(Port {
+                device: self.name.clone(),
+                number: entry.port_num as u8,
+                active: port.state == ibv_port_state::IBV_PORT_ACTIVE,
+                fabric,
+                lid: port.lid,
+                // SAFETY: both views of a GID are plain bytes.
+                gid: unsafe { entry.gid.raw }.into(),
+                gid_index: entry.gid_index.try_into().ok()?,
+                global: fabric != Fabric::InfiniBand || port.flags & GRH_REQUIRED != 0,
+                mtu: 128 << port.active_mtu,
+                max_message: port.max_msg_sz,
+            })
+        };
+        Ok(entries.into_iter().filter_map(describe).collect())
+    }
+
+    fn port(&self, number: u8) -> Result<ibv_port_attr, Obstacle> {
+        // SAFETY: the attributes are all numbers, and the call fills a prefix of them.
+        unsafe {
+            let mut port: ibv_port_attr = mem::zeroed();
+            let query = self.library.ibv_query_port;
+            check("ibv_query_port", query(self.as_ptr(), number, (&raw mut port).cast()))?;
+            Ok(port)
+        }
+    }
+
+    fn gids(&self, most: usize) -> Result<Vec<ibv_gid_entry>, Obstacle> {
+        let mut entries = Vec::with_capacity(most);
+        let (query, size) = (self.library.query_gid_table, size_of::<ibv_gid_entry>());
+        // SAFETY: there is room for `most` entries, and it says how many it wrote.
+        unsafe {
+            let count = query(self.as_ptr(), entries.as_mut_ptr(), most, 0, size);
+            check("ibv_query_gid_table", count.min(0) as i32)?;
+            entries.set_len(count as usize);
+        }
+        Ok(entries)
+    }
+
+    /// The next event. It is acknowledged at once, since until then its object cannot be destroyed.
+    pub(crate) fn event(&self) -> Option<Event> {
+        use ibv_event_type::*;
+        let mut event = MaybeUninit::<ibv_async_event>::uninit();
+        let event = event.as_mut_ptr();
+        // SAFETY: the call fills the event, whose object lives until the acknowledgement. The type
+        // is read as a number first, since a newer library has more types than the enumeration.
+        unsafe {
+            if (self.library.ibv_get_async_event)(self.as_ptr(), event) != 0 {
+                return None;
+            }
+            let number = (&raw const (*event).event_type).cast::<u32>().read();
+            let kind = (number <= IBV_EVENT_GID_CHANGE as u32).then(|| (*event).event_type);
+            let pair = || (*(*event).element.qp).qp_num;
+            let meaning = kind.map_or(Event::Other, |kind| match kind {
+                IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR => {
+                    Event::PairFailed(pair(), self.library.event_name(kind))
+                }
+                IBV_EVENT_QP_LAST_WQE_REACHED => Event::PairEmptied(pair()),
+                IBV_EVENT_DEVICE_FATAL | IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR => {
+                    Event::Fatal(self.library.event_name(kind))
+                }
+                IBV_EVENT_PORT_ACTIVE
+                | IBV_EVENT_PORT_ERR
+                | IBV_EVENT_LID_CHANGE
+                | IBV_EVENT_GID_CHANGE => Event::PortChanged,
+                _ => Event::Other,
+            });
+            (self.library.ibv_ack_async_event)(event);
+            Some(meaning)
+        }
+    }
+}
+
+/// Readable while there is an [`Event`].
+impl AsFd for Device {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open for as long as the context.
+        unsafe { BorrowedFd::borrow_raw((*self.as_ptr()).async_fd) }
+    }
+}
