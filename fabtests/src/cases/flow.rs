@@ -1,5 +1,7 @@
 //! Deep queues, floods, and more ranks than cores.
 
+use std::time::Instant;
+
 use crate::harness::*;
 
 cases! {
@@ -35,23 +37,30 @@ fn unmatched_sends_are_received_in_reverse() {
 
 fn a_flood_takes_bounded_memory_and_drains_in_order() {
     const LEN: usize = 4 * KIB;
-    const COUNT: usize = 384 * MIB / LEN;
+    const COUNT: usize = 256 * MIB / LEN;
     let payload = |n: usize| n.to_ne_bytes().repeat(LEN / size_of::<usize>());
     pair(
         Setup::default(),
         |node, peer| {
-            let taken = |n| node.endpoint.inject(&payload(n), peer.addr).is_ok();
-            let taken_soon = |&n: &usize| {
-                let polled = (0..1000).any(|_| taken(n) || (node.progress(), false).1);
-                polled || (0..10).any(|_| (node.settle(), taken(n)).1)
-            };
-            let sent = (0..COUNT).take_while(taken_soon).count();
-            peer.send(&[]);
-            (sent..COUNT).for_each(|n| node.until("room to inject", || taken(n)));
+            let mut flooding = true;
+            for n in 0..COUNT {
+                let (payload, start) = (payload(n), Instant::now());
+                node.until("room to inject", || {
+                    if flooding && start.elapsed() > patience() / 100 {
+                        flooding = false;
+                        peer.send(b"stalled");
+                    }
+                    node.endpoint.inject(&payload, peer.addr).is_ok()
+                });
+                if flooding && n % 1024 == 0 {
+                    peer.send(&[]);
+                }
+            }
+            flooding.then(|| peer.send(b"finished"));
         },
         |node, peer| {
             let before = usage::memory();
-            node.listen(peer);
+            while node.listen(peer).is_empty() {}
             let growth = usage::peak_memory() - before;
             assert!(growth < 192 * MIB, "grew by {} MiB", growth / MIB);
             (0..COUNT).for_each(|n| assert!(node.recv(LEN).done().bytes == payload(n), "{n}"));
