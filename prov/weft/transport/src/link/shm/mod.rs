@@ -5,6 +5,7 @@
 //! segment in the accept queue.
 
 mod attention;
+mod bypass;
 mod channel;
 mod door;
 mod layout;

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use zerocopy::{FromZeros, IntoBytes};
 
+use super::bypass::{self, Bypass};
 use super::layout::*;
 use super::segment::Lane;
 use crate::SendBuffer;
@@ -19,6 +20,9 @@ use crate::protocol::wire::{Header, Violation};
 /// bytes, so that short ones touch few pages.
 const DEPTH: usize = 16;
 const SHALLOW: usize = 16 << 10;
+
+/// How far ahead a free slot's cache line is taken from the reader, so that stores do not wait.
+const AHEAD: u64 = 8;
 
 #[inline(always)]
 fn slot(sequence: u64) -> usize {
@@ -52,6 +56,7 @@ pub(super) struct Writer {
     data_tail: u32,
     /// Whether the reader published a cursor that cannot be.
     pub(super) corrupt: bool,
+    bypass: Bypass,
 }
 
 impl Writer {
@@ -78,6 +83,9 @@ impl Writer {
         lane.write(slot + HEADER, header.as_bytes());
         lane.word(slot).store(pack(lap(self.head), position), Release);
         self.head += 1;
+        if self.head - self.tail + AHEAD < SLOT_COUNT {
+            lane.claim(self::slot(self.head + AHEAD));
+        }
         Ok(())
     }
 
@@ -102,7 +110,12 @@ impl Writer {
         if !self.has_room(lane, position, len) {
             return Err(Full);
         }
-        gather(payload, |at, run| lane.write(DATA + position as usize % DATA_SIZE + at, run));
+        let start = DATA + position as usize % DATA_SIZE;
+        let copy = |bypass| match bypass {
+            true => gather(payload, |at, run| lane.write_around(start + at, run)),
+            false => gather(payload, |at, run| lane.write(start + at, run)),
+        };
+        if len < bypass::MIN_LEN { copy(false) } else { self.bypass.run(len, copy) }
         self.data_head = position.wrapping_add(len as u32);
         Ok(position)
     }

@@ -152,6 +152,27 @@ impl<'a> Lane<'a> {
         unsafe { copy(bytes.as_ptr(), self.span(offset, bytes.len()), bytes.len()) }
     }
 
+    /// Writes straight to memory, past the caches, where the processor can.
+    pub(super) fn write_around(self, offset: usize, bytes: &[u8]) {
+        let (head, rest) = bytes.split_at(bytes.len().min(offset.wrapping_neg() % 64));
+        let (lines, tail) = rest.as_chunks::<64>();
+        self.write(offset, head);
+        // SAFETY: as for `write`, and a lane starts on a line.
+        unsafe { stream(lines, self.span(offset + head.len(), lines.as_flattened().len())) };
+        self.write(offset + bytes.len() - tail.len(), tail);
+    }
+
+    /// Hints that the line at `offset` will soon be written.
+    #[inline(always)]
+    pub(super) fn claim(self, offset: usize) {
+        let _line = self.span(offset, 1);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch has no effect on memory, and older processors take this for a no-op.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
+        }
+    }
+
     #[inline(always)]
     pub(super) fn read(self, offset: usize, into: &mut [u8]) {
         // SAFETY: as for `write`. Whatever the peer writes meanwhile, any bytes are valid bytes.
@@ -184,4 +205,30 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         // SAFETY: the caller's.
         _ => unsafe { ptr::copy_nonoverlapping(from, to, len) },
     }
+}
+
+/// # Safety
+///
+/// `to` has room for `lines`, and is aligned to a line unless there are none.
+#[cfg(target_arch = "x86_64")]
+unsafe fn stream(lines: &[[u8; 64]], to: *mut u8) {
+    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+    // SAFETY: the caller's. Every x86-64 has SSE2, and the fence orders these stores like others.
+    unsafe {
+        for (n, line) in lines.iter().enumerate() {
+            let (from, to) = (line.as_ptr().cast::<__m128i>(), to.add(n * 64).cast::<__m128i>());
+            let parts = [0, 1, 2, 3].map(|part| _mm_loadu_si128(from.add(part)));
+            (0..4).for_each(|part| _mm_stream_si128(to.add(part), parts[part]));
+        }
+        _mm_sfence();
+    }
+}
+
+/// # Safety
+///
+/// `to` has room for `lines`.
+#[cfg(not(target_arch = "x86_64"))]
+unsafe fn stream(lines: &[[u8; 64]], to: *mut u8) {
+    // SAFETY: the caller's.
+    unsafe { copy(lines.as_ptr().cast(), to, lines.len() * 64) }
 }
