@@ -66,7 +66,10 @@ impl RecvBuffer for Vec<u8> {
 /// Shows `each` the runs of `buffer` in order, with their offsets.
 #[inline(always)]
 pub(crate) fn gather<B: SendBuffer + ?Sized>(buffer: &B, mut each: impl FnMut(usize, &[u8])) {
-    let mut offset = 0;
+    // Most buffers are one run, whose offset is then known to the compiler.
+    let first = buffer.run(0);
+    each(0, first);
+    let mut offset = first.len();
     while offset < buffer.size() {
         let run = buffer.run(offset);
         each(offset, run);

@@ -21,8 +21,8 @@ mod protocol;
 #[cfg(test)]
 mod sim;
 mod stats;
-mod throttle;
 mod sync;
+mod throttle;
 
 pub use address::{Address, EpAddr};
 pub use buffer::{RecvBuffer, SendBuffer};

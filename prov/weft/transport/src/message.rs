@@ -53,8 +53,13 @@ pub struct Selector {
 impl Selector {
     #[inline]
     pub(crate) fn matches(&self, envelope: &Envelope) -> bool {
-        (self.tag ^ envelope.tag) & !self.ignore == 0
-            && self.source.is_none_or(|source| source == envelope.source)
+        self.takes(envelope.tag, &envelope.source)
+    }
+
+    #[inline(always)]
+    pub(crate) fn takes(&self, tag: u64, source: &Address) -> bool {
+        (self.tag ^ tag) & !self.ignore == 0
+            && self.source.as_ref().is_none_or(|only| only == source)
     }
 }
 

@@ -73,6 +73,11 @@ impl Channel for AnyChannel {
     }
 
     #[inline(always)]
+    fn is_idle(&self) -> bool {
+        forward!(self.is_idle())
+    }
+
+    #[inline(always)]
     fn peek(&mut self) -> Result<Option<Header>, End> {
         forward!(self.peek())
     }

@@ -84,7 +84,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         pool: &mut Pool,
         cq: &mut impl Completions<S, R>,
     ) -> Result<(), Violation> {
-        let handler = handlers.0.get_mut(usize::from(header.flags)).and_then(Option::as_mut);
+        let handler = handlers.0.get_mut(usize::from(header.flags())).and_then(Option::as_mut);
         let handler = handler.ok_or(Violation("it named a handler that is not registered"))?;
         let len = header.len();
         if len > MAX_INJECT {
@@ -98,7 +98,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         self.channel.read(&mut block[..len]);
         let mut token = Token { source: self.peer, may_reply, reply: None };
         let message =
-            ActiveMessage { handler: header.flags, args: header.args(), payload: &block[..len] };
+            ActiveMessage { handler: header.flags(), args: header.args(), payload: &block[..len] };
         handler(&mut token, message);
         pool.put(block);
         if let Some((header, payload)) = token.reply {

@@ -40,7 +40,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         self.unpark();
         self.inbound.heard();
         for _ in 0..BATCH {
-            if header.opcode() == Some(Opcode::Eager) {
+            if header.is(Opcode::Eager) {
                 self.on_eager(&header, mailbox, cq)?;
                 self.channel.consume();
             } else {

@@ -80,6 +80,11 @@ pub(crate) trait Channel {
     /// Whether the frame of `receipt` has reached its level. Receipts fall due in order.
     fn reached(&mut self, receipt: Receipt) -> bool;
 
+    /// A quick look: true only if [`peek`](Self::peek) would find nothing.
+    fn is_idle(&self) -> bool {
+        false
+    }
+
     /// The header of the next frame, whose length is that of the payload still unread.
     /// The end comes only after every frame that arrived.
     fn peek(&mut self) -> Result<Option<Header>, End>;

@@ -47,6 +47,9 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         while let Some(&key) = self.polled.get(next) {
             next += 1;
             let Some(connection) = self.connections.at(key.index) else { continue };
+            if connection.is_idle() {
+                continue;
+            }
             match connection.poll(now, &mut self.mailbox, &mut self.handlers, cq) {
                 Ok(any) => moved |= any,
                 Err(end) => {
@@ -128,6 +131,11 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
 
 impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     #[inline(always)]
+    fn is_idle(&self) -> bool {
+        self.channel.is_idle() && self.output == Output::Idle && !self.inbound.may_pull()
+    }
+
+    #[inline(never)]
     fn poll(
         &mut self,
         now: &Instant,

@@ -12,21 +12,19 @@ use crate::{Completions, Envelope, Error, Queue, RecvBuffer, Selector, SendBuffe
 impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     #[inline(always)]
     pub(crate) fn recv(&mut self, selector: Selector, buffer: R, cq: &mut impl Completions<S, R>) {
+        // It is posted first so that it is built in its place, and never copied from the stack.
         let queue = self.mailbox.queue(selector.queue);
-        if queue.unexpected.is_empty() {
-            queue.posted.push(selector, buffer);
-        } else {
-            self.recv_unexpected(selector, buffer, cq);
+        queue.posted.push(selector, buffer);
+        if !queue.unexpected.is_empty() {
+            self.recv_unexpected(selector.queue, cq);
         }
     }
 
     #[inline(never)]
-    fn recv_unexpected(
-        &mut self,
-        selector: Selector,
-        mut buffer: R,
-        cq: &mut impl Completions<S, R>,
-    ) {
+    fn recv_unexpected(&mut self, queue: Queue, cq: &mut impl Completions<S, R>) {
+        let Some((selector, mut buffer)) = self.mailbox.queue(queue).posted.unpush() else {
+            return;
+        };
         while let Some(claim) = self.claim(&selector) {
             match buffer.carve(claim.envelope.len) {
                 Some(piece) => self.settle(claim, Some(piece), cq),
@@ -105,7 +103,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
 }
 
 impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn on_eager(
         &mut self,
         header: &Header,
@@ -118,24 +116,40 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         }
         self.inflow.charge(len)?;
         self.counters.count_received(len);
-        let envelope = header.envelope(self.source, len);
-        match mailbox.queue(header.queue()).posted.take(&envelope, |buffer| buffer.carve(len)) {
+        match self.matching(header, len, mailbox) {
             Some(mut buffer) => {
-                let fits = len.min(buffer.capacity());
-                scatter(&mut buffer, 0, fits, |_, run| self.channel.read(run));
-                cq.received(buffer, Ok(&envelope));
+                match buffer.run_mut(0).get_mut(..len) {
+                    Some(run) => _ = self.channel.read(run),
+                    None => buffer = self.read_scattered(buffer, len),
+                }
+                cq.received(buffer, Ok(&header.envelope(self.source, len)));
             }
-            None => self.keep_payload(header.queue(), envelope, mailbox),
+            None => self.keep_payload(header, mailbox),
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn keep_payload(&mut self, queue: Queue, envelope: Envelope, mailbox: &mut Mailbox<R>) {
+    fn read_scattered(&mut self, mut buffer: R, len: usize) -> R {
+        let fits = len.min(buffer.capacity());
+        scatter(&mut buffer, 0, fits, |_, run| self.channel.read(run));
+        buffer
+    }
+
+    /// The receive that takes a message of `len` bytes.
+    #[inline(always)]
+    fn matching(&self, header: &Header, len: usize, mailbox: &mut Mailbox<R>) -> Option<R> {
+        let posted = &mut mailbox.queue(header.queue()).posted;
+        posted.take(header.args()[0], &self.source, |buffer| buffer.carve(len))
+    }
+
+    #[inline(never)]
+    fn keep_payload(&mut self, header: &Header, mailbox: &mut Mailbox<R>) {
+        let envelope = header.envelope(self.source, header.len());
         let mut block = mailbox.pool.take(envelope.len);
         self.channel.read(&mut block[..envelope.len]);
         let arrival = Arrival { connection: self.key, body: Body::Payload(block) };
-        mailbox.keep(queue, envelope, arrival, &mut self.inflow);
+        mailbox.keep(header.queue(), envelope, arrival, &mut self.inflow);
     }
 
     pub(super) fn on_rts(
@@ -150,7 +164,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         self.inflow.charge(0)?;
         self.counters.count_received(len);
         let envelope = header.envelope(self.source, len);
-        match mailbox.queue(header.queue()).posted.take(&envelope, |buffer| buffer.carve(len)) {
+        match self.matching(header, len, mailbox) {
             Some(buffer) => self.clear(offer, envelope, buffer, cq),
             None => {
                 let arrival = Arrival { connection: self.key, body: Body::Offer(offer) };

@@ -67,23 +67,53 @@ pub(crate) enum Flow {
 const TAGGED: u8 = 1 << 0;
 const HAS_DATA: u8 = 1 << 1;
 
+/// It is made and taken apart in whole words, since a load that spans narrower stores has to wait
+/// for every store before them, such as the previous frame's to a line that the peer holds.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
-#[repr(C)]
+#[repr(C, align(8))]
 pub(crate) struct Header {
-    opcode: u8,
-    /// The bits of a [`Label`], a [`Flow`], or the index of a program's handler.
-    pub(crate) flags: u8,
-    /// For the link's own use.
-    pub(crate) link: [u8; 2],
-    len: U32,
+    /// From the low end: the opcode, a byte of flags, two bytes for the link, and the length.
+    meta: U64,
     args: [U64; 2],
 }
 
 impl Header {
     #[inline]
-    pub(crate) fn new(opcode: Opcode, flags: u8, args: [u64; 2], len: usize) -> Self {
-        let args = args.map(U64::new);
-        Self { opcode: opcode as u8, flags, link: [0; 2], len: U32::new(len as u32), args }
+    pub(crate) fn new(opcode: Opcode, flags: u8, [a, b]: [u64; 2], len: usize) -> Self {
+        Self::from_words([opcode as u64 | u64::from(flags) << 8 | (len as u64) << 32, a, b])
+    }
+
+    #[inline]
+    pub(crate) fn from_words([meta, a, b]: [u64; 3]) -> Self {
+        Self { meta: meta.into(), args: [a.into(), b.into()] }
+    }
+
+    #[inline]
+    pub(crate) fn words(&self) -> [u64; 3] {
+        [self.meta.get(), self.args[0].get(), self.args[1].get()]
+    }
+
+    /// The bits of a [`Label`], a [`Flow`], or the index of a program's handler.
+    #[inline]
+    pub(crate) fn flags(&self) -> u8 {
+        (self.meta.get() >> 8) as u8
+    }
+
+    /// The bits that are for the link's own use.
+    #[inline]
+    pub(crate) fn link(&self) -> u16 {
+        (self.meta.get() >> 16) as u16
+    }
+
+    #[inline]
+    pub(crate) fn with_link(self, bits: u16) -> Self {
+        Self { meta: U64::new(self.meta.get() & !0xffff_0000 | u64::from(bits) << 16), ..self }
+    }
+
+    /// The same as `opcode() == Some(opcode)`, with no table.
+    #[inline]
+    pub(crate) fn is(&self, opcode: Opcode) -> bool {
+        self.meta.get() as u8 == opcode as u8
     }
 
     #[inline]
@@ -111,13 +141,13 @@ impl Header {
 
     #[inline]
     pub(crate) fn flow(&self) -> Option<Flow> {
-        [Flow::Message, Flow::Write, Flow::Fetch].get(usize::from(self.flags)).copied()
+        [Flow::Message, Flow::Write, Flow::Fetch].get(usize::from(self.flags())).copied()
     }
 
     #[inline]
     pub(crate) fn visit(&self, source: Address, data: u64) -> Visit {
         let [key, offset] = self.args();
-        let data = (self.flags & HAS_DATA != 0).then_some(data);
+        let data = (self.flags() & HAS_DATA != 0).then_some(data);
         Visit { source, target: Target { key, offset }, data }
     }
 
@@ -128,34 +158,34 @@ impl Header {
             Eager, Rts, Cts, Data, Done, Credit, Disconnect, Request, Reply, Write, Read, Atomic,
             Ack, Alias, Card, Switch,
         ];
-        ALL.get(usize::from(self.opcode).wrapping_sub(1)).copied()
+        ALL.get(usize::from(self.meta.get() as u8).wrapping_sub(1)).copied()
     }
 
     #[inline]
     pub(crate) fn with_len(self, len: usize) -> Self {
-        Self { len: U32::new(len as u32), ..self }
+        Self { meta: U64::new(self.meta.get() & 0xffff_ffff | (len as u64) << 32), ..self }
     }
 
     /// The length of the payload.
     #[inline]
     pub(crate) fn len(&self) -> usize {
-        self.len.get() as usize
+        (self.meta.get() >> 32) as usize
     }
 
     #[inline]
     pub(crate) fn args(&self) -> [u64; 2] {
-        self.args.map(U64::get)
+        [self.args[0].get(), self.args[1].get()]
     }
 
     #[inline]
     pub(crate) fn queue(&self) -> Queue {
-        if self.flags & TAGGED == 0 { Queue::Untagged } else { Queue::Tagged }
+        if self.flags() & TAGGED == 0 { Queue::Untagged } else { Queue::Tagged }
     }
 
     #[inline]
     pub(crate) fn envelope(&self, source: Address, len: usize) -> Envelope {
         let [tag, data] = self.args();
-        Envelope { source, tag, data: (self.flags & HAS_DATA != 0).then_some(data), len }
+        Envelope { source, tag, data: (self.flags() & HAS_DATA != 0).then_some(data), len }
     }
 }
 

@@ -156,7 +156,7 @@ impl Channel for SimChannel {
             }
         }
         self.ended |= opcode == Opcode::Disconnect;
-        Ok(Some(Header::new(opcode, header.flags, header.args(), header.len() - self.offset)))
+        Ok(Some(Header::new(opcode, header.flags(), header.args(), header.len() - self.offset)))
     }
 
     fn read(&mut self, into: &mut [u8]) -> usize {

@@ -162,7 +162,7 @@ impl Channel for ShmChannel {
         {
             return Err(self.starve());
         }
-        if header.opcode() == Some(Opcode::Eager) {
+        if header.is(Opcode::Eager) {
             self.promised = self.writer.head;
         }
         self.announce(News::Frame);
@@ -187,6 +187,11 @@ impl Channel for ShmChannel {
             self.starve();
             false
         }
+    }
+
+    #[inline(always)]
+    fn is_idle(&self) -> bool {
+        self.reader.is_empty(self.inbound()) && self.end.is_none()
     }
 
     #[inline(always)]

@@ -4,9 +4,7 @@
 //! cache line. The reader publishes a cursor, which the writer reads only when it runs out of room
 //! or awaits an acknowledgement.
 
-use std::sync::atomic::Ordering::{Acquire, Release};
-
-use zerocopy::{FromZeros, IntoBytes};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::bypass::{self, Bypass};
 use super::layout::*;
@@ -80,7 +78,9 @@ impl Writer {
         } else {
             position = self.write_data(lane, payload)?;
         }
-        lane.write(slot + HEADER, header.as_bytes());
+        for (n, word) in header.words().into_iter().enumerate() {
+            lane.word(slot + HEADER + 8 * n).store(word.to_le(), Relaxed);
+        }
         lane.word(slot).store(pack(lap(self.head), position), Release);
         self.head += 1;
         if self.head - self.tail + AHEAD < SLOT_COUNT {
@@ -115,7 +115,11 @@ impl Writer {
             true => gather(payload, |at, run| lane.write_around(start + at, run)),
             false => gather(payload, |at, run| lane.write(start + at, run)),
         };
-        if len < bypass::MIN_LEN { copy(false) } else { self.bypass.run(len, copy) }
+        if len < bypass::MIN_LEN {
+            copy(false)
+        } else {
+            self.bypass.run(len, copy)
+        }
         self.data_head = position.wrapping_add(len as u32);
         Ok(position)
     }
@@ -168,8 +172,8 @@ impl Reader {
             1 => return Ok(None),
             _ => return Err(Violation("its ring has a stamp that is out of turn")),
         }
-        let mut header = Header::new_zeroed();
-        lane.read(slot + HEADER, header.as_mut_bytes());
+        let word = |n: usize| u64::from_le(lane.word(slot + HEADER + 8 * n).load(Relaxed));
+        let header = Header::from_words([word(0), word(1), word(2)]);
         self.offset = slot + INLINE;
         if header.len() > MAX_INLINE {
             let offset = position as usize % DATA_SIZE;

@@ -291,7 +291,7 @@ impl Channel for TcpChannel {
     ) -> Result<Option<Receipt>, Full> {
         use Opcode::*;
         let (opcode, confirmed) = (header.opcode(), level > Level::Inject);
-        header.link = if confirmed { WANTS_CURSOR } else { [0; 2] };
+        header = header.with_link(if confirmed { WANTS_CURSOR } else { 0 });
         if self.stream.is_dialling() {
             self.flush();
         }

@@ -11,7 +11,7 @@ pub(super) const HEADER: usize = size_of::<Header>();
 pub(super) const MAX_WHOLE: usize = 32 << 10;
 
 /// In [`Header::link`]: the sender waits for a [`Cursor`] past this frame.
-pub(super) const WANTS_CURSOR: [u8; 2] = [1, 0];
+pub(super) const WANTS_CURSOR: u16 = 1;
 
 /// The byte that precedes the greeting of a callee. Any other refuses the call.
 pub(super) const WELCOME: u8 = 0;

@@ -112,7 +112,7 @@ impl Inbox {
     }
 
     pub(super) fn consume(&mut self) {
-        self.owes_cursor |= self.current.take().is_some_and(|header| header.link == WANTS_CURSOR);
+        self.owes_cursor |= self.current.take().is_some_and(|header| header.link() == WANTS_CURSOR);
         // The cursor must pass the whole frame, even if the rest of it is yet to be skipped.
         self.offset += self.left as u64;
         self.skip_payload();

@@ -60,7 +60,7 @@ impl<T> Fifo<T> {
 
     /// Holes are squeezed out here, once they outnumber the entries, so that a queue which is
     /// only being emptied keeps its positions.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, entry: T) {
         if self.entries.len() > 2 * self.live + SLACK {
             self.squeeze();
@@ -69,7 +69,15 @@ impl<T> Fifo<T> {
         self.live += 1;
     }
 
+    /// Undoes the latest push, if nothing was done since.
     #[inline]
+    pub(super) fn unpush(&mut self) -> Option<T> {
+        let entry = self.entries.pop()??;
+        self.live -= 1;
+        Some(entry)
+    }
+
+    #[inline(always)]
     pub(super) fn remove(&mut self, position: usize) -> Option<T> {
         let entry = self.entries.get_mut(position)?.take()?;
         self.live -= 1;

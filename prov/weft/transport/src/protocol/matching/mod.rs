@@ -10,7 +10,7 @@ mod tests;
 
 use self::fifo::Fifo;
 use self::index::{Index, Shape};
-use crate::{Envelope, Selector};
+use crate::{Address, Envelope, Selector};
 
 /// Up to this many entries, a scan is cheaper than hashing.
 const SCAN: usize = 16;
@@ -33,26 +33,37 @@ impl<R> Default for Posted<R> {
 }
 
 impl<R> Posted<R> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, selector: Selector, receive: R) {
         self.fifo.push((selector, receive));
     }
 
-    /// Takes from the oldest receive that matches: what `carve` splits off it, or else all of it.
+    /// Undoes the latest push, if nothing was done since.
     #[inline]
+    pub(crate) fn unpush(&mut self) -> Option<(Selector, R)> {
+        self.fifo.unpush()
+    }
+
+    /// Takes from the oldest receive that matches: what `carve` splits off it, or else all of it.
+    #[inline(always)]
     pub(crate) fn take(
         &mut self,
-        envelope: &Envelope,
+        tag: u64,
+        source: &Address,
         carve: impl FnOnce(&mut R) -> Option<R>,
     ) -> Option<R> {
         let (oldest, (selector, _)) = self.fifo.front()?;
-        let position = if selector.matches(envelope) { oldest } else { self.search(envelope)? };
-        carve(&mut self.fifo.get_mut(position)?.1).or_else(|| Some(self.fifo.remove(position)?.1))
+        let position = if selector.takes(tag, source) { oldest } else { self.search(tag, source)? };
+        match carve(&mut self.fifo.get_mut(position)?.1) {
+            None => Some(self.fifo.remove(position)?.1),
+            piece => piece,
+        }
     }
 
-    fn search(&mut self, envelope: &Envelope) -> Option<usize> {
+    #[inline(never)]
+    fn search(&mut self, tag: u64, source: &Address) -> Option<usize> {
         if self.fifo.span() <= SCAN {
-            return self.fifo.position(|(selector, _)| selector.matches(envelope));
+            return self.fifo.position(|(selector, _)| selector.takes(tag, source));
         }
         if self.index.is_stale(&self.fifo) {
             self.shapes.clear();
@@ -64,7 +75,7 @@ impl<R> Posted<R> {
             }
             shape.key(selector.tag, selector.source)
         });
-        let keys = self.shapes.iter().map(|shape| shape.key(envelope.tag, Some(envelope.source)));
+        let keys = self.shapes.iter().map(|shape| shape.key(tag, Some(*source)));
         keys.filter_map(|key| self.index.oldest(&self.fifo, &key)).min()
     }
 

@@ -71,7 +71,7 @@ proptest! {
                 }
                 Step::Arrive(envelope) => {
                     let expected = take_first(&mut receives, |(receive, _)| receive.matches(&envelope));
-                    prop_assert_eq!(posted.take(&envelope, |_| None), expected);
+                    prop_assert_eq!(posted.take(envelope.tag, &envelope.source, |_| None), expected);
                     if expected.is_none() {
                         unexpected.push(envelope, id);
                         messages.push((envelope, id));
