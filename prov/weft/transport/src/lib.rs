@@ -13,6 +13,8 @@ mod buffer;
 mod config;
 mod context;
 mod error;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod link;
 mod memory;
 mod message;

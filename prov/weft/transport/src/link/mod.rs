@@ -23,6 +23,8 @@ use self::channel::AnyChannel;
 use self::greeting::{Identity, Verbs};
 use self::poller::{Owner, Poller};
 use self::shm::ShmLink;
+#[cfg(any(test, fuzzing))]
+pub use self::tcp::fuzz::stream;
 use self::tcp::{TcpChannel, TcpLink};
 use self::verbs::VerbsLink;
 use crate::protocol::link::{Incarnation, Link};

@@ -13,6 +13,8 @@ mod history;
 mod ledger;
 mod link;
 mod memory;
+#[cfg(loom)]
+mod model;
 mod net;
 mod region;
 mod schedule;

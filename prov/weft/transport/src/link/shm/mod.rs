@@ -9,10 +9,15 @@ mod bypass;
 mod channel;
 mod door;
 mod layout;
+#[cfg(all(test, loom))]
+mod model;
 mod process;
 mod ring;
+#[cfg_attr(loom, path = "model/segment.rs")]
 mod segment;
 mod socket;
+#[cfg(all(test, not(loom)))]
+mod tests;
 
 use std::cell::OnceCell;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};

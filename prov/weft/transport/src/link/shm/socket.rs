@@ -32,6 +32,13 @@ impl Socket {
         net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None).map(Self)
     }
 
+    #[cfg(all(test, loom))]
+    pub(super) fn pair() -> (Self, Self) {
+        let (one, other) =
+            net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None).unwrap();
+        (Self(one), Self(other))
+    }
+
     pub(super) fn bind(address: Address) -> io::Result<Self> {
         let socket = Self::new()?;
         net::bind(&socket, &name(address)?)?;

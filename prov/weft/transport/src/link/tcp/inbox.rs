@@ -57,7 +57,7 @@ impl Inbox {
             self.buffer.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
         }
-        if std::mem::take(&mut self.filled) || self.buffer.is_empty() {
+        if std::mem::take(&mut self.filled) || self.end == self.buffer.len() {
             self.buffer.resize((4 * self.buffer.len()).clamp(SMALLEST, LARGEST), 0);
         }
         let sip = self.expects_data && self.end < HEADER;

@@ -8,6 +8,8 @@ mod closing;
 mod door;
 mod fork;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub(super) mod fuzz;
 mod inbox;
 mod nagle;
 mod outbox;

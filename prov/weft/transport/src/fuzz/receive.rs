@@ -1,0 +1,187 @@
+//! The receive path: a peer sends any frames, while the program goes about its business.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::{Duration, Instant};
+
+use arbitrary::{Result, Unstructured};
+use zerocopy::IntoBytes;
+
+use super::tape::{Deck, Tape};
+use crate::protocol::Engine;
+use crate::protocol::wire::{Header, MAX_EAGER, Opcode};
+use crate::{
+    Access, ActiveMessage, Address, Completions, Config, Disconnect, Envelope, EpAddr, Error,
+    Label, Level, Memory, Queue, Rma, Selector, Target, Token, Visit,
+};
+
+const REGION: usize = 2 * MAX_EAGER;
+const LABEL: Label = Label { queue: Queue::Untagged, tag: 0, data: None };
+
+fn address(port: u16) -> Address {
+    SocketAddr::from((Ipv4Addr::LOCALHOST, port)).into()
+}
+
+fn any_message(queue: Queue) -> Selector {
+    Selector { queue, tag: 0, ignore: u64::MAX, source: None }
+}
+
+/// Counts the buffers that the engine has, and lends it one region.
+struct Program {
+    lent: usize,
+    last: Option<(Envelope, Vec<u8>)>,
+    region: Vec<u8>,
+}
+
+impl Completions<Vec<u8>, Vec<u8>> for Program {
+    fn sent(&mut self, _: Vec<u8>, _: Result<(), Error>) {
+        self.lent -= 1;
+    }
+
+    fn received(&mut self, buffer: Vec<u8>, result: Result<&Envelope, Error>) {
+        self.lent -= 1;
+        self.last = result.ok().map(|&envelope| (envelope, buffer));
+    }
+
+    fn fetched(&mut self, _: Vec<u8>, _: Result<(), Error>) {
+        self.lent -= 1;
+    }
+
+    fn memory(&mut self) -> &mut dyn Memory {
+        self
+    }
+}
+
+/// It panics if the engine reaches beyond what was permitted.
+impl Memory for Program {
+    fn permit(&mut self, visit: &Visit, _: Access, len: usize) -> Option<u64> {
+        (visit.target.offset.checked_add(len as u64)? <= REGION as u64).then_some(0)
+    }
+
+    fn readable(&mut self, _: u64, offset: u64, len: usize) -> Option<&[u8]> {
+        Some(&self.region[offset as usize..][..len])
+    }
+
+    fn writable(&mut self, _: u64, offset: u64, len: usize) -> Option<&mut [u8]> {
+        Some(&mut self.region[offset as usize..][..len])
+    }
+
+    fn copied(&mut self, _: u64, _: &Visit, _: Access, _: usize) {}
+
+    fn atomic(&mut self, _: &Visit, code: u32, _: &[u8], _: &mut [u8]) -> bool {
+        code == 0
+    }
+}
+
+/// Mostly the lengths of the frames' fixed payloads, and those around the limits.
+fn length(input: &mut Unstructured<'_>) -> Result<usize> {
+    Ok(match input.int_in_range(0..=3)? {
+        0 => input.int_in_range(0..=REGION)?,
+        1 => *input.choose(&[18, 4097, MAX_EAGER, MAX_EAGER + 1, REGION])?,
+        _ => 8 * input.int_in_range(0..=3)?,
+    })
+}
+
+/// Mostly a key that may be in use, or a likely length.
+fn word(input: &mut Unstructured<'_>) -> Result<u64> {
+    Ok(match input.int_in_range(0..=7)? {
+        0 => input.arbitrary()?,
+        1 => u64::MAX >> input.int_in_range(0..=1)?,
+        2 | 3 => length(input)? as u64,
+        4 => input.int_in_range(0..=2)? << 32 | input.int_in_range(0..=2)?,
+        _ => 0,
+    })
+}
+
+fn frame(input: &mut Unstructured<'_>) -> Result<(Header, Vec<u8>)> {
+    let (flags, args) = (input.int_in_range(0..=3)?, [word(input)?, word(input)?]);
+    let mut header = Header::new(Opcode::Eager, flags, args, length(input)?);
+    header.as_mut_bytes()[0] = input.int_in_range(0..=16)?;
+    let payload = [word(input)?, word(input)?, word(input)?].map(u64::to_le_bytes);
+    Ok((header, payload.concat()))
+}
+
+struct Scene {
+    engine: Engine<Deck, Vec<u8>, Vec<u8>>,
+    program: Program,
+    rogue: Tape,
+    now: Instant,
+}
+
+impl Scene {
+    fn progress(&mut self) {
+        self.now += Duration::from_micros(20);
+        self.engine.attend(self.now, &mut self.program);
+        self.engine.poll(&self.now, &mut self.program);
+    }
+
+    fn recv(&mut self, queue: Queue, len: usize) {
+        self.program.lent += 1;
+        self.engine.recv(any_message(queue), vec![0; len], &mut self.program);
+    }
+
+    fn step(&mut self, input: &mut Unstructured<'_>) -> Result<()> {
+        // The rogue calls again whenever it is dropped.
+        if self.rogue.0.borrow().detached {
+            self.rogue = Tape::default();
+            self.rogue.0.borrow_mut().can_pull = input.arbitrary()?;
+            self.engine.link.0.push((self.rogue.clone(), address(1)));
+        }
+        let (to, program) = (&mut EpAddr::new(address(1)), &mut self.program);
+        match input.int_in_range(0..=9)? {
+            0 => self.recv(*input.choose(&[Queue::Untagged, Queue::Tagged])?, length(input)?),
+            1 => {
+                let level = *input.choose(&[Level::Inject, Level::Delivery, Level::Match])?;
+                let buffer = vec![0; length(input)?];
+                program.lent += 1;
+                self.engine.send(to, LABEL, buffer, level, program).unwrap();
+            }
+            2 => {
+                let (buffer, target) = (vec![0; length(input)?], Target { key: 0, offset: 0 });
+                let read = input.arbitrary()?;
+                let rma =
+                    if read { Rma::Read { buffer } } else { Rma::Write { buffer, data: None } };
+                program.lent += 1;
+                self.engine.rma(to, target, rma, program).unwrap();
+            }
+            3 => self.rogue.0.borrow_mut().full = input.ratio(1, 3)?,
+            4..=6 => self.rogue.0.borrow_mut().frames.push_back(frame(input)?),
+            _ => self.progress(),
+        }
+        Ok(())
+    }
+}
+
+/// Checks that every operation ends once, and that another peer is served as before.
+pub fn receive(input: &[u8]) {
+    let (now, mut config) = (Instant::now(), Config::new(Ipv4Addr::LOCALHOST.into()));
+    config.unexpected_budget = MAX_EAGER;
+    let (rogue, sound) = <(Tape, Tape)>::default();
+    let deck = Deck(vec![(rogue.clone(), address(1)), (sound.clone(), address(2))]);
+    let program = Program { lent: 0, last: None, region: vec![0; REGION] };
+    let mut scene = Scene { engine: Engine::new(deck, &config, now), program, rogue, now };
+    let echo = |token: &mut Token, message: ActiveMessage<'_>| _ = token.reply(message);
+    scene.engine.handlers.register(0, Box::new(echo));
+
+    let mut input = Unstructured::new(input);
+    while !input.is_empty() && scene.step(&mut input).is_ok() {}
+    scene.rogue.0.borrow_mut().hung_up = true;
+    while !scene.rogue.0.borrow().detached {
+        scene.progress();
+    }
+    assert_eq!(scene.engine.peers.addresses(), [address(2)]);
+
+    for queue in [Queue::Untagged, Queue::Tagged] {
+        while scene.engine.peek(&any_message(queue)).is_some() {
+            scene.recv(queue, 8);
+        }
+    }
+    let unmatched = std::iter::from_fn(|| scene.engine.cancel(|_| true)).count();
+    assert_eq!(scene.program.lent, unmatched, "an operation has not ended");
+
+    let header = Header::labelled(Opcode::Eager, &LABEL, 5);
+    sound.0.borrow_mut().frames.push_back((header, b"sound".into()));
+    scene.recv(LABEL.queue, 5);
+    scene.progress();
+    assert_eq!(scene.program.last, Some((header.envelope(address(2), 5), b"sound".into())));
+    scene.engine.close(Disconnect::Notify);
+}

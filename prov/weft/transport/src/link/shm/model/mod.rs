@@ -1,0 +1,149 @@
+//! loom models of the ring, and of sleep and wake-up in the channel.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use loom::sync::Mutex;
+use loom::thread;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::channel::{Dial, ShmChannel};
+use super::ring::{Reader, Writer};
+use super::segment::Segment;
+use super::socket::Socket;
+use crate::Level;
+use crate::protocol::link::{Channel, Parked};
+use crate::protocol::wire::{Header, Opcode};
+
+fn header(number: usize, len: usize) -> Header {
+    Header::new(Opcode::Eager, 0, [number as u64, 0], len)
+}
+
+/// Each length is a frame. The ring has two slots and room for two long payloads, so both wrap.
+fn pass_through_the_ring(lengths: &'static [usize]) {
+    loom::model(move || {
+        let ours = Segment::default();
+        let theirs = ours.clone();
+        let writing = thread::spawn(move || {
+            let mut writer = Writer::default();
+            for (number, &len) in lengths.iter().enumerate() {
+                let (header, payload) = (header(number, len), vec![number as u8 + 1; len]);
+                while writer.write(theirs.lane(false), &header, &payload, 0).is_err() {
+                    thread::yield_now();
+                }
+            }
+            assert!(!writer.corrupt);
+        });
+        let (mut reader, lane) = (Reader::default(), ours.lane(false));
+        for (number, &len) in lengths.iter().enumerate() {
+            let header = loop {
+                match reader.peek(lane).unwrap() {
+                    Some(header) => break header,
+                    None => thread::yield_now(),
+                }
+            };
+            assert_eq!((header.args()[0], header.len()), (number as u64, len));
+            let mut payload = vec![0; len];
+            reader.read(lane, &mut payload);
+            assert_eq!(payload, vec![number as u8 + 1; len]);
+            reader.consume();
+            reader.release(lane);
+        }
+        writing.join().unwrap();
+    });
+}
+
+#[test]
+fn short_frames_arrive_whole_and_in_order() {
+    pass_through_the_ring(&[8, 0, 32, 8]);
+}
+
+#[test]
+fn long_payloads_are_not_overwritten_before_they_are_read() {
+    pass_through_the_ring(&[64, 128, 128, 64]);
+}
+
+/// The two ends of a channel. The doorbell is the real socket.
+fn channel() -> (ShmChannel, ShmChannel) {
+    let (segment, (near, far)) = (Segment::default(), Socket::pair());
+    let peer = SocketAddr::from(([127, 0, 0, 1], 1)).into();
+    let dial = Dial { file: std::io::pipe().unwrap().0.into(), connected: true };
+    let mut caller = ShmChannel::new(segment.clone(), near, peer, Some(dial), 1);
+    caller.dial = None;
+    (caller, ShmChannel::new(segment, far, peer, None, 2))
+}
+
+fn was_rung(channel: &ShmChannel) -> bool {
+    poll(&mut [PollFd::new(&channel.socket, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+}
+
+/// What a side is about to sleep for.
+#[derive(Clone, Copy)]
+enum Awaiting {
+    Frame,
+    Room,
+    Receipt,
+}
+
+/// Parks one side while the other makes the news that it waits for.
+///
+/// The language's memory model has no clock, so the grace period stands on one assumption: a store
+/// reaches all processors within it. The model says so with a lock, which the peer holds while it
+/// makes its news and which the sleeper passes through before its second look. The first look
+/// races with the news unprotected.
+fn park_beside(awaiting: Awaiting, polls_hard: bool, looks_again: bool) {
+    loom::model(move || {
+        let (mut sleeper, mut peer) = channel();
+        if polls_hard {
+            (0..64).for_each(|_| sleeper.release());
+        }
+        let send = |channel: &mut ShmChannel| channel.write(header(0, 0), &[][..], Level::Delivery);
+        match awaiting {
+            Awaiting::Frame => {}
+            Awaiting::Room => while send(&mut sleeper).is_ok() {},
+            Awaiting::Receipt => {
+                let receipt = send(&mut sleeper).unwrap().unwrap();
+                assert!(!sleeper.reached(receipt));
+            }
+        }
+        let instant = Arc::new(Mutex::new(()));
+        let same = Arc::clone(&instant);
+        let acting = thread::spawn(move || {
+            let _instant = same.lock().unwrap();
+            if let Awaiting::Frame = awaiting {
+                send(&mut peer).unwrap();
+            } else {
+                peer.peek().unwrap().unwrap();
+                peer.consume();
+                peer.release();
+            }
+            peer
+        });
+        let mut parked = sleeper.park();
+        if matches!(parked, Parked::For(_)) && looks_again {
+            drop(instant.lock().unwrap());
+            parked = sleeper.park();
+        }
+        let _peer = acting.join().unwrap();
+        assert!(parked == Parked::No || was_rung(&sleeper), "the wake-up is lost");
+    });
+}
+
+const ALL: [Awaiting; 3] = [Awaiting::Frame, Awaiting::Room, Awaiting::Receipt];
+
+#[test]
+fn a_sleeper_sees_the_news_or_is_rung() {
+    ALL.into_iter().for_each(|awaiting| park_beside(awaiting, false, false));
+}
+
+#[test]
+fn a_sleeper_that_waived_the_fence_sees_the_news_at_its_second_look_or_is_rung() {
+    ALL.into_iter().for_each(|awaiting| park_beside(awaiting, true, true));
+}
+
+/// The model can tell: this is the race that the second look is for.
+#[test]
+#[should_panic(expected = "the wake-up is lost")]
+fn without_the_second_look_a_wake_up_is_lost() {
+    park_beside(Awaiting::Frame, true, false);
+}

@@ -1,0 +1,82 @@
+//! What stands in for shared memory under loom. Words are loom's atomics, and each line of plain
+//! bytes has a cell, so that an access which the ring has not ordered fails the model.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+
+use loom::cell::UnsafeCell;
+use loom::sync::atomic::AtomicU64;
+use rustix::io::{self, Errno};
+
+use super::layout::{ATTENTION, CURSOR, INCARNATION, SLOT, SLOT_COUNT, SLOTS};
+
+pub(super) const LANE: usize = 1024;
+
+/// A model makes its segments itself.
+pub(super) fn create() -> io::Result<OwnedFd> {
+    Err(Errno::NOSYS)
+}
+
+#[derive(Default)]
+pub(super) struct Arena;
+
+impl Arena {
+    pub(super) fn map(&mut self, _: impl AsFd) -> io::Result<Segment> {
+        Err(Errno::NOSYS)
+    }
+
+    pub(super) fn unmap(&mut self, _: Segment) {}
+}
+
+pub(super) struct Memory {
+    words: BTreeMap<usize, AtomicU64>,
+    lines: Mutex<Vec<UnsafeCell<()>>>,
+    bytes: Mutex<[u8; LANE]>,
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        let stamps = (0..SLOT_COUNT as usize).map(|slot| SLOTS + slot * SLOT);
+        let words = [ATTENTION, INCARNATION, CURSOR].into_iter().chain(stamps);
+        Self {
+            words: words.map(|offset| (offset, AtomicU64::new(0))).collect(),
+            lines: Mutex::new((0..LANE / SLOT).map(|_| UnsafeCell::new(())).collect()),
+            bytes: Mutex::new([0; LANE]),
+        }
+    }
+}
+
+/// A clone is the peer's mapping.
+#[derive(Clone, Default)]
+pub(super) struct Segment(Arc<[Memory; 2]>);
+
+impl Segment {
+    pub(super) fn lane(&self, second: bool) -> Lane<'_> {
+        Lane(&self.0[usize::from(second)])
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Lane<'a>(&'a Memory);
+
+impl<'a> Lane<'a> {
+    pub(super) fn word(self, offset: usize) -> &'a AtomicU64 {
+        &self.0.words[&offset]
+    }
+
+    fn touch(self, offset: usize, len: usize, each: impl Fn(&UnsafeCell<()>)) {
+        let lines = self.0.lines.lock().unwrap();
+        lines[offset / SLOT..(offset + len).div_ceil(SLOT)].iter().for_each(each);
+    }
+
+    pub(super) fn write(self, offset: usize, bytes: &[u8]) {
+        self.touch(offset, bytes.len(), |line| line.with_mut(drop));
+        self.0.bytes.lock().unwrap()[offset..][..bytes.len()].copy_from_slice(bytes);
+    }
+
+    pub(super) fn read(self, offset: usize, into: &mut [u8]) {
+        self.touch(offset, into.len(), |line| line.with(drop));
+        into.copy_from_slice(&self.0.bytes.lock().unwrap()[offset..][..into.len()]);
+    }
+}

@@ -1,0 +1,105 @@
+//! The parser of the byte stream, against a model that has all of the stream at once.
+
+use std::convert::Infallible;
+
+use arbitrary::{Result, Unstructured};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::frame::{Cursor, HEADER, MAX_WHOLE};
+use super::inbox::{Inbox, Item};
+use crate::link::greeting::Greeting;
+use crate::protocol::wire::{Header, Opcode};
+
+fn length(input: &mut Unstructured<'_>) -> Result<usize> {
+    let limit = *input.choose(&[0, 30, 600, 600, 5000, MAX_WHOLE + 100])?;
+    input.int_in_range(0..=limit)
+}
+
+/// Mostly frames, with some cursors and junk.
+fn compose(input: &mut Unstructured<'_>) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    for _ in 0..input.int_in_range(0..=12)? {
+        match input.int_in_range(0..=15)? {
+            0 => bytes.extend(input.arbitrary::<[u8; HEADER]>()?),
+            1 | 2 => bytes.extend(Cursor::new(input.arbitrary()?).as_bytes()),
+            _ => {
+                let (opcode, len) =
+                    (*input.choose(&[Opcode::Eager, Opcode::Data])?, length(input)?);
+                bytes.extend(Header::new(opcode, 0, [0; 2], len).as_bytes());
+                bytes.extend((bytes.len()..).take(len).map(|at| (at % 251) as u8));
+            }
+        }
+    }
+    Ok(bytes)
+}
+
+/// Hands out a stream in pieces of any size.
+struct Socket<'a, 'b> {
+    unread: &'a [u8],
+    input: Unstructured<'b>,
+}
+
+impl Socket<'_, '_> {
+    fn recv(&mut self, into: &mut [u8]) -> usize {
+        assert!(!into.is_empty(), "a read into no room would look like the end of the stream");
+        let piece = length(&mut self.input).ok().filter(|&len| len > 0).unwrap_or(usize::MAX);
+        let len = piece.min(into.len()).min(self.unread.len());
+        into[..len].copy_from_slice(self.unread.split_off(..len).unwrap());
+        len
+    }
+
+    fn sometimes(&mut self) -> bool {
+        self.input.int_in_range(0..=3) == Ok(3)
+    }
+
+    /// The next item, unless the stream ends first or is refused.
+    fn next(&mut self, inbox: &mut Inbox) -> Option<Item> {
+        loop {
+            match inbox.peek().ok()? {
+                None if !self.unread.is_empty() => inbox.expects_data |= self.sometimes(),
+                item => return item,
+            }
+            let Ok(_) = inbox.fill(|room| Ok::<_, Infallible>(self.recv(room)));
+        }
+    }
+}
+
+/// Checks that the same frames come out, however the stream is cut and however much is read of each.
+pub fn stream(input: &[u8]) {
+    _ = Greeting::parse(input);
+    let mut input = Unstructured::new(input);
+    let Ok(bytes) = compose(&mut input) else { return };
+    let (mut inbox, mut socket) = (Inbox::default(), Socket { unread: &bytes, input });
+    let mut model = &bytes[..];
+    while let Ok((header, rest)) = Header::read_from_prefix(model) {
+        let item = socket.next(&mut inbox);
+        if let Some(offset) = Cursor::parse(header) {
+            assert!(matches!(item, Some(Item::Cursor(at)) if at == offset), "{item:?}");
+            model = rest;
+            continue;
+        }
+        let whole = header.len() <= MAX_WHOLE.min(rest.len());
+        if header.opcode().is_none_or(|opcode| opcode != Opcode::Data && !whole) {
+            return assert!(item.is_none(), "{item:?} is not a frame");
+        }
+        assert!(matches!(item, Some(Item::Frame(shown)) if shown.as_bytes() == header.as_bytes()));
+
+        let (payload, rest) = rest.split_at(header.len().min(rest.len()));
+        let mut read = vec![0; if socket.sometimes() { payload.len() / 2 } else { payload.len() }];
+        let mut done = inbox.read(&mut read, |room| socket.recv(room));
+        while done < read.len() {
+            assert_eq!(header.opcode(), Some(Opcode::Data), "only `Data` may fall short");
+            let item = socket.next(&mut inbox);
+            assert!(matches!(item, Some(Item::Frame(left)) if left.len() == header.len() - done));
+            done += inbox.read(&mut read[done..], |room| socket.recv(room));
+        }
+        assert!(read == payload[..done], "a payload is corrupt");
+        if payload.len() < header.len() {
+            return;
+        }
+        inbox.consume();
+        model = rest;
+        assert_eq!(inbox.offset as usize, bytes.len() - model.len());
+    }
+    assert!(socket.next(&mut inbox).is_none(), "there is a frame too many");
+}
