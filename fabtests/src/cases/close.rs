@@ -122,7 +122,15 @@ fn it_waits_for_no_reply() {
 fn giving_up_on_unsent_bytes_is_logged() {
     sandbox::set_variable("FI_WEFT_TIMEOUT", "200ms");
     let node = Node::open();
-    let peer = spawn_stopped(&node);
+    // A long message would grow the peer's socket buffer, until it held all that weft accepts.
+    let peer = node.spawn(|node, parent| {
+        node.await_mark();
+        node.mark(parent.addr);
+        parent.await_death();
+    });
+    node.mark(peer.addr);
+    node.await_mark();
+    peer.stop();
     fill(&node, peer.addr);
     let (start, deadline) = (Instant::now(), Deadline::start());
     node.close_logged().assert_mentions(&[&socket_address(&peer.name).to_string(), "bytes"]);

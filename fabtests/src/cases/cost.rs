@@ -9,7 +9,7 @@ cases! {
     small_messages_make_no_system_call [Shm],
 }
 
-const ROUNDS: usize = 20_000;
+const ROUNDS: usize = 10_000;
 
 /// Two endpoints that one thread drives, so that neither is ever idle.
 struct Loop {

@@ -78,6 +78,7 @@ fn a_thousand_peers() {
                 || assert_eq!(node.block(&node.send(hub.addr, &pattern(index, 8)).post()).error, 0);
             let calls_first = index.is_multiple_of(2);
             calls_first.then(call);
+            hub.recv();
             node.block(&node.recv(8).post()).assert_pattern(!index, 8);
             (!calls_first).then(call);
 
@@ -87,6 +88,7 @@ fn a_thousand_peers() {
         })
     };
     let peers: Vec<_> = (0..PEERS).map(|index| (peer(index), hub.progress()).0).collect();
+    peers.iter().for_each(|peer| peer.send(&[]));
     let answer =
         |(index, peer): (usize, &Peer<Child>)| hub.send(peer.addr, &pattern(!index, 8)).post();
     hub.wait_all(&peers.iter().enumerate().map(answer).collect::<Vec<_>>());
