@@ -140,7 +140,12 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     #[inline(always)]
     fn matching(&self, header: &Header, len: usize, mailbox: &mut Mailbox<R>) -> Option<R> {
         let posted = &mut mailbox.queue(header.queue()).posted;
-        posted.take(header.args()[0], &self.source, |buffer| buffer.carve(len))
+        posted.take(
+            header.args()[0],
+            &self.source,
+            #[inline(always)]
+            |buffer| buffer.carve(len),
+        )
     }
 
     #[inline(never)]

@@ -23,8 +23,9 @@ use crate::{Completions, Envelope, Label, Level, RecvBuffer, SendBuffer};
 /// How long a sender may be silent before it counts as not polling.
 const PATIENCE: Duration = Duration::from_micros(10);
 
-/// The most that is pulled before the channel is looked at again.
-const PULL: usize = 1 << 20;
+/// The bounds of what is pulled before the channel is looked at again.
+const MIN_PULL: usize = 64 << 10;
+const MAX_PULL: usize = 4 << 20;
 
 struct Offered<S> {
     buffer: S,
@@ -75,6 +76,8 @@ struct Transfer<R> {
     front: usize,
     back: usize,
     wanted: usize,
+    /// Whether the sender was asked to stream.
+    cleared: bool,
 }
 
 /// The messages that are cleared to come from one peer.
@@ -83,6 +86,9 @@ pub(super) struct Inbound<R> {
     /// Those that can be pulled, oldest first. The first is never one that has ended.
     pullable: VecDeque<Key>,
     silent_since: Option<Instant>,
+    /// The length of the latest pull, if no bytes were streamed since. Such a sender is not waited
+    /// for, and pulls grow, so that one that was only interrupted costs little.
+    reach: Option<usize>,
     /// A transfer, and the offset down to which it was pulled, but not yet for certain.
     pulled: Option<(Key, usize)>,
     /// The messages that the link is fetching, oldest first. No frame can touch them.
@@ -92,7 +98,7 @@ pub(super) struct Inbound<R> {
 impl<R> Default for Inbound<R> {
     fn default() -> Self {
         let (transfers, pullable, fetching) = Default::default();
-        Self { transfers, pullable, silent_since: None, pulled: None, fetching }
+        Self { transfers, pullable, silent_since: None, reach: None, pulled: None, fetching }
     }
 }
 
@@ -242,7 +248,11 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             let receive = Some((buffer, envelope));
             return self.answer(Answer::Done { offer: offer.key.get(), receive }, cq);
         }
-        let mut transfer = Transfer { buffer, envelope, offer, front: 0, back: wanted, wanted };
+        let pullable = offer.location != 0 && self.channel.can_pull();
+        // With long messages going both ways, neither processor is spare for a second copy.
+        let cleared = !pullable || self.outbound.is_empty();
+        let mut transfer =
+            Transfer { buffer, envelope, offer, front: 0, back: wanted, wanted, cleared };
         let remote = Remote { address: offer.location.get(), key: offer.region.get() };
         if remote.address != 0
             && let Some(receipt) = self.channel.fetch(remote, &mut transfer.buffer, wanted)
@@ -252,10 +262,12 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             return;
         }
         let key = self.inbound.transfers.insert(transfer);
-        if offer.location != 0 && self.channel.can_pull() {
+        if pullable {
             self.inbound.pullable.push_back(key);
         }
-        self.answer(Answer::Cts { offer: offer.key.get(), key, wanted }, cq);
+        if cleared {
+            self.answer(Answer::Cts { offer: offer.key.get(), key, wanted }, cq);
+        }
     }
 
     pub(super) fn on_data(
@@ -264,6 +276,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         cq: &mut impl Completions<S, R>,
     ) -> Result<Next, Violation> {
         let key = Key::from_bits(header.args()[0]);
+        self.inbound.reach = None;
         let transfer = match self.inbound.transfers.get_mut(key) {
             Some(transfer) => transfer,
             // It was pulled meanwhile.
@@ -300,12 +313,18 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
                 return true;
             }
         }
-        if now - *self.inbound.silent_since.get_or_insert(now) < PATIENCE {
-            return false;
-        }
         let Some(&key) = self.inbound.pullable.front() else { return false };
         let Some(transfer) = self.inbound.transfers.get_mut(key) else { return false };
-        let start = transfer.back.saturating_sub(PULL).max(transfer.front);
+        let awaited = transfer.cleared && self.inbound.reach.is_none();
+        if awaited && now - *self.inbound.silent_since.get_or_insert(now) < PATIENCE {
+            return false;
+        }
+        let mut reach = MAX_PULL;
+        if transfer.cleared {
+            reach = self.inbound.reach.map_or(MIN_PULL, |reach| MAX_PULL.min(4 * reach));
+            self.inbound.reach = Some(reach);
+        }
+        let start = transfer.back.saturating_sub(reach).max(transfer.front);
         let location = transfer.offer.location.get();
         let end = scatter(&mut transfer.buffer, start, transfer.back, |at, run| {
             if self.channel.pull(location.wrapping_add(at as u64), run) { run.len() } else { 0 }
@@ -313,9 +332,20 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         if end == transfer.back {
             self.inbound.pulled = Some((key, start));
         } else {
-            self.inbound.pullable.clear();
+            self.give_up_pulling(cq);
         }
         true
+    }
+
+    fn give_up_pulling(&mut self, cq: &mut impl Completions<S, R>) {
+        while let Some(key) = self.inbound.pullable.pop_front() {
+            if let Some(transfer) = self.inbound.transfers.get_mut(key)
+                && !std::mem::replace(&mut transfer.cleared, true)
+            {
+                let (offer, wanted) = (transfer.offer.key.get(), transfer.wanted);
+                self.answer(Answer::Cts { offer, key, wanted }, cq);
+            }
+        }
     }
 
     /// Queues a `Done` for each message that the link has fetched.

@@ -13,11 +13,11 @@ pub(super) const MIN_LEN: usize = 4096;
 
 /// One copy in this many is timed, and one in that many tries the way that is not in favour.
 const SAMPLE: u32 = 8;
-const TRIAL: u32 = 64;
+const TRIAL: u32 = 128;
 
 /// By the power of two of the length.
 #[derive(Default)]
-pub(super) struct Bypass([Class; (MAX_PAYLOAD / MIN_LEN).ilog2() as usize + 1]);
+pub(super) struct Bypass([Class; MAX_PAYLOAD.div_ceil(MIN_LEN).ilog2() as usize + 1]);
 
 #[derive(Clone, Copy, Default)]
 struct Class {
@@ -48,7 +48,11 @@ impl Class {
         let [through, around] = self.costs;
         // It must win clearly, since the reader then pays for reading from memory.
         let favoured = around != 0 && around.saturating_add(around / 2) < through;
-        (favoured != self.copies.is_multiple_of(TRIAL), self.copies.is_multiple_of(SAMPLE))
+        let timed = self.copies.is_multiple_of(SAMPLE);
+        // Trials come sooner at first, while little is known.
+        let trial = self.copies.is_multiple_of(TRIAL)
+            || self.copies > SAMPLE && self.copies.is_power_of_two();
+        (favoured != trial, timed)
     }
 
     /// A fault or an interrupt only ever adds time, so a cost falls at once and rises slowly.
@@ -71,7 +75,7 @@ mod tests {
             }
             bypass
         };
-        (0..2000).map(|_| copy()).skip(1000).filter(|&bypass| bypass).count()
+        (0..2000).filter(|&n| copy() && n >= 1000).count()
     }
 
     #[test]

@@ -180,6 +180,8 @@ impl Reader {
             if header.len() > MAX_PAYLOAD.min(DATA_SIZE - offset) {
                 return Err(Violation("its ring has a payload that is out of bounds"));
             }
+            // The copy will hide the wait for the next slot.
+            lane.prefetch(self::slot(self.sequence + 1));
             self.offset = DATA + offset;
             self.data_shown = position.wrapping_add(header.len().next_multiple_of(SLOT) as u32);
         }

@@ -162,6 +162,17 @@ impl<'a> Lane<'a> {
         self.write(offset + bytes.len() - tail.len(), tail);
     }
 
+    /// Hints that the line at `offset` will soon be read.
+    #[inline(always)]
+    pub(super) fn prefetch(self, offset: usize) {
+        let _line = self.span(offset, 1);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch has no effect on memory.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_line.cast());
+        }
+    }
+
     /// Hints that the line at `offset` will soon be written.
     #[inline(always)]
     pub(super) fn claim(self, offset: usize) {
