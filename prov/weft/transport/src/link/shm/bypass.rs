@@ -27,9 +27,9 @@ struct Class {
 }
 
 impl Bypass {
-    /// Has `copy` write `len` bytes, and tells it whether to bypass the cache.
+    /// Has `copy` write `len` bytes, and tells it whether to bypass the cache. Returns the same.
     #[inline]
-    pub(super) fn run(&mut self, len: usize, copy: impl FnOnce(bool)) {
+    pub(super) fn run(&mut self, len: usize, copy: impl FnOnce(bool)) -> bool {
         let class = &mut self.0[(len / MIN_LEN).ilog2() as usize];
         let (bypass, timed) = class.next();
         let start = timed.then(Instant::now);
@@ -38,6 +38,7 @@ impl Bypass {
             let cost = start.elapsed().as_nanos() as u64 * MIN_LEN as u64 / len as u64;
             class.learn(bypass, u32::try_from(cost).unwrap_or(u32::MAX));
         }
+        bypass
     }
 }
 

@@ -7,6 +7,8 @@
 mod attention;
 mod bypass;
 mod channel;
+#[cfg(not(loom))]
+mod copy;
 mod door;
 mod layout;
 #[cfg(all(test, loom))]

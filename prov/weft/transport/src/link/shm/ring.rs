@@ -22,6 +22,12 @@ const SHALLOW: usize = 16 << 10;
 /// How far ahead a free slot's cache line is taken from the reader, so that stores do not wait.
 const AHEAD: u64 = 8;
 
+/// Set in a payload's position if it was written around the caches.
+const AROUND: u32 = 1;
+
+/// From this length on, such a payload is worth a copy of its own kind.
+const LONG_READ: usize = 16 << 10;
+
 #[inline(always)]
 fn slot(sequence: u64) -> usize {
     SLOTS + (sequence % SLOT_COUNT) as usize * SLOT
@@ -115,12 +121,12 @@ impl Writer {
             true => gather(payload, |at, run| lane.write_around(start + at, run)),
             false => gather(payload, |at, run| lane.write(start + at, run)),
         };
-        if len < bypass::MIN_LEN {
-            copy(false)
-        } else {
-            self.bypass.run(len, copy)
-        }
         self.data_head = position.wrapping_add(len as u32);
+        if len < bypass::MIN_LEN {
+            copy(false);
+        } else if self.bypass.run(len, copy) {
+            return Ok(position | AROUND);
+        }
         Ok(position)
     }
 
@@ -154,6 +160,8 @@ pub(super) struct Reader {
     data_consumed: u32,
     /// Where in the lane the unread part of the shown frame's payload is.
     offset: usize,
+    /// Whether the latest payload in the data area was written around the caches.
+    around: bool,
 }
 
 impl Reader {
@@ -176,6 +184,8 @@ impl Reader {
         let header = Header::from_words([word(0), word(1), word(2)]);
         self.offset = slot + INLINE;
         if header.len() > MAX_INLINE {
+            self.around = position & AROUND != 0;
+            let position = position & !AROUND;
             let offset = position as usize % DATA_SIZE;
             if header.len() > MAX_PAYLOAD.min(DATA_SIZE - offset) {
                 return Err(Violation("its ring has a payload that is out of bounds"));
@@ -190,7 +200,11 @@ impl Reader {
 
     #[inline(always)]
     pub(super) fn read(&mut self, lane: Lane<'_>, into: &mut [u8]) {
-        lane.read(self.offset, into);
+        if into.len() >= LONG_READ && self.around {
+            lane.read_around(self.offset, into);
+        } else {
+            lane.read(self.offset, into);
+        }
         self.offset += into.len();
     }
 

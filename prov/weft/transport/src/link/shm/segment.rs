@@ -16,6 +16,8 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::{self, Errno};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use super::copy;
+
 /// The bytes of each direction. Two are a whole number of pages, of any size up to 64 KiB.
 pub(super) const LANE: usize = 288 << 10;
 const SEGMENT: usize = 2 * LANE;
@@ -149,7 +151,7 @@ impl<'a> Lane<'a> {
     #[inline(always)]
     pub(super) fn write(self, offset: usize, bytes: &[u8]) {
         // SAFETY: the span is mapped, and no slice refers to shared memory.
-        unsafe { copy(bytes.as_ptr(), self.span(offset, bytes.len()), bytes.len()) }
+        unsafe { copy::plain(bytes.as_ptr(), self.span(offset, bytes.len()), bytes.len()) }
     }
 
     /// Writes straight to memory, past the caches, where the processor can.
@@ -158,8 +160,16 @@ impl<'a> Lane<'a> {
         let (lines, tail) = rest.as_chunks::<64>();
         self.write(offset, head);
         // SAFETY: as for `write`, and a lane starts on a line.
-        unsafe { stream(lines, self.span(offset + head.len(), lines.as_flattened().len())) };
+        unsafe {
+            copy::to_memory(lines, self.span(offset + head.len(), lines.as_flattened().len()))
+        };
         self.write(offset + bytes.len() - tail.len(), tail);
+    }
+
+    /// Reads what was written around the caches.
+    pub(super) fn read_around(self, offset: usize, into: &mut [u8]) {
+        // SAFETY: as for `read`.
+        unsafe { copy::from_memory(self.span(offset, into.len()), into.as_mut_ptr(), into.len()) }
     }
 
     /// Hints that the line at `offset` will soon be read.
@@ -187,59 +197,6 @@ impl<'a> Lane<'a> {
     #[inline(always)]
     pub(super) fn read(self, offset: usize, into: &mut [u8]) {
         // SAFETY: as for `write`. Whatever the peer writes meanwhile, any bytes are valid bytes.
-        unsafe { copy(self.span(offset, into.len()), into.as_mut_ptr(), into.len()) }
+        unsafe { copy::plain(self.span(offset, into.len()), into.as_mut_ptr(), into.len()) }
     }
-}
-
-/// `copy_nonoverlapping`, with no call for the lengths that fit in a slot.
-///
-/// # Safety
-///
-/// As for `copy_nonoverlapping`.
-#[inline(always)]
-unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    // Two moves of `N` bytes, which may overlap, cover any length from `N` to twice that.
-    let ends = |n: usize| {
-        // SAFETY: `n <= len`, so both moves are within the caller's ranges.
-        unsafe {
-            ptr::copy_nonoverlapping(from, to, n);
-            ptr::copy_nonoverlapping(from.add(len - n), to.add(len - n), n);
-        }
-    };
-    match len {
-        8..=16 => ends(8),
-        17..=32 => ends(16),
-        4..8 => ends(4),
-        2..4 => ends(2),
-        1 => ends(1),
-        0 => {}
-        // SAFETY: the caller's.
-        _ => unsafe { ptr::copy_nonoverlapping(from, to, len) },
-    }
-}
-
-/// # Safety
-///
-/// `to` has room for `lines`, and is aligned to a line unless there are none.
-#[cfg(target_arch = "x86_64")]
-unsafe fn stream(lines: &[[u8; 64]], to: *mut u8) {
-    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-    // SAFETY: the caller's. Every x86-64 has SSE2, and the fence orders these stores like others.
-    unsafe {
-        for (n, line) in lines.iter().enumerate() {
-            let (from, to) = (line.as_ptr().cast::<__m128i>(), to.add(n * 64).cast::<__m128i>());
-            let parts = [0, 1, 2, 3].map(|part| _mm_loadu_si128(from.add(part)));
-            (0..4).for_each(|part| _mm_stream_si128(to.add(part), parts[part]));
-        }
-        _mm_sfence();
-    }
-}
-
-/// # Safety
-///
-/// `to` has room for `lines`.
-#[cfg(not(target_arch = "x86_64"))]
-unsafe fn stream(lines: &[[u8; 64]], to: *mut u8) {
-    // SAFETY: the caller's.
-    unsafe { copy(lines.as_ptr().cast(), to, lines.len() * 64) }
 }

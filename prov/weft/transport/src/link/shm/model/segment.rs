@@ -9,7 +9,7 @@ use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicU64;
 use rustix::io::{self, Errno};
 
-use super::layout::{ATTENTION, CURSOR, INCARNATION, SLOT, SLOT_COUNT, SLOTS};
+use super::layout::{ATTENTION, CURSOR, INCARNATION, INLINE, SLOT, SLOT_COUNT, SLOTS};
 
 pub(super) const LANE: usize = 1024;
 
@@ -37,8 +37,9 @@ pub(super) struct Memory {
 
 impl Default for Memory {
     fn default() -> Self {
-        let stamps = (0..SLOT_COUNT as usize).map(|slot| SLOTS + slot * SLOT);
-        let words = [ATTENTION, INCARNATION, CURSOR].into_iter().chain(stamps);
+        let slots = (0..SLOT_COUNT as usize).map(|slot| SLOTS + slot * SLOT);
+        let heads = slots.flat_map(|slot| (slot..slot + INLINE).step_by(8));
+        let words = [ATTENTION, INCARNATION, CURSOR].into_iter().chain(heads);
         Self {
             words: words.map(|offset| (offset, AtomicU64::new(0))).collect(),
             lines: Mutex::new((0..LANE / SLOT).map(|_| UnsafeCell::new(())).collect()),
@@ -79,4 +80,16 @@ impl<'a> Lane<'a> {
         self.touch(offset, into.len(), |line| line.with(drop));
         into.copy_from_slice(&self.0.bytes.lock().unwrap()[offset..][..into.len()]);
     }
+
+    pub(super) fn write_around(self, offset: usize, bytes: &[u8]) {
+        self.write(offset, bytes);
+    }
+
+    pub(super) fn read_around(self, offset: usize, into: &mut [u8]) {
+        self.read(offset, into);
+    }
+
+    pub(super) fn prefetch(self, _: usize) {}
+
+    pub(super) fn claim(self, _: usize) {}
 }
