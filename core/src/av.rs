@@ -71,6 +71,11 @@ impl AddressVector {
         }
     }
 
+    /// What completions call `address`, if it has been inserted.
+    pub(crate) fn name(&self, address: SocketAddr) -> Option<fi_addr_t> {
+        Some(self.find(address)).filter(|&index| index != FI_ADDR_NOTAVAIL)
+    }
+
     /// The lowest index of `address`, or `FI_ADDR_NOTAVAIL`.
     #[inline(never)]
     pub(crate) fn find(&self, address: SocketAddr) -> fi_addr_t {

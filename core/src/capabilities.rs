@@ -8,13 +8,20 @@ use crate::Level;
 pub const MAX_IOV: usize = 4;
 
 bitflags::bitflags! {
-    /// libfabric's capability bits. `FI_SEND` and `FI_RECV` are implied.
+    /// libfabric's capability bits. The directions are implied, and the framework adds the
+    /// capabilities that need nothing of a provider, such as `FI_TRIGGER`.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct Caps: u64 {
         /// Untagged messages.
         const MSG = FI_MSG;
         /// Tagged messages, with peek, claim and discard.
         const TAGGED = FI_TAGGED;
+        /// Reads and writes of remote memory, by [`Endpoint::rma`](crate::Endpoint::rma).
+        const RMA = FI_RMA;
+        /// Atomic operations, by the same.
+        const ATOMIC = FI_ATOMIC;
+        /// [`Endpoint::fence`](crate::Endpoint::fence).
+        const FENCE = FI_FENCE;
         /// Receives heed [`Filter::source`](crate::Filter::source).
         const DIRECTED_RECV = FI_DIRECTED_RECV;
         /// Receives are offered to [`RecvOp::carve`](crate::RecvOp::carve).
@@ -53,7 +60,8 @@ pub struct Capabilities {
     pub protocol: u32,
     /// The version of that protocol.
     pub protocol_version: u32,
-    /// Whether messages to a peer are matched in the order of their sends (`FI_ORDER_SAS`).
+    /// Whether messages to a peer are matched in the order of their sends (`FI_ORDER_SAS`), and
+    /// its memory is accessed in that one order too.
     pub ordered: bool,
     /// The strongest completion level that it honours.
     pub level: Level,
@@ -61,6 +69,8 @@ pub struct Capabilities {
     pub max_msg_size: usize,
     /// The longest message that can be injected.
     pub inject_size: usize,
+    /// The most bytes of operands, and of results, in an atomic operation.
+    pub max_atomic_size: usize,
     /// The most buffers in one operation, up to [`MAX_IOV`].
     pub iov_limit: usize,
     /// The number of sends, and of receives, that an endpoint is sure to queue.
@@ -84,12 +94,30 @@ impl Capabilities {
         level: Level::Inject,
         max_msg_size: 1024,
         inject_size: 0,
+        max_atomic_size: 0,
         iov_limit: 1,
         queue_size: 1024,
         cq_data_size: 0,
         auth_key_size: 0,
         layered: false,
     };
+
+    /// All its capability bits, with those that are implied and those that the framework adds.
+    pub(crate) const fn all_caps(&self) -> u64 {
+        let mut caps = self.caps.bits() | FI_SEND | FI_RECV | FI_TRIGGER;
+        if caps & (FI_RMA | FI_ATOMIC) != 0 {
+            caps |= FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_RMA_EVENT;
+        }
+        if caps & FI_SOURCE != 0 {
+            caps |= FI_SOURCE_ERR;
+        }
+        caps
+    }
+
+    /// The flags that any send may have, and that an alias may make a default.
+    pub(crate) const fn tx_flags(&self) -> u64 {
+        self.tx_op_flags() | FI_TRIGGER | (self.caps.bits() & FI_FENCE)
+    }
 
     /// The flags that may be a default of sends.
     pub(crate) const fn tx_op_flags(&self) -> u64 {

@@ -6,32 +6,45 @@ use slab::Slab;
 use weft_sys::*;
 
 use crate::av::AddressVector;
+use crate::counter::{Bindings, Counter, WeakCounter};
 use crate::cq::{CompletionQueue, Entry, Failure};
-use crate::op::Pool;
-use crate::{Envelope, Errno, Error, RecvOp, SendOp};
+use crate::op::{Buffers, Pool};
+use crate::region::Regions;
+use crate::{Envelope, Errno, Error, RecvOp, Result, SendOp};
 
 /// The key of an object that is not bound.
 pub(crate) const UNBOUND: usize = usize::MAX;
 
-/// The objects of a domain that are told when an operation ends.
+/// The flags of an operation that are no part of its entry.
+const PRIVATE: u64 = FI_COMPLETION | FI_TRIGGER | FI_MULTI_RECV;
+
+/// The objects of a domain that operations end in.
 #[derive(Debug, Default)]
 pub(crate) struct Sinks {
     pub(crate) cqs: Slab<CompletionQueue>,
     pub(crate) counters: Slab<Counter>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Counter {
-    pub(crate) successes: u64,
-    pub(crate) errors: u64,
+    pub(crate) regions: Regions,
+    pub(crate) ledger: Slab<MultiRecv>,
+    counters_opened: u64,
 }
 
 impl Sinks {
+    pub(crate) fn open_counter(&mut self) -> WeakCounter {
+        self.counters_opened += 1;
+        let serial = self.counters_opened;
+        WeakCounter { key: self.counters.insert(Counter { serial, ..Counter::default() }), serial }
+    }
+
+    /// The key of `counter`, if it is still open.
+    pub(crate) fn upgrade(&self, counter: WeakCounter) -> Option<usize> {
+        (self.counters.get(counter.key)?.serial == counter.serial).then_some(counter.key)
+    }
+
     /// Counts the end of an operation, unless `counter` is [`UNBOUND`].
     #[inline(always)]
     pub(crate) fn count(&mut self, counter: usize, success: bool) {
         if counter != UNBOUND {
-            let Counter { successes, errors } = &mut self.counters[counter];
+            let Counter { successes, errors, .. } = &mut self.counters[counter];
             let count = if success { successes } else { errors };
             *count = count.wrapping_add(1);
         }
@@ -44,31 +57,62 @@ pub(crate) struct Outlet {
     pub(crate) av: usize,
     pub(crate) tx_cq: usize,
     pub(crate) rx_cq: usize,
-    pub(crate) tx_counter: usize,
-    pub(crate) rx_counter: usize,
-    /// Whether the program asked for `FI_SOURCE`.
-    pub(crate) sources: bool,
+    pub(crate) counters: Bindings,
+    /// `FI_SOURCE` and `FI_SOURCE_ERR`, if the program asked for them.
+    sources: u64,
+    /// `FI_REMOTE_READ` and `FI_REMOTE_WRITE`, if peers may do that.
+    pub(crate) rights: u64,
+    /// The operations of each direction that the provider holds.
+    pub(crate) sending: usize,
+    pub(crate) receiving: usize,
     pub(crate) pool: Pool,
-    pub(crate) ledger: Slab<MultiRecv>,
 }
 
 impl Outlet {
-    pub(crate) fn new(sources: bool) -> Self {
-        let (pool, ledger) = Default::default();
-        let [av, tx_cq, rx_cq, tx_counter, rx_counter] = [UNBOUND; 5];
-        Self { av, tx_cq, rx_cq, tx_counter, rx_counter, sources, pool, ledger }
+    pub(crate) fn new(caps: u64) -> Self {
+        Self {
+            av: UNBOUND,
+            tx_cq: UNBOUND,
+            rx_cq: UNBOUND,
+            counters: Bindings::NONE,
+            sources: caps & (FI_SOURCE | FI_SOURCE_ERR),
+            rights: caps & (FI_REMOTE_READ | FI_REMOTE_WRITE),
+            sending: 0,
+            receiving: 0,
+            pool: Pool::default(),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn hold(&mut self, side: u64, change: isize) {
+        let held = if side == FI_RECV { &mut self.receiving } else { &mut self.sending };
+        *held = held.wrapping_add_signed(change);
     }
 }
 
+/// Where a receive was posted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Owner {
+    Port(usize),
+    Shared(usize),
+}
+
 /// The account of a multi-receive buffer, which goes back to the program when all of it has ended.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct MultiRecv {
+    pub(crate) owner: Owner,
     /// The pieces that have ended.
     ended: u64,
     /// The pieces that were cut, which is known once the rest of the buffer has ended.
     carved: Option<u64>,
     /// The cancellation or failure of the rest. It is reported last, as a program frees the buffer then.
     withdrawn: Option<Failure>,
+}
+
+impl MultiRecv {
+    pub(crate) fn new(owner: Owner) -> Self {
+        Self { owner, ended: 0, carved: None, withdrawn: None }
+    }
 }
 
 /// Ends an endpoint's operations, in the completion queues and counters that are bound to it.
@@ -80,12 +124,27 @@ pub struct Completions<'a> {
 }
 
 impl Completions<'_> {
+    /// Gives the provider an operation of `side`, which it holds unless `start` fails.
+    #[inline(always)]
+    pub(crate) fn lend(
+        mut self,
+        side: u64,
+        start: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        self.outlet.hold(side, 1);
+        start(&mut self).inspect_err(|_| self.outlet.hold(side, -1))
+    }
+
     /// A send has reached its completion level.
     #[inline(always)]
     pub fn sent(&mut self, op: SendOp) {
         let SendOp { buffers, context, flags } = op;
+        if flags & (FI_SEND | FI_TRIGGER) != FI_SEND {
+            return self.finish(buffers, context, flags, Ok(()));
+        }
         self.outlet.pool.recycle(buffers);
-        self.sinks.count(self.outlet.tx_counter, true);
+        self.outlet.hold(FI_TRANSMIT, -1);
+        self.sinks.count(self.outlet.counters.of(FI_SEND), true);
         if flags & FI_COMPLETION != 0 {
             self.sinks.cqs[self.outlet.tx_cq].push(Entry::bare(context, flags & !FI_COMPLETION));
         }
@@ -94,23 +153,70 @@ impl Completions<'_> {
     /// A send has failed.
     #[cold]
     pub fn send_failed(&mut self, op: SendOp, error: Error) {
-        let entry = Entry::bare(op.context, op.flags & !FI_COMPLETION);
-        self.outlet.pool.recycle(op.buffers);
-        self.sinks.count(self.outlet.tx_counter, false);
-        self.sinks.cqs[self.outlet.tx_cq].fail(Failure { entry, overflow: 0, error });
+        self.finish(op.buffers, op.context, op.flags, Err(error));
+    }
+
+    /// A read, or an atomic operation with a result, has ended.
+    #[inline]
+    pub fn fetched(&mut self, op: RecvOp, result: Result<()>) {
+        self.finish(op.buffers, op.context, op.flags.into(), result);
+    }
+
+    /// Ends any operation that this side began.
+    #[inline(never)]
+    fn finish(&mut self, buffers: Buffers, context: usize, flags: u64, result: Result<()>) {
+        let counter = buffers.counter();
+        self.outlet.pool.recycle(buffers);
+        if flags == 0 {
+            return;
+        }
+        self.outlet.hold(FI_TRANSMIT, -1);
+        if let Err(error) = result {
+            return self.not_started(context, flags, counter, error);
+        }
+        self.tally(flags, counter, true);
+        if flags & FI_COMPLETION != 0 {
+            self.sinks.cqs[self.outlet.tx_cq].push(Entry::bare(context, flags & !PRIVATE));
+        }
+    }
+
+    /// Fails an operation that the provider does not hold.
+    #[cold]
+    pub(crate) fn not_started(
+        &mut self,
+        context: usize,
+        flags: u64,
+        counter: Option<WeakCounter>,
+        error: Error,
+    ) {
+        self.tally(flags, counter, false);
+        let cq = if flags & FI_RECV != 0 { self.outlet.rx_cq } else { self.outlet.tx_cq };
+        self.sinks.cqs[cq].fail(Failure::new(Entry::bare(context, flags & !PRIVATE), error));
+    }
+
+    /// Counts an end. Deferred work has its `own` counter, and the endpoint's only on request.
+    #[inline]
+    fn tally(&mut self, flags: u64, own: Option<WeakCounter>, success: bool) {
+        let own = own.and_then(|counter| self.sinks.upgrade(counter)).unwrap_or(UNBOUND);
+        self.sinks.count(own, success);
+        let bound = self.outlet.counters.of(flags);
+        if flags & (FI_TRIGGER | FI_COMPLETION) != FI_TRIGGER && bound != own {
+            self.sinks.count(bound, success);
+        }
     }
 
     /// A receive holds its message, or as much as fits: the program is told of a truncation.
     #[inline(always)]
     pub fn received(&mut self, op: RecvOp, envelope: Envelope<impl Into<SocketAddr>>) {
         let flags = u64::from(op.flags);
-        let plain = flags & (FI_COMPLETION | FI_MULTI_RECV) == FI_COMPLETION;
-        if !plain || envelope.len > op.len() || self.outlet.sources {
+        let plain = flags & PRIVATE == FI_COMPLETION;
+        if !plain || envelope.len > op.len() || self.outlet.sources != 0 {
             return self.received_rare(op, envelope);
         }
         let entry = describe(op.context, flags, op.address(), &envelope);
         self.outlet.pool.recycle(op.buffers);
-        self.sinks.count(self.outlet.rx_counter, true);
+        self.outlet.hold(FI_RECV, -1);
+        self.sinks.count(self.outlet.counters.of(FI_RECV), true);
         self.rx_cq().push(entry);
     }
 
@@ -118,8 +224,8 @@ impl Completions<'_> {
     #[inline(never)]
     fn received_rare(&mut self, op: RecvOp, envelope: Envelope<impl Into<SocketAddr>>) {
         let mut entry = describe(op.context, op.flags.into(), op.address(), &envelope);
-        entry.source = self.source(envelope.source);
         let (room, report) = (op.len(), u64::from(op.flags) & FI_COMPLETION != 0);
+        self.tally(op.flags.into(), op.buffers.counter(), entry.len <= room);
         let released = self.retire(op);
         let withdrawn = match released {
             Some(MultiRecv { withdrawn: None, .. }) => {
@@ -128,14 +234,14 @@ impl Completions<'_> {
             }
             other => other.and_then(|account| account.withdrawn),
         };
-        self.sinks.count(self.outlet.rx_counter, entry.len <= room);
         if entry.len > room {
             let sent = std::mem::replace(&mut entry.len, room);
             let cause = format_args!("a message of {sent} bytes met a receive of {room}");
             let error = Errno::TRUNC.because(cause);
-            self.rx_cq().fail(Failure { entry, overflow: sent - room, error });
+            entry.source = self.source(envelope.source).unwrap_or(FI_ADDR_NOTAVAIL);
+            self.rx_cq().fail(Failure { overflow: sent - room, ..Failure::new(entry, error) });
         } else if report || entry.flags & FI_MULTI_RECV != 0 {
-            self.rx_cq().push(entry);
+            self.arrived(entry, envelope.source);
         }
         if let Some(failure) = withdrawn {
             self.rx_cq().fail(failure);
@@ -145,13 +251,13 @@ impl Completions<'_> {
     /// A receive has failed.
     #[cold]
     pub fn recv_failed(&mut self, op: RecvOp, error: Error) {
-        let flags = u64::from(op.flags) & !(FI_COMPLETION | FI_MULTI_RECV);
+        let flags = u64::from(op.flags) & !PRIVATE;
         let entry = Entry { tag: op.tag, buf: op.address(), ..Entry::bare(op.context, flags) };
-        let mut failure = Failure { entry, overflow: 0, error };
-        self.sinks.count(self.outlet.rx_counter, false);
+        let mut failure = Failure::new(entry, error);
+        self.tally(op.flags.into(), op.buffers.counter(), false);
         if op.is_multi() && op.carved().is_some() {
             failure.entry.flags |= FI_MULTI_RECV;
-            self.outlet.ledger[op.ledger as usize].withdrawn = Some(failure);
+            self.sinks.ledger[op.ledger as usize].withdrawn = Some(failure);
             if let Some(failure) = self.retire(op).and_then(|account| account.withdrawn) {
                 self.rx_cq().fail(failure);
             }
@@ -172,9 +278,9 @@ impl Completions<'_> {
         const FLAGS: u64 = FI_TAGGED | FI_RECV;
         let Some(envelope) = found else {
             let entry = Entry { tag, ..Entry::bare(context, FLAGS) };
-            return self.rx_cq().fail(Failure { entry, overflow: 0, error: Errno::NOMSG.into() });
+            return self.rx_cq().fail(Failure::new(entry, Errno::NOMSG.into()));
         };
-        let source = self.source(envelope.source);
+        let source = self.source(envelope.source).unwrap_or(FI_ADDR_NOTAVAIL);
         self.rx_cq().push(Entry { source, ..describe(context, FLAGS, 0, &envelope) });
     }
 
@@ -183,21 +289,40 @@ impl Completions<'_> {
         let (multi, key, carved) = (op.is_multi(), op.ledger as usize, op.carved());
         self.outlet.pool.recycle(op.buffers);
         if !multi {
+            self.outlet.hold(FI_RECV, -1);
             return None;
         }
-        let account = &mut self.outlet.ledger[key];
+        let account = &mut self.sinks.ledger[key];
         match carved {
             Some(_) => account.carved = carved,
             None => account.ended += 1,
         }
-        (account.carved == Some(account.ended)).then(|| self.outlet.ledger.remove(key))
+        if account.carved != Some(account.ended) {
+            return None;
+        }
+        self.outlet.hold(FI_RECV, -1);
+        Some(self.sinks.ledger.remove(key))
     }
 
-    fn source(&self, address: impl Into<SocketAddr>) -> fi_addr_t {
-        if !self.outlet.sources {
-            return FI_ADDR_NOTAVAIL;
+    /// Reports what a peer sent, with its source if the program asked for that.
+    pub(crate) fn arrived(&mut self, entry: Entry, from: impl Into<SocketAddr>) {
+        match self.source(from) {
+            Ok(source) => self.rx_cq().push(Entry { source, ..entry }),
+            Err(stranger) if self.outlet.sources & FI_SOURCE_ERR != 0 => {
+                let failure = Failure::new(entry, Errno::ADDRNOTAVAIL.into());
+                self.rx_cq().fail(Failure { stranger: Some(stranger), ..failure });
+            }
+            Err(_) => self.rx_cq().push(entry),
         }
-        self.avs[self.outlet.av].find(address.into())
+    }
+
+    /// What an entry calls a sender, or its address if the address vector does not have it.
+    fn source(&self, address: impl Into<SocketAddr>) -> Result<fi_addr_t, SocketAddr> {
+        if self.outlet.sources == 0 {
+            return Ok(FI_ADDR_NOTAVAIL);
+        }
+        let address = address.into();
+        self.avs[self.outlet.av].name(address).ok_or(address)
     }
 
     #[inline(always)]
@@ -211,7 +336,7 @@ fn describe<A>(context: usize, flags: u64, buf: usize, envelope: &Envelope<A>) -
     let has_data = if envelope.data.is_some() { FI_REMOTE_CQ_DATA } else { 0 };
     Entry {
         context,
-        flags: flags & !(FI_COMPLETION | FI_MULTI_RECV) | has_data,
+        flags: flags & !PRIVATE | has_data,
         len: envelope.len,
         buf,
         data: envelope.data.unwrap_or(0),

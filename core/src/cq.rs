@@ -1,6 +1,7 @@
 //! Completion queues. They grow as needed, and keep errors in their place among the successes.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 
 use weft_sys::*;
 
@@ -33,6 +34,14 @@ pub(crate) struct Failure {
     /// The bytes that did not fit.
     pub(crate) overflow: usize,
     pub(crate) error: Error,
+    /// For `FI_SOURCE_ERR`: the sender, which is not in the address vector.
+    pub(crate) stranger: Option<SocketAddr>,
+}
+
+impl Failure {
+    pub(crate) fn new(entry: Entry, error: Error) -> Self {
+        Self { entry, overflow: 0, error, stranger: None }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -123,7 +132,7 @@ mod tests {
     }
 
     fn fail(cq: &mut CompletionQueue, context: usize) {
-        cq.fail(Failure { entry: Entry::bare(context, 0), overflow: 0, error: Errno::IO.into() });
+        cq.fail(Failure::new(Entry::bare(context, 0), Errno::IO.into()));
     }
 
     #[test]

@@ -50,11 +50,14 @@ codes! {
     NOAV = FI_ENOAV, "no address vector is bound";
     NOCQ = FI_ENOCQ, "no completion queue is bound";
     NODATA = FI_ENODATA, "nothing matches the request";
+    NOENT = FI_ENOENT, "there is no such thing";
+    NOEQ = FI_ENOEQ, "no event queue is bound";
     NOKEY = FI_ENOKEY, "the key is not available";
     NOMEM = FI_ENOMEM, "out of memory";
     NOMSG = FI_ENOMSG, "no message matches";
     NOPROTOOPT = FI_ENOPROTOOPT, "no such option";
     NOSYS = FI_ENOSYS, "not implemented";
+    NOTCONN = FI_ENOTCONN, "the endpoint is not connected";
     OPBADSTATE = FI_EOPBADSTATE, "the object is in the wrong state";
     OPNOTSUPP = FI_EOPNOTSUPP, "the operation is not supported";
     OTHER = FI_EOTHER, "an unspecified failure";

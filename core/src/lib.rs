@@ -9,9 +9,11 @@
 //! The library does not link to libfabric, and loads in every release from 1.17 on. Its entry points
 //! are generic over the provider, whose code is inlined into them.
 
+mod atomic;
 mod av;
 mod capabilities;
 mod completions;
+mod counter;
 mod cq;
 mod error;
 mod ffi;
@@ -22,10 +24,14 @@ mod op;
 mod params;
 mod port;
 mod provider;
+mod region;
+mod rma;
 mod select;
 mod state;
+mod target;
 mod transfer;
 mod wait;
+mod work;
 
 pub use capabilities::{Capabilities, Caps, EndpointType, MAX_IOV};
 pub use completions::Completions;
@@ -36,3 +42,5 @@ pub use message::{Envelope, Filter, Header, Level, Peer};
 pub use op::{RecvOp, SendOp};
 pub use params::{Param, Params};
 pub use provider::{Domain, Endpoint, EndpointConfig, Interface, Provider, Wait};
+pub use rma::{Rma, Target};
+pub use target::{Access, Visit};

@@ -7,10 +7,24 @@ use weft_sys::*;
 use crate::error::ensure;
 use crate::{Capabilities, Result};
 
-const KINDS: u64 = FI_MSG | FI_TAGGED;
+const MESSAGES: u64 = FI_MSG | FI_TAGGED;
+const MEMORY: u64 = FI_RMA | FI_ATOMIC;
 const DIRECTIONS: u64 = FI_SEND | FI_RECV;
+const ACCESSES: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
-const RX_ONLY: u64 = FI_RECV | FI_DIRECTED_RECV | FI_MULTI_RECV | FI_SOURCE;
+const DOMAIN_ONLY: u64 = REACH | FI_SHARED_AV | FI_AV_USER_ID;
+const TX_ONLY: u64 = FI_SEND | FI_READ | FI_WRITE | FI_FENCE | FI_NAMED_RX_CTX;
+const RX_ONLY: u64 = FI_RECV
+    | FI_REMOTE_READ
+    | FI_REMOTE_WRITE
+    | FI_DIRECTED_RECV
+    | FI_MULTI_RECV
+    | FI_RMA_EVENT
+    | SOURCES;
+const SOURCES: u64 = FI_SOURCE | FI_SOURCE_ERR;
+
+/// Every order between messages, reads and writes, and those of RMA and atomics apart.
+const ALL_ORDERS: u64 = FI_ORDER_STRICT | (FI_ORDER_RMA_RAR * 0xff);
 
 /// Queues, endpoints and regions are bounded only by memory and descriptors, but a count is needed.
 const MANY: usize = 1 << 20;
@@ -35,8 +49,8 @@ pub(crate) fn negotiate(provider: &Capabilities, hints: &Attrs, version: u32) ->
 
     let mut given = all;
     given.caps = grant(all.caps, hints.caps) | hints.tx.caps | hints.rx.caps;
-    given.tx.caps = given.caps & !RX_ONLY & !REACH;
-    given.rx.caps = given.caps & !FI_SEND & !REACH;
+    given.tx.caps = given.caps & !RX_ONLY & !DOMAIN_ONLY;
+    given.rx.caps = given.caps & !TX_ONLY & !DOMAIN_ONLY;
     given.tx.op_flags = hints.tx.op_flags;
     given.rx.op_flags = hints.rx.op_flags;
     given.rx.total_buffered_recv = hints.rx.total_buffered_recv;
@@ -58,17 +72,32 @@ pub(crate) fn negotiate(provider: &Capabilities, hints: &Attrs, version: u32) ->
 /// All that a provider has, and its defaults.
 fn offer(provider: &Capabilities) -> Attrs {
     let &Capabilities { queue_size: size, iov_limit, inject_size, auth_key_size, .. } = provider;
-    let caps = provider.caps.bits() | DIRECTIONS;
-    let msg_order = if provider.ordered { FI_ORDER_SAS } else { FI_ORDER_NONE };
+    let caps = provider.all_caps();
+    let rma_iov_limit = usize::from(caps & MEMORY != 0);
+    let (msg_order, ordered_size) = match provider.ordered {
+        true if caps & MEMORY != 0 => (ALL_ORDERS, provider.max_msg_size),
+        true => (FI_ORDER_SAS, 0),
+        false => (FI_ORDER_NONE, 0),
+    };
     Attrs {
         caps,
-        tx: fi_tx_attr { msg_order, inject_size, size, iov_limit, ..Default::default() },
+        tx: fi_tx_attr {
+            msg_order,
+            inject_size,
+            size,
+            iov_limit,
+            rma_iov_limit,
+            ..Default::default()
+        },
         rx: fi_rx_attr { msg_order, size, iov_limit, ..Default::default() },
         ep: fi_ep_attr {
             r#type: provider.endpoint_type as u32,
             protocol: provider.protocol,
             protocol_version: provider.protocol_version,
             max_msg_size: provider.max_msg_size,
+            max_order_raw_size: ordered_size,
+            max_order_war_size: ordered_size,
+            max_order_waw_size: ordered_size,
             // 64 fields of one bit, so any mask may be used.
             mem_tag_format: if caps & FI_TAGGED != 0 { 0xaaaa_aaaa_aaaa_aaaa } else { 0 },
             tx_ctx_cnt: 1,
@@ -91,7 +120,7 @@ fn offer(provider: &Capabilities) -> Attrs {
             max_ep_tx_ctx: 1,
             max_ep_rx_ctx: 1,
             mr_iov_limit: iov_limit,
-            caps: caps & REACH,
+            caps: caps & DOMAIN_ONLY,
             auth_key_size,
             max_err_data: MAX_ERR_DATA,
             mr_cnt: MANY,
@@ -176,10 +205,13 @@ fn only(field: &str, wanted: u32, offered: u32, name: fn(u32) -> &'static str) -
 /// free. `FI_SOURCE` is not, and MPICH asks for whatever it is shown.
 fn grant(all: u64, wanted: u64) -> u64 {
     if wanted == 0 {
-        return all & !FI_SOURCE;
+        return all & !SOURCES & !FI_AV_USER_ID;
     }
     let unless_named = |group: u64| if wanted & group == 0 { all & group } else { 0 };
-    let caps = wanted | unless_named(KINDS) | unless_named(DIRECTIONS) | all & REACH;
+    let mut caps = wanted | unless_named(MESSAGES | MEMORY) | all & REACH;
+    for (kinds, directions) in [(MESSAGES, DIRECTIONS), (MEMORY, ACCESSES)] {
+        caps |= if caps & kinds != 0 { unless_named(directions) } else { 0 };
+    }
     if caps & FI_RECV != 0 && caps & FI_MSG != 0 { caps | all & FI_MULTI_RECV } else { caps }
 }
 
@@ -210,7 +242,8 @@ const FLAGS: &[(u64, &str)] = names! {
 
 const ORDERS: &[(u64, &str)] = names! {
     FI_ORDER_RAR FI_ORDER_RAW FI_ORDER_RAS FI_ORDER_WAR FI_ORDER_WAW FI_ORDER_WAS FI_ORDER_SAR
-    FI_ORDER_SAW FI_ORDER_SAS FI_ORDER_DATA
+    FI_ORDER_SAW FI_ORDER_SAS FI_ORDER_DATA FI_ORDER_RMA_RAR FI_ORDER_RMA_RAW FI_ORDER_RMA_WAR
+    FI_ORDER_RMA_WAW FI_ORDER_ATOMIC_RAR FI_ORDER_ATOMIC_RAW FI_ORDER_ATOMIC_WAR FI_ORDER_ATOMIC_WAW
 };
 
 impl fmt::Display for Bits {

@@ -9,6 +9,7 @@ use std::ptr::NonNull;
 
 use weft_sys::*;
 
+use crate::counter::WeakCounter;
 use crate::error::{ensure, error};
 use crate::{MAX_IOV, Result};
 
@@ -33,6 +34,8 @@ struct Spill {
     /// For a multi-receive buffer: the least room that keeps it posted, and the pieces cut so far.
     min_room: usize,
     carved: u64,
+    /// The completion counter of deferred work.
+    counter: Option<WeakCounter>,
 }
 
 /// Spills for reuse, so that no kind of operation allocates in the steady state.
@@ -58,6 +61,7 @@ impl Pool {
     fn put(&mut self, mut spill: Box<Spill>) {
         if self.0.len() < Self::KEEP {
             spill.segments.clear();
+            spill.counter = None;
             self.0.push(spill);
         }
     }
@@ -111,7 +115,7 @@ pub(crate) fn start(base: *const u8, len: usize) -> Result<NonNull<u8>> {
 
 impl Buffers {
     fn scattered(iov: &[iovec], pool: &mut Pool) -> Result<Self> {
-        debug_assert!(iov.len() <= MAX_IOV);
+        debug_assert!(iov.len() <= 2 * MAX_IOV);
         let mut spill = pool.take();
         let mut len = 0usize;
         for segment in iov.iter().filter(|segment| segment.iov_len > 0) {
@@ -135,6 +139,15 @@ impl Buffers {
 
     pub(crate) fn is_contiguous(&self) -> bool {
         self.spill.as_ref().is_none_or(|spill| spill.segments.is_empty())
+    }
+
+    /// Names the counter that the end of its operation counts in.
+    pub(crate) fn count_in(&mut self, counter: Option<WeakCounter>, pool: &mut Pool) {
+        self.spill.get_or_insert_with(|| pool.take()).counter = counter;
+    }
+
+    pub(crate) fn counter(&self) -> Option<WeakCounter> {
+        self.spill.as_ref()?.counter
     }
 
     /// The same bytes in memory of our own, which ends the loan.
@@ -181,7 +194,7 @@ fn skip(bytes: NonNull<[u8]>, count: usize) -> NonNull<[u8]> {
     NonNull::slice_from_raw_parts(unsafe { bytes.cast::<u8>().add(count) }, bytes.len() - count)
 }
 
-/// A send. Its bytes stay where they are when it is moved.
+/// A send, or the input of an [`Rma`](crate::Rma). Its bytes stay where they are when it is moved.
 ///
 /// It ends in [`Completions`](crate::Completions), or silently when it is dropped. It must not outlive
 /// its endpoint.
@@ -189,7 +202,8 @@ fn skip(bytes: NonNull<[u8]>, count: usize) -> NonNull<[u8]> {
 pub struct SendOp {
     pub(crate) buffers: Buffers,
     pub(crate) context: usize,
-    /// The flags of its entry, and `FI_COMPLETION` if success is to be reported.
+    /// The flags of its entry, `FI_COMPLETION` if success is to be reported, and `FI_TRIGGER` if it
+    /// is deferred work. With none, it ends without a trace.
     pub(crate) flags: u64,
 }
 
@@ -214,7 +228,7 @@ impl SendOp {
     }
 }
 
-/// A receive.
+/// A receive, or the output of an [`Rma`](crate::Rma).
 ///
 /// It ends in [`Completions`](crate::Completions), or silently when it is dropped. It must not outlive
 /// its endpoint.
@@ -224,10 +238,9 @@ pub struct RecvOp {
     pub(crate) context: usize,
     /// The tag that was asked for, which an error entry repeats.
     pub(crate) tag: u64,
-    /// The flags of its entry, `FI_COMPLETION` if success is to be reported, and `FI_MULTI_RECV` if
-    /// it is a multi-receive buffer or a piece of one.
+    /// As for a send, and `FI_MULTI_RECV` if it is a multi-receive buffer or a piece of one.
     pub(crate) flags: u32,
-    /// With `FI_MULTI_RECV`, the buffer's key in the endpoint's ledger.
+    /// With `FI_MULTI_RECV`, the buffer's key in the domain's ledger.
     pub(crate) ledger: u32,
 }
 

@@ -1,4 +1,4 @@
-//! The framework's side of an endpoint: its bindings, defaults and options.
+//! The framework's side of an endpoint: its bindings and options.
 
 use hashbrown::HashMap;
 use weft_sys::*;
@@ -6,6 +6,7 @@ use weft_sys::*;
 use crate::completions::{Outlet, UNBOUND};
 use crate::error::{ensure, error};
 use crate::state::EndpointOf;
+use crate::work::Trigger;
 use crate::{Endpoint, Envelope, Error, Provider, Result};
 
 /// A provider's endpoint, and what the program has set on it.
@@ -15,7 +16,10 @@ pub(crate) struct Port<P: Provider> {
     pub(crate) tx: Side,
     pub(crate) rx: Side,
     pub(crate) caps: u64,
+    /// Whether it makes progress.
     pub(crate) enabled: bool,
+    /// The sides that have been enabled. Those of a scalable endpoint are enabled one by one.
+    pub(crate) open: u64,
     pub(crate) min_multi_recv: usize,
     /// The messages that `FI_CLAIM` has set aside, by context.
     pub(crate) claims: HashMap<usize, (<EndpointOf<P> as Endpoint>::Claim, Envelope)>,
@@ -26,22 +30,22 @@ pub(crate) struct Side {
     /// The key of the address vector, but [`UNBOUND`] until this side is enabled: looking it up is
     /// the data path's only check of the state.
     pub(crate) av: usize,
-    op_flags: u64,
     /// `FI_COMPLETION`, unless completions are selective.
     implied: u64,
 }
 
 impl Side {
-    fn new(op_flags: u64) -> Self {
-        Self { av: UNBOUND, op_flags, implied: FI_COMPLETION }
-    }
+    const CLOSED: Self = Self { av: UNBOUND, implied: FI_COMPLETION };
 
-    /// The flags of an operation, from those of its call if that takes any.
+    /// The flags of an operation, from those of its call. Deferred work has only those.
     #[inline(always)]
-    pub(crate) fn flags(&self, given: Option<u64>) -> u64 {
-        given.unwrap_or(self.op_flags) | self.implied
+    pub(crate) fn flags(&self, given: u64, trigger: Option<Trigger>) -> u64 {
+        if trigger.is_some_and(|it| it.deferred.is_some()) { given } else { given | self.implied }
     }
 }
+
+/// Both sides of an endpoint.
+pub(crate) const BOTH: u64 = FI_TRANSMIT | FI_RECV;
 
 /// Why a side that is not enabled refuses a transfer.
 #[cold]
@@ -54,33 +58,51 @@ pub(crate) fn not_ready(enabled: bool, verb: &'static str) -> Error {
 }
 
 impl<P: Provider> Port<P> {
-    pub(crate) fn new(endpoint: EndpointOf<P>, caps: u64, tx_flags: u64, rx_flags: u64) -> Self {
+    pub(crate) fn new(endpoint: EndpointOf<P>, caps: u64) -> Self {
         Self {
             endpoint,
-            outlet: Outlet::new(caps & FI_SOURCE != 0),
-            tx: Side::new(tx_flags),
-            rx: Side::new(rx_flags),
+            outlet: Outlet::new(caps),
+            tx: Side::CLOSED,
+            rx: Side::CLOSED,
             caps,
             enabled: false,
+            open: 0,
             min_multi_recv: 64,
             claims: HashMap::new(),
         }
     }
 
-    pub(crate) fn ensure_disabled(&self) -> Result<()> {
-        ensure!(!self.enabled, OPBADSTATE, "the endpoint is already enabled");
+    pub(crate) fn ensure_disabled(&self, sides: u64) -> Result<()> {
+        ensure!(self.open & sides == 0, OPBADSTATE, "the endpoint is already enabled");
+        Ok(())
+    }
+
+    /// Checks that `side` is enabled, and that the endpoint has all of `caps`.
+    #[inline(always)]
+    pub(crate) fn ensure_open(&self, side: u64, caps: u64, verb: &'static str) -> Result<()> {
+        if self.open & side == 0 || self.caps & caps != caps {
+            return Err(not_ready(self.open & side != 0, verb));
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn ensure_receiving(&self) -> Result<()> {
+        if self.rx.av == UNBOUND {
+            return Err(not_ready(self.open & FI_RECV != 0, "receive"));
+        }
         Ok(())
     }
 
     pub(crate) fn bind_av(&mut self, av: usize) -> Result<()> {
-        self.ensure_disabled()?;
+        self.ensure_disabled(BOTH)?;
         ensure!(self.outlet.av == UNBOUND, INVAL, "the endpoint already has an address vector");
         self.outlet.av = av;
         Ok(())
     }
 
     pub(crate) fn bind_cq(&mut self, cq: usize, flags: u64) -> Result<()> {
-        self.ensure_disabled()?;
+        self.ensure_disabled(flags)?;
         ensure_flags(flags, FI_TRANSMIT | FI_RECV | FI_SELECTIVE_COMPLETION)?;
         let directed = flags & (FI_TRANSMIT | FI_RECV) != 0;
         ensure!(directed, BADFLAGS, "a completion queue is bound for FI_TRANSMIT, FI_RECV or both");
@@ -97,53 +119,24 @@ impl<P: Provider> Port<P> {
         Ok(())
     }
 
-    /// No endpoint has remote memory access, so a counter of that stays at 0. MPICH binds one anyway.
-    pub(crate) fn bind_counter(&mut self, counter: usize, flags: u64) -> Result<()> {
-        self.ensure_disabled()?;
-        let rma = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
-        ensure_flags(flags, FI_SEND | FI_RECV | rma)?;
-        let Outlet { tx_counter, rx_counter, .. } = &mut self.outlet;
-        let mut sides = [(FI_SEND, tx_counter), (FI_RECV, rx_counter)];
-        let taken = sides.iter().any(|(bit, bound)| flags & bit != 0 && **bound != UNBOUND);
-        ensure!(!taken, INVAL, "the endpoint already has a counter for that direction");
-        for (_, bound) in sides.iter_mut().filter(|(bit, _)| flags & bit != 0) {
-            **bound = counter;
-        }
-        Ok(())
-    }
-
-    pub(crate) fn enable(&mut self) -> Result<()> {
+    pub(crate) fn enable(&mut self, sides: u64) -> Result<()> {
         let Outlet { av, tx_cq, rx_cq, .. } = self.outlet;
-        let (sends, receives) = (self.caps & FI_SEND != 0, self.caps & FI_RECV != 0);
-        ensure!(!sends || tx_cq != UNBOUND, NOCQ, "no completion queue is bound for FI_TRANSMIT");
+        let transmits = sides & FI_TRANSMIT != 0 && self.caps & (FI_SEND | FI_READ | FI_WRITE) != 0;
+        ensure!(
+            !transmits || tx_cq != UNBOUND,
+            NOCQ,
+            "no completion queue is bound for FI_TRANSMIT"
+        );
+        // Open MPI enables a receive context without one, to be the target of RMA alone.
+        let receives = sides == BOTH && self.caps & FI_RECV != 0;
         ensure!(!receives || rx_cq != UNBOUND, NOCQ, "no completion queue is bound for FI_RECV");
         ensure!(av != UNBOUND, NOAV, "no address vector is bound");
-        self.tx.av = if sends { av } else { UNBOUND };
-        self.rx.av = if receives { av } else { UNBOUND };
+        self.open |= sides;
+        let usable = self.open & self.caps;
+        self.tx.av = if usable & FI_SEND != 0 { av } else { UNBOUND };
+        self.rx.av = if usable & FI_RECV != 0 && rx_cq != UNBOUND { av } else { UNBOUND };
         self.enabled = true;
         Ok(())
-    }
-
-    /// `FI_GETOPSFLAG`, for the direction that `flags` names.
-    pub(crate) fn op_flags(&mut self, flags: u64) -> Result<u64> {
-        Ok(self.side(flags)?.0.op_flags)
-    }
-
-    /// `FI_SETOPSFLAG`, for the direction that `flags` names.
-    pub(crate) fn set_op_flags(&mut self, flags: u64) -> Result<()> {
-        let (side, supported) = self.side(flags)?;
-        let flags = flags & !(FI_TRANSMIT | FI_RECV);
-        ensure_flags(flags, supported)?;
-        side.op_flags = flags;
-        Ok(())
-    }
-
-    fn side(&mut self, flags: u64) -> Result<(&mut Side, u64)> {
-        match flags & (FI_TRANSMIT | FI_RECV) {
-            FI_TRANSMIT => Ok((&mut self.tx, P::CAPABILITIES.tx_op_flags())),
-            FI_RECV => Ok((&mut self.rx, P::CAPABILITIES.rx_op_flags())),
-            _ => Err(error!(INVAL, "the flags must name one of FI_TRANSMIT and FI_RECV")),
-        }
     }
 
     /// The value of an option that is a size.
@@ -152,8 +145,11 @@ impl<P: Provider> Port<P> {
         match name {
             FI_OPT_MIN_MULTI_RECV => Some(self.min_multi_recv),
             FI_OPT_TX_SIZE | FI_OPT_RX_SIZE => Some(limits.queue_size),
-            FI_OPT_MAX_MSG_SIZE | FI_OPT_MAX_TAGGED_SIZE => Some(limits.max_msg_size),
-            FI_OPT_INJECT_MSG_SIZE | FI_OPT_INJECT_TAGGED_SIZE => Some(limits.inject_size),
+            FI_OPT_MAX_MSG_SIZE | FI_OPT_MAX_TAGGED_SIZE | FI_OPT_MAX_RMA_SIZE => {
+                Some(limits.max_msg_size)
+            }
+            FI_OPT_MAX_ATOMIC_SIZE => Some(limits.max_atomic_size),
+            FI_OPT_INJECT_MSG_SIZE..=FI_OPT_INJECT_ATOMIC_SIZE => Some(limits.inject_size),
             _ => None,
         }
     }

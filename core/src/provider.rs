@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::{
     Capabilities, Completions, Envelope, Errno, Error, Filter, Header, Level, Param, Params, Peer,
-    RecvOp, Result, SendOp,
+    RecvOp, Result, Rma, SendOp, Target,
 };
 
 /// A libfabric provider. [`export_provider!`](crate::export_provider) makes a library of it.
@@ -156,6 +156,26 @@ pub trait Endpoint: Send + 'static {
     /// Drops a message that was set aside. To its sender, it has been received.
     fn discard(&mut self, claim: Self::Claim, done: &mut Completions<'_>) {
         let _ = (claim, done);
+    }
+
+    /// Starts an operation on a peer's memory. With `inject` the program will not wait for its end,
+    /// so it must be as sure to arrive as an [`inject`](Self::inject) is, or be refused.
+    fn rma(
+        &mut self,
+        to: Peer<'_>,
+        target: Target,
+        rma: Rma,
+        inject: bool,
+        done: &mut Completions<'_>,
+    ) -> Result<()> {
+        let _ = (to, target, rma, inject, done);
+        Err(Errno::NOSYS.into())
+    }
+
+    /// Holds back all later operations for `to` until the earlier ones have ended.
+    fn fence(&mut self, to: Peer<'_>) -> Result<()> {
+        let _ = to;
+        Err(Errno::NOSYS.into())
     }
 
     /// The program removed the peer at `index`, which may next name another address.

@@ -2,14 +2,14 @@
 
 use std::net::SocketAddr;
 
-use hashbrown::HashSet;
 use slab::Slab;
 use weft_sys::*;
 
 use crate::av::AddressVector;
-use crate::completions::Sinks;
+use crate::completions::{Owner, Sinks};
 use crate::cq::Entry;
-use crate::port::Port;
+use crate::port::{BOTH, Port};
+use crate::work::Agenda;
 use crate::{Completions, Domain, Endpoint, EndpointConfig, Errno, Provider, Result};
 
 pub(crate) type EndpointOf<P> = <<P as Provider>::Domain as Domain>::Endpoint;
@@ -25,16 +25,17 @@ pub(crate) struct State<P: Provider> {
     pub(crate) ports: Slab<Port<P>>,
     pub(crate) sinks: Sinks,
     pub(crate) avs: Slab<AddressVector>,
-    /// The keys of the memory regions that are open to remote access.
-    pub(crate) keys: HashSet<u64>,
+    pub(crate) agenda: Agenda,
+    /// Whether progress may have more to do than to poll. Most programs never give it any.
+    pub(crate) has_chores: bool,
     /// The polls since anything was sent, done or read.
     pub(crate) idle_polls: u32,
 }
 
 impl<P: Provider> State<P> {
     pub(crate) fn new(domain: P::Domain) -> Self {
-        let (ports, sinks, avs, keys) = Default::default();
-        Self { domain, ports, sinks, avs, keys, idle_polls: 0 }
+        let (ports, sinks, avs, agenda) = Default::default();
+        Self { domain, ports, sinks, avs, agenda, has_chores: false, idle_polls: 0 }
     }
 
     /// Makes progress on every endpoint, and tells whether any had work.
@@ -47,10 +48,22 @@ impl<P: Provider> State<P> {
                 worked |= endpoint.progress(&mut Completions { outlet, sinks, avs });
             }
         }
+        if self.has_chores {
+            worked |= self.chores();
+        }
         if worked {
             self.idle_polls = 0;
         }
         worked
+    }
+
+    #[inline(never)]
+    fn chores(&mut self) -> bool {
+        self.fire()
+    }
+
+    pub(crate) fn done(&mut self, port: usize) -> Completions<'_> {
+        Completions { outlet: &mut self.ports[port].outlet, sinks: &mut self.sinks, avs: &self.avs }
     }
 
     /// Counts a poll, and tells whether its thread should now give up the core. Where ranks outnumber
@@ -100,7 +113,7 @@ impl<P: Provider> State<P> {
     /// Moves an endpoint that is not yet enabled to another address.
     pub(crate) fn rename(&mut self, port: usize, config: &EndpointConfig<'_>) -> Result<()> {
         let port = &mut self.ports[port];
-        port.ensure_disabled()?;
+        port.ensure_disabled(BOTH)?;
         if port.endpoint.address() != config.address {
             let renamed = self.domain.endpoint(config)?;
             self.domain.close_endpoint(std::mem::replace(&mut port.endpoint, renamed));
@@ -115,6 +128,8 @@ impl<P: Provider> State<P> {
     pub(crate) fn close_port(&mut self, port: usize) {
         let Port { endpoint, claims, .. } = self.ports.remove(port);
         drop(claims);
+        self.agenda.drop_transfers(port, BOTH);
+        self.sinks.ledger.retain(|_, account| account.owner != Owner::Port(port));
         self.domain.close_endpoint(endpoint);
     }
 }

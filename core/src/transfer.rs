@@ -5,11 +5,12 @@
 use weft_sys::*;
 
 use crate::av::AddressVector;
-use crate::completions::{MultiRecv, UNBOUND};
+use crate::completions::{MultiRecv, Owner};
 use crate::error::{ensure, error};
-use crate::op::{Buffers, Lent};
+use crate::op::{Buffers, Lent, Pool};
 use crate::port::{Port, ensure_flags, not_ready};
 use crate::state::State;
+use crate::work::{Transfer, Trigger};
 use crate::{
     Completions, Endpoint, Errno, Filter, Header, Level, Peer, Provider, RecvOp, Result, SendOp,
 };
@@ -23,8 +24,8 @@ pub(crate) struct Call<'a> {
     pub(crate) buffers: Lent<'a>,
     pub(crate) peer: fi_addr_t,
     pub(crate) context: usize,
-    /// Its flags, or `None` for a call that takes the endpoint's defaults.
-    pub(crate) flags: Option<u64>,
+    /// Its flags, or the endpoint's defaults for a call that takes none.
+    pub(crate) flags: u64,
 }
 
 #[inline(always)]
@@ -40,6 +41,23 @@ fn level(flags: u64) -> Level {
         FI_TRANSMIT_COMPLETE.. => Level::Transmit,
         _ => Level::Inject,
     }
+}
+
+/// The flags that [`State::send`] takes. A send with any other goes by [`State::send_slowly`].
+#[inline(always)]
+pub(crate) const fn plain_send_flags<P: Provider>(tagged: bool) -> u64 {
+    P::CAPABILITIES.tx_op_flags() & !FI_INJECT
+        | FI_MORE
+        | FI_REMOTE_CQ_DATA
+        | kind(tagged)
+        | FI_SEND
+}
+
+#[inline(always)]
+pub(crate) fn ensure_carried<P: Provider>(data: Option<u64>) -> Result<()> {
+    let carried = data.is_none() || P::CAPABILITIES.cq_data_size > 0;
+    ensure!(carried, OPNOTSUPP, "the provider carries no remote CQ data");
+    Ok(())
 }
 
 #[inline(always)]
@@ -61,42 +79,51 @@ impl<P: Provider> State<P> {
     ) -> Result<()> {
         self.idle_polls = 0;
         let Self { ports, sinks, avs, .. } = self;
-        let Port { endpoint, outlet, tx, enabled, .. } = &mut ports[port];
-        let to = avs.get(tx.av).ok_or_else(|| not_ready(*enabled, "send"))?.peer(to)?;
-        Self::ensure_carried(header)?;
+        let Port { endpoint, outlet, tx, open, .. } = &mut ports[port];
+        let to = avs.get(tx.av).ok_or_else(|| not_ready(*open & FI_SEND != 0, "send"))?.peer(to)?;
+        ensure_carried::<P>(header.data)?;
         endpoint.inject(to, header, payload, &mut Completions { outlet, sinks, avs })?;
-        sinks.count(outlet.tx_counter, true);
+        sinks.count(outlet.counters.of(FI_SEND), true);
         Ok(())
     }
 
+    /// Starts a send that has only [`plain_send_flags`].
     #[inline(always)]
     pub(crate) fn send(&mut self, port: usize, call: Call<'_>, header: Header) -> Result<()> {
         self.idle_polls = 0;
         let Self { ports, sinks, avs, .. } = self;
-        let Port { endpoint, outlet, tx, enabled, .. } = &mut ports[port];
-        let to = avs.get(tx.av).ok_or_else(|| not_ready(*enabled, "send"))?.peer(call.peer)?;
-        let kind = kind(header.tagged) | FI_SEND;
-        let supported = P::CAPABILITIES.tx_op_flags() | FI_MORE | FI_REMOTE_CQ_DATA | kind;
-        ensure_flags(call.flags.unwrap_or(0), supported)?;
-        Self::ensure_carried(header)?;
-
-        let flags = tx.flags(call.flags);
-        let mut buffers = call.buffers.check(&mut outlet.pool)?;
-        let (len, limit) = (buffers.len(), P::CAPABILITIES.max_msg_size);
-        ensure!(len <= limit, MSGSIZE, "a message of {len} bytes exceeds max_msg_size, {limit}");
-        if flags & FI_INJECT != 0 {
-            ensure_injectable::<P>(len)?;
-            buffers = buffers.copied(&mut outlet.pool);
-        }
-        let op = SendOp { buffers, context: call.context, flags: flags & FI_COMPLETION | kind };
-        endpoint.send(to, header, level(flags), op, &mut Completions { outlet, sinks, avs })
+        let Port { endpoint, outlet, tx, open, .. } = &mut ports[port];
+        let av = avs.get(tx.av).ok_or_else(|| not_ready(*open & FI_SEND != 0, "send"))?;
+        let to = av.peer(call.peer)?;
+        let op = message::<P>(call, header, tx.flags(call.flags, None), &mut outlet.pool)?;
+        Completions { outlet, sinks, avs }.lend(
+            FI_TRANSMIT,
+            #[inline(always)]
+            |done| endpoint.send(to, header, level(call.flags), op, done),
+        )
     }
 
-    #[inline(always)]
-    fn ensure_carried(header: Header) -> Result<()> {
-        let carried = header.data.is_none() || P::CAPABILITIES.cq_data_size > 0;
-        ensure!(carried, OPNOTSUPP, "the provider carries no remote CQ data");
-        Ok(())
+    /// Starts a send with any flags, or leaves it to `trigger`.
+    pub(crate) fn send_slowly(
+        &mut self,
+        key: usize,
+        call: Call<'_>,
+        header: Header,
+        trigger: Option<Trigger>,
+    ) -> Result<()> {
+        let port = &mut self.ports[key];
+        port.ensure_open(FI_TRANSMIT, FI_SEND, "send")?;
+        ensure_flags(
+            call.flags,
+            plain_send_flags::<P>(header.tagged) | P::CAPABILITIES.tx_flags(),
+        )?;
+        let pool = &mut port.outlet.pool;
+        let mut op = message::<P>(call, header, port.tx.flags(call.flags, trigger), pool)?;
+        if call.flags & FI_INJECT != 0 {
+            ensure_injectable::<P>(op.len())?;
+            op.buffers = op.buffers.copied(pool);
+        }
+        self.submit(key, call, Transfer::Send { header, level: level(call.flags), op }, trigger)
     }
 
     /// Posts a receive. `filter` has no source yet.
@@ -104,34 +131,55 @@ impl<P: Provider> State<P> {
     pub(crate) fn recv(&mut self, key: usize, call: Call<'_>, filter: Filter<'_>) -> Result<()> {
         let Self { ports, sinks, avs, .. } = self;
         let port = &mut ports[key];
-        if port.rx.av == UNBOUND {
-            return Err(not_ready(port.enabled, "receive"));
-        }
-        // Programs pass the flags of their sends too, which ask nothing of a receive.
-        let idle = FI_MORE | FI_REMOTE_CQ_DATA | LEVELS | kind(filter.tagged) | FI_RECV;
-        let special = match filter.tagged {
-            true => FI_PEEK | FI_CLAIM | FI_DISCARD,
-            false => P::CAPABILITIES.rx_op_flags() & FI_MULTI_RECV,
-        };
-        ensure_flags(call.flags.unwrap_or(0), FI_COMPLETION | special | idle)?;
-        let flags = port.rx.flags(call.flags);
-        if filter.tagged && call.flags.is_some() && flags & special != 0 {
+        port.ensure_receiving()?;
+        let special = special_recv_flags::<P>(filter.tagged);
+        ensure_flags(call.flags, plain_recv_flags(filter.tagged) | special)?;
+        let flags = port.rx.flags(call.flags, None);
+        if filter.tagged && call.flags & special != 0 {
             return self.probe(key, call, filter, flags);
         }
 
         let filter = Filter { source: source(port, avs, call.peer)?, ..filter };
         let buffers = call.buffers.check(&mut port.outlet.pool)?;
         let op = receive(buffers, call.context, filter, flags);
-        let mut done = Completions { outlet: &mut port.outlet, sinks, avs };
-        if !filter.tagged && flags & special != 0 {
-            return multi_recv(&mut port.endpoint, filter, op, port.min_multi_recv, &mut done);
-        }
-        port.endpoint.recv(filter, op, &mut done)
+        Completions { outlet: &mut port.outlet, sinks, avs }.lend(
+            FI_RECV,
+            #[inline(always)]
+            |done| {
+                if call.flags & special == 0 {
+                    return port.endpoint.recv(filter, op, done);
+                }
+                let account = MultiRecv::new(Owner::Port(key));
+                multi_recv(&mut port.endpoint, filter, op, (account, port.min_multi_recv), done)
+            },
+        )
+    }
+
+    /// Leaves a receive to `trigger`.
+    pub(crate) fn recv_later(
+        &mut self,
+        key: usize,
+        call: Call<'_>,
+        filter: Filter<'static>,
+        trigger: Trigger,
+    ) -> Result<()> {
+        let port = &mut self.ports[key];
+        port.ensure_receiving()?;
+        ensure_flags(call.flags, plain_recv_flags(filter.tagged) | FI_TRIGGER)?;
+        let buffers = call.buffers.check(&mut port.outlet.pool)?;
+        let op = receive(buffers, call.context, filter, port.rx.flags(call.flags, Some(trigger)));
+        self.submit(key, call, Transfer::Recv { filter, op }, Some(trigger))
     }
 
     /// A tagged receive with `FI_PEEK`, `FI_CLAIM` or `FI_DISCARD`.
     #[inline(never)]
-    fn probe(&mut self, key: usize, call: Call<'_>, filter: Filter<'_>, flags: u64) -> Result<()> {
+    pub(crate) fn probe(
+        &mut self,
+        key: usize,
+        call: Call<'_>,
+        filter: Filter<'_>,
+        flags: u64,
+    ) -> Result<()> {
         let [peek, claim, discard] = [FI_PEEK, FI_CLAIM, FI_DISCARD].map(|bit| flags & bit != 0);
         let context = call.context;
         ensure!(
@@ -151,6 +199,7 @@ impl<P: Provider> State<P> {
             let (claimed, envelope) = port.claims.remove(&context).ok_or_else(unknown)?;
             let done = &mut Completions { outlet: &mut port.outlet, sinks, avs };
             if let Some(buffers) = buffers {
+                done.outlet.hold(FI_RECV, 1);
                 port.endpoint.recv_claimed(claimed, receive(buffers, context, filter, flags), done);
             } else {
                 port.endpoint.discard(claimed, done);
@@ -180,8 +229,11 @@ impl<P: Provider> State<P> {
         Ok(())
     }
 
-    /// Cancels a receive, if one with `context` is still waiting for its message.
+    /// Cancels the operation with `context`, if it still waits for its trigger or its message.
     pub(crate) fn cancel(&mut self, port: usize, context: usize) {
+        if self.has_chores && self.cancel_triggered(port, context) {
+            return;
+        }
         let Self { ports, sinks, avs, .. } = self;
         let Port { endpoint, outlet, .. } = &mut ports[port];
         if let Some(op) = endpoint.cancel(|op| op.context == context) {
@@ -190,9 +242,38 @@ impl<P: Provider> State<P> {
     }
 }
 
+/// Programs pass the flags of their sends too, which ask nothing of a receive.
+#[inline(always)]
+pub(crate) const fn plain_recv_flags(tagged: bool) -> u64 {
+    FI_COMPLETION | FI_MORE | FI_REMOTE_CQ_DATA | LEVELS | kind(tagged) | FI_RECV
+}
+
+#[inline(always)]
+pub(crate) const fn special_recv_flags<P: Provider>(tagged: bool) -> u64 {
+    match tagged {
+        true => FI_PEEK | FI_CLAIM | FI_DISCARD,
+        false => P::CAPABILITIES.rx_op_flags() & FI_MULTI_RECV,
+    }
+}
+
+#[inline(always)]
+fn message<P: Provider>(
+    call: Call<'_>,
+    header: Header,
+    flags: u64,
+    pool: &mut Pool,
+) -> Result<SendOp> {
+    ensure_carried::<P>(header.data)?;
+    let buffers = call.buffers.check(pool)?;
+    let (len, limit) = (buffers.len(), P::CAPABILITIES.max_msg_size);
+    ensure!(len <= limit, MSGSIZE, "a message of {len} bytes exceeds max_msg_size, {limit}");
+    let flags = flags & FI_COMPLETION | kind(header.tagged) | FI_SEND;
+    Ok(SendOp { buffers, context: call.context, flags })
+}
+
 /// The sender that a receive is directed at. Without the capability, the address is ignored.
 #[inline(always)]
-fn source<'a, P: Provider>(
+pub(crate) fn source<'a, P: Provider>(
     port: &Port<P>,
     avs: &'a slab::Slab<AddressVector>,
     from: fi_addr_t,
@@ -200,11 +281,11 @@ fn source<'a, P: Provider>(
     if from == FI_ADDR_UNSPEC || port.caps & FI_DIRECTED_RECV == 0 {
         return Ok(None);
     }
-    avs[port.rx.av].peer(from).map(Some)
+    avs[port.outlet.av].peer(from).map(Some)
 }
 
 #[inline(always)]
-fn receive(buffers: Buffers, context: usize, filter: Filter<'_>, flags: u64) -> RecvOp {
+pub(crate) fn receive(buffers: Buffers, context: usize, filter: Filter<'_>, flags: u64) -> RecvOp {
     let flags = (flags & FI_COMPLETION | kind(filter.tagged) | FI_RECV) as u32;
     RecvOp { buffers, context, tag: filter.tag, flags, ledger: 0 }
 }
@@ -214,13 +295,13 @@ fn multi_recv(
     endpoint: &mut impl Endpoint,
     filter: Filter<'_>,
     mut op: RecvOp,
-    min_room: usize,
+    (account, min_room): (MultiRecv, usize),
     done: &mut Completions<'_>,
 ) -> Result<()> {
     ensure!(op.buffers.is_contiguous(), INVAL, "a multi-receive buffer must be contiguous");
-    let key = done.outlet.ledger.insert(MultiRecv::default());
+    let key = done.sinks.ledger.insert(account);
     op.make_multi(key as u32, min_room, &mut done.outlet.pool);
-    endpoint.recv(filter, op, done).inspect_err(|_| drop(done.outlet.ledger.try_remove(key)))
+    endpoint.recv(filter, op, done).inspect_err(|_| drop(done.sinks.ledger.try_remove(key)))
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use weft_sys::*;
 use super::domain::Domain;
 use super::object::{Class, Object};
 use super::{Out, cq, required, status, table, timeout};
-use crate::completions::Counter;
+use crate::counter::{Counter, WeakCounter};
 use crate::error::ensure;
 use crate::port::ensure_flags;
 use crate::state::State;
@@ -16,7 +16,7 @@ use crate::{Errno, Provider};
 
 pub(super) struct Cntr<P: Provider> {
     domain: &'static Object<Domain<P>>,
-    pub(super) key: usize,
+    pub(super) counter: WeakCounter,
 }
 
 impl<P: Provider> Class for Cntr<P> {
@@ -29,7 +29,7 @@ impl<P: Provider> Class for Cntr<P> {
     }
 
     fn close(&self) {
-        self.domain.state.enter(|state| state.sinks.counters.remove(self.key));
+        self.domain.state.enter(|state| state.close_counter(self.counter.key));
     }
 }
 
@@ -52,8 +52,8 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
         );
         // Programs wait even on a counter that has no wait object.
         cq::blocks(wait_obj)?;
-        let key = domain.state.enter(|state| state.sinks.counters.insert(Counter::default()));
-        Object::open(Cntr { domain, key }, context, out).uses(domain);
+        let counter = domain.state.enter(|state| state.sinks.open_counter());
+        Object::open(Cntr { domain, counter }, context, out).uses(domain);
         Ok(())
     })
 }
@@ -71,7 +71,7 @@ impl<P: Provider> Cntr<P> {
     };
 
     fn count<'a>(&self, state: &'a mut State<P>, of_errors: bool) -> &'a mut u64 {
-        let Counter { successes, errors } = &mut state.sinks.counters[self.key];
+        let Counter { successes, errors, .. } = &mut state.sinks.counters[self.counter.key];
         if of_errors { errors } else { successes }
     }
 
@@ -99,6 +99,7 @@ impl<P: Provider> Cntr<P> {
             cntr.domain.state.enter(|state| {
                 let count = cntr.count(state, ERRORS);
                 *count = if ADD { count.wrapping_add(value) } else { value };
+                state.fire();
             });
             Ok(())
         })
@@ -109,7 +110,7 @@ impl<P: Provider> Cntr<P> {
             // SAFETY: by the caller's contract.
             let cntr = unsafe { Object::<Self>::of(cntr) };
             let errors = cntr.domain.state.enter_quietly(|state| *cntr.count(state, true));
-            let reached = |state: &mut State<P>| match state.sinks.counters[cntr.key] {
+            let reached = |state: &mut State<P>| match state.sinks.counters[cntr.counter.key] {
                 now if now.successes >= threshold => Ok(0),
                 now if now.errors != errors => Err(Errno::AVAIL),
                 _ => Err(Errno::AGAIN),

@@ -9,7 +9,7 @@ use weft_sys::*;
 use super::domain::Domain;
 use super::host::host;
 use super::object::{Class, Object, unknown_command};
-use super::{Out, array, counted, give_text, required, status, string, table, timeout};
+use super::{Out, array, counted, give_text, required, sockaddr, status, string, table, timeout};
 use crate::cq::{Entry, Failure};
 use crate::error::{ensure, error};
 use crate::negotiate::MAX_ERR_DATA;
@@ -44,12 +44,16 @@ impl<P: Provider> Class for Cq<P> {
         }
     }
 
-    unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result<()> {
+    unsafe fn control(
+        this: &'static Object<Self>,
+        command: c_int,
+        argument: *mut c_void,
+    ) -> Result<()> {
         // SAFETY: the argument of both commands is a place for a C `int` or `enum`.
         let out = unsafe { Out::new(argument.cast::<c_int>(), "the argument") };
         match command {
-            FI_GETWAITOBJ => out?.set(self.wait_obj as c_int),
-            FI_GETWAIT => out?.set(self.wait_fd(Errno::NODATA)?.raw()),
+            FI_GETWAITOBJ => out?.set(this.wait_obj as c_int),
+            FI_GETWAIT => out?.set(this.wait_fd(Errno::NODATA)?.raw()),
             _ => return Err(unknown_command::<Self>(command)),
         }
         Ok(())
@@ -267,7 +271,7 @@ impl<P: Provider> Cq<P> {
     /// `out` is the program's entry, of the size that its API version gives. The domain is entered.
     unsafe fn report(
         &self,
-        Failure { entry, overflow, error }: &Failure,
+        Failure { entry, overflow, error, stranger }: &Failure,
         out: *mut fi_cq_err_entry,
     ) {
         let (api, cause) = (self.domain.fabric.api_version(), error.to_string());
@@ -279,7 +283,18 @@ impl<P: Provider> Cq<P> {
             (*out).err = error.errno().raw();
             (*out).prov_errno = error.errno().raw();
             let room = if api >= FI_VERSION(1, 5) { (*out).err_data_size } else { 0 };
-            if room > 0 && !(*out).err_data.is_null() {
+            let lent = room > 0 && !(*out).err_data.is_null();
+            if let Some(address) = stranger.map(sockaddr::encode) {
+                if !lent {
+                    (*out).err_data = self.cause.get().cast();
+                }
+                let len = if lent { room.min(address.len()) } else { address.len() };
+                ptr::copy_nonoverlapping(address.as_ptr(), (*out).err_data.cast(), len);
+                (*out).prov_errno = 0;
+                if api >= FI_VERSION(1, 5) {
+                    (*out).err_data_size = len;
+                }
+            } else if lent {
                 (*out).err_data_size = give_text(cause.as_bytes(), (*out).err_data.cast(), room);
             } else {
                 // The size stays 0, so that a program that reuses its entry does not lend us our own
@@ -294,7 +309,8 @@ impl<P: Provider> Cq<P> {
     }
 }
 
-/// `fi_cq_strerror` and `fi_eq_strerror`. An entry's `err_data` is its cause, as a C string.
+/// `fi_cq_strerror` and `fi_eq_strerror`. An entry's `err_data` is its cause, as a C string,
+/// unless its `prov_errno` is 0.
 pub(super) unsafe extern "C" fn strerror<Q>(
     _queue: *mut Q,
     code: c_int,
@@ -304,7 +320,7 @@ pub(super) unsafe extern "C" fn strerror<Q>(
 ) -> *const c_char {
     let mut text = cause.cast::<c_char>();
     status("fi_cq_strerror", || {
-        if text.is_null() {
+        if text.is_null() || code == 0 {
             text = host().strerror(code);
         }
         // SAFETY: by the caller's contract.

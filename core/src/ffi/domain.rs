@@ -11,7 +11,7 @@ use super::host::host;
 use super::info::{Info, invalid};
 use super::object::{Class, Object, unknown_command};
 use super::sockaddr::Format;
-use super::{Out, av, cntr, cq, endpoint, mr, required, status, table};
+use super::{Out, atomic, av, cntr, cq, endpoint, mr, required, status, table};
 use crate::error::error;
 use crate::monitor::Monitor;
 use crate::port::ensure_flags;
@@ -46,7 +46,15 @@ impl<P: Provider> Class for Domain<P> {
         Ok(())
     }
 
-    unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result<()> {
+    unsafe fn control(
+        this: &'static Object<Self>,
+        command: c_int,
+        argument: *mut c_void,
+    ) -> Result<()> {
+        if matches!(command, FI_QUEUE_WORK | FI_CANCEL_WORK | FI_FLUSH_WORK) {
+            // SAFETY: these commands take an `fi_deferred_work`.
+            return unsafe { this.work(command, argument.cast()) };
+        }
         if !matches!(command, FI_GET_VAL | FI_SET_VAL) {
             return Err(unknown_command::<Self>(command));
         }
@@ -55,10 +63,10 @@ impl<P: Provider> Class for Domain<P> {
             let &fi_fid_var { name, val } = required(argument.cast(), "the argument")?;
             if command == FI_GET_VAL {
                 let out = Out::new(val.cast(), "val")?;
-                self.state.enter(|state| state.domain.get_val(name)).map(|value| out.set(value))
+                this.state.enter(|state| state.domain.get_val(name)).map(|value| out.set(value))
             } else {
                 let value = *required(val.cast(), "val")?;
-                self.state.enter(|state| state.domain.set_val(name, value))
+                this.state.enter(|state| state.domain.set_val(name, value))
             }
         }
     }
@@ -71,6 +79,7 @@ impl<P: Provider> Domain<P> {
         cq_open: Some(cq::open::<P>),
         endpoint: Some(endpoint::open::<P>),
         endpoint2: Some(endpoint::open2::<P>),
+        query_atomic: Some(atomic::query::<P>),
         ..fi_ops_domain::ENOSYS
     };
 
@@ -115,7 +124,9 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
         };
         let address = choice.interface.address;
         let format = Format::new(choice.format, address.is_ipv4());
-        let (attr, auth_key) = (info.attrs.domain, info.domain_key);
+        // No mode is needed, but a program that opens a domain with one gets it.
+        let attr = fi_domain_attr { mr_mode: info.mr_mode, ..info.attrs.domain };
+        let auth_key = info.domain_key;
         let domain = Domain { state, fabric, attr, address, format, auth_key };
         Object::open(domain, context, out).uses(fabric);
         Ok(())

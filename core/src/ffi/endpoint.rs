@@ -2,6 +2,8 @@
 
 use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use weft_sys::*;
 
@@ -11,15 +13,28 @@ use super::cq::Cq;
 use super::domain::Domain;
 use super::info::Info;
 use super::object::{Class, Object, unknown_command};
+use super::transfer::Messages;
 use super::{Out, counted, give, required, sockaddr, status, table};
 use crate::error::{ensure, error};
-use crate::port::{Port, ensure_flags};
+use crate::port::{BOTH, Port, ensure_flags};
 use crate::{Caps, Domain as _, EndpointConfig, Errno, Provider, Result};
 
 pub(super) struct Ep<P: Provider> {
     pub(super) domain: &'static Object<Domain<P>>,
     pub(super) key: usize,
+    /// The flags of the calls that take none.
+    pub(super) tx_flags: AtomicU64,
+    pub(super) rx_flags: AtomicU64,
+    role: Role,
     auth_key: Option<Vec<u8>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// It owns its port.
+    Whole,
+    /// Another handle of an endpoint, with other default flags.
+    Alias,
 }
 
 impl<P: Provider> Class for Ep<P> {
@@ -33,19 +48,30 @@ impl<P: Provider> Class for Ep<P> {
             fid,
             ops: table(&Self::OPS),
             cm: table(&Self::CM),
-            msg: table(if has(Caps::MSG) { &Self::MSG } else { &fi_ops_msg::ENOSYS }),
-            tagged: table(if has(Caps::TAGGED) { &Self::TAGGED } else { &fi_ops_tagged::ENOSYS }),
-            rma: table(&fi_ops_rma::ENOSYS),
-            atomic: table(&fi_ops_atomic::ENOSYS),
+            msg: table(if has(Caps::MSG) { &Messages::<Self>::MSG } else { &fi_ops_msg::ENOSYS }),
+            tagged: table(if has(Caps::TAGGED) {
+                &Messages::<Self>::TAGGED
+            } else {
+                &fi_ops_tagged::ENOSYS
+            }),
+            rma: table(if has(Caps::RMA) { &Self::RMA } else { &fi_ops_rma::ENOSYS }),
+            atomic: table(if has(Caps::ATOMIC) { &Self::ATOMIC } else { &fi_ops_atomic::ENOSYS }),
             collective: table(&fi_ops_collective::ENOSYS),
         }
     }
 
     fn close(&self) {
-        self.domain.state.enter(|state| state.close_port(self.key));
+        if self.role == Role::Whole {
+            self.domain.state.enter(|state| state.close_port(self.key));
+        }
     }
 
     unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result<()> {
+        ensure!(
+            this.role != Role::Alias,
+            INVAL,
+            "objects are bound to an endpoint, not to its alias"
+        );
         // SAFETY: a domain opens queues, counters and address vectors of no other types.
         let (cq, cntr, av) = unsafe {
             (
@@ -57,13 +83,15 @@ impl<P: Provider> Class for Ep<P> {
         if let Some(cq) = cq {
             this.port(|port| port.bind_cq(cq.key, flags)).map(|()| this.uses(cq))
         } else if let Some(cntr) = cntr {
-            this.port(|port| port.bind_counter(cntr.key, flags)).map(|()| this.uses(cntr))
+            this.port(|port| port.ensure_disabled(BOTH))?;
+            this.port(|port| port.outlet.counters.bind(cntr.counter.key, flags))
+                .map(|()| this.uses(cntr))
         } else if let Some(av) = av {
             // The manual defines no flags here, and programs pass directions.
             ensure_flags(flags, FI_TRANSMIT | FI_RECV)?;
             this.port(|port| port.bind_av(av.key)).map(|()| this.uses(av))
         } else if let Some(eq) = this.domain.event_queue(other) {
-            this.port(|port| port.ensure_disabled()).map(|()| this.uses(eq))
+            this.port(|port| port.ensure_disabled(BOTH)).map(|()| this.uses(eq))
         } else {
             Err(error!(
                 INVAL,
@@ -72,18 +100,37 @@ impl<P: Provider> Class for Ep<P> {
         }
     }
 
-    unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result<()> {
+    unsafe fn control(
+        this: &'static Object<Self>,
+        command: c_int,
+        argument: *mut c_void,
+    ) -> Result<()> {
         match command {
-            FI_ENABLE => self.port(Port::enable),
+            FI_ENABLE => this.port(|port| port.enable(BOTH)),
             // SAFETY: the argument of both commands is a word of flags.
             FI_GETOPSFLAG | FI_SETOPSFLAG => unsafe {
                 let flags = *required(argument.cast(), "the argument")?;
                 if command == FI_SETOPSFLAG {
-                    return self.port(|port| port.set_op_flags(flags));
+                    return this.set_defaults(flags);
                 }
-                self.port(|port| port.op_flags(flags))
-                    .map(|flags| argument.cast::<u64>().write(flags))
+                this.defaults(flags).map(|it| argument.cast::<u64>().write(it.0.load(Relaxed)))
             },
+            FI_ALIAS => {
+                // SAFETY: the argument is an `fi_alias`, and the header is the endpoint's own.
+                let (flags, out, context) = unsafe {
+                    let &fi_alias { fid, flags } = required(argument.cast(), "the argument")?;
+                    (flags, Out::new(fid.cast(), "fid")?, (*this.header()).fid.context)
+                };
+                let [tx_flags, rx_flags] =
+                    [&this.tx_flags, &this.rx_flags].map(|it| it.load(Relaxed).into());
+                let auth_key = this.auth_key.clone();
+                let alias = Self { tx_flags, rx_flags, role: Role::Alias, auth_key, ..**this };
+                alias.set_defaults(flags)?;
+                let alias = Object::open(alias, context, out);
+                alias.uses(this);
+                alias.uses(this.domain);
+                Ok(())
+            }
             _ => Err(unknown_command::<Self>(command)),
         }
     }
@@ -121,14 +168,11 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
         };
         let key = domain.state.enter(|state| -> Result<_> {
             let endpoint = state.domain.endpoint(&config)?;
-            Ok(state.ports.insert(Port::new(
-                endpoint,
-                attrs.caps,
-                attrs.tx.op_flags,
-                attrs.rx.op_flags,
-            )))
+            Ok(state.ports.insert(Port::new(endpoint, attrs.caps)))
         })?;
-        Object::open(Ep { domain, key, auth_key }, context, out).uses(domain);
+        let (tx_flags, rx_flags) = (attrs.tx.op_flags.into(), attrs.rx.op_flags.into());
+        let ep = Ep { domain, key, tx_flags, rx_flags, role: Role::Whole, auth_key };
+        Object::open(ep, context, out).uses(domain);
         Ok(())
     })
 }
@@ -149,6 +193,20 @@ impl<P: Provider> Ep<P> {
 
     fn port<R>(&self, work: impl FnOnce(&mut Port<P>) -> R) -> R {
         self.domain.state.enter(|state| work(&mut state.ports[self.key]))
+    }
+
+    /// The default flags of the direction that `flags` names, and those that it can have.
+    fn defaults(&self, flags: u64) -> Result<(&AtomicU64, u64)> {
+        match flags & BOTH {
+            FI_TRANSMIT => Ok((&self.tx_flags, P::CAPABILITIES.tx_flags())),
+            FI_RECV => Ok((&self.rx_flags, P::CAPABILITIES.rx_op_flags() | FI_TRIGGER)),
+            _ => Err(error!(INVAL, "the flags must name one of FI_TRANSMIT and FI_RECV")),
+        }
+    }
+
+    fn set_defaults(&self, flags: u64) -> Result<()> {
+        let (defaults, supported) = self.defaults(flags)?;
+        ensure_flags(flags & !BOTH, supported).map(|()| defaults.store(flags & !BOTH, Relaxed))
     }
 
     /// The value of an option. Programs try options that few providers have, so a miss is no warning.

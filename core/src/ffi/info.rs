@@ -32,6 +32,8 @@ const fn domain_attr_size(version: u32) -> usize {
 pub(super) struct Info {
     pub(super) attrs: Attrs,
     pub(super) request: Request,
+    /// The mode as it was given.
+    pub(super) mr_mode: c_int,
     pub(super) ep_key: Option<Vec<u8>>,
     pub(super) domain_key: Option<Vec<u8>>,
 }
@@ -80,6 +82,7 @@ impl Info {
             Ok(Self {
                 attrs,
                 request,
+                mr_mode: domain.mr_mode,
                 ep_key,
                 domain_key: key(domain.auth_key, domain.auth_key_size),
             })

@@ -6,6 +6,7 @@
 
 #![allow(unsafe_code)]
 
+mod atomic;
 mod av;
 mod cntr;
 mod cq;
@@ -19,8 +20,10 @@ mod log;
 mod mr;
 mod object;
 mod provider;
+mod rma;
 mod sockaddr;
 mod transfer;
+mod trigger;
 
 use std::any::Any;
 use std::ffi::{CStr, c_char, c_int};

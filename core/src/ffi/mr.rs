@@ -1,16 +1,19 @@
-//! `fid_mr`. Messages need no registration, so a region only holds its key.
+//! `fid_mr`. Local access needs no registration, so only a region that peers may reach is recorded.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
 
 use weft_sys::*;
 
+use super::cntr::Cntr;
 use super::domain::Domain;
+use super::endpoint::Ep;
 use super::object::{Class, Object, unknown_command};
 use super::{Out, array, status};
+use crate::completions::UNBOUND;
 use crate::error::ensure;
 use crate::port::ensure_flags;
-use crate::{Provider, Result};
+use crate::{Provider, Result, region};
 
 const REMOTE: u64 = FI_REMOTE_READ | FI_REMOTE_WRITE;
 /// Programs pass their capabilities as access rights too.
@@ -34,11 +37,39 @@ impl<P: Provider> Class for Region<P> {
 
     fn close(&self) {
         if self.remote {
-            self.domain.state.enter(|state| state.keys.remove(&self.key));
+            self.domain.state.enter(|state| state.sinks.regions.remove(self.key));
         }
     }
 
-    unsafe fn control(&self, command: c_int, _argument: *mut c_void) -> Result<()> {
+    unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result<()> {
+        // SAFETY: a domain opens counters and endpoints of no other types.
+        let (cntr, ep) =
+            unsafe { (this.domain.child::<Cntr<P>>(other), this.domain.child::<Ep<P>>(other)) };
+        let Some(cntr) = cntr else {
+            // Every endpoint of the domain serves the region already.
+            ensure!(
+                ep.is_some(),
+                INVAL,
+                "the object is no counter or endpoint of the region's domain"
+            );
+            return Ok(());
+        };
+        ensure!(flags == FI_REMOTE_WRITE, BADFLAGS, "a region counts FI_REMOTE_WRITE alone");
+        this.domain.state.enter(|state| {
+            if let Some(region) = state.sinks.regions.by_key(this.key).filter(|_| this.remote) {
+                ensure!(region.counter == UNBOUND, INVAL, "the region already has a counter");
+                region.counter = cntr.counter.key;
+            }
+            this.uses(cntr);
+            Ok(())
+        })
+    }
+
+    unsafe fn control(
+        _: &'static Object<Self>,
+        command: c_int,
+        _argument: *mut c_void,
+    ) -> Result<()> {
         // A region is enabled from the start, and pins no pages.
         match command {
             FI_ENABLE | FI_REFRESH => Ok(()),
@@ -104,32 +135,28 @@ impl<P: Provider> Region<P> {
         status("fi_mr_reg", || {
             ensure!(!attr.is_null(), INVAL, "attr is null");
             // SAFETY: by the caller's contract. Only fields that every API version has are read.
-            let (domain, out, access, requested, context) = unsafe {
+            let (domain, out, iov, access, requested, context) = unsafe {
                 let (count, limit) = ((*attr).iov_count, P::CAPABILITIES.iov_limit);
                 ensure!(count <= limit, INVAL, "{count} buffers exceed mr_iov_limit, {limit}");
-                array((*attr).mr_iov, count, "iov")?;
+                ensure!((*attr).offset == 0, INVAL, "offset is reserved, and must be 0");
+                let iov = array((*attr).mr_iov, count, "iov")?;
                 let (domain, out) = (Object::<Domain<P>>::of(domain), Out::new(out, "mr")?);
-                (domain, out, (*attr).access, (*attr).requested_key, (*attr).context)
+                (domain, out, iov, (*attr).access, (*attr).requested_key, (*attr).context)
             };
-            ensure_flags(flags, 0)?;
+            ensure_flags(flags, FI_RMA_EVENT)?;
             let unknown = access & !(FI_SEND | FI_RECV | FI_READ | FI_WRITE | REMOTE | KINDS);
             ensure!(unknown == 0, INVAL, "{unknown:#x} is no kind of access");
 
             let (remote, mut key) = (access & REMOTE != 0, requested);
             if remote {
-                domain.state.enter(|state| {
-                    if domain.attr.mr_mode == FI_MR_BASIC {
-                        key = (state.keys.len() as u64..)
-                            .find(|key| !state.keys.contains(key))
-                            .unwrap_or(key);
-                    }
-                    ensure!(
-                        key != FI_KEY_NOTAVAIL && state.keys.insert(key),
-                        NOKEY,
-                        "key {key:#x} is not available"
-                    );
-                    Ok(())
-                })?;
+                let mode = |bit| {
+                    domain.attr.mr_mode & !FI_MR_LOCAL == FI_MR_BASIC
+                        || domain.attr.mr_mode & bit != 0
+                };
+                // SAFETY: by the caller's contract, the memory is there until the region closes.
+                let region = unsafe { region::Region::new(iov, access, mode(FI_MR_VIRT_ADDR)) }?;
+                let chosen = (!mode(FI_MR_PROV_KEY)).then_some(requested);
+                key = domain.state.enter(|state| state.sinks.regions.insert(region, chosen))?;
             }
             Object::open(Self { domain, key, remote }, context, out).uses(domain);
             Ok(())

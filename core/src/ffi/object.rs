@@ -41,7 +41,11 @@ pub(super) trait Class: Sized + 'static {
     /// # Safety
     ///
     /// `argument` is null or what the manual gives for `command`.
-    unsafe fn control(&self, command: c_int, _argument: *mut c_void) -> Result<()> {
+    unsafe fn control(
+        _this: &'static Object<Self>,
+        command: c_int,
+        _argument: *mut c_void,
+    ) -> Result<()> {
         Err(unknown_command::<Self>(command))
     }
 }
@@ -148,7 +152,7 @@ impl<T: Class> Object<T> {
 
     unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
         // SAFETY: by the caller's contract.
-        status("fi_control", || unsafe { Self::of(fid).inner.control(command, argument) })
+        status("fi_control", || unsafe { T::control(Self::of(fid), command, argument) })
     }
 }
 

@@ -1,34 +1,38 @@
 //! `fi_ops_msg` and `fi_ops_tagged`: every form of call, reduced to an inject, a send or a receive.
 
 use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::sync::atomic::Ordering::Relaxed;
 
 use weft_sys::*;
 
 use super::endpoint::Ep;
-use super::object::Object;
-use super::{array, counted, required};
-use crate::error::ensure;
+use super::object::Class;
+use super::{array, required};
+use crate::error::{cold, ensure};
 use crate::op::{Lent, Loan};
-use crate::transfer::Call;
+use crate::transfer::{Call, plain_send_flags};
 use crate::{Filter, Header, Provider, Result};
 
-type Context = *mut c_void;
-type Descriptors = *mut *mut c_void;
+pub(super) type Context = *mut c_void;
+pub(super) type Descriptors = *mut *mut c_void;
 
-/// Declares a table and its entry points. Each body is given the endpoint as its first argument.
+/// Declares a table of the class `$class`, and its entry points. Each body is given the object as its
+/// first argument. The slots that are not named come from `$rest`.
 macro_rules! entry_points {
-    ($table:ident: $ops:ident {$(
+    (impl[$($generics:tt)*] $owner:ty, $class:ty, $table:ident: $ops:ident = $rest:expr; $(
         $slot:ident: fn $name:ident($ep:ident $(, $arg:tt: $ty:ty)*) $body:block
-    )*}) => {
-        impl<P: Provider> Ep<P> {
-            pub(super) const $table: $ops = $ops { size: size_of::<$ops>(), $($slot: Some(Self::$name),)* };
+    )*) => {
+        impl<$($generics)*> $owner {
+            #[allow(clippy::needless_update, reason = "the size comes from the rest")]
+            pub(super) const $table: $ops = $ops { $($slot: Some(Self::$name),)* ..$rest };
             $(
                 unsafe extern "C" fn $name($ep: *mut fid_ep $(, $arg: $ty)*) -> isize {
-                    counted(stringify!($name), #[inline(always)] move || {
+                    super::counted(stringify!($name), #[inline(always)] move || {
                         // SAFETY: by the caller's contract, which lends the buffers until the
                         // operation ends.
                         unsafe {
-                            let $ep = Object::<Self>::of($ep);
+                            let $ep = super::object::Object::<$class>::of($ep);
                             $body.map(|()| 0)
                         }
                     })
@@ -38,94 +42,142 @@ macro_rules! entry_points {
     };
 }
 
-entry_points!(MSG: fi_ops_msg {
+pub(super) use entry_points;
+
+/// An object that messages are posted to.
+pub(super) trait Poster: Class {
+    type Provider: Provider;
+
+    /// The flags of a call that takes none.
+    fn send_flags(&self) -> u64;
+    fn recv_flags(&self) -> u64;
+
+    fn inject(&self, to: fi_addr_t, header: Header, payload: &[u8]) -> Result<()>;
+
+    /// # Safety
+    ///
+    /// With `FI_TRIGGER`, the context is null or an `fi_triggered_context`.
+    unsafe fn send(&self, call: Call<'_>, header: Header) -> Result<()>;
+
+    /// # Safety
+    ///
+    /// As for `send`.
+    unsafe fn recv(&self, call: Call<'_>, filter: Filter<'static>) -> Result<()>;
+}
+
+/// The tables of a [`Poster`].
+pub(super) struct Messages<T>(PhantomData<T>);
+
+/// The defaults that a receive of each kind heeds. The masks spare it the checks for other flags.
+const TAGGED: u64 = FI_COMPLETION | FI_TRIGGER;
+const UNTAGGED: u64 = TAGGED | FI_MULTI_RECV;
+
+entry_points! {
+    impl[T: Poster] Messages<T>, T, MSG: fi_ops_msg = fi_ops_msg::ENOSYS;
+
     recv: fn fi_recv(ep, buf: *mut c_void, len: usize, _: Context, from: fi_addr_t, context: Context) {
-        ep.recv(call(one(buf, len), from, context, None), ANY_UNTAGGED)
+        ep.recv(call(one(buf, len), from, context, ep.recv_flags() & UNTAGGED), ANY_UNTAGGED)
     }
     recvv: fn fi_recvv(ep, iov: *const iovec, _: Descriptors, count: usize, from: fi_addr_t, context: Context) {
-        ep.recv(call(many::<P>(iov, count)?, from, context, None), ANY_UNTAGGED)
+        let buffers = many::<T::Provider>(iov, count)?;
+        ep.recv(call(buffers, from, context, ep.recv_flags() & UNTAGGED), ANY_UNTAGGED)
     }
     recvmsg: fn fi_recvmsg(ep, msg: *const fi_msg, flags: u64) {
         let msg = required(msg, "msg")?;
-        let buffers = many::<P>(msg.msg_iov, msg.iov_count)?;
-        ep.recv(call(buffers, msg.addr, msg.context, Some(flags)), ANY_UNTAGGED)
+        let buffers = many::<T::Provider>(msg.msg_iov, msg.iov_count)?;
+        ep.recv(call(buffers, msg.addr, msg.context, flags), ANY_UNTAGGED)
     }
     send: fn fi_send(ep, buf: *const c_void, len: usize, _: Context, to: fi_addr_t, context: Context) {
-        ep.send(call(one(buf, len), to, context, None), untagged(None))
+        ep.send(call(one(buf, len), to, context, ep.send_flags()), untagged(None))
     }
     sendv: fn fi_sendv(ep, iov: *const iovec, _: Descriptors, count: usize, to: fi_addr_t, context: Context) {
-        ep.send(call(many::<P>(iov, count)?, to, context, None), untagged(None))
+        ep.send(call(many::<T::Provider>(iov, count)?, to, context, ep.send_flags()), untagged(None))
     }
     sendmsg: fn fi_sendmsg(ep, msg: *const fi_msg, flags: u64) {
         let msg = required(msg, "msg")?;
-        let buffers = many::<P>(msg.msg_iov, msg.iov_count)?;
+        let buffers = many::<T::Provider>(msg.msg_iov, msg.iov_count)?;
         let header = untagged((flags & FI_REMOTE_CQ_DATA != 0).then_some(msg.data));
-        ep.send(call(buffers, msg.addr, msg.context, Some(flags)), header)
+        ep.send(call(buffers, msg.addr, msg.context, flags), header)
     }
     senddata: fn fi_senddata(
         ep, buf: *const c_void, len: usize, _: Context, data: u64, to: fi_addr_t, context: Context
     ) {
-        ep.send(call(one(buf, len), to, context, None), untagged(Some(data)))
+        ep.send(call(one(buf, len), to, context, ep.send_flags()), untagged(Some(data)))
     }
     inject: fn fi_inject(ep, buf: *const c_void, len: usize, to: fi_addr_t) {
-        ep.inject(to, untagged(None), payload::<P>(buf, len)?)
+        ep.inject(to, untagged(None), payload::<T::Provider>(buf, len)?)
     }
     injectdata: fn fi_injectdata(ep, buf: *const c_void, len: usize, data: u64, to: fi_addr_t) {
-        ep.inject(to, untagged(Some(data)), payload::<P>(buf, len)?)
+        ep.inject(to, untagged(Some(data)), payload::<T::Provider>(buf, len)?)
     }
-});
+}
 
-entry_points!(TAGGED: fi_ops_tagged {
+entry_points! {
+    impl[T: Poster] Messages<T>, T, TAGGED: fi_ops_tagged = fi_ops_tagged::ENOSYS;
+
     recv: fn fi_trecv(
         ep, buf: *mut c_void, len: usize, _: Context, from: fi_addr_t, tag: u64, ignore: u64,
         context: Context
     ) {
-        ep.recv(call(one(buf, len), from, context, None), matching(tag, ignore))
+        ep.recv(call(one(buf, len), from, context, ep.recv_flags() & TAGGED), matching(tag, ignore))
     }
     recvv: fn fi_trecvv(
         ep, iov: *const iovec, _: Descriptors, count: usize, from: fi_addr_t, tag: u64, ignore: u64,
         context: Context
     ) {
-        ep.recv(call(many::<P>(iov, count)?, from, context, None), matching(tag, ignore))
+        let buffers = many::<T::Provider>(iov, count)?;
+        ep.recv(call(buffers, from, context, ep.recv_flags() & TAGGED), matching(tag, ignore))
     }
     recvmsg: fn fi_trecvmsg(ep, msg: *const fi_msg_tagged, flags: u64) {
         let msg = required(msg, "msg")?;
         // A peek and a discard take no data, whatever buffers they name.
         let count = if flags & (FI_PEEK | FI_DISCARD) == 0 { msg.iov_count } else { 0 };
-        let buffers = many::<P>(msg.msg_iov, count)?;
-        ep.recv(call(buffers, msg.addr, msg.context, Some(flags)), matching(msg.tag, msg.ignore))
+        let buffers = many::<T::Provider>(msg.msg_iov, count)?;
+        ep.recv(call(buffers, msg.addr, msg.context, flags), matching(msg.tag, msg.ignore))
     }
     send: fn fi_tsend(
         ep, buf: *const c_void, len: usize, _: Context, to: fi_addr_t, tag: u64, context: Context
     ) {
-        ep.send(call(one(buf, len), to, context, None), tagged(tag, None))
+        ep.send(call(one(buf, len), to, context, ep.send_flags()), tagged(tag, None))
     }
     sendv: fn fi_tsendv(
         ep, iov: *const iovec, _: Descriptors, count: usize, to: fi_addr_t, tag: u64, context: Context
     ) {
-        ep.send(call(many::<P>(iov, count)?, to, context, None), tagged(tag, None))
+        ep.send(call(many::<T::Provider>(iov, count)?, to, context, ep.send_flags()), tagged(tag, None))
     }
     sendmsg: fn fi_tsendmsg(ep, msg: *const fi_msg_tagged, flags: u64) {
         let msg = required(msg, "msg")?;
-        let buffers = many::<P>(msg.msg_iov, msg.iov_count)?;
+        let buffers = many::<T::Provider>(msg.msg_iov, msg.iov_count)?;
         let header = tagged(msg.tag, (flags & FI_REMOTE_CQ_DATA != 0).then_some(msg.data));
-        ep.send(call(buffers, msg.addr, msg.context, Some(flags)), header)
+        ep.send(call(buffers, msg.addr, msg.context, flags), header)
     }
     senddata: fn fi_tsenddata(
         ep, buf: *const c_void, len: usize, _: Context, data: u64, to: fi_addr_t, tag: u64,
         context: Context
     ) {
-        ep.send(call(one(buf, len), to, context, None), tagged(tag, Some(data)))
+        ep.send(call(one(buf, len), to, context, ep.send_flags()), tagged(tag, Some(data)))
     }
     inject: fn fi_tinject(ep, buf: *const c_void, len: usize, to: fi_addr_t, tag: u64) {
-        ep.inject(to, tagged(tag, None), payload::<P>(buf, len)?)
+        ep.inject(to, tagged(tag, None), payload::<T::Provider>(buf, len)?)
     }
     injectdata: fn fi_tinjectdata(ep, buf: *const c_void, len: usize, data: u64, to: fi_addr_t, tag: u64) {
-        ep.inject(to, tagged(tag, Some(data)), payload::<P>(buf, len)?)
+        ep.inject(to, tagged(tag, Some(data)), payload::<T::Provider>(buf, len)?)
     }
-});
+}
 
-impl<P: Provider> Ep<P> {
+impl<P: Provider> Poster for Ep<P> {
+    type Provider = P;
+
+    #[inline(always)]
+    fn send_flags(&self) -> u64 {
+        self.tx_flags.load(Relaxed)
+    }
+
+    #[inline(always)]
+    fn recv_flags(&self) -> u64 {
+        self.rx_flags.load(Relaxed)
+    }
+
     #[inline(always)]
     fn inject(&self, to: fi_addr_t, header: Header, payload: &[u8]) -> Result<()> {
         let key = self.key;
@@ -136,7 +188,14 @@ impl<P: Provider> Ep<P> {
     }
 
     #[inline(always)]
-    fn send(&self, call: Call<'_>, header: Header) -> Result<()> {
+    unsafe fn send(&self, call: Call<'_>, header: Header) -> Result<()> {
+        if call.flags & !plain_send_flags::<P>(header.tagged) != 0 {
+            return cold(move || {
+                // SAFETY: as promised.
+                let trigger = unsafe { self.trigger(call) }?;
+                self.domain.state.enter(|state| state.send_slowly(self.key, call, header, trigger))
+            });
+        }
         let key = self.key;
         self.domain.state.enter(
             #[inline(always)]
@@ -145,7 +204,14 @@ impl<P: Provider> Ep<P> {
     }
 
     #[inline(always)]
-    fn recv(&self, call: Call<'_>, filter: Filter<'_>) -> Result<()> {
+    unsafe fn recv(&self, call: Call<'_>, filter: Filter<'static>) -> Result<()> {
+        if call.flags & FI_TRIGGER != 0 {
+            return cold(move || {
+                // SAFETY: as promised.
+                let trigger = unsafe { self.threshold(call.context) }?;
+                self.domain.state.enter(|state| state.recv_later(self.key, call, filter, trigger))
+            });
+        }
         let key = self.key;
         self.domain.state.enter(
             #[inline(always)]
@@ -158,13 +224,18 @@ impl<P: Provider> Ep<P> {
 ///
 /// As for [`Lent::new`].
 #[inline(always)]
-unsafe fn call(loan: Loan<'_>, peer: fi_addr_t, context: Context, flags: Option<u64>) -> Call<'_> {
+pub(super) unsafe fn call(
+    loan: Loan<'_>,
+    peer: fi_addr_t,
+    context: Context,
+    flags: u64,
+) -> Call<'_> {
     // SAFETY: as promised.
     Call { buffers: unsafe { Lent::new(loan) }, peer, context: context.expose_provenance(), flags }
 }
 
 #[inline(always)]
-fn one<'a>(buf: *const c_void, len: usize) -> Loan<'a> {
+pub(super) fn one<'a>(buf: *const c_void, len: usize) -> Loan<'a> {
     Loan::One(buf.cast(), len)
 }
 
@@ -172,7 +243,7 @@ fn one<'a>(buf: *const c_void, len: usize) -> Loan<'a> {
 ///
 /// `iov` is null, or has `count` elements if that is within the limit.
 #[inline(always)]
-unsafe fn many<'a, P: Provider>(iov: *const iovec, count: usize) -> Result<Loan<'a>> {
+pub(super) unsafe fn many<'a, P: Provider>(iov: *const iovec, count: usize) -> Result<Loan<'a>> {
     let limit = P::CAPABILITIES.iov_limit;
     ensure!(count <= limit, INVAL, "{count} buffers exceed iov_limit, {limit}");
     // SAFETY: as promised.
@@ -190,18 +261,19 @@ unsafe fn payload<'a, P: Provider>(buf: *const c_void, len: usize) -> Result<&'a
 }
 
 #[inline(always)]
-fn untagged(data: Option<u64>) -> Header {
+pub(super) fn untagged(data: Option<u64>) -> Header {
     Header { tagged: false, tag: 0, data }
 }
 
 #[inline(always)]
-fn tagged(tag: u64, data: Option<u64>) -> Header {
+pub(super) fn tagged(tag: u64, data: Option<u64>) -> Header {
     Header { tagged: true, tag, data }
 }
 
-const ANY_UNTAGGED: Filter<'_> = Filter { tagged: false, tag: 0, ignore: 0, source: None };
+pub(super) const ANY_UNTAGGED: Filter<'_> =
+    Filter { tagged: false, tag: 0, ignore: 0, source: None };
 
 #[inline(always)]
-fn matching(tag: u64, ignore: u64) -> Filter<'static> {
+pub(super) fn matching(tag: u64, ignore: u64) -> Filter<'static> {
     Filter { tagged: true, tag, ignore, source: None }
 }

@@ -26,8 +26,11 @@ fn refusal(hint: impl FnOnce(&mut Attrs)) -> String {
 #[test]
 fn no_hints_give_all_that_is_free() {
     let given = ask(|_| {}).unwrap();
-    assert_eq!(given.caps, KINDS | DIRECTIONS | REACH | FI_DIRECTED_RECV | FI_MULTI_RECV);
-    assert_eq!(given.tx.caps, KINDS | FI_SEND);
+    assert_eq!(PROVIDER.all_caps() & !given.caps & !FI_AV_USER_ID, SOURCES);
+    assert_eq!(
+        given.tx.caps,
+        MESSAGES | MEMORY | FI_SEND | FI_READ | FI_WRITE | FI_FENCE | FI_TRIGGER
+    );
     assert_eq!((given.domain.threading, given.domain.av_type), (FI_THREAD_SAFE, FI_AV_UNSPEC));
     assert_eq!(given.ep.mem_tag_format.leading_zeros(), 0);
 }
@@ -46,7 +49,12 @@ fn primary_capabilities_are_given_only_on_request() {
     let caps = |caps| ask(|hints| hints.caps = caps).unwrap().caps & !REACH;
     assert_eq!(caps(FI_TAGGED), FI_TAGGED | DIRECTIONS);
     assert_eq!(caps(FI_MSG | FI_SEND), FI_MSG | FI_SEND);
-    assert_eq!(caps(FI_SOURCE), KINDS | DIRECTIONS | FI_SOURCE | FI_MULTI_RECV);
+    assert_eq!(caps(FI_RMA), FI_RMA | ACCESSES);
+    assert_eq!(caps(FI_TAGGED | FI_ATOMIC | FI_READ), FI_TAGGED | DIRECTIONS | FI_ATOMIC | FI_READ);
+    assert_eq!(
+        caps(FI_SOURCE),
+        MESSAGES | DIRECTIONS | MEMORY | ACCESSES | FI_SOURCE | FI_MULTI_RECV
+    );
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 
 use super::*;
-use crate::completions::Counter;
+use crate::counter::Counter;
 use crate::cq::Entry;
 use crate::op::Loan;
 use crate::{Capabilities, Caps, Domain, EndpointConfig, Envelope, Interface, Params, Wait};
@@ -102,13 +102,13 @@ struct Rig {
 impl Rig {
     fn new() -> Self {
         let mut state = State::new(Holder::default());
-        let mut port = Port::<Holder>::new(Holder::default(), FI_SEND | FI_RECV | FI_SOURCE, 0, 0);
+        let mut port = Port::<Holder>::new(Holder::default(), FI_SEND | FI_RECV | FI_SOURCE);
         port.bind_av(state.avs.insert(Default::default())).unwrap();
         let cq = state.sinks.cqs.insert(Default::default());
         port.bind_cq(cq, FI_SEND | FI_RECV | FI_SELECTIVE_COMPLETION).unwrap();
         let counter = state.sinks.counters.insert(Default::default());
-        port.bind_counter(counter, FI_SEND | FI_RECV).unwrap();
-        port.enable().unwrap();
+        port.outlet.counters.bind(counter, FI_SEND | FI_RECV).unwrap();
+        port.enable(crate::port::BOTH).unwrap();
         port.min_multi_recv = 16;
         state.avs[0].insert(port.endpoint.address()).unwrap();
         state.ports.insert(port);
@@ -123,10 +123,10 @@ impl Rig {
         let iov: Vec<_> = pieces.iter().map(piece).collect();
         // SAFETY: the pieces lie in the memory, which outlives the state.
         let buffers = unsafe { Lent::new(Loan::Many(&iov)) };
-        let call = Call { buffers, peer: 0, context: 1, flags: Some(flags) };
+        let call = Call { buffers, peer: 0, context: 1, flags };
         let posted = match flags & FI_SEND {
             0 => self.state.recv(0, call, FILTER),
-            _ => self.state.send(0, call, HEADER),
+            _ => self.state.send_slowly(0, call, HEADER, None),
         };
         posted.map_err(|error| error.errno())
     }
@@ -136,8 +136,7 @@ impl Rig {
     }
 
     fn done(&mut self) -> Completions<'_> {
-        let State { ports, sinks, avs, .. } = &mut self.state;
-        Completions { outlet: &mut ports[0].outlet, sinks, avs }
+        self.state.done(0)
     }
 
     fn deliver(&mut self, op: RecvOp, len: usize) {
@@ -208,7 +207,7 @@ fn selective_completion_hides_success_but_not_failure() {
     rig.done().send_failed(failed, Errno::IO.into());
     let entry = Entry::bare(1, FI_MSG | FI_SEND);
     assert_eq!(rig.entries(), [(entry, None), (entry, Some((Errno::IO, 0)))]);
-    assert_eq!(rig.state.sinks.counters[0], Counter { successes: 2, errors: 1 });
+    assert_eq!(rig.state.sinks.counters[0], Counter { successes: 2, errors: 1, serial: 0 });
 }
 
 #[test]
@@ -242,8 +241,8 @@ fn a_multi_receive_buffer_is_freed_by_whichever_piece_ends_last() {
             (0, 40, None, true)
         ]
     );
-    assert_eq!(rig.state.sinks.counters[0], Counter { successes: 3, errors: 1 });
-    assert!(rig.state.ports[0].outlet.ledger.is_empty());
+    assert_eq!(rig.state.sinks.counters[0], Counter { successes: 3, errors: 1, serial: 0 });
+    assert!(rig.state.sinks.ledger.is_empty());
 }
 
 #[test]

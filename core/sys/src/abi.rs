@@ -6,7 +6,7 @@ use std::env;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use crate::{domain, endpoint, eq, errno, fabric, info, prov, rma};
+use crate::{domain, endpoint, eq, errno, fabric, info, prov, rma, trigger};
 
 pub(crate) struct Constant {
     pub(crate) name: &'static str,
@@ -37,6 +37,7 @@ pub(crate) enum Type {
 const PRELUDE: &str = "
 #include <rdma/fi_collective.h>
 #include <rdma/fi_tagged.h>
+#include <rdma/fi_trigger.h>
 #include <rdma/providers/fi_log.h>
 #define HEADERS FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION)
 ";
@@ -131,6 +132,8 @@ fn declarations_match_the_headers() {
         fabric::CONSTANTS,
         info::CONSTANTS,
         prov::CONSTANTS,
+        rma::CONSTANTS,
+        trigger::CONSTANTS,
     ];
     let structs = [
         domain::STRUCTS,
@@ -143,7 +146,9 @@ fn declarations_match_the_headers() {
         fabric::TABLES,
         info::STRUCTS,
         prov::STRUCTS,
+        rma::STRUCTS,
         rma::TABLES,
+        trigger::STRUCTS,
     ];
     let constants = constants.into_iter().flatten().map(Constant::assertions);
     let structs = structs.into_iter().flatten().map(Struct::assertions);

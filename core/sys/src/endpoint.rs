@@ -17,8 +17,12 @@ constants! {
         FI_OPT_SHARED_MEMORY_PERMITTED[1, 20] = 11,
         FI_OPT_MAX_MSG_SIZE[2, 0] = 12,
         FI_OPT_MAX_TAGGED_SIZE[2, 0] = 13,
+        FI_OPT_MAX_RMA_SIZE[2, 0] = 14,
+        FI_OPT_MAX_ATOMIC_SIZE[2, 0] = 15,
         FI_OPT_INJECT_MSG_SIZE[2, 0] = 16,
         FI_OPT_INJECT_TAGGED_SIZE[2, 0] = 17,
+        FI_OPT_INJECT_RMA_SIZE[2, 0] = 18,
+        FI_OPT_INJECT_ATOMIC_SIZE[2, 0] = 19,
     }
 }
 
@@ -34,6 +38,15 @@ structs! {
         collective: *mut fi_ops_collective,
     }
 
+    fid_pep {
+        fid: fid,
+        ops: *mut fi_ops_ep,
+        cm: *mut fi_ops_cm,
+    }
+    fid_stx {
+        fid: fid,
+        ops: *mut fi_ops_ep,
+    }
     fi_msg {
         msg_iov: *const iovec,
         desc: *mut *mut c_void,

@@ -61,6 +61,10 @@ structs! {
         data: u64,
     }
 
+    fi_eq_cm_entry {
+        fid: *mut fid,
+        info: *mut fi_info,
+    }
     fi_eq_err_entry {
         fid: *mut fid,
         context: *mut c_void,

@@ -134,6 +134,10 @@ structs! {
         api_version: u32,
     }
 
+    fi_alias {
+        fid: *mut *mut fid,
+        flags: u64,
+    }
     fi_fid_var {
         name: c_int,
         val: *mut c_void,
@@ -148,7 +152,7 @@ structs! {
     }
 }
 
-opaque!(fid_nic, fid_wait, fid_poll, fid_pep, fid_stx, fid_mc, fid_av_set);
+opaque!(fid_nic, fid_wait, fid_poll, fid_mc, fid_av_set);
 opaque!(fi_wait_attr, fi_poll_attr, fi_av_set_attr, fi_collective_attr);
 
 tables! {

@@ -72,6 +72,14 @@ constants! {
         FI_ORDER_SAW = 1 << 7,
         FI_ORDER_SAS = 1 << 8,
         FI_ORDER_DATA = 1 << 16,
+        FI_ORDER_RMA_RAR = 1 << 32,
+        FI_ORDER_RMA_RAW = 1 << 33,
+        FI_ORDER_RMA_WAR = 1 << 34,
+        FI_ORDER_RMA_WAW = 1 << 35,
+        FI_ORDER_ATOMIC_RAR = 1 << 36,
+        FI_ORDER_ATOMIC_RAW = 1 << 37,
+        FI_ORDER_ATOMIC_WAR = 1 << 38,
+        FI_ORDER_ATOMIC_WAW = 1 << 39,
         FI_ORDER_STRICT = 0x1ff,
     }
 

@@ -24,6 +24,7 @@ mod fabric;
 mod info;
 mod prov;
 mod rma;
+mod trigger;
 
 pub use domain::*;
 pub use endpoint::*;
@@ -34,6 +35,7 @@ pub use info::*;
 pub use libc::iovec;
 pub use prov::*;
 pub use rma::*;
+pub use trigger::*;
 
 /// Packs an API or provider version.
 pub const fn FI_VERSION(major: u32, minor: u32) -> u32 {

@@ -4,7 +4,111 @@ use core::ffi::{c_int, c_uint, c_void};
 
 use crate::*;
 
-opaque!(fi_ioc, fi_msg_rma, fi_msg_atomic, fi_msg_collective, fi_atomic_attr);
+constants! {
+    c_uint {
+        FI_INT8 = 0,
+        FI_UINT8 = 1,
+        FI_INT16 = 2,
+        FI_UINT16 = 3,
+        FI_INT32 = 4,
+        FI_UINT32 = 5,
+        FI_INT64 = 6,
+        FI_UINT64 = 7,
+        FI_FLOAT = 8,
+        FI_DOUBLE = 9,
+        FI_FLOAT_COMPLEX = 10,
+        FI_DOUBLE_COMPLEX = 11,
+        FI_LONG_DOUBLE = 12,
+        FI_LONG_DOUBLE_COMPLEX = 13,
+        FI_INT128 = 14,
+        FI_UINT128 = 15,
+        FI_FLOAT16[2, 6] = 16,
+        FI_BFLOAT16[2, 6] = 17,
+        FI_FLOAT8_E4M3[2, 6] = 18,
+        FI_FLOAT8_E5M2[2, 6] = 19,
+    }
+    c_uint {
+        FI_MIN = 0,
+        FI_MAX = 1,
+        FI_SUM = 2,
+        FI_PROD = 3,
+        FI_LOR = 4,
+        FI_LAND = 5,
+        FI_BOR = 6,
+        FI_BAND = 7,
+        FI_LXOR = 8,
+        FI_BXOR = 9,
+        FI_ATOMIC_READ = 10,
+        FI_ATOMIC_WRITE = 11,
+        FI_CSWAP = 12,
+        FI_CSWAP_NE = 13,
+        FI_CSWAP_LE = 14,
+        FI_CSWAP_LT = 15,
+        FI_CSWAP_GE = 16,
+        FI_CSWAP_GT = 17,
+        FI_MSWAP = 18,
+        FI_DIFF[2, 6] = 19,
+    }
+    u64 {
+        FI_FETCH_ATOMIC = 1 << 58,
+        FI_COMPARE_ATOMIC = 1 << 59,
+    }
+}
+
+structs! {
+    fi_rma_iov {
+        addr: u64,
+        len: usize,
+        key: u64,
+    }
+    fi_rma_ioc {
+        addr: u64,
+        count: usize,
+        key: u64,
+    }
+    fi_ioc {
+        addr: *mut c_void,
+        count: usize,
+    }
+    fi_msg_rma {
+        msg_iov: *const iovec,
+        desc: *mut *mut c_void,
+        iov_count: usize,
+        addr: fi_addr_t,
+        rma_iov: *const fi_rma_iov,
+        rma_iov_count: usize,
+        context: *mut c_void,
+        data: u64,
+    }
+    fi_msg_atomic {
+        msg_iov: *const fi_ioc,
+        desc: *mut *mut c_void,
+        iov_count: usize,
+        addr: fi_addr_t,
+        rma_iov: *const fi_rma_ioc,
+        rma_iov_count: usize,
+        datatype: c_uint,
+        op: c_uint,
+        context: *mut c_void,
+        data: u64,
+    }
+    fi_msg_fetch {
+        msg_iov: *mut fi_ioc,
+        desc: *mut *mut c_void,
+        iov_count: usize,
+    }
+    fi_msg_compare {
+        msg_iov: *const fi_ioc,
+        desc: *mut *mut c_void,
+        iov_count: usize,
+    }
+    fi_atomic_attr {
+        count: usize,
+        size: usize,
+    }
+}
+
+opaque!(fi_msg_collective);
 
 tables! {
     fi_ops_rma {

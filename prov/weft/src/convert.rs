@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use weft_core::{self as core, RecvOp, SendOp};
-use weft_transport::{self as transport, Address, Label, Queue, Selector};
+use weft_transport::{self as transport, Access, Address, Label, Queue, Selector, Visit};
 
 use crate::errno;
 
@@ -47,7 +47,7 @@ impl transport::Completions<Send, Recv> for Done<'_, '_> {
     fn sent(&mut self, Send(op): Send, result: Result<(), transport::Error>) {
         match result {
             Ok(()) => self.0.sent(op),
-            Err(cause) => self.0.send_failed(op, errno::explain(cause)),
+            Err(cause) => self.0.send_failed(op, failure(cause)),
         }
     }
 
@@ -57,6 +57,75 @@ impl transport::Completions<Send, Recv> for Done<'_, '_> {
             Ok(message) => self.0.received(op, envelope::<Address>(message)),
             Err(cause) => self.0.recv_failed(op, errno::explain(cause)),
         }
+    }
+
+    #[inline]
+    fn fetched(&mut self, Recv(op): Recv, result: Result<(), transport::Error>) {
+        self.0.fetched(op, result.map_err(failure));
+    }
+
+    fn memory(&mut self) -> &mut dyn transport::Memory {
+        self
+    }
+}
+
+impl transport::Memory for Done<'_, '_> {
+    fn permit(&mut self, asked: &Visit, way: Access, len: usize) -> Option<u64> {
+        self.0.permit(visit(asked).target, access(way), len)
+    }
+
+    fn readable(&mut self, region: u64, offset: u64, len: usize) -> Option<&[u8]> {
+        self.0.readable(region, offset, len)
+    }
+
+    fn writable(&mut self, region: u64, offset: u64, len: usize) -> Option<&mut [u8]> {
+        self.0.writable(region, offset, len)
+    }
+
+    fn copied(&mut self, region: u64, asked: &Visit, way: Access, len: usize) {
+        self.0.copied(region, visit(asked), access(way), len);
+    }
+
+    fn atomic(&mut self, asked: &Visit, code: u32, operands: &[u8], result: &mut [u8]) -> bool {
+        self.0.atomic(visit(asked), code, operands, result)
+    }
+}
+
+#[cold]
+fn failure(error: transport::Error) -> core::Error {
+    match error {
+        transport::Error::Denied => core::Errno::ACCES.because(error),
+        _ => errno::explain(error),
+    }
+}
+
+fn visit(&Visit { source, target, data }: &Visit) -> core::Visit<Address> {
+    core::Visit { source, target: core::Target { key: target.key, offset: target.offset }, data }
+}
+
+fn access(access: Access) -> core::Access {
+    match access {
+        Access::Read => core::Access::Read,
+        Access::Write => core::Access::Write,
+    }
+}
+
+#[inline(always)]
+pub(crate) fn target(core::Target { key, offset }: core::Target) -> transport::Target {
+    transport::Target { key, offset }
+}
+
+#[inline(always)]
+pub(crate) fn rma(rma: core::Rma) -> transport::Rma<Send, Recv> {
+    match rma {
+        core::Rma::Write { op, data } => transport::Rma::Write { buffer: Send(op), data },
+        core::Rma::Read { op } => transport::Rma::Read { buffer: Recv(op) },
+        core::Rma::Atomic { code, operands, result, data } => transport::Rma::Atomic {
+            code,
+            operands: Send(operands),
+            result: result.map(Recv),
+            data,
+        },
     }
 }
 

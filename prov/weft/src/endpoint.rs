@@ -3,7 +3,9 @@
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use weft_core::{Completions, Envelope, Filter, Header, Level, Peer, RecvOp, Result, SendOp, Wait};
+use weft_core::{
+    Completions, Envelope, Filter, Header, Level, Peer, RecvOp, Result, Rma, SendOp, Target, Wait,
+};
 use weft_transport::{self as transport, Claim, Context, EpAddr};
 
 use crate::convert::{self, Done, Recv, Send};
@@ -105,6 +107,27 @@ impl weft_core::Endpoint for Endpoint {
 
     fn discard(&mut self, claim: Claim, done: &mut Completions<'_>) {
         self.context.discard(claim, &mut Done(done));
+    }
+
+    #[inline]
+    fn rma(
+        &mut self,
+        to: Peer<'_>,
+        target: Target,
+        rma: Rma,
+        inject: bool,
+        done: &mut Completions<'_>,
+    ) -> Result<()> {
+        let (to, target, rma) = (self.routes.to(to), convert::target(target), convert::rma(rma));
+        let started = match inject {
+            true => self.context.inject_rma(to, target, rma),
+            false => self.context.rma(to, target, rma, &mut Done(done)),
+        };
+        started.map_err(|error| self.refused(error, done))
+    }
+
+    fn fence(&mut self, to: Peer<'_>) -> Result<()> {
+        self.context.fence(self.routes.to(to)).map_err(errno::explain)
     }
 
     /// The peer stays connected, so nothing that was accepted for it is dropped.

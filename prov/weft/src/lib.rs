@@ -23,7 +23,7 @@ impl Provider for Weft {
     const CAPABILITIES: Capabilities = Capabilities {
         endpoint_type: EndpointType::Rdm,
         caps: Caps::MSG
-            .union(Caps::TAGGED)
+            .union(Caps::TAGGED).union(Caps::RMA).union(Caps::ATOMIC).union(Caps::FENCE)
             .union(Caps::DIRECTED_RECV)
             .union(Caps::MULTI_RECV)
             .union(Caps::SOURCE)
@@ -34,6 +34,7 @@ impl Provider for Weft {
         level: Level::Match,
         max_msg_size: isize::MAX as usize,
         inject_size: weft_transport::MAX_INJECT,
+        max_atomic_size: weft_transport::MAX_ATOMIC,
         iov_limit: weft_core::MAX_IOV,
         queue_size: 1 << 16,
         cq_data_size: 8,

@@ -1,0 +1,304 @@
+//! `fi_ops_atomic`: every form of call, reduced to one request.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::slice;
+
+use weft_sys::*;
+
+use super::endpoint::Ep;
+use super::rma::{remote, segment};
+use super::transfer::{Context, Descriptors, Poster, call, entry_points};
+use super::{Out, array, required, status};
+use crate::atomic::{Atomic, Form};
+use crate::error::{ensure, error};
+use crate::op::{Lent, Loan};
+use crate::port::ensure_flags;
+use crate::rma::{Remote, Verb};
+use crate::work::Trigger;
+use crate::{Errno, MAX_IOV, Provider, Result};
+
+entry_points! {
+    impl[P: Provider] Ep<P>, Self, ATOMIC: fi_ops_atomic = fi_ops_atomic {
+        writevalid: Some(valid::<P, 0>),
+        readwritevalid: Some(valid::<P, FI_FETCH_ATOMIC>),
+        compwritevalid: Some(valid::<P, FI_COMPARE_ATOMIC>),
+        ..fi_ops_atomic::ENOSYS
+    };
+
+    write: fn fi_atomic(
+        ep, buf: *const c_void, count: usize, _: Context, to: fi_addr_t, at: u64, key: u64,
+        datatype: c_uint, op: c_uint, context: Context
+    ) {
+        let request = Request::new((to, at, key), (datatype, op), context, ep.send_flags());
+        ep.atomic(request, Arrays::base(&[ioc(buf, count)]))
+    }
+    writev: fn fi_atomicv(
+        ep, iov: *const fi_ioc, _: Descriptors, count: usize, to: fi_addr_t, at: u64, key: u64,
+        datatype: c_uint, op: c_uint, context: Context
+    ) {
+        let request = Request::new((to, at, key), (datatype, op), context, ep.send_flags());
+        ep.atomic(request, Arrays::base(list::<P>(iov, count)?))
+    }
+    writemsg: fn fi_atomicmsg(ep, msg: *const fi_msg_atomic, flags: u64) {
+        let (request, arrays) = unpack::<P>(required(msg, "msg")?, flags)?;
+        ep.atomic(request, arrays)
+    }
+    inject: fn fi_inject_atomic(
+        ep, buf: *const c_void, count: usize, to: fi_addr_t, at: u64, key: u64, datatype: c_uint,
+        op: c_uint
+    ) {
+        let request = Request::new((to, at, key), (datatype, op), Context::default(), FI_INJECT);
+        ep.atomic(Request { inject: true, ..request }, Arrays::base(&[ioc(buf, count)]))
+    }
+    readwrite: fn fi_fetch_atomic(
+        ep, buf: *const c_void, count: usize, _: Context, result: *mut c_void, _: Context,
+        to: fi_addr_t, at: u64, key: u64, datatype: c_uint, op: c_uint, context: Context
+    ) {
+        let request = Request::new((to, at, key), (datatype, op), context, ep.send_flags());
+        ep.atomic(request, Arrays::base(&[ioc(buf, count)]).fetch(&[ioc(result, count)]))
+    }
+    readwritev: fn fi_fetch_atomicv(
+        ep, iov: *const fi_ioc, _: Descriptors, count: usize, result: *mut fi_ioc, _: Descriptors,
+        results: usize, to: fi_addr_t, at: u64, key: u64, datatype: c_uint, op: c_uint,
+        context: Context
+    ) {
+        let request = Request::new((to, at, key), (datatype, op), context, ep.send_flags());
+        ep.atomic(request, Arrays::base(list::<P>(iov, count)?).fetch(list::<P>(result, results)?))
+    }
+    readwritemsg: fn fi_fetch_atomicmsg(
+        ep, msg: *const fi_msg_atomic, result: *mut fi_ioc, _: Descriptors, results: usize, flags: u64
+    ) {
+        let (request, arrays) = unpack::<P>(required(msg, "msg")?, flags)?;
+        ep.atomic(request, arrays.fetch(list::<P>(result, results)?))
+    }
+    compwrite: fn fi_compare_atomic(
+        ep, buf: *const c_void, count: usize, _: Context, compare: *const c_void, _: Context,
+        result: *mut c_void, _: Context, to: fi_addr_t, at: u64, key: u64, datatype: c_uint,
+        op: c_uint, context: Context
+    ) {
+        let request = Request::new((to, at, key), (datatype, op), context, ep.send_flags());
+        let [operands, compare, result] = [buf, compare, result].map(|array| [ioc(array, count)]);
+        ep.atomic(request, Arrays::base(&operands).fetch(&result).compare(&compare))
+    }
+    compwritev: fn fi_compare_atomicv(
+        ep, iov: *const fi_ioc, _: Descriptors, count: usize, compare: *const fi_ioc, _: Descriptors,
+        compares: usize, result: *mut fi_ioc, _: Descriptors, results: usize, to: fi_addr_t, at: u64,
+        key: u64, datatype: c_uint, op: c_uint, context: Context
+    ) {
+        let request = Request::new((to, at, key), (datatype, op), context, ep.send_flags());
+        let arrays = Arrays::base(list::<P>(iov, count)?).fetch(list::<P>(result, results)?);
+        ep.atomic(request, arrays.compare(list::<P>(compare, compares)?))
+    }
+    compwritemsg: fn fi_compare_atomicmsg(
+        ep, msg: *const fi_msg_atomic, compare: *const fi_ioc, _: Descriptors, compares: usize,
+        result: *mut fi_ioc, _: Descriptors, results: usize, flags: u64
+    ) {
+        let (request, arrays) = unpack::<P>(required(msg, "msg")?, flags)?;
+        let arrays = arrays.fetch(list::<P>(result, results)?);
+        ep.atomic(request, arrays.compare(list::<P>(compare, compares)?))
+    }
+}
+
+/// A call, but for its local arrays.
+#[derive(Clone, Copy)]
+pub(super) struct Request {
+    peer: fi_addr_t,
+    /// Its count is the most that the call may have.
+    target: fi_rma_ioc,
+    datatype: c_uint,
+    op: c_uint,
+    pub(super) context: Context,
+    flags: u64,
+    data: Option<u64>,
+    inject: bool,
+}
+
+impl Request {
+    fn new(
+        (peer, addr, key): (fi_addr_t, u64, u64),
+        (datatype, op): (c_uint, c_uint),
+        context: Context,
+        flags: u64,
+    ) -> Self {
+        let target = fi_rma_ioc { addr, count: usize::MAX, key };
+        Self { peer, target, datatype, op, context, flags, data: None, inject: false }
+    }
+}
+
+/// The local arrays of a call, each in at most [`MAX_IOV`] pieces.
+#[derive(Clone, Copy)]
+pub(super) struct Arrays<'a> {
+    form: Form,
+    inputs: [&'a [fi_ioc]; 2],
+    result: &'a [fi_ioc],
+}
+
+impl<'a> Arrays<'a> {
+    fn base(operands: &'a [fi_ioc]) -> Self {
+        Self { form: Form::Base, inputs: [operands, &[]], result: &[] }
+    }
+
+    pub(super) fn fetch(self, result: &'a [fi_ioc]) -> Self {
+        Self { form: Form::Fetch, result, ..self }
+    }
+
+    pub(super) fn compare(self, compare: &'a [fi_ioc]) -> Self {
+        Self { form: Form::Compare, inputs: [self.inputs[0], compare], ..self }
+    }
+}
+
+fn ioc(array: *const c_void, count: usize) -> fi_ioc {
+    fi_ioc { addr: array.cast_mut(), count }
+}
+
+/// # Safety
+///
+/// `iov` is null, or has `count` elements if that is within the limit.
+pub(super) unsafe fn list<'a, P: Provider>(
+    iov: *const fi_ioc,
+    count: usize,
+) -> Result<&'a [fi_ioc]> {
+    let limit = P::CAPABILITIES.iov_limit;
+    ensure!(count <= limit, INVAL, "{count} buffers exceed iov_limit, {limit}");
+    // SAFETY: as promised.
+    unsafe { array(iov, count, "iov") }
+}
+
+/// # Safety
+///
+/// `msg` is as the manual describes it.
+pub(super) unsafe fn unpack<P: Provider>(
+    msg: &fi_msg_atomic,
+    flags: u64,
+) -> Result<(Request, Arrays<'_>)> {
+    let &fi_msg_atomic { addr: peer, datatype, op, context, .. } = msg;
+    let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(msg.data);
+    // SAFETY: as promised. A read has no operands, whatever it names.
+    let (target, operands) = unsafe {
+        let count = if op == FI_ATOMIC_READ { 0 } else { msg.iov_count };
+        (segment(msg.rma_iov, msg.rma_iov_count)?, list::<P>(msg.msg_iov, count)?)
+    };
+    let request = Request { peer, target, datatype, op, context, flags, data, inject: false };
+    Ok((request, Arrays::base(operands)))
+}
+
+/// Writes the pieces of `arrays` to `room` in bytes. Each array must have `count` elements.
+fn in_bytes<'a>(
+    arrays: &[&[fi_ioc]],
+    (count, size): (usize, usize),
+    room: &'a mut [iovec],
+) -> Result<Loan<'a>> {
+    let mut used = 0;
+    for array in arrays {
+        let other = elements(array);
+        ensure!(other == count, INVAL, "one array has {count} elements, and another {other}");
+        for piece in *array {
+            room[used] = iovec { iov_base: piece.addr, iov_len: piece.count * size };
+            used += 1;
+        }
+    }
+    Ok(if used == 0 { Loan::One(std::ptr::null(), 0) } else { Loan::Many(&room[..used]) })
+}
+
+fn elements(array: &[fi_ioc]) -> usize {
+    array.iter().fold(0, |sum, piece| sum.saturating_add(piece.count))
+}
+
+impl<P: Provider> Ep<P> {
+    /// # Safety
+    ///
+    /// As for [`Poster::send`], and for [`atomic_when`](Self::atomic_when).
+    #[inline(never)]
+    unsafe fn atomic(&self, request: Request, arrays: Arrays<'_>) -> Result<()> {
+        // SAFETY: as promised.
+        unsafe {
+            let triggered = request.flags & FI_TRIGGER != 0;
+            let trigger = triggered.then(|| self.threshold(request.context.expose_provenance()));
+            self.atomic_when(request, arrays, trigger.transpose()?)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The arrays are lent until the operation ends.
+    #[inline]
+    pub(super) unsafe fn atomic_when(
+        &self,
+        request: Request,
+        Arrays { form, inputs, result }: Arrays<'_>,
+        trigger: Option<Trigger>,
+    ) -> Result<()> {
+        let Request { peer, target, datatype, op, context, flags, data, inject } = request;
+        let atomic = Atomic::new(form, datatype, op).ok_or_else(|| {
+            error!(OPNOTSUPP, "there is no {form:?} atomic operation {op} on datatype {datatype}")
+        })?;
+        let count = elements(if atomic.inputs() == 0 { result } else { inputs[0] });
+        let limit = atomic.max_count(P::CAPABILITIES.max_atomic_size);
+        ensure!(count <= limit, MSGSIZE, "{count} elements exceed the operation's limit, {limit}");
+        ensure!(count <= target.count, INVAL, "rma_iov is shorter than {count} elements");
+
+        let (shape, mut room) = (
+            (count, atomic.size()),
+            [iovec { iov_base: Context::default(), iov_len: 0 }; 3 * MAX_IOV],
+        );
+        let (input_room, result_room) = room.split_at_mut(2 * MAX_IOV);
+        let operands = in_bytes(&inputs[..atomic.inputs()], shape, input_room)?;
+        let result =
+            (form != Form::Base).then(|| in_bytes(slice::from_ref(&result), shape, result_room));
+        // SAFETY: as promised.
+        let (call, result) = unsafe {
+            (call(operands, peer, context, flags), result.transpose()?.map(|it| Lent::new(it)))
+        };
+        let remote = remote(Verb::Atomic(atomic, result), target.addr, target.key);
+        self.rma_when(call, Remote { data, inject, ..remote }, trigger)
+    }
+}
+
+/// Programs ask about every operation, so one that is missing is not logged.
+fn limits<P: Provider>(datatype: c_uint, op: c_uint, flags: u64) -> Result<fi_atomic_attr> {
+    ensure_flags(flags, FI_FETCH_ATOMIC | FI_COMPARE_ATOMIC | FI_TAGGED)?;
+    let form = match flags & !FI_TAGGED {
+        0 => Form::Base,
+        FI_FETCH_ATOMIC => Form::Fetch,
+        FI_COMPARE_ATOMIC => Form::Compare,
+        _ => {
+            return Err(error!(
+                BADFLAGS,
+                "FI_FETCH_ATOMIC and FI_COMPARE_ATOMIC exclude each other"
+            ));
+        }
+    };
+    let atomic = Atomic::new(form, datatype, op).filter(|_| flags & FI_TAGGED == 0);
+    let describe = |atomic: Atomic| fi_atomic_attr {
+        count: atomic.max_count(P::CAPABILITIES.max_atomic_size),
+        size: atomic.size(),
+    };
+    Ok(atomic.map(describe).filter(|attr| attr.count > 0).ok_or(Errno::OPNOTSUPP)?)
+}
+
+unsafe extern "C" fn valid<P: Provider, const FLAGS: u64>(
+    _ep: *mut fid_ep,
+    datatype: c_uint,
+    op: c_uint,
+    count: *mut usize,
+) -> c_int {
+    status("fi_atomicvalid", || {
+        // SAFETY: by the caller's contract.
+        let out = unsafe { Out::new(count, "count") }?;
+        limits::<P>(datatype, op, FLAGS).map(|attr| out.set(attr.count))
+    })
+}
+
+pub(super) unsafe extern "C" fn query<P: Provider>(
+    _domain: *mut fid_domain,
+    datatype: c_uint,
+    op: c_uint,
+    attr: *mut fi_atomic_attr,
+    flags: u64,
+) -> c_int {
+    status("fi_query_atomic", || {
+        // SAFETY: by the caller's contract.
+        let out = unsafe { Out::new(attr, "attr") }?;
+        limits::<P>(datatype, op, flags).map(|attr| out.set(attr))
+    })
+}

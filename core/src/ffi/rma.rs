@@ -1,0 +1,124 @@
+//! `fi_ops_rma`: every form of call, reduced to a read or a write.
+
+use std::ffi::c_void;
+
+use weft_sys::*;
+
+use super::endpoint::Ep;
+use super::required;
+use super::transfer::{Context, Descriptors, Poster, call, entry_points, many, one};
+use crate::error::ensure;
+use crate::rma::{Remote, Verb};
+use crate::transfer::Call;
+use crate::work::Trigger;
+use crate::{Provider, Result, Target};
+
+entry_points! {
+    impl[P: Provider] Ep<P>, Self, RMA: fi_ops_rma = fi_ops_rma::ENOSYS;
+
+    read: fn fi_read(
+        ep, buf: *mut c_void, len: usize, _: Context, from: fi_addr_t, at: u64, key: u64,
+        context: Context
+    ) {
+        ep.rma(call(one(buf, len), from, context, ep.send_flags()), remote(Verb::Read, at, key))
+    }
+    readv: fn fi_readv(
+        ep, iov: *const iovec, _: Descriptors, count: usize, from: fi_addr_t, at: u64, key: u64,
+        context: Context
+    ) {
+        let buffers = many::<P>(iov, count)?;
+        ep.rma(call(buffers, from, context, ep.send_flags()), remote(Verb::Read, at, key))
+    }
+    readmsg: fn fi_readmsg(ep, msg: *const fi_msg_rma, flags: u64) {
+        let (call, remote) = unpack::<P>(required(msg, "msg")?, Verb::Read, flags)?;
+        ep.rma(call, remote)
+    }
+    write: fn fi_write(
+        ep, buf: *const c_void, len: usize, _: Context, to: fi_addr_t, at: u64, key: u64,
+        context: Context
+    ) {
+        ep.rma(call(one(buf, len), to, context, ep.send_flags()), remote(Verb::Write, at, key))
+    }
+    writev: fn fi_writev(
+        ep, iov: *const iovec, _: Descriptors, count: usize, to: fi_addr_t, at: u64, key: u64,
+        context: Context
+    ) {
+        let buffers = many::<P>(iov, count)?;
+        ep.rma(call(buffers, to, context, ep.send_flags()), remote(Verb::Write, at, key))
+    }
+    writemsg: fn fi_writemsg(ep, msg: *const fi_msg_rma, flags: u64) {
+        let (call, remote) = unpack::<P>(required(msg, "msg")?, Verb::Write, flags)?;
+        ep.rma(call, remote)
+    }
+    writedata: fn fi_writedata(
+        ep, buf: *const c_void, len: usize, _: Context, data: u64, to: fi_addr_t, at: u64, key: u64,
+        context: Context
+    ) {
+        let remote = Remote { data: Some(data), ..remote(Verb::Write, at, key) };
+        ep.rma(call(one(buf, len), to, context, ep.send_flags()), remote)
+    }
+    inject: fn fi_inject_write(ep, buf: *const c_void, len: usize, to: fi_addr_t, at: u64, key: u64) {
+        let remote = Remote { inject: true, ..remote(Verb::Write, at, key) };
+        ep.rma(call(one(buf, len), to, Context::default(), FI_INJECT), remote)
+    }
+    injectdata: fn fi_inject_writedata(
+        ep, buf: *const c_void, len: usize, data: u64, to: fi_addr_t, at: u64, key: u64
+    ) {
+        let remote = Remote { data: Some(data), inject: true, ..remote(Verb::Write, at, key) };
+        ep.rma(call(one(buf, len), to, Context::default(), FI_INJECT), remote)
+    }
+}
+
+impl<P: Provider> Ep<P> {
+    /// # Safety
+    ///
+    /// As for [`Poster::send`].
+    #[inline(always)]
+    pub(super) unsafe fn rma(&self, call: Call<'_>, remote: Remote<'_>) -> Result<()> {
+        // SAFETY: as promised.
+        self.rma_when(call, remote, unsafe { self.trigger(call) }?)
+    }
+
+    #[inline(never)]
+    pub(super) fn rma_when(
+        &self,
+        call: Call<'_>,
+        remote: Remote<'_>,
+        trigger: Option<Trigger>,
+    ) -> Result<()> {
+        self.domain.state.enter(|state| state.rma(self.key, call, remote, trigger))
+    }
+}
+
+#[inline(always)]
+pub(super) fn remote(verb: Verb<'_>, offset: u64, key: u64) -> Remote<'_> {
+    Remote { verb, target: Target { key, offset }, room: None, data: None, inject: false }
+}
+
+/// The only element of a list of remote segments.
+///
+/// # Safety
+///
+/// `list` is null or has `count` elements.
+pub(super) unsafe fn segment<T: Copy>(list: *const T, count: usize) -> Result<T> {
+    ensure!(count == 1, INVAL, "rma_iov_count is {count}; supported: 1");
+    // SAFETY: as promised.
+    unsafe { required(list, "rma_iov") }.copied()
+}
+
+/// # Safety
+///
+/// `msg` is as the manual describes it, and its buffers are lent until the operation ends.
+pub(super) unsafe fn unpack<'a, P: Provider>(
+    msg: &'a fi_msg_rma,
+    verb: Verb<'a>,
+    flags: u64,
+) -> Result<(Call<'a>, Remote<'a>)> {
+    // SAFETY: as promised.
+    unsafe {
+        let fi_rma_iov { addr, len, key } = segment(msg.rma_iov, msg.rma_iov_count)?;
+        let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(msg.data);
+        let call = call(many::<P>(msg.msg_iov, msg.iov_count)?, msg.addr, msg.context, flags);
+        Ok((call, Remote { room: Some(len), data, ..remote(verb, addr, key) }))
+    }
+}

@@ -1,0 +1,179 @@
+//! Triggered operations, and a domain's queue of deferred work.
+
+use std::ffi::c_int;
+use std::ptr;
+
+use weft_sys::*;
+
+use super::atomic::{self, list};
+use super::cntr::Cntr;
+use super::domain::Domain;
+use super::endpoint::Ep;
+use super::object::Object;
+use super::transfer::{ANY_UNTAGGED, call, many, matching, tagged, untagged};
+use super::{required, rma};
+use crate::counter::WeakCounter;
+use crate::error::{ensure, error};
+use crate::rma::Verb;
+use crate::transfer::Call;
+use crate::work::{Deferred, Trigger};
+use crate::{Provider, Result};
+
+impl<P: Provider> Ep<P> {
+    /// What `call` waits for, if it has `FI_TRIGGER`.
+    ///
+    /// # Safety
+    ///
+    /// If so, its context is null or an `fi_triggered_context`.
+    #[inline(always)]
+    pub(super) unsafe fn trigger(&self, call: Call<'_>) -> Result<Option<Trigger>> {
+        // SAFETY: as promised.
+        (call.flags & FI_TRIGGER != 0).then(|| unsafe { self.threshold(call.context) }).transpose()
+    }
+
+    /// # Safety
+    ///
+    /// `context` is null or the address of an `fi_triggered_context`.
+    #[cold]
+    pub(super) unsafe fn threshold(&self, context: usize) -> Result<Trigger> {
+        let context = ptr::with_exposed_provenance::<fi_triggered_context>(context);
+        // SAFETY: as promised. Every member of the union has room for a threshold.
+        let (event, fi_trigger_threshold { cntr, threshold }) = unsafe {
+            let context = required(context, "the context of a triggered operation")?;
+            (context.event_type, context.trigger.as_ptr().cast::<fi_trigger_threshold>().read())
+        };
+        ensure!(
+            event == FI_TRIGGER_THRESHOLD,
+            NOSYS,
+            "event_type is {event}; supported: FI_TRIGGER_THRESHOLD"
+        );
+        let counter = self.domain.counter(cntr)?.key;
+        Ok(Trigger { counter, threshold: threshold as u64, deferred: None })
+    }
+}
+
+impl<P: Provider> Object<Domain<P>> {
+    pub(super) fn counter(&self, cntr: *mut fid_cntr) -> Result<WeakCounter> {
+        // SAFETY: a domain opens counters of no other type.
+        let counter = unsafe { self.child::<Cntr<P>>(cntr.cast()) }.map(|cntr| cntr.counter);
+        counter.ok_or_else(|| error!(INVAL, "the object is no counter of this domain"))
+    }
+
+    fn endpoint(&self, ep: *mut fid_ep) -> Result<&'static Object<Ep<P>>> {
+        // SAFETY: a domain opens endpoints of no other type.
+        let ep = unsafe { self.child(ep.cast()) };
+        ep.ok_or_else(|| error!(INVAL, "the object is no endpoint of this domain"))
+    }
+
+    /// `FI_QUEUE_WORK`, `FI_CANCEL_WORK` and `FI_FLUSH_WORK`.
+    ///
+    /// # Safety
+    ///
+    /// `work` is null or as the manual describes it.
+    pub(super) unsafe fn work(&self, command: c_int, work: *mut fi_deferred_work) -> Result<()> {
+        // A request starts with its context, so they have one address.
+        let context = work.expose_provenance();
+        // SAFETY: as promised.
+        let request = unsafe { required(work, "the work request") };
+        match command {
+            // SAFETY: as promised.
+            FI_QUEUE_WORK => unsafe { self.queue(request?, context) },
+            FI_CANCEL_WORK => {
+                let found = self.state.enter(|state| state.agenda.withdraw(None, Some(context)));
+                ensure!(found, NOENT, "the work request is not queued");
+                Ok(())
+            }
+            _ => {
+                let cntr = request.ok().map(|it| it.triggering_cntr).filter(|it| !it.is_null());
+                let counter = cntr.map(|cntr| self.counter(cntr)).transpose()?.map(|it| it.key);
+                self.state.enter(|state| state.agenda.withdraw(counter, None));
+                Ok(())
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `work` is as the manual describes it, and its buffers are lent until the operation ends.
+    unsafe fn queue(&self, work: &fi_deferred_work, request: usize) -> Result<()> {
+        let &fi_deferred_work { threshold, completion_cntr, op_type, .. } = work;
+        let completion = (!completion_cntr.is_null()).then(|| self.counter(completion_cntr));
+        let deferred = Some(Deferred { request, counter: completion.transpose()? });
+        let trigger =
+            Trigger { counter: self.counter(work.triggering_cntr)?.key, threshold, deferred };
+        let data = |flags: u64, data| (flags & FI_REMOTE_CQ_DATA != 0).then_some(data);
+        let send = |ep, call, header| {
+            let key = self.endpoint(ep)?.key;
+            self.state.enter(|state| state.send_slowly(key, call, header, Some(trigger)))
+        };
+        let recv = |ep, call, filter| {
+            let key = self.endpoint(ep)?.key;
+            self.state.enter(|state| state.recv_later(key, call, filter, trigger))
+        };
+        macro_rules! op {
+            ($ty:ty) => {
+                required(ptr::with_exposed_provenance::<$ty>(work.op), "op")?
+            };
+        }
+        // SAFETY: as promised. The type says which member of the union is in use.
+        unsafe {
+            match op_type {
+                FI_OP_SEND | FI_OP_RECV => {
+                    let &fi_op_msg { ep, msg, flags } = op!(fi_op_msg);
+                    let call =
+                        call(many::<P>(msg.msg_iov, msg.iov_count)?, msg.addr, msg.context, flags);
+                    match op_type {
+                        FI_OP_SEND => send(ep, call, untagged(data(flags, msg.data))),
+                        _ => recv(ep, call, ANY_UNTAGGED),
+                    }
+                }
+                FI_OP_TSEND | FI_OP_TRECV => {
+                    let &fi_op_tagged { ep, msg, flags } = op!(fi_op_tagged);
+                    let call =
+                        call(many::<P>(msg.msg_iov, msg.iov_count)?, msg.addr, msg.context, flags);
+                    match op_type {
+                        FI_OP_TSEND => send(ep, call, tagged(msg.tag, data(flags, msg.data))),
+                        _ => recv(ep, call, matching(msg.tag, msg.ignore)),
+                    }
+                }
+                FI_OP_READ | FI_OP_WRITE => {
+                    let fi_op_rma { ep, msg, flags } = op!(fi_op_rma);
+                    let verb = if op_type == FI_OP_READ { Verb::Read } else { Verb::Write };
+                    let (call, remote) = rma::unpack::<P>(msg, verb, *flags)?;
+                    self.endpoint(*ep)?.rma_when(call, remote, Some(trigger))
+                }
+                FI_OP_ATOMIC => {
+                    let fi_op_atomic { ep, msg, flags } = op!(fi_op_atomic);
+                    let (request, arrays) = atomic::unpack::<P>(msg, *flags)?;
+                    self.endpoint(*ep)?.atomic_when(request, arrays, Some(trigger))
+                }
+                FI_OP_FETCH_ATOMIC => {
+                    let fi_op_fetch_atomic { ep, msg, fetch, flags } = op!(fi_op_fetch_atomic);
+                    let (request, arrays) = atomic::unpack::<P>(msg, *flags)?;
+                    let arrays = arrays.fetch(list::<P>(fetch.msg_iov, fetch.iov_count)?);
+                    self.endpoint(*ep)?.atomic_when(request, arrays, Some(trigger))
+                }
+                FI_OP_COMPARE_ATOMIC => {
+                    let fi_op_compare_atomic { ep, msg, fetch, compare, flags } =
+                        op!(fi_op_compare_atomic);
+                    let (request, arrays) = atomic::unpack::<P>(msg, *flags)?;
+                    let arrays = arrays.fetch(list::<P>(fetch.msg_iov, fetch.iov_count)?);
+                    let arrays = arrays.compare(list::<P>(compare.msg_iov, compare.iov_count)?);
+                    self.endpoint(*ep)?.atomic_when(request, arrays, Some(trigger))
+                }
+                FI_OP_CNTR_SET | FI_OP_CNTR_ADD => {
+                    ensure!(
+                        completion_cntr.is_null(),
+                        INVAL,
+                        "a change of a counter has no completion_cntr"
+                    );
+                    let &fi_op_cntr { cntr, value } = op!(fi_op_cntr);
+                    let (counter, add) = (self.counter(cntr)?, op_type == FI_OP_CNTR_ADD);
+                    self.state.enter(|state| state.count_later(trigger, counter, value, add));
+                    Ok(())
+                }
+                _ => Err(error!(NOSYS, "{op_type} is no type of deferred operation")),
+            }
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! The target's side of remote memory access: what a provider calls to serve a peer.
+
+use std::net::SocketAddr;
+
+use weft_sys::*;
+
+use crate::atomic::{Atomic, Form, MAX_ELEMENT};
+use crate::completions::UNBOUND;
+use crate::cq::Entry;
+use crate::{Completions, Target};
+
+/// The direction of a copy, as its initiator sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u64)]
+pub enum Access {
+    /// From the target.
+    Read = FI_REMOTE_READ,
+    /// To the target.
+    Write = FI_REMOTE_WRITE,
+}
+
+/// A peer's operation on this endpoint's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Visit<A = SocketAddr> {
+    /// The initiator, as in an [`Envelope`](crate::Envelope).
+    pub source: A,
+    /// Where.
+    pub target: Target,
+    /// Remote CQ data.
+    pub data: Option<u64>,
+}
+
+/// A provider keeps no pointer into a region, and asks again for each piece of a copy. So a program
+/// may close a region at any time.
+impl Completions<'_> {
+    /// Allows a copy of `len` bytes and gives a handle of its region, or denies it and logs why.
+    pub fn permit(&mut self, target: Target, access: Access, len: usize) -> Option<u64> {
+        self.admit(target, len, access as u64)
+    }
+
+    /// From 1 to `len` contiguous bytes of a permitted read, or `None` if the region has closed.
+    pub fn readable(&mut self, region: u64, offset: u64, len: usize) -> Option<&[u8]> {
+        self.sinks.regions.get(region)?.readable(offset, len)
+    }
+
+    /// The same for a permitted write.
+    pub fn writable(&mut self, region: u64, offset: u64, len: usize) -> Option<&mut [u8]> {
+        self.sinks.regions.get(region)?.writable(offset, len)
+    }
+
+    /// The last byte of a permitted copy has been moved.
+    pub fn copied(
+        &mut self,
+        region: u64,
+        visit: Visit<impl Into<SocketAddr>>,
+        access: Access,
+        len: usize,
+    ) {
+        self.visited(region, visit, FI_RMA | access as u64, len, access == Access::Write);
+    }
+
+    /// Runs the atomic operation that a peer's [`Rma::Atomic`](crate::Rma::Atomic) describes, and
+    /// fills `result`. With `false` it is denied, and nothing has changed.
+    pub fn atomic(
+        &mut self,
+        visit: Visit<impl Into<SocketAddr>>,
+        code: u32,
+        operands: &[u8],
+        result: &mut [u8],
+    ) -> bool {
+        let Some(atomic) = Atomic::from_code(code) else { return false };
+        let (size, fetches, writes) =
+            (atomic.size(), atomic.form != Form::Base, atomic.inputs() > 0);
+        let len = if fetches { result.len() } else { operands.len() };
+        if len % size != 0 || operands.len() != len * atomic.inputs() || result.len() > len {
+            return false;
+        }
+        let right = |needed, bit| if needed { bit } else { 0 };
+        let rights = right(fetches, FI_REMOTE_READ) | right(writes, FI_REMOTE_WRITE);
+        let Some(handle) = self.admit(visit.target, len, rights) else { return false };
+        let Some(region) = self.sinks.regions.get(handle) else { return false };
+        let unwanted = &mut [0; MAX_ELEMENT][..size];
+        for at in (0..len).step_by(size) {
+            let input = |at: usize| operands.get(at..at + size).unwrap_or_default();
+            let old = result.get_mut(at..at + size).unwrap_or(unwanted);
+            let change = |element: &mut [u8]| atomic.apply(element, input(at), input(len + at));
+            if region.update(visit.target.offset.wrapping_add(at as u64), old, change).is_none() {
+                return false;
+            }
+        }
+        let direction = if fetches { FI_REMOTE_READ } else { FI_REMOTE_WRITE };
+        self.visited(handle, visit, FI_ATOMIC | direction, len, writes);
+        true
+    }
+
+    fn admit(&mut self, target: Target, len: usize, rights: u64) -> Option<u64> {
+        let permit = match rights & !self.outlet.rights {
+            0 => self.sinks.regions.permit(target, len, rights),
+            _ => Err("the endpoint was not opened for that access"),
+        };
+        let Target { key, offset } = target;
+        let log = |why: &&str| {
+            tracing::warn!("denied a peer {len} bytes at {offset:#x} of key {key:#x}: {why}");
+        };
+        permit.inspect_err(log).ok()
+    }
+
+    /// Tells the program of an access, in the ways that it asked for.
+    fn visited(
+        &mut self,
+        region: u64,
+        visit: Visit<impl Into<SocketAddr>>,
+        flags: u64,
+        len: usize,
+        wrote: bool,
+    ) {
+        if wrote && let Some(counter) = self.sinks.regions.get(region).map(|it| it.counter) {
+            self.sinks.count(counter, true);
+        }
+        self.sinks.count(self.outlet.counters.of(flags), true);
+        if let Some(data) = visit.data.filter(|_| self.outlet.rx_cq != UNBOUND) {
+            let entry = Entry { len, data, ..Entry::bare(0, flags | FI_REMOTE_CQ_DATA) };
+            self.arrived(entry, visit.source);
+        }
+    }
+}
