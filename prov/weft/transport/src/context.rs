@@ -158,6 +158,8 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         self.engine.attend(self.pace.now, cq);
         let moved = self.engine.poll(&self.pace.now, cq);
         self.pace.worked |= moved;
+        self.pace.any_parked = self.engine.any_parked();
+        self.engine.set_crowded(self.pace.is_crowded());
         moved
     }
 

@@ -16,6 +16,12 @@ const BUSY: Duration = Duration::from_micros(500);
 /// The same when they do not. It grows with the time spent idle, within these bounds.
 const IDLE: (Duration, Duration) = (Duration::from_micros(4), Duration::from_micros(20));
 
+/// The same when every peer is polled, so that only an arrival or a death can be news.
+const WATCHFUL: Duration = Duration::from_micros(100);
+
+/// The slow, fruitless polls in a row that show a thread to be sharing its processor.
+const CROWDED: u8 = 4;
+
 pub(crate) struct Pace {
     /// The latest reading of the clock.
     pub(crate) now: Instant,
@@ -26,6 +32,9 @@ pub(crate) struct Pace {
     /// Whether a message moved since the latest reading.
     pub(crate) worked: bool,
     last_work: Instant,
+    slow_polls: u8,
+    /// Whether any peer depends on a system call to be heard.
+    pub(crate) any_parked: bool,
     /// `None` if the link must be asked at once.
     last_attended: Option<Instant>,
 }
@@ -40,6 +49,8 @@ impl Pace {
             tick,
             worked: false,
             last_work: now,
+            slow_polls: 0,
+            any_parked: true,
             last_attended: None,
         }
     }
@@ -50,6 +61,11 @@ impl Pace {
         self.worked |= moved;
         self.countdown -= 1;
         (self.countdown == 0 || !moved && self.ticked()) && self.read_clock()
+    }
+
+    /// Whether the thread has had other things to do than to poll.
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.slow_polls >= CROWDED
     }
 
     /// Makes the next poll ask the link.
@@ -67,13 +83,21 @@ impl Pace {
     fn read_clock(&mut self) -> bool {
         let now = Instant::now();
         let polls = self.stride.saturating_sub(self.countdown).max(1);
-        self.stride = if now - self.now > SLOW_POLL * polls { 1 } else { STRIDE };
+        let slow = now - self.now > SLOW_POLL * polls;
+        self.stride = if slow { 1 } else { STRIDE };
         (self.now, self.countdown) = (now, self.stride);
         if std::mem::take(&mut self.worked) {
             self.last_work = now;
+        } else if slow {
+            self.slow_polls = self.slow_polls.saturating_add(1);
+        } else if polls == STRIDE {
+            self.slow_polls = 0;
         }
-        let idle = now - self.last_work;
-        let interval = if idle < IDLE.0 { BUSY } else { (idle / 8).clamp(IDLE.0, IDLE.1) };
+        let interval = match now - self.last_work {
+            idle if idle < IDLE.0 => BUSY,
+            idle if self.any_parked => (idle / 8).clamp(IDLE.0, IDLE.1),
+            _ => WATCHFUL,
+        };
         let due = self.last_attended.is_none_or(|last| now - last >= interval);
         if due {
             self.last_attended = Some(now);

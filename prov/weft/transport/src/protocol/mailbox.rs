@@ -56,6 +56,8 @@ pub(crate) struct Mailbox<R> {
     pub(crate) queues: [MatchedQueue<R>; 2],
     pub(crate) budget: Budget,
     pub(crate) pool: Pool,
+    /// Whether long messages are better pulled than streamed.
+    pub(crate) crowded: bool,
     warned: bool,
 }
 
@@ -64,7 +66,7 @@ impl<R> Mailbox<R> {
         let queue =
             || MatchedQueue { posted: Posted::default(), unexpected: Unexpected::default() };
         let (budget, pool) = (Budget::new(budget), Pool::default());
-        Self { queues: [queue(), queue()], budget, pool, warned: false }
+        Self { queues: [queue(), queue()], budget, pool, crowded: false, warned: false }
     }
 
     #[inline]

@@ -17,7 +17,7 @@ const SWEEP: Duration = Duration::from_millis(1);
 const QUIET: u8 = 3;
 
 /// Up to this many connections that are cheap to poll are parked only for sleep.
-const FEW: usize = 8;
+const FEW: usize = 16;
 
 /// How often some silent peers are checked for life, and how many.
 const PROBE: Duration = Duration::from_millis(50);
@@ -76,6 +76,16 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
             self.probe();
         }
         self.listen();
+    }
+
+    /// Whether the next frame may well be one that only the link can tell of.
+    pub(crate) fn any_parked(&self) -> bool {
+        self.polled.is_empty() || self.polled.len() < self.connections.len()
+    }
+
+    /// Says whether polls are too far apart for a stream to flow.
+    pub(crate) fn set_crowded(&mut self, crowded: bool) {
+        self.mailbox.crowded = crowded;
     }
 
     /// Parks the connections that have been quiet, so that they cost a poll nothing.

@@ -75,7 +75,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
                 self.mailbox.pool.put(block);
             }
             (Body::Offer(offer), Some(buffer), Some(sender)) => {
-                sender.clear(offer, envelope, buffer, cq)
+                sender.clear(offer, envelope, buffer, self.mailbox.crowded, cq)
             }
             (Body::Offer(offer), None, Some(sender)) => {
                 sender.answer(Answer::Done { offer: offer.key.get(), receive: None }, cq);
@@ -170,7 +170,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         self.counters.count_received(len);
         let envelope = header.envelope(self.source, len);
         match self.matching(header, len, mailbox) {
-            Some(buffer) => self.clear(offer, envelope, buffer, cq),
+            Some(buffer) => self.clear(offer, envelope, buffer, mailbox.crowded, cq),
             None => {
                 let arrival = Arrival { connection: self.key, body: Body::Offer(offer) };
                 mailbox.keep(header.queue(), envelope, arrival, &mut self.inflow);

@@ -241,6 +241,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         offer: Offer,
         envelope: Envelope,
         buffer: R,
+        crowded: bool,
         cq: &mut impl Completions<S, R>,
     ) {
         let wanted = envelope.len.min(buffer.capacity());
@@ -249,8 +250,8 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             return self.answer(Answer::Done { offer: offer.key.get(), receive }, cq);
         }
         let pullable = offer.location != 0 && self.channel.can_pull();
-        // With long messages going both ways, neither processor is spare for a second copy.
-        let cleared = !pullable || self.outbound.is_empty();
+        // A second copy needs a spare processor, which long messages going both ways do not leave.
+        let cleared = !pullable || !crowded && self.outbound.is_empty();
         let mut transfer =
             Transfer { buffer, envelope, offer, front: 0, back: wanted, wanted, cleared };
         let remote = Remote { address: offer.location.get(), key: offer.region.get() };
