@@ -25,6 +25,9 @@ use crate::{Error, Level, LinkKind, SendBuffer};
 /// The channels that read their socket on every poll. The others wait for the poller's word.
 const HOT: u64 = 4;
 
+/// The empty reads in a row, about 100 µs of them, after which a channel leaves that to the poller.
+const TRIES: u32 = 512;
+
 /// The most that is taken before the connect is done.
 const MAX_EARLY: usize = 128 << 10;
 
@@ -49,6 +52,8 @@ pub(crate) struct TcpChannel {
     promised: u64,
     /// The value of [`Shared::turns`] when it last came into use.
     turn: u64,
+    /// What is left of [`TRIES`].
+    tries: u32,
     /// Whether the socket is likely to have bytes.
     readable: bool,
     /// Whether the last read emptied the socket, so that this poll need not try another.
@@ -77,6 +82,7 @@ impl TcpChannel {
             consumed: 0,
             promised: 0,
             turn: shared.turns.fetch_add(1, Relaxed) + 1,
+            tries: TRIES,
             readable: true,
             emptied: false,
             starved: false,
@@ -181,13 +187,14 @@ impl TcpChannel {
     }
 
     fn is_hot(&self) -> bool {
-        self.shared.turns.load(Relaxed) - self.turn < HOT
+        self.tries > 0 && self.shared.turns.load(Relaxed) - self.turn < HOT
     }
 
     fn warm(&mut self) {
         if !self.is_hot() {
             self.turn = self.shared.turns.fetch_add(1, Relaxed) + 1;
         }
+        self.tries = TRIES;
     }
 
     /// Spills the cursor, if the peer waits for it.
@@ -240,7 +247,7 @@ impl TcpChannel {
         }
         let socket = &self.stream.socket;
         match self.inbox.fill(|room| socket.recv(room)) {
-            Ok((0, _)) => self.readable = false,
+            Ok((0, _)) => (self.readable, self.tries) = (false, self.tries.saturating_sub(1)),
             Ok((_, emptied)) => {
                 (self.emptied, self.readable) = (emptied, !emptied);
                 self.nagle.received();

@@ -5,9 +5,9 @@ use zerocopy::FromBytes;
 use super::frame::{Cursor, HEADER, MAX_WHOLE, WANTS_CURSOR};
 use crate::protocol::wire::{Header, Opcode, Violation};
 
-/// The buffer doubles whenever a read fills it, so a quiet peer costs little.
+/// The buffer is allocated once, but used only as far as reads fill it, so a quiet peer costs little.
 const SMALLEST: usize = 512;
-const LARGEST: usize = 128 << 10;
+const LARGEST: usize = 64 << 10;
 
 #[derive(Debug)]
 pub(super) enum Item {
@@ -58,6 +58,7 @@ impl Inbox {
             (self.start, self.end) = (0, self.end - self.start);
         }
         if std::mem::take(&mut self.filled) || self.end == self.buffer.len() {
+            self.buffer.reserve_exact(LARGEST - self.buffer.len());
             self.buffer.resize((4 * self.buffer.len()).clamp(SMALLEST, LARGEST), 0);
         }
         let sip = self.expects_data && self.end < HEADER;
@@ -124,3 +125,6 @@ impl Inbox {
         self.left -= len;
     }
 }
+
+#[cfg(test)]
+mod tests;
