@@ -1,0 +1,83 @@
+//! The system's limits that would hurt a job.
+
+use std::fs;
+
+use rustix::process::{Resource, Rlimit, getrlimit};
+
+use super::finding::Finding;
+
+/// A peer takes a descriptor, or two if both sides connect at once. This serves 2,000 of them.
+const DESCRIPTORS: u64 = 4096;
+
+pub(super) fn check() -> [Finding; 3] {
+    let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    [
+        descriptors(getrlimit(Resource::Nofile)),
+        locked_memory(getrlimit(Resource::Memlock).current, has_rdma_device()),
+        ptrace(scope.trim().parse().unwrap_or(0)),
+    ]
+}
+
+pub(super) fn has_rdma_device() -> bool {
+    fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
+}
+
+fn descriptors(limit: Rlimit) -> Finding {
+    const CHECK: &str = "descriptors";
+    let [soft, hard] = [limit.current, limit.maximum].map(|limit| limit.unwrap_or(u64::MAX));
+    let detail = format!("{soft}, enough for about {} peers a process", soft / 2);
+    if soft >= DESCRIPTORS {
+        Finding::ok(CHECK, detail)
+    } else if hard >= DESCRIPTORS {
+        Finding::warning(CHECK, detail, format!("for larger jobs, run `ulimit -n {hard}`"))
+    } else {
+        Finding::warning(
+            CHECK,
+            detail,
+            "for larger jobs, raise nofile in /etc/security/limits.conf",
+        )
+    }
+}
+
+fn locked_memory(limit: Option<u64>, rdma: bool) -> Finding {
+    const CHECK: &str = "locked memory";
+    match limit.map(|bytes| bytes >> 10) {
+        None => Finding::ok(CHECK, "unlimited"),
+        Some(kib) if !rdma => Finding::ok(CHECK, format!("{kib} KiB; only verbs would need any")),
+        Some(kib) => Finding::warning(
+            CHECK,
+            format!("{kib} KiB, which bounds the peers that verbs can serve"),
+            "set memlock to unlimited in /etc/security/limits.conf",
+        ),
+    }
+}
+
+fn ptrace(scope: u32) -> Finding {
+    const CHECK: &str = "ptrace";
+    if scope == 0 {
+        return Finding::ok(CHECK, "Yama does not keep ranks from reading each other's memory");
+    }
+    Finding::warning(
+        CHECK,
+        format!("ptrace_scope is {scope}: a long message moves only while its sender polls"),
+        "as root, run `sysctl kernel.yama.ptrace_scope=0`",
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::finding::Status;
+    use super::*;
+
+    #[test]
+    fn locked_memory_matters_only_with_a_device() {
+        assert_eq!(locked_memory(Some(64 << 10), false).status, Status::Ok);
+        assert_eq!(locked_memory(None, true).status, Status::Ok);
+        assert_eq!(locked_memory(Some(64 << 10), true).status, Status::Warning);
+    }
+
+    #[test]
+    fn any_ptrace_scope_keeps_siblings_apart() {
+        assert_eq!([0, 1].map(|scope| ptrace(scope).status), [Status::Ok, Status::Warning]);
+    }
+}

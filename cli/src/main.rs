@@ -1,0 +1,57 @@
+//! The `weft` command.
+
+mod doctor;
+mod library;
+mod run;
+mod settings;
+
+use std::env;
+use std::os::unix::process::CommandExt;
+use std::process::{self, ExitCode};
+
+use clap::{CommandFactory, FromArgMatches, Parser};
+
+/// Runs jobs on the weft libfabric provider, checks a machine for it, and measures it.
+#[derive(Debug, Parser)]
+#[command(name = "weft", version, after_help = "`man fi_weft` describes the provider.")]
+enum Command {
+    /// Runs a command, such as mpirun, on weft
+    Run(run::Options),
+    /// Checks that weft works here, and says what to do if it does not
+    Doctor(doctor::Options),
+    /// Measures weft beside other providers
+    Bench(weft_bench::Options),
+    /// One side of the doctor's exchange
+    #[command(hide = true)]
+    Probe,
+}
+
+fn main() -> ExitCode {
+    let (outcome, failure) = match parse() {
+        Command::Run(options) => (run::run(&options), run::FAILED),
+        Command::Doctor(options) => (doctor::run(&options), 1),
+        Command::Bench(options) => (bench(&options), 1),
+        Command::Probe => (doctor::probe::serve().map(|()| ExitCode::SUCCESS), 1),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("weft: {error:#}");
+        failure.into()
+    })
+}
+
+fn parse() -> Command {
+    let command = Command::command().mut_subcommand("bench", |bench| {
+        let examples = bench.get_after_help().map(ToString::to_string).unwrap_or_default();
+        bench.after_help(examples.replace("weft-bench", "weft bench"))
+    });
+    Command::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
+}
+
+/// The benchmark's workers inherit our environment, so we start anew in one that finds weft.
+fn bench(options: &weft_bench::Options) -> anyhow::Result<ExitCode> {
+    if let Ok(Some(path)) = library::search_path() {
+        let mut again = process::Command::new(env::current_exe()?);
+        return Err(again.args(env::args_os().skip(1)).env(library::PATH, path).exec().into());
+    }
+    weft_bench::run(options).map(|()| ExitCode::SUCCESS)
+}

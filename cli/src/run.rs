@@ -1,0 +1,57 @@
+//! `weft run`.
+
+use std::ffi::OsString;
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+
+use anyhow::Result;
+
+use crate::settings;
+
+/// The status when the command was never tried. This and the next two are those of `env`.
+pub(crate) const FAILED: u8 = 125;
+const NOT_RUNNABLE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+const NOTES: &str = "\
+It sets what libfabric, Open MPI 4 and 5, and MPICH need, and has the launcher pass every FI_
+variable to remote ranks. Your own settings are kept, with a warning for any that may take the job
+off weft. The exit status is the command's.
+
+Examples:
+  weft run -- mpirun -np 4 ./app
+  FI_WEFT_STATS=1 weft run -- mpirun -np 4 ./app
+  eval \"$(weft run --print)\"";
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = NOTES)]
+pub(crate) struct Options {
+    /// Prints what it would set, for a shell, and runs nothing
+    #[arg(short, long, visible_alias = "dry-run")]
+    print: bool,
+
+    /// The command and its arguments
+    #[arg(required_unless_present = "print", trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+/// Becomes the command, which so gets our signals and gives its own exit status.
+pub(crate) fn run(options: &Options) -> Result<ExitCode> {
+    let additions = settings::additions()?;
+    let words: Vec<_> = options.command.iter().map(|it| it.to_string_lossy().into()).collect();
+    for setting in settings::conflicts(&words) {
+        eprintln!("weft: warning: your {setting} may take the job off weft; remove it to be sure");
+    }
+
+    let Some((program, arguments)) = options.command.split_first().filter(|_| !options.print)
+    else {
+        for (name, value) in &additions {
+            writeln!(io::stdout(), "export {name}={}", shlex::try_quote(value)?)?;
+        }
+        return Ok(ExitCode::SUCCESS);
+    };
+    let error = Command::new(program).args(arguments).envs(additions).exec();
+    eprintln!("weft: cannot run {}: {error}", program.display());
+    Ok(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_RUNNABLE }.into())
+}

@@ -1,0 +1,57 @@
+use std::fs;
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::{WEFT, build_folder, command, outcome, weft};
+
+/// Runs the doctor, and gives its exit status and what it said of `check`.
+fn finding(doctor: &mut Command, check: &str) -> (i32, String) {
+    let (status, stdout, stderr) = outcome(doctor.arg("--json"));
+    let report: Value = serde_json::from_str(&stdout).expect(&stderr);
+    assert_eq!(report["ok"], status == Some(0));
+    let found = report["findings"].as_array().unwrap().iter().find(|it| it["check"] == check);
+    let part = |name| found.expect(&stdout)[name].as_str().unwrap_or_default();
+    (status.unwrap(), ["status", "detail", "remedy"].map(part).join(" | "))
+}
+
+#[test]
+fn it_ends_with_an_exchange_on_the_link_that_would_serve() {
+    let (status, stdout, _) = outcome(&mut weft(&["doctor"]));
+    assert_eq!(status, Some(0), "{stdout}");
+    assert!(stdout.ends_with("bytes over shm\n") && !stdout.contains("settings"), "{stdout}");
+
+    let (status, said) = finding(weft(&["doctor"]).env("FI_WEFT_LINKS", "tcp"), "exchange");
+    assert!(status == 0 && said.starts_with("ok") && said.contains("over tcp"), "{said}");
+}
+
+#[test]
+fn a_bad_variable_fails_by_name() {
+    let (status, said) = finding(weft(&["doctor"]).env("FI_WEFT_TIMEOUT", "soon"), "settings");
+    assert!(status == 1 && said.starts_with("failed") && said.contains("TIMEOUT=soon"), "{said}");
+}
+
+#[test]
+fn a_library_that_libfabric_overlooks_is_a_warning() {
+    let folder = build_folder();
+    let mut doctor = command(folder.path().join("weft"));
+    let (status, said) = finding(doctor.arg("doctor").env("FI_PROVIDER_PATH", "/none"), "provider");
+    assert!(status == 0 && said.starts_with("warning") && said.contains("export FI_"), "{said}");
+}
+
+#[test]
+fn a_library_that_cannot_load_fails() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("libweft-fi.so"), "not a library").unwrap();
+    let mut doctor = weft(&["doctor"]);
+    let (status, said) = finding(doctor.env("FI_PROVIDER_PATH", folder.path()), "provider");
+    assert!(status == 1 && said.starts_with("failed | libfabric cannot load it"), "{said}");
+}
+
+#[test]
+fn a_low_limit_has_a_remedy() {
+    let mut doctor = command("sh");
+    doctor.args(["-c", r#"ulimit -n 256 && exec "$0" doctor "$@""#, WEFT]);
+    let (status, said) = finding(&mut doctor, "descriptors");
+    assert!(status == 0 && said.starts_with("warning | 256") && said.contains("nofile"), "{said}");
+}
