@@ -2,13 +2,12 @@
 
 use std::ffi::{CStr, c_int, c_uint};
 use std::marker::PhantomData;
-use std::os::fd::BorrowedFd;
 use std::ptr::{null, null_mut};
 
 use weft_sys::*;
 
 use crate::object::Handle;
-use crate::{Domain, Object, Result, call};
+use crate::{Domain, Object, Result, Waitable, call};
 
 /// The entry of a completion queue format.
 ///
@@ -47,6 +46,8 @@ impl<E> Object for Cq<E> {
         self.0.get()
     }
 }
+
+impl<E> Waitable for Cq<E> {}
 
 impl<E: Entry> Cq<E> {
     /// `fi_cq_open`, with the format of `E`.
@@ -118,16 +119,5 @@ impl<E: Entry> Cq<E> {
     pub fn signal(&self) -> Result {
         // SAFETY: the queue is open.
         unsafe { call!(self.as_raw() => ops.signal()) }.map(drop)
-    }
-
-    /// `FI_GETWAIT`, on a queue that was opened with `FI_WAIT_FD`.
-    pub fn wait_fd(&self) -> Result<BorrowedFd<'_>> {
-        // Other kinds of wait object store up to two words.
-        let mut out: [c_int; 4] = [-1; 4];
-        // SAFETY: `out` has room, and the descriptor is open for as long as the queue.
-        unsafe {
-            self.control(FI_GETWAIT, out.as_mut_ptr().cast())?;
-            Ok(BorrowedFd::borrow_raw(out[0]))
-        }
     }
 }

@@ -3,6 +3,9 @@
 //! A method is one libfabric call and adds nothing to it: no retry, no check and no allocation on
 //! the data path. Flags, attributes and completion entries are the C ones, from [`sys`].
 //!
+//! A context is a number, and no memory descriptor is passed, so the provider must need neither
+//! `FI_CONTEXT` nor `FI_MR_LOCAL`.
+//!
 //! Every object closes when dropped, or by [`Object::close`], which reports the result. Children
 //! do not keep their parents alive, so drop them first; [`Stack`] does. [`Object::as_raw`] and
 //! [`call!`] reach what the methods cannot express, such as a null argument.
@@ -24,7 +27,9 @@
 
 #![allow(unsafe_code, reason = "every module here calls C")]
 
+mod atomic;
 mod av;
+mod counter;
 mod cq;
 mod domain;
 mod endpoint;
@@ -32,17 +37,24 @@ mod error;
 mod info;
 mod library;
 mod message;
+mod mr;
 mod object;
+mod rma;
 mod stack;
+mod transfer;
 
+pub use atomic::{Atomic, AtomicMessage};
 pub use av::Av;
+pub use counter::Counter;
 pub use cq::{Cq, Entry};
-pub use domain::{Domain, Fabric, Mr};
+pub use domain::{Domain, Fabric};
 pub use endpoint::Endpoint;
 pub use error::{Error, Result};
 pub use info::{Info, Query};
 pub use library::version;
 pub use message::Message;
-pub use object::{Object, StillOpen};
+pub use mr::Mr;
+pub use object::{Object, StillOpen, Waitable};
+pub use rma::{Remote, RmaMessage};
 pub use stack::Stack;
 pub use weft_sys as sys;

@@ -1,12 +1,10 @@
 //! Untagged and tagged messages, in every call form.
-//!
-//! A context is a number, and no memory descriptor is passed, so the provider must need neither
-//! `FI_CONTEXT` nor `FI_MR_LOCAL`.
 
 use std::ptr::null_mut;
 
 use weft_sys::*;
 
+use crate::transfer::{injects, posts};
 use crate::{Endpoint, Object, Result, call};
 
 /// The argument of the `*msg` calls. Untagged calls ignore `tag` and `ignore`.
@@ -28,54 +26,28 @@ impl Default for Message<'_> {
 }
 
 impl Message<'_> {
+    /// The C structure of the untagged calls.
     #[inline]
-    fn untagged(&self) -> fi_msg {
+    pub fn untagged(&self) -> fi_msg {
         let fi_msg_tagged { msg_iov, desc, iov_count, addr, context, data, .. } = self.tagged();
         fi_msg { msg_iov, desc, iov_count, addr, context, data }
     }
 
+    /// The C structure of the tagged calls.
     #[inline]
-    fn tagged(&self) -> fi_msg_tagged {
+    pub fn tagged(&self) -> fi_msg_tagged {
         let Self { iov, addr, tag, ignore, context, data } = *self;
         let (msg_iov, iov_count, context) = (iov.as_ptr(), iov.len(), context as _);
         fi_msg_tagged { msg_iov, desc: null_mut(), iov_count, addr, tag, ignore, context, data }
     }
 }
 
-/// Calls that lend their buffers to the provider.
-macro_rules! posts {
-    ($($name:ident($($param:ident: $ty:ty),*) => $table:ident.$slot:ident($($arg:expr),*);)*) => {$(
-        #[doc = concat!("`fi_", stringify!($name), "`.")]
-        ///
-        /// # Safety
-        /// The buffers are valid, and left alone, until the operation ends or the endpoint closes.
-        #[inline]
-        pub unsafe fn $name(&self, $($param: $ty),*) -> Result {
-            // SAFETY: the endpoint is open; the caller answers for the buffers.
-            unsafe { call!(self.as_raw() => $table.$slot($($arg),*)) }.map(drop)
-        }
-    )*};
-}
-
-/// Calls that are done with their buffer when they return.
-macro_rules! injects {
-    ($($name:ident($($param:ident: $ty:ty),*) => $table:ident.$slot:ident;)*) => {$(
-        #[doc = concat!("`fi_", stringify!($name), "`.")]
-        #[inline]
-        pub fn $name(&self, buf: &[u8], $($param: $ty),*) -> Result {
-            let (start, len) = (buf.as_ptr().cast(), buf.len());
-            // SAFETY: the endpoint is open, and the buffer outlives the call.
-            unsafe { call!(self.as_raw() => $table.$slot(start, len, $($param),*)) }.map(drop)
-        }
-    )*};
-}
-
 impl Endpoint {
     injects! {
-        inject(dest: fi_addr_t) => msg.inject;
-        injectdata(data: u64, dest: fi_addr_t) => msg.injectdata;
-        tinject(dest: fi_addr_t, tag: u64) => tagged.inject;
-        tinjectdata(data: u64, dest: fi_addr_t, tag: u64) => tagged.injectdata;
+        inject(dest: fi_addr_t) => msg.inject(dest);
+        injectdata(data: u64, dest: fi_addr_t) => msg.injectdata(data, dest);
+        tinject(dest: fi_addr_t, tag: u64) => tagged.inject(dest, tag);
+        tinjectdata(data: u64, dest: fi_addr_t, tag: u64) => tagged.injectdata(data, dest, tag);
     }
 
     posts! {

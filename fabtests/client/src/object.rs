@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::fmt;
+use std::os::fd::BorrowedFd;
 use std::ptr::{NonNull, null_mut};
 
 use weft_sys::*;
@@ -77,6 +78,20 @@ pub trait Object: Sized {
         // SAFETY: this command takes a `fi_fid_var`.
         unsafe { self.control(FI_GET_VAL, (&raw mut var).cast()) }?;
         Ok(value)
+    }
+}
+
+/// A queue or a counter.
+pub trait Waitable: Object {
+    /// `FI_GETWAIT`, on an object that was opened with `FI_WAIT_FD`.
+    fn wait_fd(&self) -> Result<BorrowedFd<'_>> {
+        // Other kinds of wait object store up to two words.
+        let mut out: [c_int; 4] = [-1; 4];
+        // SAFETY: `out` has room, and the descriptor is open for as long as the object.
+        unsafe {
+            self.control(FI_GETWAIT, out.as_mut_ptr().cast())?;
+            Ok(BorrowedFd::borrow_raw(out[0]))
+        }
     }
 }
 

@@ -21,7 +21,7 @@ mod vacancy;
 mod wait;
 
 pub(crate) use weft_client::sys::*;
-pub(crate) use weft_client::{Error, Object};
+pub(crate) use weft_client::{Error, Object, Waitable};
 
 pub(crate) use buffer::piece;
 pub(crate) use case::Need::*;

@@ -1,0 +1,31 @@
+//! The two shapes of a data transfer call.
+
+/// Calls that lend their buffers to the provider.
+macro_rules! posts {
+    ($($name:ident($($param:ident: $ty:ty),*) => $table:ident.$slot:ident($($arg:expr),*);)*) => {$(
+        #[doc = concat!("`fi_", stringify!($name), "`.")]
+        ///
+        /// # Safety
+        /// The buffers are valid, and left alone, until the operation ends or the endpoint closes.
+        #[inline]
+        pub unsafe fn $name(&self, $($param: $ty),*) -> Result {
+            // SAFETY: the endpoint is open; the caller answers for the buffers.
+            unsafe { call!(self.as_raw() => $table.$slot($($arg),*)) }.map(drop)
+        }
+    )*};
+}
+pub(crate) use posts;
+
+/// Calls that are done with their buffer when they return.
+macro_rules! injects {
+    ($($name:ident($($param:ident: $ty:ty),*) => $table:ident.$slot:ident($($arg:expr),*);)*) => {$(
+        #[doc = concat!("`fi_", stringify!($name), "`.")]
+        #[inline]
+        pub fn $name(&self, buf: &[u8], $($param: $ty),*) -> Result {
+            let (start, len) = (buf.as_ptr().cast(), buf.len());
+            // SAFETY: the endpoint is open, and the buffer outlives the call.
+            unsafe { call!(self.as_raw() => $table.$slot(start, len, $($arg),*)) }.map(drop)
+        }
+    )*};
+}
+pub(crate) use injects;
