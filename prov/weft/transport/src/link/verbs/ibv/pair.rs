@@ -16,9 +16,9 @@ use super::{Buffer, Domain, Handle, Obstacle, Port, Queues, Region, check};
 /// Devices do not say how much they can send inline, so these are tried in turn.
 const INLINE: [u32; 3] = [220, 60, 0];
 
-/// A packet is sent again after 4.096 µs × 2¹⁸, about a second, up to 7 times.
+/// A packet is sent again after 4.096 µs × 2¹⁸, about a second. To Soft-RoCE, 7 times is for ever.
 const ACK_TIMEOUT: u8 = 18;
-const RETRIES: u8 = 7;
+const RETRIES: u8 = 6;
 
 /// A receiver that is out of buffers is slow, not dead: 7 means for ever, and 12 every 0.64 ms.
 const RNR_RETRIES: u8 = 7;

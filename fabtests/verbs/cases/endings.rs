@@ -1,0 +1,211 @@
+//! Closes, deaths and failures, with frames and reads on the queue pair.
+
+use crate::harness::*;
+use crate::machine::*;
+
+cases! {
+    notify_delivers_all_to_a_peer_that_sleeps,
+    force_delivers_what_had_arrived_before_it_fails,
+    both_sides_close_with_full_queues,
+    no_read_lands_after_the_receiver_closes,
+    no_read_succeeds_after_the_sender_closes,
+    a_peer_killed_amid_reads_dies_alone,
+    a_failed_work_request_ends_one_peers_operations,
+    a_forked_child_leaves_the_queue_pairs_alone,
+    departed_peers_leave_nothing,
+}
+
+/// More than the reads that are under way at once.
+const LONG: usize = 12 * MIB;
+
+fn notify_delivers_all_to_a_peer_that_sleeps() {
+    sandbox::set_variable("FI_WEFT_STATS", "1");
+    let node = Node::open();
+    let peer = spawn_met(&node, |node, parent| {
+        parent.barrier();
+        let inject = |&n: &usize| node.endpoint.inject(&pattern(n, 4 * KIB), parent.addr).is_ok();
+        parent.send_number((0..).take_while(inject).count() as u64);
+        node.close_logged().assert_stats(&[("peers", 1), ("notices_sent", 1)]);
+    });
+    peer.barrier();
+    let (count, source) = (peer.recv_number() as usize, peer.addr);
+    peer.join();
+    assert!(count >= 16, "only {count} were accepted");
+
+    let survivor = node.recv(8).tag(1).from(source).post();
+    (0..count).for_each(|n| node.recv(4 * KIB).from(source).done().assert_pattern(n, 4 * KIB));
+    node.settle();
+    assert!(!survivor.is_done());
+    node.close_logged().assert_stats(&[("peers", 0), ("notices_received", 1)]);
+}
+
+fn force_delivers_what_had_arrived_before_it_fails() {
+    let node = Node::open();
+    let peer = spawn_met(&node, |node, parent| {
+        parent.barrier();
+        for n in 0..8 {
+            node.send(parent.addr, &pattern(n, 500)).flags(FI_TRANSMIT_COMPLETE).done();
+        }
+        node.set_disconnect(Disconnect::Force);
+        node.close();
+    });
+    let receives: Vec<_> = (0..9).map(|_| node.recv(500).from(peer.addr).post()).collect();
+    peer.barrier();
+    peer.join();
+    (0..8).for_each(|n| node.wait(&receives[n]).assert_pattern(n, 500));
+    assert_eq!(node.outcome(&receives[8]).error, FI_ECONNRESET);
+}
+
+fn both_sides_close_with_full_queues() {
+    sandbox::set_variable("FI_WEFT_TIMEOUT", &(2 * patience().as_secs()).to_string());
+    let close = |node: Node, dest, pipe: &Pipe, mode| {
+        node.set_disconnect(mode);
+        node.recv(2 * MIB).tag(1).post();
+        node.send(dest, &pattern(0, 2 * MIB)).tag(1).post();
+        pipe.barrier();
+        node.progress();
+        (0..50).for_each(|_| _ = node.send(dest, &[0; 16 * KIB]).try_post());
+        pipe.barrier();
+        let deadline = Deadline::start();
+        let log = node.close_logged();
+        deadline.check("close");
+        assert!(!log.mentions(&["given up"]), "{log:?}");
+    };
+    let [notify, force] = Disconnect::BOTH;
+    for [ours, theirs] in [[notify, notify], [notify, force], [force, force]] {
+        let node = Node::open();
+        let peer = spawn_met(&node, |node, parent| close(node, parent.addr, &parent, theirs));
+        close(node, peer.addr, &peer, ours);
+        peer.join();
+    }
+}
+
+fn no_read_lands_after_the_receiver_closes() {
+    for mode in Disconnect::BOTH {
+        let node = Node::open();
+        node.set_disconnect(mode);
+        let peer = spawn_met(&node, |node, parent| {
+            let send = node.send(parent.addr, &pattern(0, LONG)).post();
+            node.mark(parent.addr);
+            assert_eq!(node.outcome(&send).error, FI_ECONNRESET);
+        });
+        node.await_mark();
+        let receive = node.recv(LONG).post();
+        node.close();
+        let at_close = receive.snapshot();
+        peer.join();
+        assert!(at_close != pattern(0, LONG), "the close came too late to show anything");
+        assert!(receive.snapshot() == at_close, "{mode:?}");
+    }
+}
+
+fn no_read_succeeds_after_the_sender_closes() {
+    let node = Node::open();
+    for (mode, begun) in Disconnect::BOTH.into_iter().flat_map(|mode| [(mode, false), (mode, true)])
+    {
+        let peer = spawn_met(&node, |node, parent| {
+            node.set_disconnect(mode);
+            let send = node.send(parent.addr, &pattern(0, LONG)).post();
+            node.mark(parent.addr);
+            parent.recv();
+            node.close();
+            send.scribble();
+            parent.send(&[]);
+            parent.await_death();
+        });
+        node.await_mark();
+        let early = begun.then(|| node.recv(LONG).post());
+        peer.send(&[]);
+        peer.recv();
+        let receive = early.unwrap_or_else(|| node.recv(LONG).post());
+        assert_eq!(node.outcome(&receive).error, FI_ECONNRESET, "{mode:?}");
+    }
+}
+
+fn a_peer_killed_amid_reads_dies_alone() {
+    let node = Node::open();
+    let bystander = spawn_met_echo(&node);
+    let victim = spawn_met(&node, |node, parent| {
+        node.send(parent.addr, &pattern(0, LONG)).post();
+        node.mark(parent.addr);
+        node.await_mark();
+        parent.barrier();
+        node.recv(LONG).post();
+        parent.send(&[]);
+        parent.await_death();
+    });
+    let send = node.send(victim.addr, &pattern(0, LONG)).post();
+    node.mark(victim.addr);
+    node.await_mark();
+    victim.barrier();
+    let (receive, directed) = (node.recv(LONG).post(), node.recv(8).from(victim.addr).post());
+    victim.recv();
+    victim.kill();
+    for operation in [send, receive, directed] {
+        assert_eq!(node.outcome(&operation).error, FI_ECONNRESET);
+    }
+    node.assert_echoes(&bystander);
+}
+
+/// The victim's port loses its address, while its socket stays up.
+fn a_failed_work_request_ends_one_peers_operations() {
+    sandbox::set_variable("FI_WEFT_DEVICE", "rxe0:1:1");
+    let node = Node::open();
+    let bystander = spawn_met_echo(&node);
+    let address = SpareAddress::add();
+    let victim = with_variables(&[("FI_WEFT_DEVICE", "rxe0:1:2")], || {
+        spawn_met(&node, |_node, parent| parent.await_death())
+    });
+    drop(address);
+
+    let post = |len| node.send(victim.addr, &pattern(0, len)).flags(FI_TRANSMIT_COMPLETE).post();
+    let doomed = [post(8), post(16 * KIB), post(LARGE), node.recv(8).from(victim.addr).post()];
+    let ((), log) = Log::of(|| {
+        node.assert_echoes(&bystander);
+        doomed.iter().for_each(|doomed| assert_eq!(node.outcome(doomed).error, FI_ECONNRESET));
+    });
+    log.assert_mentions(&["queue pair", &socket_address(&victim.name).to_string(), "failed"]);
+    node.assert_echoes(&bystander);
+}
+
+fn a_forked_child_leaves_the_queue_pairs_alone() {
+    let node = Node::open();
+    let peer = spawn_met(&node, |node, parent| {
+        let (send, mut node) = (node.send(parent.addr, &pattern(0, LARGE)).post(), Some(node));
+        Child::fork(|_| node.take().unwrap().close()).join();
+        let node = node.unwrap();
+        node.barrier(&parent);
+        node.wait(&send);
+        node.echo(&parent);
+    });
+    node.barrier(&peer);
+    node.recv(LARGE).done().assert_pattern(0, LARGE);
+    node.assert_echoes(&peer);
+}
+
+fn departed_peers_leave_nothing() {
+    let held = || ["pd", "cq", "qp", "srq", "mr"].map(resources);
+    let before = held();
+    let node = Node::open();
+    let come_and_go = |killed| {
+        let peer = spawn_met(&node, |node, parent| {
+            node.listen(&parent);
+            node.close();
+        });
+        let send = node.send(peer.addr, &pattern(0, LARGE)).post();
+        if killed {
+            peer.kill();
+        } else {
+            peer.send(&[]);
+            peer.join();
+        }
+        assert_eq!(node.outcome(&send).error, FI_ECONNRESET);
+    };
+    come_and_go(false);
+    let idle = held();
+    (0..4).for_each(|_| come_and_go(false));
+    come_and_go(true);
+    assert_eq!((held(), idle[2]), (idle, before[2]));
+    node.close();
+    assert_eq!(held(), before);
+}

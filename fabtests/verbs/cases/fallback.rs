@@ -1,0 +1,157 @@
+//! Where verbs cannot serve, TCP does, or else the error names the cause.
+
+use rustix::process::{Resource, Rlimit, setrlimit};
+
+use crate::harness::*;
+use crate::machine::*;
+
+cases! {
+    the_device_follows_the_interface,
+    a_missing_device,
+    a_port_that_is_down,
+    too_little_locked_memory,
+    too_little_locked_memory_for_a_message,
+    a_peer_without_verbs,
+    a_peer_whose_port_fails_it,
+    a_path_that_carries_nothing,
+}
+
+fn allow(links: &str) {
+    sandbox::set_variable("FI_WEFT_LINKS", links);
+}
+
+/// Checks that messages pass, that none went by verbs, and that one line has said why.
+#[track_caller]
+fn assert_falls_back(node: Node, peers: &[Peer<Child>], cause: &[&str]) {
+    let before = counter("rdma_recvs");
+    let ((), log) = Log::of(|| {
+        (0..2).for_each(|_| peers.iter().for_each(|peer| node.assert_echoes(peer)));
+        node.close();
+    });
+    log.assert_mentions(cause);
+    assert_eq!(log.messages().count(), 1, "{log:?}");
+    assert_eq!(counter("rdma_recvs"), before);
+}
+
+/// `hinder` keeps this process from its port.
+#[track_caller]
+fn assert_obstacle(hinder: impl FnOnce(), error: i32, cause: &[&str]) {
+    hinder();
+    let (opened, log) = Log::of(|| Setup::default().try_open());
+    assert_eq!(opened.err(), Some(Error(error)));
+    log.assert_mentions(cause);
+
+    allow("verbs,tcp");
+    let node = Node::open();
+    let peers = [node.spawn_echo(), node.spawn_echo()];
+    assert_falls_back(node, &peers, cause);
+}
+
+fn the_device_follows_the_interface() {
+    for (interface, device) in [("lo", "rxe1"), ("dummy0", "rxe0")] {
+        sandbox::set_variable("FI_WEFT_IFACE", interface);
+        let node = Node::open();
+        let _peer = spawn_met_echo(&node);
+        let pairs = iproute("rdma resource show qp type RC");
+        assert_eq!(pairs.lines().filter(|line| line.contains(device)).count(), 2, "{pairs}");
+    }
+}
+
+fn a_missing_device() {
+    let name_it = || sandbox::set_variable("FI_WEFT_DEVICE", "mlx5_9");
+    assert_obstacle(name_it, FI_ENODEV, &["no RDMA device mlx5_9"]);
+}
+
+fn a_port_that_is_down() {
+    let name_it = || sandbox::set_variable("FI_WEFT_DEVICE", "rxe2");
+    assert_obstacle(name_it, FI_ENETDOWN, &["port 1 of rxe2 is down"]);
+}
+
+fn limit_locked_memory(bytes: usize) {
+    let limit = Some(bytes as u64);
+    setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit }).unwrap();
+}
+
+fn too_little_locked_memory() {
+    // The limit does not bind root.
+    sandbox::drop_root();
+    assert_obstacle(|| limit_locked_memory(64 * KIB), FI_ENOMEM, &["RLIMIT_MEMLOCK", "64 KiB"]);
+}
+
+/// It is copied instead, whether it is the sender or the receiver that cannot register it.
+fn too_little_locked_memory_for_a_message() {
+    sandbox::drop_root();
+    sandbox::set_variable("FI_WEFT_STATS", "1");
+    let node = Node::open();
+    let peer = spawn_met(&node, |node, parent| {
+        limit_locked_memory(MIB);
+        let ((), log) = Log::of(|| {
+            let bytes = node.recv(MIB).done().bytes;
+            node.send(parent.addr, &bytes).done();
+        });
+        log.assert_mentions(&["copying", "RLIMIT_MEMLOCK"]);
+        assert_eq!(log.messages().count(), 1, "{log:?}");
+        node.close_logged().assert_stats(&[("pulled_bytes", 0)]);
+    });
+    node.send(peer.addr, &pattern(0, MIB)).done();
+    node.recv(MIB).done().assert_pattern(0, MIB);
+    peer.join();
+}
+
+/// `variables` keep the peer from verbs.
+fn assert_peer_lacks_verbs(variables: &[(&str, &str)]) {
+    let node = Node::open();
+    let refusing = with_variables(variables, || {
+        node.spawn(|node, parent| {
+            let receive = node.recv(8).post();
+            node.listen(&parent);
+            let send = node.send(parent.addr, b"or back").flags(FI_DELIVERY_COMPLETE).post();
+            assert!(node.outcome(&send).error != 0 && !receive.is_done());
+            parent.send(&[]);
+        })
+    });
+    let receive = node.recv(8).post();
+    let send = node.send(refusing.addr, b"in vain").flags(FI_DELIVERY_COMPLETE);
+    let (error, log) = Log::of(|| send.error());
+    assert_eq!(error, FI_ECONNREFUSED);
+    log.assert_mentions(&["verbs", &socket_address(&refusing.name).to_string()]);
+    node.barrier(&refusing);
+    refusing.join();
+    assert!(!receive.is_done());
+
+    allow("verbs,tcp");
+    let node = Node::open();
+    let peer = with_variables(variables, || node.spawn_echo());
+    assert_falls_back(node, &[peer], &["the peer does not use verbs"]);
+}
+
+fn a_peer_without_verbs() {
+    assert_peer_lacks_verbs(&[("FI_WEFT_LINKS", "tcp")]);
+}
+
+fn a_peer_whose_port_fails_it() {
+    assert_peer_lacks_verbs(&[("FI_WEFT_LINKS", "verbs,tcp"), ("FI_WEFT_DEVICE", "rxe2")]);
+}
+
+/// The peer's port loses its address once it has answered, so the probe is never acknowledged.
+fn a_path_that_carries_nothing() {
+    allow("verbs,tcp");
+    sandbox::set_variable("FI_WEFT_DEVICE", "rxe0:1:1");
+    let address = SpareAddress::add();
+    let node = Node::open();
+    let peer = with_variables(&[("FI_WEFT_DEVICE", "rxe0:1:2")], || {
+        node.spawn(|node, parent| {
+            node.recv(0).done();
+            parent.send(&[]);
+            node.echo(&parent);
+        })
+    });
+    node.endpoint.inject(&[], peer.addr).unwrap();
+    peer.recv();
+    drop(address);
+    Log::of(|| {
+        node.assert_echoes(&peer);
+        node.until("the probe to fail", || Log::so_far().mentions(&["over verbs"]));
+        node.assert_echoes(&peer);
+    });
+}
