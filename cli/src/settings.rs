@@ -14,10 +14,15 @@ const SELECTORS: &[(&str, &str)] = &[
     // Open MPI 4, then 5.
     ("OMPI_MCA_mtl_ofi_provider_include", "weft"),
     ("OMPI_MCA_opal_common_ofi_provider_include", "weft"),
+    // One-sided operations take this way.
+    ("OMPI_MCA_btl", "self,ofi"),
     ("MPIR_CVAR_CH4_NETMOD", "ofi"),
     // Otherwise ranks on one host meet in MPICH's own shared memory.
     ("MPIR_CVAR_NOLOCAL", "1"),
 ];
+
+/// UCX would bid for one-sided operations. Any other choice leads to weft, or stays on one host.
+const ONE_SIDED: (&str, &str) = ("OMPI_MCA_osc", "^ucx");
 
 /// Open MPI 4 passes these names to remote ranks. Unlike `mca_base_env_list`, it may go with `-x`.
 const FORWARD_4: &str = "OMPI_MCA_mca_base_env_list_internal";
@@ -27,7 +32,7 @@ const FORWARD_5: &str = "PMIX_MCA_pmdl_ompi_include_envars";
 
 /// The variables to set. The user's own are left alone, but for lists, which are extended.
 pub(crate) fn additions() -> Result<Vec<(&'static str, String)>> {
-    let unset = SELECTORS.iter().filter(|(name, _)| own(name).is_none());
+    let unset = SELECTORS.iter().chain([&ONE_SIDED]).filter(|(name, _)| own(name).is_none());
     let mut additions: Vec<_> = unset.map(|&(name, value)| (name, value.to_owned())).collect();
     additions.extend(library::search_path()?.map(|path| (library::PATH, path)));
 
@@ -60,7 +65,8 @@ fn extended(list: Option<&str>, separator: &str, more: &[String]) -> String {
 pub(crate) fn conflicts(arguments: &[String]) -> Vec<String> {
     let conflict = |&(name, ours): &(&str, &str)| {
         let theirs = argument(arguments, name).or_else(|| own(name))?;
-        (!theirs.eq_ignore_ascii_case(ours)).then(|| format!("{name}={theirs}"))
+        let allowed = |item: &str| ours.split(',').any(|ours| ours.eq_ignore_ascii_case(item));
+        (!theirs.split(',').all(allowed)).then(|| format!("{name}={theirs}"))
     };
     SELECTORS.iter().filter_map(conflict).collect()
 }

@@ -34,13 +34,13 @@ fn a_setting_against_weft_is_kept_with_a_warning() {
 
     for (arguments, named) in [
         ("--mca pml ob1", "OMPI_MCA_pml=ob1"),
-        ("-x FI_PROVIDER=tcp", "FI_PROVIDER=tcp"),
+        ("-x FI_PROVIDER=weft,tcp", "FI_PROVIDER=weft,tcp"),
         ("-genv MPIR_CVAR_CH4_NETMOD ucx", "MPIR_CVAR_CH4_NETMOD=ucx"),
     ] {
         let stderr = outcome(weft(&["run", "--", "true"]).args(arguments.split(' '))).2;
         assert!(stderr.contains(named), "{arguments}: {stderr}");
     }
-    assert_eq!(outcome(&mut weft(&["run", "--", "true", "--mca", "pml", "cm"])).2, "");
+    assert_eq!(outcome(&mut weft(&["run", "--", "true", "--mca", "btl", "self"])).2, "");
 }
 
 #[test]
