@@ -20,8 +20,9 @@ use port::Port;
 
 /// Serves requests until the driver hangs up.
 pub(crate) fn serve() -> Result<()> {
-    // A worker that waits for a dead peer would otherwise spin for ever.
-    set_parent_process_death_signal(Some(Signal::TERM))?;
+    // A worker that waits for a dead peer would otherwise spin for ever. Some libraries catch
+    // SIGTERM, and deadlock in their handlers.
+    set_parent_process_death_signal(Some(Signal::KILL))?;
     let reply = match open().and_then(work) {
         Ok(None) => return Ok(()),
         Ok(Some(figures)) => Reply::Figures(figures),
