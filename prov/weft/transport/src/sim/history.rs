@@ -1,7 +1,7 @@
 //! Faults that teardown has had in other fabrics' software, each in the scenario that showed it.
 //! The world's audits run throughout.
 
-use super::ledger::{Kind, State};
+use super::ledger::{Kind, Message, State};
 use super::memory::LONGEST;
 use super::net::Node;
 use super::world::{Action, EVICT, Plan, STAY, World};
@@ -10,7 +10,7 @@ use crate::{Counters, Disconnect, Level, LinkKind};
 const MODES: [Disconnect; 2] = [Disconnect::Notify, Disconnect::Force];
 
 /// Runs `scenario` with many seeds, on one host and with a host for each node.
-fn in_every_world(nodes: usize, scenario: impl Fn(&mut World)) {
+pub(super) fn in_every_world(nodes: usize, scenario: impl Fn(&mut World)) {
     for (seed, hosts) in (0..64).zip([1, nodes].into_iter().cycle()) {
         let mut world = World::new(Plan { nodes, hosts, room: 8, budget: 1 << 20 }, seed);
         scenario(&mut world);
@@ -123,8 +123,7 @@ fn opensm_close_stops_intake_then_retires_work_then_frees() {
             // Node 1 may have been copying from node 0's buffer all the while.
             (0..8).for_each(|_| world.step(1, Action::Poll));
             world.conclude();
-            let handled =
-                |message: &&super::ledger::Message| message.from == 2 && message.delivered;
+            let handled = |message: &&Message| message.from == 2 && message.delivered;
             assert_eq!(world.ledger.messages.iter().filter(handled).count(), 0);
         });
     }

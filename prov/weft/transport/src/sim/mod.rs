@@ -16,6 +16,7 @@ mod memory;
 #[cfg(loom)]
 mod model;
 mod net;
+mod races;
 mod region;
 mod schedule;
 mod world;

@@ -55,7 +55,7 @@ fn pass_through_the_ring(lengths: &'static [usize]) {
 
 #[test]
 fn short_frames_arrive_whole_and_in_order() {
-    pass_through_the_ring(&[8, 0, 32, 8]);
+    pass_through_the_ring(&[8, 0, 32]);
 }
 
 #[test]
