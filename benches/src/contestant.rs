@@ -1,7 +1,6 @@
 //! A provider with its settings.
 
 use std::fmt;
-use std::process::Command;
 use std::str::FromStr;
 
 /// Written `PROVIDER[:NAME=VALUE]...`, such as `weft:FI_WEFT_LINKS=tcp`.
@@ -27,12 +26,14 @@ impl Contestant {
         names.filter(|name| name.starts_with("FI_")).collect()
     }
 
-    /// Gives a command this contestant's environment. Traffic stays on loopback unless a setting
-    /// says otherwise.
-    pub(crate) fn configure(&self, command: &mut Command) {
+    /// This contestant's variables. Unless a setting says otherwise, `local` traffic stays on
+    /// loopback.
+    pub(crate) fn environment(&self, local: bool) -> impl Iterator<Item = (String, String)> {
         let core = self.provider.split(';').next().unwrap_or_default();
-        command.env("FI_PROVIDER", core).env("FI_WEFT_IFACE", "lo").env("FI_TCP_IFACE", "lo");
-        command.envs(self.settings.iter().cloned());
+        let loopback =
+            [("FI_WEFT_IFACE", "lo"), ("FI_TCP_IFACE", "lo")].into_iter().filter(move |_| local);
+        let fixed = loopback.chain([("FI_PROVIDER", core)]);
+        fixed.map(|(name, value)| (name.to_owned(), value.to_owned())).chain(self.settings.clone())
     }
 }
 

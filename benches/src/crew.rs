@@ -15,7 +15,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, waitid};
 
 use crate::contestant::{Contestant, Missing};
-use crate::protocol::{self, Address, Open, Reply, Request};
+use crate::protocol::{self, Access, Address, Open, Reply, Request};
 use crate::{Options, cpu, procfs};
 
 /// Makes this program a worker.
@@ -51,6 +51,7 @@ pub(crate) struct Crew<'a> {
     options: &'a Options,
     contestant: &'a Contestant,
     waitable: bool,
+    access: Option<Access>,
     /// The first rank that is there only to be a peer, and is never measured.
     bystanders: usize,
     workers: Vec<Worker>,
@@ -58,12 +59,25 @@ pub(crate) struct Crew<'a> {
 
 impl<'a> Crew<'a> {
     pub(crate) fn new(options: &'a Options, contestant: &'a Contestant) -> Self {
-        Self { options, contestant, waitable: false, bystanders: usize::MAX, workers: Vec::new() }
+        Self {
+            options,
+            contestant,
+            waitable: false,
+            access: None,
+            bystanders: usize::MAX,
+            workers: Vec::new(),
+        }
     }
 
     /// Gives the workers' completion queues wait objects.
     pub(crate) fn waitable(mut self) -> Self {
         self.waitable = true;
+        self
+    }
+
+    /// Gives the workers a memory region that allows this.
+    pub(crate) fn allowing(mut self, access: Access) -> Self {
+        self.access = Some(access);
         self
     }
 
@@ -109,6 +123,7 @@ impl<'a> Crew<'a> {
                 variables: self.contestant.variables(),
                 cpu,
                 waitable: self.waitable,
+                access: self.access,
             };
             protocol::write(&self.workers[rank].control, &open)?;
         }
@@ -117,12 +132,10 @@ impl<'a> Crew<'a> {
     }
 
     fn spawn(&self, rank: usize) -> Result<Worker> {
-        let wrap = self.options.wrap.as_deref().filter(|_| rank < 2).unwrap_or_default();
-        let mut words = wrap.split_whitespace().map(Into::into).chain([env::current_exe()?]);
-        let program = words.next().expect("the last word is always there");
-        let mut command = Command::new(&program);
-        command.args(words).args(env::args_os().skip(1)).env(WORKER_VARIABLE, "1");
-        self.contestant.configure(&mut command);
+        let mut command = match self.options.remote.as_deref().filter(|_| rank > 0) {
+            Some(launcher) => self.remote_command(launcher)?,
+            None => self.local_command(rank)?,
+        };
         if rank >= self.bystanders {
             // With stock tcp's usual buffers, a thousand processes need 17 GiB.
             command.env("FI_TCP_MAX_RX_SIZE", "128");
@@ -132,8 +145,34 @@ impl<'a> Crew<'a> {
         control.set_read_timeout(Some(PATIENCE))?;
         let theirs = OwnedFd::from(theirs);
         let process = command.stdin(theirs.try_clone()?).stdout(theirs).spawn();
-        let process = process.with_context(|| format!("starting {}", program.display()))?;
+        let process =
+            process.with_context(|| format!("starting {}", command.get_program().display()))?;
         Ok(Worker { process, control, address: Address::new() })
+    }
+
+    fn local_command(&self, rank: usize) -> Result<Command> {
+        let wrap = self.options.wrap.as_deref().filter(|_| rank < 2).unwrap_or_default();
+        let mut words = wrap.split_whitespace().map(Into::into).chain([env::current_exe()?]);
+        let mut command = Command::new(words.next().expect("the last word is always there"));
+        command.args(words).args(env::args_os().skip(1)).env(WORKER_VARIABLE, "1");
+        command.envs(self.contestant.environment(self.options.remote.is_none()));
+        Ok(command)
+    }
+
+    /// A launcher need not pass on the environment, and may hand its words to a shell.
+    fn remote_command(&self, launcher: &str) -> Result<Command> {
+        let mut words = launcher.split_whitespace();
+        let mut command = Command::new(words.next().context("--remote is empty")?);
+        let inherited =
+            env::vars().filter(|(name, _)| name.starts_with("FI_") || name == "LD_LIBRARY_PATH");
+        let variables = inherited.chain(self.contestant.environment(false));
+        command
+            .args(words)
+            .arg("env")
+            .args(variables.map(|(name, value)| format!("{name}={value}")));
+        command.arg(format!("{WORKER_VARIABLE}=1")).arg(env::current_exe()?);
+        command.args(env::args().skip(1).take_while(|word| !word.starts_with('-')));
+        Ok(command)
     }
 
     pub(crate) fn addresses(&self, ranks: Range<usize>) -> Vec<Address> {

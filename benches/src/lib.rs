@@ -19,7 +19,7 @@ mod report;
 mod stats;
 mod worker;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use options::Options;
@@ -34,6 +34,14 @@ use report::Report;
 pub fn run(options: &Options) -> Result<()> {
     if std::env::var_os(crew::WORKER_VARIABLE).is_some() {
         return worker::serve();
+    }
+
+    let local = options.measurements.iter().find(|measurement| !measurement.travels());
+    if let Some(&measurement) = local.filter(|_| options.remote.is_some()) {
+        bail!(
+            "{} cannot be measured between hosts: leave out --remote",
+            options::name(measurement)
+        );
     }
 
     // A thousand peers need more descriptors than the usual soft limit.

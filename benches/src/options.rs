@@ -64,6 +64,12 @@ pub struct Options {
     #[arg(long, value_name = "COMMAND")]
     pub(crate) wrap: Option<String>,
 
+    /// Measures between two hosts, starting the peer by this command, such as 'ssh HOST'
+    ///
+    /// This program and the providers must have the same paths there.
+    #[arg(long, value_name = "COMMAND", conflicts_with = "links")]
+    pub(crate) remote: Option<String>,
+
     /// Where Open MPI is installed
     #[arg(long, value_name = "PREFIX", default_value = "/usr")]
     pub(crate) mpi: PathBuf,
@@ -97,6 +103,8 @@ pub(crate) enum Measurement {
     Overlap,
     /// A match in a deep queue
     Matching,
+    /// Remote writes, reads and atomics
+    Rma,
     /// Latency beside connected, quiet peers
     Quiet,
     /// Memory a process after an all-to-all
@@ -113,6 +121,17 @@ pub(crate) enum Measurement {
     Mpi,
     /// MPI_Finalize
     Finalize,
+}
+
+impl Measurement {
+    /// Whether it needs nothing of its peer but messages, so that the peer can be on another host.
+    pub(crate) fn travels(self) -> bool {
+        use Measurement::*;
+        matches!(
+            self,
+            Latency | Rate | Bandwidth | Fresh | Cold | Duplex | Overlap | Matching | Rma
+        )
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

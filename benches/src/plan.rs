@@ -7,14 +7,16 @@ use crate::contest::{Contest, Field, Trial};
 use crate::contestant::Contestant;
 use crate::measure::{limits, mpi, scaling, teardown, transfer};
 use crate::options::{Link, Measurement, name};
-use crate::protocol::Buffers;
+use crate::protocol::{Access, Buffers};
 
 const K: usize = 1 << 10;
 const M: usize = 1 << 20;
 
 pub(crate) fn contests(options: &Options) -> Vec<Contest<'_>> {
     let mut contests = Vec::new();
-    for measurement in chosen_or(&options.measurements, Measurement::value_variants()) {
+    let mut all = Measurement::value_variants().to_vec();
+    all.retain(|measurement| options.remote.is_none() || measurement.travels());
+    for measurement in chosen_or(&options.measurements, &all) {
         for (link, field) in fields(options, measurement) {
             let (title, trials) = trials(options, measurement);
             let (name, title) = match link.map(name) {
@@ -42,8 +44,8 @@ fn fields(options: &Options, measurement: Measurement) -> Vec<(Option<Link>, Fie
         (_, Some((first, rest))) => {
             vec![(None, Field { subjects: vec![first.clone()], peers: rest.to_vec() })]
         }
-        // An unused address has no link, and stock shm takes only 256.
-        (Measurement::Address, None) => {
+        // An unused address has no link, and stock shm takes only 256. Nor does it leave its host.
+        (_, None) if measurement == Measurement::Address || options.remote.is_some() => {
             let [subjects, peers] = ["weft", "tcp"].map(|name| vec![Contestant::new(name)]);
             vec![(None, Field { subjects, peers })]
         }
@@ -110,6 +112,10 @@ fn trials(options: &Options, measurement: Measurement) -> (&'static str, Vec<Tri
         Measurement::Matching => {
             ("Matching", [false, true].map(|kind| scaling::matching(options, kind)).into())
         }
+        Measurement::Rma => {
+            let kinds = [Access::Write, Access::Read, Access::FetchAdd];
+            ("Remote memory", kinds.map(|access| transfer::remote(options, access)).into())
+        }
         Measurement::Quiet => {
             ("Quiet peers", peers(&[255]).map(|peers| scaling::quiet(options, peers)).collect())
         }
@@ -152,6 +158,13 @@ mod tests {
     #[test]
     fn chosen_contestants_meet_once_at_the_chosen_sizes() {
         assert_eq!(plan("latency -s 8,1K -c a -c b -c c:X=y"), ["latency 2 [a] v [b][c y]"]);
+    }
+
+    #[test]
+    fn between_hosts_weft_meets_tcp_in_what_needs_only_messages() {
+        let contests = plan("--remote ssh");
+        assert_eq!(contests[0], "latency 10 [weft] v [tcp]");
+        assert!(!contests.iter().any(|contest| contest.starts_with("kill")));
     }
 
     #[test]

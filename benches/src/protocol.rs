@@ -18,6 +18,8 @@ pub(crate) struct Open {
     pub(crate) cpu: usize,
     /// Whether the completion queue has a wait object.
     pub(crate) waitable: bool,
+    /// What the endpoint needs besides tagged messages.
+    pub(crate) access: Option<Access>,
 }
 
 /// Every later request. "The peer" is the first that was inserted.
@@ -73,6 +75,15 @@ pub(crate) enum Pattern {
     Overlap { size: usize },
     /// An iteration matches `MATCH_BATCH` of `depth` waiting receives or messages.
     Match { depth: u64, unexpected: bool },
+    /// An iteration is one operation of the leader on 8 bytes of its peer, to its completion there.
+    Remote(Access),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub(crate) enum Access {
+    Write,
+    Read,
+    FetchAdd,
 }
 
 pub(crate) const MATCH_BATCH: u64 = 16;

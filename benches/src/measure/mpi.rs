@@ -112,7 +112,7 @@ impl OpenMpi<'_> {
         for (parameter, value) in self.transport(contestant)? {
             command.env(format!("OMPI_MCA_{parameter}"), value);
         }
-        contestant.configure(&mut command);
+        command.envs(contestant.environment(true));
 
         let limit = PATIENCE + 4 * self.options.time;
         command.args(["--allow-run-as-root", "--oversubscribe"]);

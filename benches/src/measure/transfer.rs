@@ -7,7 +7,7 @@ use crate::Options;
 use crate::contest::Trial;
 use crate::contestant::Contestant;
 use crate::crew::Crew;
-use crate::protocol::{Buffers, Pattern, window};
+use crate::protocol::{Access, Buffers, Pattern, window};
 use crate::report::{Metric, Scale, Unit};
 
 fn time(options: &Options, contestant: &Contestant, pattern: Pattern) -> Result<f64> {
@@ -54,5 +54,18 @@ pub(crate) fn overlap(options: &Options, size: usize) -> Trial<'_> {
         play(&mut crew, Pattern::Overlap { size }, 2)?;
         let seconds = play(&mut crew, Pattern::Overlap { size }, ITERATIONS)?;
         crew.finish().map(|()| vec![seconds / ITERATIONS as f64])
+    })
+}
+
+pub(crate) fn remote(options: &Options, access: Access) -> Trial<'_> {
+    let name = match access {
+        Access::Write => "write",
+        Access::Read => "read",
+        Access::FetchAdd => "fetch and add",
+    };
+    Trial::new(Scale::Bytes(8), [Metric::new(name, Unit::Microseconds)], move |contestant| {
+        let mut crew = Crew::new(options, contestant).allowing(access).start(1)?;
+        let seconds = time_pattern(options, &mut crew, Pattern::Remote(access))?;
+        crew.finish().map(|()| vec![seconds])
     })
 }

@@ -34,7 +34,7 @@ pub(crate) fn serve() -> Result<()> {
 
 fn open() -> Result<Port> {
     let open: Open = protocol::read(stdin().lock())?.context("the driver has gone")?;
-    let port = Port::open(&open.provider, open.waitable)?;
+    let port = Port::open(&open.provider, open.waitable, open.access)?;
     // A setting that nobody reads would put another contestant's figures under this one's name.
     for name in &open.variables {
         ensure!(variables::declared()?.contains(name), Missing);

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use weft_client::sys::fi_addr_t;
 
 use super::port::{Buffer, Port};
-use crate::protocol::{Buffers, MATCH_BATCH, Pattern, window};
+use crate::protocol::{Access, Buffers, MATCH_BATCH, Pattern, window};
 
 // Tags. Those of `Pattern::Match` count up from `FIRST_MATCH`.
 const GREETING: u64 = 1;
@@ -75,6 +75,7 @@ impl Player {
             Pattern::Stream { size, buffers, duplex } => (size, buffers, duplex || !leads),
             Pattern::Overlap { size } => (size, Buffers::Reused, leads),
             Pattern::Match { .. } => (8, Buffers::Reused, leads),
+            Pattern::Remote(_) => (8, Buffers::Reused, true),
         };
         let sends = !receives || !matches!(pattern, Pattern::Stream { duplex: false, .. });
         let pool = |is_used, byte| match is_used {
@@ -94,6 +95,7 @@ impl Player {
             Pattern::Overlap { .. } => side.overlap(),
             Pattern::Match { depth, unexpected: false } => side.match_posted(depth),
             Pattern::Match { depth, unexpected: true } => side.match_unexpected(depth),
+            Pattern::Remote(access) => return side.remote(access),
         }?;
         side.port.wait(0)?;
         ensure!(!is_new || incoming.first().holds(PAYLOAD), "a message arrived damaged");
@@ -150,6 +152,20 @@ impl Side<'_> {
             side.port.wait(0)?;
             if side.leads { Ok(()) } else { side.port.send(outgoing, side.peer, DATA) }
         })
+    }
+
+    fn remote(&mut self, access: Access) -> Result<Duration> {
+        let (input, output) = (self.outgoing.first(), self.incoming.first());
+        if !self.leads {
+            self.iterations = 0;
+        }
+        let time = self.timed(0, |side| {
+            side.port.access(access, input, output, side.peer)?;
+            side.port.wait(0)
+        })?;
+        // The peer serves while it waits for this.
+        self.signal()?;
+        self.await_signal(0).map(|()| time)
     }
 
     fn stream(&mut self, size: usize, buffers: Buffers, duplex: bool) -> Result<Duration> {

@@ -6,9 +6,13 @@ use std::{ptr, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
 use weft_client::sys::*;
-use weft_client::{Error, Info, Message, Stack};
+use weft_client::{Atomic, Error, Info, Message, Mr, Remote, RmaMessage, Stack};
 
 use crate::contestant::Missing;
+use crate::protocol::Access;
+
+/// The key of every worker's memory region.
+const KEY: u64 = 1;
 
 /// Memory that is never freed, and to which no reference exists, so a provider may use it at any
 /// time.
@@ -52,6 +56,8 @@ impl Buffer {
 }
 
 pub(super) struct Port {
+    /// It comes first, to close before its domain.
+    _region: Option<Mr>,
     pub(super) stack: Stack,
     pub(super) peers: Vec<fi_addr_t>,
     /// Whether an empty poll gives the processor away, for when workers outnumber processors.
@@ -63,9 +69,13 @@ pub(super) struct Port {
 }
 
 impl Port {
-    pub(super) fn open(provider: &str, waitable: bool) -> Result<Self> {
+    pub(super) fn open(provider: &str, waitable: bool, access: Option<Access>) -> Result<Self> {
         let mut hints = Info::hints(provider);
-        hints.caps = FI_TAGGED;
+        hints.caps = match access {
+            None => FI_TAGGED,
+            Some(Access::Write | Access::Read) => FI_TAGGED | FI_RMA,
+            Some(Access::FetchAdd) => FI_TAGGED | FI_ATOMIC,
+        };
         hints.ep_mut().r#type = FI_EP_RDM;
         hints.tx_mut().msg_order = FI_ORDER_SAS;
         hints.rx_mut().msg_order = FI_ORDER_SAS;
@@ -80,7 +90,20 @@ impl Port {
         let stack = Stack::open(info, fi_cq_attr { wait_obj, ..Default::default() });
         let stack = stack.context("opening an endpoint")?;
         let entries = std::array::from_fn(|_| Default::default());
-        Ok(Self { stack, peers: Vec::new(), yields: false, inject_size, pending: 0, entries })
+        let rights = FI_REMOTE_READ | FI_REMOTE_WRITE;
+        // SAFETY: a `Buffer` is valid for ever.
+        let register =
+            |_| unsafe { Mr::register(&stack.domain, Buffer::leak(8, 0).0, rights, KEY) };
+        let _region = access.map(register).transpose().context("fi_mr_reg")?;
+        Ok(Self {
+            _region,
+            stack,
+            peers: Vec::new(),
+            yields: false,
+            inject_size,
+            pending: 0,
+            entries,
+        })
     }
 
     pub(super) fn insert(&mut self, address: &[u8]) -> Result<()> {
@@ -112,6 +135,34 @@ impl Port {
         self.pending += 1;
         // SAFETY: a `Buffer` is valid for ever.
         self.retry(|stack| unsafe { stack.endpoint.trecv(buffer.0, FI_ADDR_UNSPEC, tag, 0, 1) })
+    }
+
+    /// Starts an operation on the peer's region, which completes once it has taken effect.
+    #[inline(always)]
+    pub(super) fn access(
+        &mut self,
+        access: Access,
+        input: Buffer,
+        output: Buffer,
+        peer: fi_addr_t,
+    ) -> Result<()> {
+        let remote = Remote { peer, addr: 0, key: KEY };
+        let iov = &[iovec { iov_base: input.0.cast(), iov_len: input.len() }];
+        let rma_iov = &[fi_rma_iov { addr: 0, len: input.len(), key: KEY }];
+        let write = RmaMessage { iov, addr: peer, rma_iov, context: 1, data: 0 };
+        let sum = Atomic { datatype: FI_UINT64, op: FI_SUM };
+        self.pending += 1;
+        // SAFETY: a `Buffer` is valid for ever.
+        self.retry(|Stack { endpoint, .. }| unsafe {
+            match access {
+                Access::Write => endpoint.writemsg(&write, FI_COMPLETION | FI_DELIVERY_COMPLETE),
+                Access::Read => endpoint.read(output.0, remote, 1),
+                Access::FetchAdd => {
+                    let operand = fi_ioc { addr: input.0.cast(), count: 1 };
+                    endpoint.fetch_atomic(operand, output.0.cast(), remote, sum, 1)
+                }
+            }
+        })
     }
 
     #[inline(always)]

@@ -73,7 +73,7 @@ pub(super) fn kill(port: &mut Port, pid: u32) -> Result<f64> {
 }
 
 pub(super) fn close(stack: Stack) -> Result<Vec<f64>> {
-    let Stack { endpoint, cq, av, domain, fabric, info: _info } = stack;
+    let Stack { endpoint, cq, av, domain, fabric, info: _info, .. } = stack;
     let start = Instant::now();
     endpoint.close().map_err(Error::from).context("closing the endpoint")?;
     let endpoint_time = start.elapsed();
