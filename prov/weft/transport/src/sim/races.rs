@@ -55,8 +55,9 @@ fn a_send_succeeds_if_its_receiver_pulls_it_and_closes() {
         world.tell(0, 1, Kind::Send(Level::Delivery), 0, MAX_EAGER + 1);
         world.step(1, Action::Recv { from: None, tag: None, capacity: LONGEST });
         (0..6).for_each(|_| world.step(1, Action::Progress));
+        // The sender may miss `Done`, and stream bytes that nobody will read.
+        world.step(0, Action::Progress);
         world.step(1, Action::Close(Disconnect::Notify));
-        world.step(0, Action::Poll);
         world.settle(0..2);
         let message = &world.ledger.messages[0];
         assert_eq!(message.state == State::Succeeded, message.delivered);
