@@ -7,7 +7,7 @@ use std::time::Duration;
 use weft_transport::*;
 
 use crate::log;
-use crate::node::{Node, payload, until};
+use crate::node::{HANG, Node, payload, until};
 
 const GREETING: usize = 84;
 
@@ -96,6 +96,19 @@ fn a_caller_may_trickle() {
     }
     node.sleep_until(|node| !node.done.received.is_empty());
     assert_eq!(node.done.received, [Ok(payload(100))]);
+}
+
+#[test]
+fn the_oldest_of_too_many_silent_callers_is_put_out() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+    let mut node = Node::with(|config| config.connect_timeout = 2 * HANG);
+    let oldest = call(&node, &[]);
+    let _others: Vec<_> = (0..1024).map(|_| (call(&node, &[]), node.progress())).collect();
+    assert_eq!(dropped(&mut node, oldest), [1]);
+    log::expect(&["too many"]);
+    Node::new().reach(&mut node);
 }
 
 #[test]

@@ -101,6 +101,27 @@ fn many_busy_peers_are_all_served_in_order() {
 }
 
 #[test]
+fn a_peer_that_was_busy_for_long_is_still_heard_when_it_has_gone_quiet() {
+    let (mut a, mut b) = (Node::new(), Node::new());
+    for asleep in [false, true] {
+        for _ in 0..100 {
+            b.recv(None, 0);
+            a.inject(b.address, &[]).unwrap();
+            until([&mut a, &mut b], |[_, b]| b.done.received.pop().is_some());
+        }
+        b.recv(None, 0);
+        if asleep {
+            assert!(matches!(b.context.arm(), Wait::Sleep(_)));
+        } else {
+            (0..1000).for_each(|_| _ = b.progress());
+        }
+        a.inject(b.address, &[]).unwrap();
+        b.sleep_until(|b| !b.done.received.is_empty());
+        assert_eq!(b.done.received.pop(), Some(Ok(Vec::new())));
+    }
+}
+
+#[test]
 fn a_context_reaches_itself() {
     let mut a = Node::new();
     a.recv(None, 1 << 20);

@@ -3,9 +3,7 @@
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use rustix::event::epoll::EventFlags;
 use rustix::net::SendFlags;
 use tracing::warn;
 use zerocopy::IntoBytes;
@@ -14,19 +12,13 @@ use super::frame::{Cursor, WANTS_CURSOR, WELCOME};
 use super::inbox::{Inbox, Item};
 use super::nagle::Nagle;
 use super::stream::{Dialled, Stream};
+use super::watch::Watch;
 use super::{Shared, sys};
 use crate::link::greeting::{self, Greeting, Role, Verbs};
-use crate::link::poller::Owner;
 use crate::protocol::link::{Channel, End, Full, Incarnation, Parked, Receipt};
 use crate::protocol::table::Key;
 use crate::protocol::wire::{Flow, Header, Opcode, Violation};
 use crate::{Error, Level, LinkKind, SendBuffer};
-
-/// The channels that read their socket on every poll. The others wait for the poller's word.
-const HOT: u64 = 4;
-
-/// The empty reads in a row, about 100 µs of them, after which a channel leaves that to the poller.
-const TRIES: u32 = 512;
 
 /// The most that is taken before the connect is done.
 const MAX_EARLY: usize = 128 << 10;
@@ -38,8 +30,7 @@ pub(crate) struct TcpChannel {
     stream: Stream,
     inbox: Inbox,
     nagle: Nagle,
-    shared: Arc<Shared>,
-    key: Key,
+    watch: Watch,
     /// It comes with the peer's greeting, before which there is no frame.
     incarnation: Option<Incarnation>,
     /// What that greeting says of verbs.
@@ -50,18 +41,12 @@ pub(crate) struct TcpChannel {
     consumed: u64,
     /// The offset of the end of the last message, whose sender thinks it on its way.
     promised: u64,
-    /// The value of [`Shared::turns`] when it last came into use.
-    turn: u64,
-    /// What is left of [`TRIES`].
-    tries: u32,
     /// Whether the socket is likely to have bytes.
     readable: bool,
     /// Whether the last read emptied the socket, so that this poll need not try another.
     emptied: bool,
     /// Whether a write was refused since the poller last reported.
     starved: bool,
-    /// Whether the poller reports room too.
-    wants_room: bool,
     /// The receipt that was last found not to be due.
     awaited: Option<Receipt>,
     /// Whether the peer's disconnect message has come.
@@ -74,19 +59,15 @@ impl TcpChannel {
             stream,
             inbox: Inbox::default(),
             nagle: Nagle::default(),
-            shared: shared.clone(),
-            key,
+            watch: Watch::new(shared, key),
             incarnation: None,
             peer_verbs: None,
             end: None,
             consumed: 0,
             promised: 0,
-            turn: shared.turns.fetch_add(1, Relaxed) + 1,
-            tries: TRIES,
             readable: true,
             emptied: false,
             starved: false,
-            wants_room: false,
             awaited: None,
             noticed: false,
         }
@@ -114,14 +95,10 @@ impl TcpChannel {
     }
 
     fn dial(&mut self) -> Result<(), Error> {
-        let poller = &self.shared.poller;
-        match self.stream.dial(|old| poller.unwatch(old))? {
+        match self.stream.dial(|old| self.watch.stop(old))? {
             Dialled::Pending => {}
-            Dialled::Done => self.stream.socket.keep_alive(self.shared.peer_timeout),
-            Dialled::Anew => {
-                self.wants_room = false;
-                poller.watch(&self.stream.socket, Owner::Channel(self.key))?;
-            }
+            Dialled::Done => self.stream.socket.keep_alive(self.watch.shared.peer_timeout),
+            Dialled::Anew => self.watch.report(&self.stream.socket, false)?,
         }
         Ok(())
     }
@@ -139,7 +116,9 @@ impl TcpChannel {
     /// Acts on a report of the poller.
     pub(in crate::link) fn service(&mut self) {
         (self.readable, self.emptied, self.starved) = (true, false, false);
-        self.want_room(false);
+        if self.watch.wants_room() {
+            self.report(false);
+        }
     }
 
     /// Returns false if the channel must be polled, as it must to end.
@@ -148,15 +127,15 @@ impl TcpChannel {
             return false;
         }
         // The next probe may be some way off, and the timeout is a promise.
-        let limit = self.shared.peer_timeout.mul_f32(0.9);
+        let limit = self.watch.shared.peer_timeout.mul_f32(0.9);
         if sys::silence(&self.stream.socket).is_some_and(|silence| silence >= limit) {
             self.end.get_or_insert(End::Lost(Error::TimedOut));
         }
         self.end.is_none()
     }
 
-    pub(super) fn unwatch(&self) {
-        self.shared.poller.unwatch(&self.stream.socket);
+    pub(super) fn unwatch(&mut self) {
+        self.watch.stop(&self.stream.socket);
     }
 
     /// Gives the stream if its peer is still there to take the last bytes.
@@ -176,25 +155,10 @@ impl TcpChannel {
         Some(self.stream)
     }
 
-    fn want_room(&mut self, wanted: bool) {
-        if mem::replace(&mut self.wants_room, wanted) != wanted {
-            let events = if wanted { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
-            let owner = Owner::Channel(self.key);
-            if let Err(errno) = self.shared.poller.rewatch(&self.stream.socket, owner, events) {
-                self.end.get_or_insert(End::Lost(errno.into()));
-            }
+    fn report(&mut self, room: bool) {
+        if let Err(errno) = self.watch.report(&self.stream.socket, room) {
+            self.lose(errno.into());
         }
-    }
-
-    fn is_hot(&self) -> bool {
-        self.tries > 0 && self.shared.turns.load(Relaxed) - self.turn < HOT
-    }
-
-    fn warm(&mut self) {
-        if !self.is_hot() {
-            self.turn = self.shared.turns.fetch_add(1, Relaxed) + 1;
-        }
-        self.tries = TRIES;
     }
 
     /// Spills the cursor, if the peer waits for it.
@@ -210,7 +174,7 @@ impl TcpChannel {
         let Some((&verdict, rest)) = self.inbox.unread().split_first() else { return Ok(false) };
         greeting::refusal(verdict).map_or(Ok(()), Err)?;
         let Some(answer) = Greeting::parse(rest)? else { return Ok(false) };
-        self.shared.us.check(&answer, Role::Answer)?;
+        self.watch.shared.us.check(&answer, Role::Answer)?;
         self.incarnation = Some(answer.incarnation());
         self.peer_verbs = Some(answer.verbs());
         self.inbox.skip(size_of_val(&WELCOME) + size_of::<Greeting>());
@@ -241,17 +205,26 @@ impl TcpChannel {
 
     /// Reads the socket, if that is worth a system call. Returns whether there were bytes.
     fn receive(&mut self) -> bool {
-        let likely = self.readable || self.is_hot() || self.stream.outbox.failure.is_some();
-        if self.stream.is_dialling() || !likely {
+        if self.stream.is_dialling() {
             return false;
         }
         let socket = &self.stream.socket;
-        match self.inbox.fill(|room| socket.recv(room)) {
-            Ok((0, _)) => (self.readable, self.tries) = (false, self.tries.saturating_sub(1)),
+        let likely = self.readable || self.stream.outbox.failure.is_some();
+        let filled = match if likely { Ok(true) } else { self.watch.try_read(socket) } {
+            Ok(true) => self.inbox.fill(|room| socket.recv(room)),
+            Ok(false) => return false,
+            Err(errno) => Err(errno.into()),
+        };
+        match filled {
+            Ok((0, _)) => self.readable = false,
             Ok((_, emptied)) => {
                 (self.emptied, self.readable) = (emptied, !emptied);
                 self.nagle.received();
-                self.warm();
+                self.watch.warm();
+                // A channel that moves on to verbs has its socket read only on the poller's word.
+                if self.watch.shared.us.verbs == Verbs::Off || self.peer_verbs == Some(Verbs::Off) {
+                    self.watch.count_read(socket);
+                }
                 return true;
             }
             Err(error) => self.lose(error),
@@ -308,13 +281,14 @@ impl Channel for TcpChannel {
             let fits = self.stream.outbox.spilled() < MAX_EARLY;
             fits.then(|| self.stream.outbox.push_frame(&header, payload, 0)).ok_or(Full)
         } else {
+            // Holding the tails of `Data` frames measured slower than sending them.
             if !matches!(opcode, Some(Data | Credit | Ack | Card | Switch)) {
                 self.nagle.message(&self.stream.socket);
             }
             self.stream.outbox.write(&self.stream.socket, &header, payload)
         };
         written.inspect_err(|Full| self.starved = true)?;
-        self.warm();
+        self.watch.warm();
 
         let offset = self.stream.outbox.offset();
         match opcode {
@@ -409,7 +383,7 @@ impl Channel for TcpChannel {
     fn park(&mut self) -> Parked {
         self.nagle.push(&self.stream.socket);
         self.nagle.acknowledge(&self.stream.socket);
-        self.want_room(self.starved || self.stream.outbox.spilled() > 0 || self.inbox.owes_cursor);
+        self.report(self.starved || self.stream.outbox.spilled() > 0 || self.inbox.owes_cursor);
         let news = self.end.is_some() || !matches!(self.buffered(), Ok(None));
         let due = self.awaited.is_some_and(|receipt| self.is_due(receipt));
         if news || due { Parked::No } else { Parked::Yes }

@@ -81,8 +81,9 @@ impl Closing {
         self.scratch.resize(16 << 10, 0);
         let step = stream.dial(|_| {}).and_then(|dialled| {
             if dialled == Dialled::Done {
-                stream.finish();
+                // First, since a peer that is gone needs nothing more.
                 stream.socket.discard_input(&mut self.scratch)?;
+                stream.finish();
             }
             stream.outbox.failure.map_or(Ok(dialled), Err)
         });

@@ -16,6 +16,7 @@ mod outbox;
 mod socket;
 mod stream;
 mod sys;
+mod watch;
 
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
@@ -115,7 +116,7 @@ impl TcpLink {
         self.door.listener.shut(Shutdown::Read);
     }
 
-    pub(super) fn detach(&mut self, channel: TcpChannel) {
+    pub(super) fn detach(&mut self, mut channel: TcpChannel) {
         channel.unwatch();
         if let Some(stream) = channel.leave() {
             self.closing.add(stream, Instant::now() + self.close_timeout, &self.shared.poller);
