@@ -7,6 +7,7 @@ use crate::machine::*;
 
 cases! {
     the_device_follows_the_interface,
+    no_device_at_all,
     a_missing_device,
     a_port_that_is_down,
     too_little_locked_memory,
@@ -54,6 +55,21 @@ fn the_device_follows_the_interface() {
         let _peer = spawn_met_echo(&node);
         let pairs = iproute("rdma resource show qp type RC");
         assert_eq!(pairs.lines().filter(|line| line.contains(device)).count(), 2, "{pairs}");
+    }
+}
+
+fn no_device_at_all() {
+    sandbox::cover("/sys/class/infiniband_verbs", "size=4k");
+    let (opened, log) = Log::of(|| Setup::default().try_open());
+    assert_eq!(opened.err(), Some(Error(FI_ENODEV)));
+    log.assert_mentions(&["no InfiniBand or RoCE device"]);
+    for links in ["verbs,tcp", "verbs,shm"] {
+        allow(links);
+        let (node, opening) = Log::of(Node::open);
+        let peer = node.spawn_echo();
+        let ((), running) = Log::of(|| node.assert_echoes(&peer));
+        let warnings = opening.messages().chain(running.messages()).count();
+        assert_eq!(warnings, usize::from(links == "verbs,shm"), "{opening:?} {running:?}");
     }
 }
 

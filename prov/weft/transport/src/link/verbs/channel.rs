@@ -59,7 +59,6 @@ pub(crate) struct VerbsChannel {
     socket_has_news: bool,
     /// The last frame, which waits until what went by the queue pair has arrived.
     last: Option<Header>,
-    noticed: bool,
 }
 
 /// The setup.
@@ -84,7 +83,6 @@ impl VerbsChannel {
             reading_stream: false,
             socket_has_news: true,
             last: None,
-            noticed: false,
         };
         match stream {
             Ok(stream) => {
@@ -132,7 +130,7 @@ impl VerbsChannel {
 
     fn give_up(&mut self, obstacle: &Obstacle) {
         if let Some(stream) = self.stream.take() {
-            stream.retire(true);
+            stream.retire();
             warn!("cannot reach {} over verbs: {obstacle}", self.peer);
         }
         self.fall_back(obstacle.error(), *obstacle != Obstacle::Declined);
@@ -228,13 +226,13 @@ impl VerbsChannel {
         self.last.is_some() && self.stream.as_mut().is_some_and(|stream| !stream.is_settled())
     }
 
-    /// Writes the last frame, and gives its parts, and whether the peer's last frame came.
-    pub(super) fn leave(mut self) -> (Box<TcpChannel>, Option<Stream>, bool) {
+    /// Writes the last frame, and gives its parts.
+    pub(super) fn leave(mut self) -> (Box<TcpChannel>, Option<Stream>) {
         if let Some(header) = self.last {
             // If there is no room, it is because the peer is gone.
             _ = self.socket.write_last(header);
         }
-        (self.socket, self.stream, self.noticed)
+        (self.socket, self.stream)
     }
 
     /// Logs the loss if messages have not reached the peer's program.
@@ -341,10 +339,7 @@ impl Channel for VerbsChannel {
                 // The end comes behind all that the queue pair has received.
                 _ if self.stream.as_mut().is_some_and(Stream::flush) => continue,
                 Ok(None) => return Err(self.failure()),
-                _ => {
-                    self.noticed = next.is_ok();
-                    return next;
-                }
+                _ => return next,
             }
             self.socket.consume();
             self.socket.release();

@@ -80,11 +80,6 @@ impl Credits {
         self.urgent |= immediate & URGENT != 0;
     }
 
-    /// Whether the peer was ever in a position to send.
-    pub(super) fn are_open(&self) -> bool {
-        self.their_window > 0
-    }
-
     /// Whether the peer knows of all that is read.
     pub(super) fn are_returned(&self) -> bool {
         self.returned == self.read

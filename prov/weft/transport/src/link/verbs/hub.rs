@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::mem;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -40,8 +40,6 @@ struct Tenant {
     window: usize,
     depth: usize,
     parked: bool,
-    /// Whether the device has said that it holds no receive buffer for it.
-    emptied: bool,
 }
 
 pub(super) struct Hub {
@@ -53,9 +51,8 @@ pub(super) struct Hub {
     tenants: HashMap<u32, Tenant>,
     /// The channels that have news, but are not being polled.
     pub(super) woken: Vec<Key>,
-    /// The receive buffers that were registered, and those of them that may be lost.
+    /// The receive buffers that were registered.
     receives: usize,
-    lost: usize,
     /// The sums of the tenants' windows and depths.
     promised: usize,
     requests: usize,
@@ -86,7 +83,6 @@ impl Hub {
             tenants: HashMap::new(),
             woken: Vec::new(),
             receives: 0,
-            lost: 0,
             promised: 0,
             requests: 0,
             send_buffers,
@@ -106,8 +102,8 @@ impl Hub {
             return Err(Obstacle::TooManyPeers);
         }
         // Once the shared queue is at its limit, windows overlap, and the device's retries serve.
-        let wanted = self.queues.max_receives.min(self.promised + window);
-        let missing = wanted.saturating_sub(self.receives - self.lost);
+        let wanted = self.queues.max_receives.min(self.promised + window + self.queues.overtaken());
+        let missing = wanted.saturating_sub(self.receives);
         self.queues.reserve(self.receives + missing + self.requests + pair.depth)?;
         if missing > 0 {
             self.queues.spare.append(&mut self.domain.buffers(missing)?);
@@ -117,23 +113,20 @@ impl Hub {
         let (mail, depth) = (VecDeque::new(), pair.depth);
         self.promised += window;
         self.requests += depth;
-        let tenant = Tenant { key, mail, window, depth, parked: false, emptied: false };
+        let tenant = Tenant { key, mail, window, depth, parked: false };
         self.tenants.insert(pair.number, tenant);
         Ok((pair, port, granted))
     }
 
-    /// Destroys a queue pair that is flushed. If it was `interrupted`, a segment may have been
-    /// arriving, whose buffer some devices never give back.
-    pub(super) fn evict(&mut self, pair: QueuePair, interrupted: bool) {
+    /// Destroys a queue pair that is flushed.
+    pub(super) fn evict(&mut self, pair: QueuePair) {
         let number = pair.number;
-        self.attend();
         pair.destroy(&mut self.send_buffers);
         // Its number may be given out again, so nothing of it may stay in the queue.
         self.poll();
         let Some(tenant) = self.tenants.remove(&number) else { return };
         self.promised -= tenant.window;
         self.requests -= tenant.depth;
-        self.lost += usize::from(interrupted && !tenant.emptied);
         self.queues.spare.extend(tenant.mail.into_iter().filter_map(Completion::into_buffer));
         self.queues.replenish();
         self.feed();
@@ -195,7 +188,12 @@ impl Hub {
         }
     }
 
-    /// Acts on what the device's two descriptors announce.
+    /// They announce completions, once armed, and the device's other events.
+    pub(super) fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        [self.queues.as_fd(), self.domain.device.as_fd()]
+    }
+
+    /// Acts on what the descriptors announce.
     pub(super) fn attend(&mut self) {
         self.queues.silence();
         self.poll();
@@ -206,12 +204,9 @@ impl Hub {
                         tenant.deliver(Completion::Failed(None, cause), &mut self.woken);
                     }
                 }
-                Event::PairEmptied(number) => {
-                    self.tenants.get_mut(&number).into_iter().for_each(|t| t.emptied = true);
-                }
                 Event::Fatal(cause) => self.fail(cause),
                 // Queue pairs ride out a short loss of the port, and fail by themselves otherwise.
-                Event::PortChanged if !matches!(self.port, Err(Obstacle::Failed(_))) => {
+                Event::PortChanged if !self.has_failed() => {
                     let ports = self.domain.device.ports();
                     self.port = ports.and_then(|ports| self.criteria.choose(ports));
                 }
@@ -220,12 +215,14 @@ impl Hub {
         }
     }
 
+    pub(super) fn has_failed(&self) -> bool {
+        matches!(self.port, Err(Obstacle::Failed(_)))
+    }
+
     #[cold]
     fn fail(&mut self, cause: &'static str) {
-        if !matches!(
-            mem::replace(&mut self.port, Err(Obstacle::Failed(cause))),
-            Err(Obstacle::Failed(_))
-        ) {
+        if !self.has_failed() {
+            self.port = Err(Obstacle::Failed(cause));
             for tenant in self.tenants.values_mut() {
                 tenant.deliver(Completion::Failed(None, cause), &mut self.woken);
             }

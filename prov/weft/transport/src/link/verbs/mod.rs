@@ -83,7 +83,7 @@ impl VerbsLink {
 
     fn open_hub(&self) -> Result<SharedHub, Obstacle> {
         let hub = Hub::open(self.criteria.clone())?;
-        for fd in [hub.queues.as_fd(), hub.domain.device.as_fd()] {
+        for fd in hub.descriptors() {
             let watched = self.poller.watch(fd, Owner::Link(LinkKind::Verbs, fd.as_raw_fd()));
             watched.map_err(|errno| Obstacle::Call("epoll_ctl", errno))?;
         }
@@ -117,7 +117,12 @@ impl VerbsLink {
 
     /// Notes that one of the device's descriptors has news.
     pub(super) fn knock(&mut self) {
-        self.opened().into_iter().for_each(|hub| hub.lock().attend());
+        let Some(mut hub) = self.opened().map(|hub| hub.lock()) else { return };
+        hub.attend();
+        // Those of a device that is gone are readable for ever.
+        if hub.has_failed() {
+            hub.descriptors().into_iter().for_each(|fd| self.poller.unwatch(fd));
+        }
     }
 
     /// Lists the parked channels that have completions.
@@ -145,9 +150,9 @@ impl VerbsLink {
             channel.report_unread("was disconnected");
         }
         self.linger(vec![&mut channel], Instant::now() + self.close_timeout);
-        let (socket, stream, orderly) = channel.leave();
+        let (socket, stream) = channel.leave();
         tcp.detach(*socket);
-        stream.into_iter().for_each(|stream| stream.retire(orderly));
+        stream.into_iter().for_each(Stream::retire);
     }
 
     /// Closes `channels`, and the plain `sockets` with them, by one deadline.
@@ -161,7 +166,7 @@ impl VerbsLink {
         let began = Instant::now();
         self.linger(channels.iter_mut().collect(), began + self.close_timeout);
         let mut streams = Vec::new();
-        for (socket, stream, _) in channels.into_iter().map(VerbsChannel::leave) {
+        for (socket, stream) in channels.into_iter().map(VerbsChannel::leave) {
             sockets.push(*socket);
             streams.extend(stream);
         }

@@ -152,13 +152,12 @@ impl Stream {
         }
     }
 
-    /// Destroys the queue pair while others live on. It is `orderly` if the peer's last frame came.
-    pub(super) fn retire(mut self, orderly: bool) {
+    /// Destroys the queue pair while others live on.
+    pub(super) fn retire(mut self) {
         self.flush();
-        let interrupted = !orderly && self.credits.are_open();
         let mut hub = self.hub.lock();
         hub.queues.spare.extend(self.inbox.segments.drain(..).map(|segment| segment.buffer));
-        hub.evict(self.pair, interrupted);
+        hub.evict(self.pair);
     }
 }
 

@@ -44,8 +44,6 @@ pub(crate) struct Port {
 pub(crate) enum Event {
     /// This queue pair has failed.
     PairFailed(u32, &'static str),
-    /// This queue pair, which has failed or is flushed, holds no buffer of the shared queue.
-    PairEmptied(u32),
     /// The device or a shared queue has failed, and with it every queue pair.
     Fatal(&'static str),
     /// The state or an address of some port has changed.
@@ -169,12 +167,10 @@ impl Device {
             }
             let number = (&raw const (*event).event_type).cast::<u32>().read();
             let kind = (number <= IBV_EVENT_GID_CHANGE as u32).then(|| (*event).event_type);
-            let pair = || (*(*event).element.qp).qp_num;
             let meaning = kind.map_or(Event::Other, |kind| match kind {
                 IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR => {
-                    Event::PairFailed(pair(), self.library.event_name(kind))
+                    Event::PairFailed((*(*event).element.qp).qp_num, self.library.event_name(kind))
                 }
-                IBV_EVENT_QP_LAST_WQE_REACHED => Event::PairEmptied(pair()),
                 IBV_EVENT_DEVICE_FATAL | IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR => {
                     Event::Fatal(self.library.event_name(kind))
                 }

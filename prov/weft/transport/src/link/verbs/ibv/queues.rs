@@ -48,7 +48,11 @@ pub(crate) struct Queues {
     pub(super) receives: Arc<Handle<ibv_srq>>,
     pub(super) completions: Arc<Handle<ibv_cq>>,
     channel: Arc<Handle<ibv_comp_channel>>,
-    posted: Slab<Buffer>,
+    /// Each with its turn, which is the number of those posted before it.
+    posted: Slab<(u64, Buffer)>,
+    /// The buffers that have been posted, and one more than the latest turn that has completed.
+    turns: u64,
+    reached: u64,
     /// Receive buffers that wait to be posted.
     pub(crate) spare: Vec<Buffer>,
     pub(crate) max_receives: usize,
@@ -87,6 +91,8 @@ impl Queues {
             completions,
             channel,
             posted,
+            turns: 0,
+            reached: 0,
             spare,
             max_receives,
             max_entries,
@@ -124,21 +130,29 @@ impl Queues {
                 for (n, buffer) in self.spare.drain(self.spare.len() - count..).enumerate() {
                     elements.add(n).write(buffer.element(BUFFER));
                     first.add(n).write(ibv_recv_wr {
-                        wr_id: RECEIVE | self.posted.insert(buffer) as u64,
+                        wr_id: RECEIVE | self.posted.insert((self.turns, buffer)) as u64,
                         next: if n + 1 < count { first.add(n + 1) } else { ptr::null_mut() },
                         sg_list: elements.add(n),
                         num_sge: 1,
                     });
+                    self.turns += 1;
                 }
                 if ibv_post_srq_recv(self.receives.as_ptr(), first, &mut refused) != 0 {
                     while let Some(request) = refused.as_ref() {
-                        self.spare.push(self.posted.remove((request.wr_id & !RECEIVE) as usize));
+                        self.spare.push(self.posted.remove((request.wr_id & !RECEIVE) as usize).1);
+                        self.turns -= 1;
                         refused = request.next;
                     }
                     return;
                 }
             }
         }
+    }
+
+    /// The receive buffers that later ones have overtaken. A device takes them in turn, so each is
+    /// being filled, or was lost with a queue pair that ended in the midst of a segment.
+    pub(crate) fn overtaken(&self) -> usize {
+        self.posted.len().saturating_sub((self.turns - self.reached) as usize)
     }
 
     /// Shows `each` every completion, with the number of its queue pair. It may hand a buffer back.
@@ -170,6 +184,10 @@ impl Queues {
         let (id, status, pair) = unsafe { ((*entry).wr_id, (*entry).status, (*entry).qp_num) };
         let receive = id & RECEIVE != 0;
         let buffer = receive.then(|| self.posted.try_remove((id & !RECEIVE) as usize)).flatten();
+        let buffer = buffer.map(|(turn, buffer)| {
+            self.reached = self.reached.max(turn + 1);
+            buffer
+        });
         let completion = match buffer {
             _ if status != ibv_wc_status::IBV_WC_SUCCESS => {
                 self.spare.extend(buffer);
