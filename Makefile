@@ -10,6 +10,10 @@ release := $(abspath $(CARGO_TARGET_DIR))/release
 hosts := $(abspath $(HOSTS))
 features := $(addprefix --features weft-provider/,$(FEATURES))
 scripts := .ci/run $(wildcard scripts/* fabtests/hosts/*) fabtests/mpi/run
+transport := cargo test --locked --package weft-transport
+# Not "possible": the test harness itself leaves one such block.
+leaks := definite,indirect
+valgrind := valgrind -q --error-exitcode=1 --leak-check=full --show-leak-kinds=$(leaks) --errors-for-leak-kinds=$(leaks)
 scripts += $(addprefix fabtests/verbs/,boot checks init install require)
 
 export CARGO_TARGET_DIR
@@ -18,11 +22,13 @@ export FI_WEFT_IFACE := lo
 
 # The checks would compete for the cores.
 .NOTPARALLEL:
+.PHONY: test-models test-leaks simulate
 .PHONY: test-verbs toolchain
 .PHONY: build demo test test-hosts bench lint clean help system hosts weft-bench
 
-build: toolchain ## Build target/release/libweft_fi.so
-	cargo build --locked --release --package weft-provider $(features)
+build: toolchain ## Build weft, spool and the weft command, into target/release
+	@scripts/require rust libfabric
+	cargo build --locked --release --package weft-provider --package spool --package weft-cli $(features)
 
 demo: system build weft-bench ## List weft, run an MPI program on it, compare it with stock shm
 	@scripts/demo
@@ -31,6 +37,18 @@ test: system build ## Run every test on the system's libfabric and Open MPI
 	cargo test --locked --workspace $(features)
 	fabtests/hosts/run /usr
 	fabtests/mpi/run /usr 2 8
+
+test-models: ## Check the ring, the wake-up and the peer list with loom
+	@scripts/require rust
+	RUSTFLAGS='--cfg loom' $(transport) --target-dir $(CARGO_TARGET_DIR)/loom --lib ::model::
+
+test-leaks: ## Run the close and churn tests under valgrind
+	@scripts/require rust valgrind
+	$(transport) --config "target.'cfg(unix)'.runner = '$(valgrind)'" --test teardown -- --skip flow::
+
+simulate: ## Run a million simulated schedules
+	@scripts/require rust
+	WEFT_SIM_SCHEDULES=1000000 $(transport) --lib schedules -- --nocapture
 
 test-hosts: system hosts build ## Run the suite on libfabric 2.6, MPICH 5 and Open MPI 5
 	LD_LIBRARY_PATH=$(hosts)/mpich/lib cargo test --locked --workspace $(features) --bin fabtests
@@ -58,7 +76,7 @@ clean: ## Remove what was built or fetched
 	rm -rf .hosts .guest
 
 help: ## Show this list
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 	@echo
 	@echo '  FI_WEFT_LINKS=tcp make test        tests another link'
 	@echo '  make FEATURES=                     builds without the verbs link'
@@ -76,3 +94,5 @@ hosts:
 
 weft-bench:
 	cargo build --locked --release --package weft-bench
+
+include packaging/install.mk
