@@ -15,6 +15,7 @@ transport := cargo test --locked --package weft-transport
 leaks := definite,indirect
 valgrind := valgrind -q --error-exitcode=1 --leak-check=full --show-leak-kinds=$(leaks) --errors-for-leak-kinds=$(leaks)
 scripts += $(addprefix fabtests/verbs/,boot checks init install require)
+scripts += fabtests/net/run $(wildcard fabtests/net/*.sh)
 
 export CARGO_TARGET_DIR
 export FI_PROVIDER_PATH := $(release)
@@ -24,10 +25,11 @@ export FI_WEFT_IFACE := lo
 .NOTPARALLEL:
 .PHONY: test-models test-leaks simulate
 .PHONY: test-verbs toolchain
+.PHONY: test-links test-net
 .PHONY: build demo test test-hosts bench lint clean help system hosts weft-bench
 
 build: toolchain ## Build weft, spool and the weft command, into target/release
-	@scripts/require rust libfabric
+	@scripts/require libfabric
 	cargo build --locked --release --package weft-provider --package spool --package weft-cli $(features)
 
 demo: system build weft-bench ## List weft, run an MPI program on it, compare it with stock shm
@@ -37,6 +39,21 @@ test: system build ## Run every test on the system's libfabric and Open MPI
 	cargo test --locked --workspace $(features)
 	fabtests/hosts/run /usr
 	fabtests/mpi/run /usr 2 8
+
+# The one case left out of the mix counts all its peers on one link.
+test-links: system hosts build ## Run the suite and the three MPIs over TCP, and the suite over a mix
+	FI_WEFT_LINKS=tcp cargo test --locked --workspace $(features) --bin fabtests
+	FI_WEFT_LINKS=tcp fabtests/hosts/run /usr
+	FI_WEFT_LINKS=tcp fabtests/mpi/run /usr 4
+	FI_WEFT_LINKS=tcp fabtests/mpi/run $(hosts)/mpich 4
+	FI_WEFT_LINKS=tcp fabtests/mpi/run $(hosts)/openmpi 4
+	$(CC) -shared -fPIC -Wall -Wextra -Werror -o $(release)/mix.so fabtests/net/mix.c
+	cargo test --locked --workspace $(features) --bin fabtests \
+		--config "target.'cfg(unix)'.runner = 'env LD_PRELOAD=$(release)/mix.so'" \
+		-- --skip heavy:: --skip every_peer_gets_one_notice
+
+test-net: system hosts build ## Test between hosts that are network namespaces, with cuts and loss
+	fabtests/net/run /usr $(hosts)/mpich $(hosts)/openmpi
 
 test-models: ## Check the ring, the wake-up and the peer list with loom
 	@scripts/require rust

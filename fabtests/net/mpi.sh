@@ -26,14 +26,13 @@ eight_ranks_on_four_hosts() {
         export MPIR_CVAR_CH4_NETMOD=ofi MPIR_CVAR_NOLOCAL=1 MPIR_CVAR_ENABLE_HEAVY_YIELD=1
         launch+=(-launcher rsh -launcher-exec "$PWD/agent" -localhost 10.77.0.254 -hosts "$hosts")
     else
-        # Version 4 reads the first of each pair, and version 5 the second.
+        # Version 4 reads the first names, and version 5 the second.
         export {OMPI_MCA_plm_rsh,PRTE_MCA_plm_ssh}_{agent="$PWD/agent",no_tree_spawn=1}
-        export {OMPI_MCA_oob_tcp,PRTE_MCA_prte}_if_include=10.77.0.0/24
         launch+=(--allow-run-as-root --bind-to none -H "$hosts" --mca mpi_yield_when_idle 1)
         launch+=(--mca pml cm --mca mtl ofi --mca btl self --mca coll '^ucc,han')
     fi
     FI_PROVIDER=weft FI_WEFT_STATS=1 TMPDIR=$PWD \
-        bounded "${MPI_SECONDS:-180}" "${launch[@]}" -n 8 ./mpi-check &>mpi.log
+        bounded "${MPI_SECONDS:-180}" "${launch[@]}" -n 8 ./mpi-check 2>&1 | tr -d "\0" >mpi.log
     echo -n " under $1: $(grep '^passed' mpi.log)"
     grep -q '^passed' mpi.log
     for link in shm tcp; do

@@ -18,8 +18,8 @@ use crate::protocol::table::Key;
 /// The most channels that are hot.
 const HOT: u64 = 4;
 
-/// The empty reads in a row, about 100 µs of them, after which a channel is cold.
-const TRIES: u32 = 512;
+/// The empty reads in a row, some 50 µs of them, after which a channel is cold.
+const TRIES: u32 = 192;
 
 /// The fruitful reads after which a hot channel leaves the poller.
 const STREAK: u32 = 32;
