@@ -20,7 +20,7 @@ enum Command {
     /// Checks that weft works here, and says what to do if it does not
     Doctor(doctor::Options),
     /// Measures weft beside other providers
-    Bench(weft_bench::Options),
+    Bench(Box<weft_bench::Options>),
     /// One side of the doctor's exchange
     #[command(hide = true)]
     Probe,
@@ -47,9 +47,10 @@ fn parse() -> Command {
     Command::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
 }
 
-/// The benchmark's workers inherit our environment, so we start anew in one that finds weft.
+/// The benchmark's workers inherit our environment, so we start anew in one that finds weft. A
+/// path that is set stands, since it may be how one contestant differs from another.
 fn bench(options: &weft_bench::Options) -> anyhow::Result<ExitCode> {
-    if let Ok(Some(path)) = library::search_path() {
+    if let (None, Ok(Some(path))) = (env::var_os(library::PATH), library::search_path()) {
         let mut again = process::Command::new(env::current_exe()?);
         return Err(again.args(env::args_os().skip(1)).env(library::PATH, path).exec().into());
     }

@@ -1,6 +1,7 @@
 //! `weft run`.
 
-use std::ffi::OsString;
+use std::env;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
@@ -51,7 +52,24 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
         }
         return Ok(ExitCode::SUCCESS);
     };
+    if let Some(device) = mpich_device(program).filter(|device| !device.contains("ofi")) {
+        eprintln!("weft: warning: this MPICH is built for {device}, and weft needs ch4:ofi");
+    }
     let error = Command::new(program).args(arguments).envs(additions).exec();
     eprintln!("weft: cannot run {}: {error}", program.display());
     Ok(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_RUNNABLE }.into())
+}
+
+/// What MPICH was built on, if `program` is its launcher. Some devices ignore all our settings.
+fn mpich_device(program: &OsStr) -> Option<String> {
+    let launcher = if program.as_encoded_bytes().contains(&b'/') {
+        program.into()
+    } else {
+        let path = env::var_os("PATH")?;
+        env::split_paths(&path).map(|folder| folder.join(program)).find(|file| file.is_file())?
+    };
+    let launcher = launcher.canonicalize().ok().filter(|file| file.ends_with("mpiexec.hydra"))?;
+    let version = Command::new(launcher.with_file_name("mpichversion")).output().ok()?.stdout;
+    let version = String::from_utf8(version).ok()?;
+    version.lines().find_map(|line| Some(line.strip_prefix("MPICH Device:")?.trim().to_owned()))
 }

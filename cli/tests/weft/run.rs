@@ -51,3 +51,17 @@ fn the_users_path_is_extended() {
     let ours = folder.path().canonicalize().unwrap();
     assert_eq!(outcome(&mut run).1, format!("/others:{}\n", ours.display()));
 }
+
+#[test]
+fn an_mpich_without_libfabric_gets_a_warning() {
+    for (device, warned) in [("ch3:nemesis", true), ("ch4:ofi", false)] {
+        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let script = r#"printf '#!/bin/sh\necho "MPICH Device:  %s"\n' "$1" >mpichversion &&
+            chmod +x mpichversion && cp mpichversion mpiexec.hydra && ln -s mpiexec.hydra mpirun &&
+            PATH=$PWD exec "$0" run -- mpirun"#;
+        let mut shell = command("sh");
+        shell.current_dir(&folder).args(["-c", script, crate::WEFT, device]);
+        let (status, _, stderr) = outcome(&mut shell);
+        assert_eq!((status, stderr.contains(device)), (Some(0), warned), "{stderr}");
+    }
+}
