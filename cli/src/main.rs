@@ -6,6 +6,7 @@ mod run;
 mod settings;
 
 use std::env;
+use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
 use std::process::{self, ExitCode};
 
@@ -34,7 +35,10 @@ fn main() -> ExitCode {
         Command::Probe => (doctor::probe::serve().map(|()| ExitCode::SUCCESS), 1),
     };
     outcome.unwrap_or_else(|error| {
-        eprintln!("weft: {error:#}");
+        // A reader such as `head` has seen enough.
+        if error.downcast_ref::<io::Error>().is_none_or(|it| it.kind() != ErrorKind::BrokenPipe) {
+            eprintln!("weft: {error:#}");
+        }
         failure.into()
     })
 }
