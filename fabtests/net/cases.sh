@@ -10,6 +10,7 @@ cases=(
     a_cut_ends_every_operation_and_spares_other_peers
     a_stopped_peer_with_full_buffers_loses_nothing
     completed_sends_outlive_their_sender_despite_loss
+    close_waits_until_what_was_lost_is_resent
     close_gives_up_on_a_cut_peer_at_its_deadline
     a_rebooted_host_is_reached_again
 )
@@ -113,7 +114,7 @@ a_stopped_peer_with_full_buffers_loses_nothing() {
         run "ss -Hti dst $h2 | grep -q notsent && kill -CONT $!" expect $h2 ok
 }
 
-# The receiver writes before it reads, so a sender that closed too soon would be reset.
+# A tenth of the packets is lost, and the sender closes with input unread.
 completed_sends_outlive_their_sender_despite_loss() {
     local round
     export FI_WEFT_TIMEOUT=60s
@@ -126,6 +127,14 @@ completed_sends_outlive_their_sender_despite_loss() {
             send $h2 60 4096 expect $h2 ok say closing$round
         join
     done
+}
+
+# All is transmitted, but lost. Were the socket closed, the receiver's inject would reset it.
+close_waits_until_what_was_lost_is_resent() {
+    node 2 recv $h1 1 8 expect $h1 ok doze closing run 'sleep 0.3' inject $h1 1 8 \
+        run "sleep 0.1; $hub $mend" recv $h1 1 1000 expect $h1 ok
+    FI_WEFT_TIMEOUT=60s node 1 deliver $h2 1 8 expect $h2 ok run "$hub $(fault 2 'ip length > 1000')" \
+        send $h2 1 1000 expect $h2 ok say closing
 }
 
 close_gives_up_on_a_cut_peer_at_its_deadline() {
