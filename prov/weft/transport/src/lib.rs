@@ -10,6 +10,7 @@
 
 mod address;
 mod buffer;
+pub mod cm;
 mod config;
 mod context;
 mod error;
