@@ -40,6 +40,8 @@ bitflags::bitflags! {
 #[non_exhaustive]
 #[repr(u32)]
 pub enum EndpointType {
+    /// `FI_EP_MSG`: reliable and connected. See [`Purpose`](crate::Purpose).
+    Msg = FI_EP_MSG,
     /// `FI_EP_DGRAM`: unreliable and unconnected.
     Dgram = FI_EP_DGRAM,
     /// `FI_EP_RDM`: reliable and unconnected.
@@ -54,6 +56,13 @@ pub enum EndpointType {
 pub struct Capabilities {
     /// The type of its endpoints.
     pub endpoint_type: EndpointType,
+    /// Further types, which `fi_getinfo` lists after the first.
+    pub other_types: &'static [EndpointType],
+    /// The most contexts of a scalable endpoint, or 1 if it has none. See
+    /// [`Domain::contexts`](crate::Domain::contexts).
+    pub max_contexts: usize,
+    /// The most bytes that go with a connection's request, and with the answer.
+    pub cm_data_size: usize,
     /// Its capability bits.
     pub caps: Caps,
     /// Its wire protocol: an `FI_PROTO_*` value, or one of its own with the top bit set.
@@ -87,6 +96,9 @@ impl Capabilities {
     /// Small untagged datagrams, and nothing else.
     pub const MINIMAL: Self = Self {
         endpoint_type: EndpointType::Dgram,
+        other_types: &[],
+        max_contexts: 1,
+        cm_data_size: 0,
         caps: Caps::MSG,
         protocol: FI_PROTO_UNSPEC,
         protocol_version: 1,
@@ -102,14 +114,22 @@ impl Capabilities {
         layered: false,
     };
 
+    /// The types of its endpoints, best first.
+    pub(crate) fn types(&self) -> impl Iterator<Item = u32> {
+        [&self.endpoint_type].into_iter().chain(self.other_types).map(|&it| it as u32)
+    }
+
     /// All its capability bits, with those that are implied and those that the framework adds.
     pub(crate) const fn all_caps(&self) -> u64 {
-        let mut caps = self.caps.bits() | FI_SEND | FI_RECV | FI_TRIGGER;
+        let mut caps = self.caps.bits() | FI_SEND | FI_RECV | FI_TRIGGER | FI_SHARED_AV;
         if caps & (FI_RMA | FI_ATOMIC) != 0 {
             caps |= FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_RMA_EVENT;
         }
         if caps & FI_SOURCE != 0 {
-            caps |= FI_SOURCE_ERR;
+            caps |= FI_SOURCE_ERR | FI_AV_USER_ID;
+        }
+        if self.max_contexts > 1 {
+            caps |= FI_NAMED_RX_CTX;
         }
         caps
     }

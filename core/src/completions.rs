@@ -6,6 +6,7 @@ use slab::Slab;
 use weft_sys::*;
 
 use crate::av::AddressVector;
+use crate::cm::Tap;
 use crate::counter::{Bindings, Counter, WeakCounter};
 use crate::cq::{CompletionQueue, Entry, Failure};
 use crate::op::{Buffers, Pool};
@@ -63,9 +64,10 @@ pub(crate) struct Outlet {
     /// `FI_REMOTE_READ` and `FI_REMOTE_WRITE`, if peers may do that.
     pub(crate) rights: u64,
     /// The operations of each direction that the provider holds.
-    pub(crate) sending: usize,
-    pub(crate) receiving: usize,
+    sending: usize,
+    receiving: usize,
     pub(crate) pool: Pool,
+    pub(crate) tap: Option<Tap>,
 }
 
 impl Outlet {
@@ -80,12 +82,18 @@ impl Outlet {
             sending: 0,
             receiving: 0,
             pool: Pool::default(),
+            tap: None,
         }
     }
 
     #[inline(always)]
+    pub(crate) fn held(&mut self, side: u64) -> &mut usize {
+        if side == FI_RECV { &mut self.receiving } else { &mut self.sending }
+    }
+
+    #[inline(always)]
     pub(crate) fn hold(&mut self, side: u64, change: isize) {
-        let held = if side == FI_RECV { &mut self.receiving } else { &mut self.sending };
+        let held = self.held(side);
         *held = held.wrapping_add_signed(change);
     }
 }

@@ -26,6 +26,13 @@ pub(crate) struct WeakCounter {
 pub(crate) const EVENTS: u64 =
     FI_READ | FI_WRITE | FI_RECV | FI_SEND | FI_REMOTE_READ | FI_REMOTE_WRITE;
 
+/// The events of `FI_TRANSMIT`, of `FI_RECV`, or of both.
+pub(crate) const fn events_of(sides: u64) -> u64 {
+    const TRANSMIT: u64 = FI_SEND | FI_READ | FI_WRITE;
+    (if sides & FI_TRANSMIT != 0 { TRANSMIT } else { 0 })
+        | if sides & FI_RECV != 0 { EVENTS & !TRANSMIT } else { 0 }
+}
+
 /// The key of an endpoint's counter for each of [`EVENTS`].
 #[derive(Debug)]
 pub(crate) struct Bindings([usize; 6]);

@@ -10,6 +10,9 @@ pub struct Peer<'a> {
     pub index: usize,
     /// Its address.
     pub address: &'a SocketAddr,
+    /// Which of its receive contexts is meant. It is 0 unless the program names one of a scalable
+    /// endpoint's.
+    pub context: usize,
 }
 
 /// What a sender writes on a message.

@@ -34,6 +34,9 @@ pub(crate) struct Monitor<T> {
     bells: Mutex<Bells>,
 }
 
+// SAFETY: the value is reached under the lock, or by calls that do not overlap.
+unsafe impl<T: Send> Sync for Monitor<T> {}
+
 /// An eventfd. Each sleeper has one to itself, so that none can swallow another's wake-up.
 pub(crate) type Bell = Arc<OwnedFd>;
 
@@ -58,6 +61,10 @@ impl<T> Monitor<T> {
     /// No two calls of [`enter`](Self::enter) and [`enter_quietly`](Self::enter_quietly) may overlap.
     pub(crate) unsafe fn without_lock(value: T) -> Self {
         Self { mutex: None, ..Self::new(value) }
+    }
+
+    pub(crate) fn has_lock(&self) -> bool {
+        self.mutex.is_some()
     }
 
     /// Works on the value, then wakes the sleepers: there may be completions for them, or work that

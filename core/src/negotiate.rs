@@ -4,7 +4,7 @@ use std::fmt;
 
 use weft_sys::*;
 
-use crate::error::ensure;
+use crate::error::{ensure, error};
 use crate::{Capabilities, Result};
 
 const MESSAGES: u64 = FI_MSG | FI_TAGGED;
@@ -22,6 +22,8 @@ const RX_ONLY: u64 = FI_RECV
     | FI_RMA_EVENT
     | SOURCES;
 const SOURCES: u64 = FI_SOURCE | FI_SOURCE_ERR;
+/// What means nothing without an address vector.
+const ADDRESSED: u64 = SOURCES | FI_DIRECTED_RECV | FI_NAMED_RX_CTX | FI_SHARED_AV | FI_AV_USER_ID;
 
 /// Every order between messages, reads and writes, and those of RMA and atomics apart.
 const ALL_ORDERS: u64 = FI_ORDER_STRICT | (FI_ORDER_RMA_RAR * 0xff);
@@ -44,7 +46,16 @@ pub(crate) struct Attrs {
 
 /// What a provider gives a program of API `version` that asks for `hints`.
 pub(crate) fn negotiate(provider: &Capabilities, hints: &Attrs, version: u32) -> Result<Attrs> {
-    let all = offer(provider);
+    let wanted = hints.ep.r#type;
+    let Some(kind) = provider.types().find(|&kind| wanted == FI_EP_UNSPEC || kind == wanted) else {
+        let offered = provider.types().map(type_name).collect::<Vec<_>>().join(", ");
+        return Err(error!(
+            NODATA,
+            "ep_attr.type is {} ({wanted}); supported: {offered}",
+            type_name(wanted)
+        ));
+    };
+    let all = offer(provider, kind);
     check(provider, &all, hints)?;
 
     let mut given = all;
@@ -66,13 +77,17 @@ pub(crate) fn negotiate(provider: &Capabilities, hints: &Attrs, version: u32) ->
         )*};
     }
     echo!(domain.threading, domain.control_progress, domain.resource_mgmt, ep.mem_tag_format);
+    echo!(domain.data_progress, ep.tx_ctx_cnt, ep.rx_ctx_cnt);
     Ok(given)
 }
 
 /// All that a provider has, and its defaults.
-fn offer(provider: &Capabilities) -> Attrs {
+fn offer(provider: &Capabilities, kind: u32) -> Attrs {
     let &Capabilities { queue_size: size, iov_limit, inject_size, auth_key_size, .. } = provider;
-    let caps = provider.all_caps();
+    let (caps, contexts) = match kind {
+        FI_EP_MSG => (provider.all_caps() & !ADDRESSED, 1),
+        _ => (provider.all_caps(), provider.max_contexts),
+    };
     let rma_iov_limit = usize::from(caps & MEMORY != 0);
     let (msg_order, ordered_size) = match provider.ordered {
         true if caps & MEMORY != 0 => (ALL_ORDERS, provider.max_msg_size),
@@ -91,7 +106,7 @@ fn offer(provider: &Capabilities) -> Attrs {
         },
         rx: fi_rx_attr { msg_order, size, iov_limit, ..Default::default() },
         ep: fi_ep_attr {
-            r#type: provider.endpoint_type as u32,
+            r#type: kind,
             protocol: provider.protocol,
             protocol_version: provider.protocol_version,
             max_msg_size: provider.max_msg_size,
@@ -117,8 +132,11 @@ fn offer(provider: &Capabilities) -> Attrs {
             ep_cnt: MANY,
             tx_ctx_cnt: MANY,
             rx_ctx_cnt: MANY,
-            max_ep_tx_ctx: 1,
-            max_ep_rx_ctx: 1,
+            max_ep_tx_ctx: contexts,
+            max_ep_rx_ctx: contexts,
+            max_ep_stx_ctx: MANY,
+            // A shared receive context works by claiming messages.
+            max_ep_srx_ctx: if caps & FI_TAGGED != 0 { MANY } else { 0 },
             mr_iov_limit: iov_limit,
             caps: caps & DOMAIN_ONLY,
             auth_key_size,
@@ -130,19 +148,6 @@ fn offer(provider: &Capabilities) -> Attrs {
 }
 
 fn check(provider: &Capabilities, all: &Attrs, hints: &Attrs) -> Result<()> {
-    let (wanted, offered) = (hints.ep.r#type, all.ep.r#type);
-    only("ep_attr.type", wanted, offered, |value| match value {
-        FI_EP_MSG => "FI_EP_MSG",
-        FI_EP_DGRAM => "FI_EP_DGRAM",
-        FI_EP_RDM => "FI_EP_RDM",
-        _ => "unknown",
-    })?;
-    let (wanted, offered) = (hints.domain.data_progress, FI_PROGRESS_MANUAL);
-    only("domain_attr.data_progress", wanted, offered, |value| match value {
-        FI_PROGRESS_AUTO => "FI_PROGRESS_AUTO",
-        FI_PROGRESS_MANUAL => "FI_PROGRESS_MANUAL",
-        _ => "unknown",
-    })?;
     let (wanted, offered) = (hints.ep.protocol, all.ep.protocol);
     let same = wanted == FI_PROTO_UNSPEC || wanted == offered;
     ensure!(same, NODATA, "ep_attr.protocol is {wanted:#x}; supported: {offered:#x}");
@@ -173,15 +178,24 @@ fn check(provider: &Capabilities, all: &Attrs, hints: &Attrs) -> Result<()> {
         tx: inject_size, size, iov_limit, rma_iov_limit;
         rx: size, iov_limit;
         ep: protocol_version, max_msg_size, max_order_raw_size, max_order_war_size,
-            max_order_waw_size, tx_ctx_cnt, rx_ctx_cnt, auth_key_size;
+            max_order_waw_size, auth_key_size;
         domain: mr_key_size, cq_data_size, cq_cnt, ep_cnt, tx_ctx_cnt, rx_ctx_cnt, max_ep_tx_ctx,
             max_ep_rx_ctx, max_ep_stx_ctx, max_ep_srx_ctx, cntr_cnt, mr_iov_limit, auth_key_size,
             mr_cnt, max_ep_auth_key, max_group_id;
+    }
+    for (field, wanted, shared) in [
+        ("ep_attr.tx_ctx_cnt", hints.ep.tx_ctx_cnt, all.domain.max_ep_stx_ctx),
+        ("ep_attr.rx_ctx_cnt", hints.ep.rx_ctx_cnt, all.domain.max_ep_srx_ctx),
+    ] {
+        if wanted != FI_SHARED_CONTEXT || shared == 0 {
+            at_most(field, wanted as u64, all.domain.max_ep_tx_ctx as u64)?;
+        }
     }
     let domain = &hints.domain;
     for (field, wanted, last) in [
         ("domain_attr.threading", domain.threading, FI_THREAD_ENDPOINT),
         ("domain_attr.control_progress", domain.control_progress, FI_PROGRESS_CONTROL_UNIFIED),
+        ("domain_attr.data_progress", domain.data_progress, FI_PROGRESS_MANUAL),
         ("domain_attr.resource_mgmt", domain.resource_mgmt, FI_RM_ENABLED),
         ("domain_attr.av_type", domain.av_type, FI_AV_TABLE),
     ] {
@@ -195,10 +209,13 @@ fn at_most(field: &str, wanted: u64, limit: u64) -> Result<()> {
     Ok(())
 }
 
-fn only(field: &str, wanted: u32, offered: u32, name: fn(u32) -> &'static str) -> Result<()> {
-    let met = wanted == 0 || wanted == offered;
-    ensure!(met, NODATA, "{field} is {} ({wanted}); supported: {}", name(wanted), name(offered));
-    Ok(())
+fn type_name(kind: u32) -> &'static str {
+    match kind {
+        FI_EP_MSG => "FI_EP_MSG",
+        FI_EP_DGRAM => "FI_EP_DGRAM",
+        FI_EP_RDM => "FI_EP_RDM",
+        _ => "unknown",
+    }
 }
 
 /// The capabilities to turn on: the primary ones that were asked for, and the secondary ones that are

@@ -20,6 +20,8 @@ pub(crate) struct Port<P: Provider> {
     pub(crate) enabled: bool,
     /// The sides that have been enabled. Those of a scalable endpoint are enabled one by one.
     pub(crate) open: u64,
+    /// The sides of a scalable endpoint's port that the program has a context for.
+    pub(crate) contexts: u64,
     pub(crate) min_multi_recv: usize,
     /// The messages that `FI_CLAIM` has set aside, by context.
     pub(crate) claims: HashMap<usize, (<EndpointOf<P> as Endpoint>::Claim, Envelope)>,
@@ -35,7 +37,7 @@ pub(crate) struct Side {
 }
 
 impl Side {
-    const CLOSED: Self = Self { av: UNBOUND, implied: FI_COMPLETION };
+    pub(crate) const CLOSED: Self = Self { av: UNBOUND, implied: FI_COMPLETION };
 
     /// The flags of an operation, from those of its call. Deferred work has only those.
     #[inline(always)]
@@ -43,6 +45,9 @@ impl Side {
         if trigger.is_some_and(|it| it.deferred.is_some()) { given } else { given | self.implied }
     }
 }
+
+/// The default of `FI_OPT_MIN_MULTI_RECV`.
+pub(crate) const MIN_MULTI_RECV: usize = 64;
 
 /// Both sides of an endpoint.
 pub(crate) const BOTH: u64 = FI_TRANSMIT | FI_RECV;
@@ -67,7 +72,8 @@ impl<P: Provider> Port<P> {
             caps,
             enabled: false,
             open: 0,
-            min_multi_recv: 64,
+            contexts: 0,
+            min_multi_recv: MIN_MULTI_RECV,
             claims: HashMap::new(),
         }
     }
@@ -87,8 +93,13 @@ impl<P: Provider> Port<P> {
     }
 
     #[inline(always)]
+    pub(crate) fn receives(&self) -> bool {
+        self.rx.av != UNBOUND
+    }
+
+    #[inline(always)]
     pub(crate) fn ensure_receiving(&self) -> Result<()> {
-        if self.rx.av == UNBOUND {
+        if !self.receives() {
             return Err(not_ready(self.open & FI_RECV != 0, "receive"));
         }
         Ok(())
@@ -144,6 +155,7 @@ impl<P: Provider> Port<P> {
         let limits = P::CAPABILITIES;
         match name {
             FI_OPT_MIN_MULTI_RECV => Some(self.min_multi_recv),
+            FI_OPT_CM_DATA_SIZE => Some(limits.cm_data_size),
             FI_OPT_TX_SIZE | FI_OPT_RX_SIZE => Some(limits.queue_size),
             FI_OPT_MAX_MSG_SIZE | FI_OPT_MAX_TAGGED_SIZE | FI_OPT_MAX_RMA_SIZE => {
                 Some(limits.max_msg_size)

@@ -5,8 +5,8 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use crate::{
-    Capabilities, Completions, Envelope, Errno, Error, Filter, Header, Level, Param, Params, Peer,
-    RecvOp, Result, Rma, SendOp, Target,
+    Capabilities, CmStep, Completions, Envelope, Errno, Error, Filter, Header, Level, Param,
+    Params, Peer, Purpose, RecvOp, Result, Rma, SendOp, Target,
 };
 
 /// A libfabric provider. [`export_provider!`](crate::export_provider) makes a library of it.
@@ -54,6 +54,19 @@ pub trait Domain: Sized + Send + 'static {
     /// Opens an endpoint.
     fn endpoint(&mut self, config: &EndpointConfig<'_>) -> Result<Self::Endpoint>;
 
+    /// Opens the `count` contexts of a scalable endpoint, each of which both sends and receives.
+    ///
+    /// The first has the endpoint's address, which peers see as the source of all. They reach the
+    /// others by [`Peer::context`].
+    fn contexts(
+        &mut self,
+        config: &EndpointConfig<'_>,
+        count: usize,
+    ) -> Result<Vec<Self::Endpoint>> {
+        let _ = (config, count);
+        Err(Errno::NOSYS.into())
+    }
+
     /// Closes an endpoint. Every operation that it holds must be dropped before this returns, since
     /// the program may then free the buffers.
     fn close_endpoint(&mut self, endpoint: Self::Endpoint) {
@@ -84,6 +97,8 @@ pub struct EndpointConfig<'a> {
     pub address: SocketAddr,
     /// The endpoint's authorization key, or else its domain's.
     pub auth_key: Option<&'a [u8]>,
+    /// The part that it plays in connections.
+    pub purpose: Purpose,
 }
 
 /// Whether a thread may sleep on an endpoint.
@@ -173,9 +188,22 @@ pub trait Endpoint: Send + 'static {
     }
 
     /// Holds back all later operations for `to` until the earlier ones have ended.
-    fn fence(&mut self, to: Peer<'_>) -> Result<()> {
-        let _ = to;
+    fn fence(&mut self, to: Peer<'_>, done: &mut Completions<'_>) -> Result<()> {
+        let _ = (to, done);
         Err(Errno::NOSYS.into())
+    }
+
+    /// Takes a step in making or ending a connection, which suits the endpoint's [`Purpose`]. What
+    /// comes of it is told to [`Completions::connection`].
+    fn manage(&mut self, step: CmStep<'_>, done: &mut Completions<'_>) -> Result<()> {
+        let _ = (step, done);
+        Err(Errno::NOSYS.into())
+    }
+
+    /// Ends every operation now, except receives that have met no message. It is called when one
+    /// half of a scalable endpoint's context closes with transfers under way.
+    fn abort(&mut self, done: &mut Completions<'_>) {
+        let _ = done;
     }
 
     /// The program removed the peer at `index`, which may next name another address.

@@ -6,11 +6,12 @@ use slab::Slab;
 use weft_sys::*;
 
 use crate::av::AddressVector;
-use crate::completions::{Owner, Sinks};
+use crate::completions::{Owner, Sinks, UNBOUND};
 use crate::cq::Entry;
-use crate::port::{BOTH, Port};
+use crate::port::{BOTH, Port, Side};
+use crate::shared_rx::SharedRx;
 use crate::work::Agenda;
-use crate::{Completions, Domain, Endpoint, EndpointConfig, Errno, Provider, Result};
+use crate::{CmStep, Completions, Domain, Endpoint, EndpointConfig, Errno, Provider, Result};
 
 pub(crate) type EndpointOf<P> = <<P as Provider>::Domain as Domain>::Endpoint;
 
@@ -25,6 +26,7 @@ pub(crate) struct State<P: Provider> {
     pub(crate) ports: Slab<Port<P>>,
     pub(crate) sinks: Sinks,
     pub(crate) avs: Slab<AddressVector>,
+    pub(crate) shared: Slab<SharedRx>,
     pub(crate) agenda: Agenda,
     /// Whether progress may have more to do than to poll. Most programs never give it any.
     pub(crate) has_chores: bool,
@@ -34,8 +36,8 @@ pub(crate) struct State<P: Provider> {
 
 impl<P: Provider> State<P> {
     pub(crate) fn new(domain: P::Domain) -> Self {
-        let (ports, sinks, avs, agenda) = Default::default();
-        Self { domain, ports, sinks, avs, agenda, has_chores: false, idle_polls: 0 }
+        let (ports, sinks, avs, shared, agenda) = Default::default();
+        Self { domain, ports, sinks, avs, shared, agenda, has_chores: false, idle_polls: 0 }
     }
 
     /// Makes progress on every endpoint, and tells whether any had work.
@@ -59,7 +61,7 @@ impl<P: Provider> State<P> {
 
     #[inline(never)]
     fn chores(&mut self) -> bool {
-        self.fire()
+        self.match_shared() | self.fire()
     }
 
     pub(crate) fn done(&mut self, port: usize) -> Completions<'_> {
@@ -101,10 +103,12 @@ impl<P: Provider> State<P> {
     pub(crate) fn remove_addresses(&mut self, av: usize, indices: &[fi_addr_t]) -> Result<()> {
         let table = &mut self.avs[av];
         indices.iter().try_for_each(|&index| table.peer(index).map(drop))?;
-        // What fails now was listed twice.
-        for &index in indices.iter().filter(|&&index| table.remove(index).is_ok()) {
+        for &name in indices {
+            // What is unknown now was listed twice.
+            let Ok(index) = table.peer(name).map(|peer| peer.index) else { continue };
+            table.remove(name)?;
             for (_, port) in self.ports.iter_mut().filter(|(_, port)| port.outlet.av == av) {
-                port.endpoint.forget(index as usize);
+                port.endpoint.forget(index);
             }
         }
         Ok(())
@@ -125,11 +129,50 @@ impl<P: Provider> State<P> {
         self.ports[port].endpoint.address()
     }
 
+    pub(crate) fn manage(&mut self, port: usize, step: CmStep<'_>) -> Result<()> {
+        let Self { ports, sinks, avs, .. } = self;
+        let Port { endpoint, outlet, .. } = &mut ports[port];
+        endpoint.manage(step, &mut Completions { outlet, sinks, avs })
+    }
+
     pub(crate) fn close_port(&mut self, port: usize) {
-        let Port { endpoint, claims, .. } = self.ports.remove(port);
+        let Port { endpoint, claims, outlet, .. } = self.ports.remove(port);
         drop(claims);
         self.agenda.drop_transfers(port, BOTH);
         self.sinks.ledger.retain(|_, account| account.owner != Owner::Port(port));
+        self.shared.iter_mut().for_each(|(_, shared)| shared.members.retain(|&it| it != port));
+        if self.avs.get(outlet.av).is_some_and(|av| av.connection().is_some()) {
+            self.avs.remove(outlet.av);
+        }
         self.domain.close_endpoint(endpoint);
+    }
+
+    /// Closes one context of a scalable endpoint. Its twin goes on with the provider's endpoint, so
+    /// this side's operations are ended into a queue that no one reads.
+    pub(crate) fn close_side(&mut self, key: usize, side: u64) {
+        self.agenda.drop_transfers(key, side);
+        let Self { ports, sinks, avs, .. } = self;
+        let Port { endpoint, outlet, tx, rx, open, contexts, claims, .. } = &mut ports[key];
+        (*open, *contexts) = (*open & !side, *contexts & !side);
+        let unread = sinks.cqs.insert(Default::default());
+        outlet.counters.unbind(crate::counter::events_of(side));
+        let done = &mut Completions { outlet, sinks, avs };
+        if side == FI_RECV {
+            (*rx, done.outlet.rx_cq, done.outlet.rights) = (Side::CLOSED, unread, 0);
+            claims.drain().for_each(|(_, (claim, _))| endpoint.discard(claim, done));
+            while let Some(op) = endpoint.cancel(|_| true) {
+                done.recv_failed(op, Errno::CANCELED.into());
+            }
+        } else {
+            (*tx, done.outlet.tx_cq) = (Side::CLOSED, unread);
+        }
+        if *done.outlet.held(side) > 0 {
+            endpoint.progress(done);
+        }
+        if *done.outlet.held(side) > 0 {
+            endpoint.abort(done);
+        }
+        *(if side == FI_RECV { &mut outlet.rx_cq } else { &mut outlet.tx_cq }) = UNBOUND;
+        sinks.cqs.remove(unread);
     }
 }

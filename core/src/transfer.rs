@@ -136,7 +136,7 @@ impl<P: Provider> State<P> {
         ensure_flags(call.flags, plain_recv_flags(filter.tagged) | special)?;
         let flags = port.rx.flags(call.flags, None);
         if filter.tagged && call.flags & special != 0 {
-            return self.probe(key, call, filter, flags);
+            return self.probe(key, call, filter);
         }
 
         let filter = Filter { source: source(port, avs, call.peer)?, ..filter };
@@ -173,13 +173,18 @@ impl<P: Provider> State<P> {
 
     /// A tagged receive with `FI_PEEK`, `FI_CLAIM` or `FI_DISCARD`.
     #[inline(never)]
-    pub(crate) fn probe(
-        &mut self,
-        key: usize,
-        call: Call<'_>,
-        filter: Filter<'_>,
-        flags: u64,
-    ) -> Result<()> {
+    fn probe(&mut self, key: usize, call: Call<'_>, filter: Filter<'_>) -> Result<()> {
+        if call.flags & FI_PEEK != 0 {
+            let Self { ports, sinks, avs, .. } = self;
+            let Port { endpoint, outlet, .. } = &mut ports[key];
+            endpoint.progress(&mut Completions { outlet, sinks, avs });
+        }
+        self.look(key, call, filter)
+    }
+
+    /// The same, among the messages that have arrived.
+    pub(crate) fn look(&mut self, key: usize, call: Call<'_>, filter: Filter<'_>) -> Result<()> {
+        let flags = self.ports[key].rx.flags(call.flags, None);
         let [peek, claim, discard] = [FI_PEEK, FI_CLAIM, FI_DISCARD].map(|bit| flags & bit != 0);
         let context = call.context;
         ensure!(
@@ -212,7 +217,6 @@ impl<P: Provider> State<P> {
         ensure!(!taken, INVAL, "context {context:#x} has already claimed a message");
         let filter = Filter { source: source(port, avs, call.peer)?, ..filter };
         let done = &mut Completions { outlet: &mut port.outlet, sinks, avs };
-        port.endpoint.progress(done);
         let found = if claim || discard {
             port.endpoint.claim(filter).map(|(claimed, envelope)| {
                 if discard {

@@ -1,4 +1,4 @@
-//! Blocking on a completion queue or a counter.
+//! Blocking on a queue or a counter.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll;
+use rustix::event::{PollFd, PollFlags, epoll, poll};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
 };
@@ -32,6 +32,11 @@ impl Signal {
     pub(crate) fn raise<T>(&self, monitor: &Monitor<T>) {
         self.count.fetch_add(1, SeqCst);
         monitor.wake();
+    }
+
+    /// Tells whether it was raised and no wait has ended on that.
+    pub(crate) fn take_unseen(&self) -> bool {
+        self.take(self.seen.load(SeqCst))
     }
 
     /// Tells whether it was raised since `count`, and spares later waits if so.
@@ -169,38 +174,70 @@ impl WaitFd {
         Ok(())
     }
 
-    /// `fi_trywait`: after a success, the descriptor becomes readable when there is more to do.
+    /// `fi_trywait`: after a success, the descriptor becomes readable when any of `domains` has more
+    /// to do. It fails if there is something already, as `pending` tells.
     pub(crate) fn trywait<P: Provider>(
         &self,
-        monitor: &Monitor<State<P>>,
-        signal: &Signal,
-        cq: usize,
+        domains: &[&Monitor<State<P>>],
+        pending: impl FnOnce(&Bell) -> bool,
     ) -> Result<()> {
-        let armed = monitor.enter_quietly(|state| {
-            self.rest(monitor);
-            monitor.listen(&self.bell);
-            let signalled = signal.take(signal.seen.load(SeqCst));
-            if state.progress() || signalled || !state.sinks.cqs[cq].is_empty() {
+        domains.iter().for_each(|domain| self.rest(domain));
+        // It may have been rung by a domain that is no longer among them.
+        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        let limit = domains.iter().try_fold(None, |limit, domain| self.arm(domain, limit));
+        let armed = limit.and_then(|limit| match pending(&self.bell) {
+            true => Err(Errno::AGAIN.into()),
+            false => Ok(self.wake_after(limit)?),
+        });
+        // Progress may have served other sleepers, or disarmed the endpoints under them.
+        armed.inspect_err(|_| {
+            for domain in domains {
+                self.rest(domain);
+                domain.wake_any();
+            }
+        })
+    }
+
+    fn arm<P: Provider>(
+        &self,
+        domain: &Monitor<State<P>>,
+        limit: Option<Duration>,
+    ) -> Result<Option<Duration>> {
+        domain.enter_quietly(|state| {
+            domain.listen(&self.bell);
+            if state.progress() {
                 return Err(Errno::AGAIN.into());
             }
             let mut watched = Ok(());
-            let wait = arm(state, None, |fd| {
+            let wait = arm(state, limit, |fd| {
                 if watched.is_ok() {
                     watched = self.watch(fd);
                 }
             });
             let Wait::Sleep(limit) = wait else { return Err(Errno::AGAIN.into()) };
-            Ok(watched.and_then(|()| self.wake_after(limit))?)
-        });
-        // Progress may have served other sleepers, or disarmed the endpoints under them.
-        armed.inspect_err(|_| {
-            self.rest(monitor);
-            monitor.wake_any();
+            Ok(watched.map(|()| limit)?)
         })
+    }
+
+    /// Sleeps until the descriptor is readable, a signal is caught, or `limit` has passed.
+    pub(crate) fn sleep(&self, limit: Option<Duration>) -> io::Result<()> {
+        let limit = limit.and_then(|limit| limit.try_into().ok());
+        match poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], limit.as_ref()) {
+            Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
+            Err(errno) => Err(errno.into()),
+        }
     }
 
     /// Stops listening for the work of other threads.
     pub(crate) fn rest<T>(&self, monitor: &Monitor<T>) {
         monitor.silence(&self.bell);
+    }
+
+    /// Stops watching a domain altogether.
+    pub(crate) fn forget<P: Provider>(&self, domain: &Monitor<State<P>>) {
+        // An endpoint that was enabled since the last `trywait` is not in the set.
+        domain.enter(|state| {
+            state.enabled().for_each(|it| _ = epoll::delete(&self.epoll, it.wait_fd()))
+        });
     }
 }

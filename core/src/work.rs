@@ -193,10 +193,11 @@ impl<P: Provider> State<P> {
         }
         let Port { endpoint, outlet, .. } = port;
         let to = avs[outlet.av].peer(peer)?;
+        let mut done = Completions { outlet, sinks, avs };
         if fence {
-            endpoint.fence(to)?;
+            endpoint.fence(to, &mut done)?;
         }
-        Completions { outlet, sinks, avs }.lend(FI_TRANSMIT, |done| match transfer {
+        done.lend(FI_TRANSMIT, |done| match transfer {
             Transfer::Send { header, level, op } => endpoint.send(to, header, level, op, done),
             Transfer::Rma { target, rma, inject } => endpoint.rma(to, target, rma, inject, done),
             Transfer::Recv { .. } => unreachable!("it was posted above"),

@@ -1,15 +1,18 @@
 //! `fid_av`.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::net::SocketAddr;
 use std::ptr;
 
 use weft_sys::*;
 
 use super::domain::Domain;
+use super::host::c_string;
 use super::info::invalid;
 use super::object::{Class, Object};
 use super::{Out, array, counted, give, give_text, required, sockaddr, status, string, table};
+use crate::av::AddressVector;
+use crate::av::shared::SharedTable;
 use crate::error::{ensure, error};
 use crate::port::ensure_flags;
 use crate::{Provider, Result};
@@ -17,6 +20,9 @@ use crate::{Provider, Result};
 pub(super) struct Av<P: Provider> {
     domain: &'static Object<Domain<P>>,
     pub(super) key: usize,
+    read_only: bool,
+    /// The `map_addr` of a named one: the `fi_addr_t` of each address, in the order of insertion.
+    _map: Vec<fi_addr_t>,
 }
 
 impl<P: Provider> Class for Av<P> {
@@ -28,8 +34,8 @@ impl<P: Provider> Class for Av<P> {
         fid_av { fid, ops: table(&Self::OPS) }
     }
 
-    fn close(&self) {
-        self.domain.state.enter(|state| state.avs.remove(self.key));
+    fn close(this: &Object<Self>) {
+        this.domain.state.enter(|state| state.avs.remove(this.key));
     }
 }
 
@@ -46,20 +52,33 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
         };
         let kind = wanted.r#type;
         ensure!(kind <= FI_AV_TABLE, INVAL, "{kind} is no type of address vector");
-        ensure!(wanted.name.is_null(), NOSYS, "an address vector cannot be shared by name");
         ensure!(
             wanted.flags & FI_EVENT == 0,
             NOSYS,
             "insertion is synchronous: FI_EVENT is not supported"
         );
-        ensure_flags(wanted.flags, FI_SYMMETRIC)?;
+        ensure_flags(wanted.flags, FI_SYMMETRIC | FI_READ | FI_AV_USER_ID)?;
+        let (bits, read_only) = (wanted.rx_ctx_bits, wanted.flags & FI_READ != 0);
+        ensure!((0..=32).contains(&bits), INVAL, "rx_ctx_bits is {bits}; supported: 0 to 32");
+        // SAFETY: by the caller's contract.
+        let name = unsafe { string(wanted.name) }.map(|name| format!("{}/{name:?}", P::NAME));
+        ensure!(name.is_some() || !read_only, INVAL, "FI_READ is for a named address vector");
+        let shared =
+            name.map(|name| SharedTable::open(&name, wanted.count, !read_only)).transpose()?;
+        let mut map: Vec<_> =
+            (0..shared.as_ref().map_or(0, SharedTable::capacity) as u64).collect();
+        if shared.is_some() {
+            // SAFETY: the manual has it written back.
+            unsafe { (*attr).map_addr = map.as_mut_ptr().cast() };
+        }
         if kind == FI_AV_UNSPEC {
             let chosen = if domain.attr.av_type == FI_AV_MAP { FI_AV_MAP } else { FI_AV_TABLE };
             // SAFETY: the manual has the choice written back.
             unsafe { (*attr).r#type = chosen };
         }
-        let key = domain.state.enter(|state| state.avs.insert(Default::default()));
-        Object::open(Av { domain, key }, context, out).uses(domain);
+        let av = AddressVector::new(bits as u32, wanted.flags & FI_AV_USER_ID != 0, shared);
+        let key = domain.state.enter(|state| state.avs.insert(av));
+        Object::open(Av { domain, key, read_only, _map: map }, context, out).uses(domain);
         Ok(())
     })
 }
@@ -68,18 +87,33 @@ impl<P: Provider> Av<P> {
     const OPS: fi_ops_av = fi_ops_av {
         insert: Some(Self::insert),
         insertsvc: Some(Self::insertsvc),
+        insertsym: Some(Self::insertsym),
+        set_user_id: Some(Self::set_user_id),
         remove: Some(Self::remove),
         lookup: Some(Self::lookup),
         straddr: Some(Self::straddr),
         ..fi_ops_av::ENOSYS
     };
 
+    fn ensure_writable(&self) -> Result<()> {
+        ensure!(!self.read_only, ACCES, "the address vector was opened with FI_READ");
+        Ok(())
+    }
+
+    /// The address of `node` and `service` that suits the domain best.
+    fn resolve(&self, node: &CStr, service: Option<&CStr>) -> Result<SocketAddr> {
+        let found = sockaddr::resolve(Some(node), service, 0).map_err(invalid)?;
+        let usable = found.into_iter().filter(|address| self.domain.format.admits(address));
+        let best = usable.min_by_key(|it| it.is_ipv4() != self.domain.address.is_ipv4());
+        best.ok_or_else(|| error!(INVAL, "the node has no address in the domain's format"))
+    }
+
     /// Inserts each address that is good, and tells how many were.
     ///
     /// # Safety
     ///
     /// `indices` is null or has room for an index of each address, and so has `context`, for an `int`
-    /// of each, if `flags` has `FI_SYNC_ERR`.
+    /// of each, if `flags` has `FI_SYNC_ERR`. With `FI_AV_USER_ID`, `indices` holds the IDs.
     unsafe fn insert_all(
         &self,
         addresses: impl Iterator<Item = Result<SocketAddr>>,
@@ -87,13 +121,21 @@ impl<P: Provider> Av<P> {
         flags: u64,
         context: *mut c_void,
     ) -> Result<usize> {
-        ensure_flags(flags, FI_MORE | FI_SYNC_ERR)?;
+        ensure_flags(flags, FI_MORE | FI_SYNC_ERR | FI_AV_USER_ID)?;
+        self.ensure_writable()?;
+        let with_ids = flags & FI_AV_USER_ID != 0;
+        ensure!(!with_ids || !indices.is_null(), INVAL, "FI_AV_USER_ID needs the IDs in fi_addr");
         let report = flags & FI_SYNC_ERR != 0;
         ensure!(!report || !context.is_null(), INVAL, "FI_SYNC_ERR needs an array as the context");
         self.domain.state.enter(|state| {
-            let mut inserted = 0;
+            let (av, mut inserted) = (&mut state.avs[self.key], 0);
+            ensure!(
+                !with_ids || !av.by_user_id,
+                INVAL,
+                "this address vector takes its IDs by fi_av_set_user_id"
+            );
             for (n, address) in addresses.enumerate() {
-                let (index, code) = match address.and_then(|it| state.avs[self.key].insert(it)) {
+                let (index, code) = match address.and_then(|it| av.insert(it)) {
                     Ok(index) => (index, 0),
                     Err(error) => {
                         tracing::warn!("fi_av_insert: address {n}: {error}");
@@ -103,6 +145,9 @@ impl<P: Provider> Av<P> {
                 inserted += usize::from(code == 0);
                 // SAFETY: as promised.
                 unsafe {
+                    if with_ids && code == 0 {
+                        av.set_user_id(index, indices.add(n).read())?;
+                    }
                     if !indices.is_null() {
                         indices.add(n).write(index);
                     }
@@ -147,15 +192,55 @@ impl<P: Provider> Av<P> {
         // SAFETY: by the caller's contract.
         counted("fi_av_insertsvc", || unsafe {
             let av = Object::<Self>::of(av);
-            ensure!(!node.is_null(), INVAL, "node is null");
-            let found = sockaddr::resolve(string(node), string(service), 0).map_err(invalid);
-            let address = found.and_then(|found| {
-                let usable = found.into_iter().filter(|address| av.domain.format.admits(address));
-                let best = usable.min_by_key(|it| it.is_ipv4() != av.domain.address.is_ipv4());
-                best.ok_or_else(|| error!(INVAL, "the node has no address in the domain's format"))
-            });
-            av.insert_all([address].into_iter(), index, flags, context)
+            let node = string(node).ok_or_else(|| error!(INVAL, "node is null"))?;
+            av.insert_all([av.resolve(node, string(service))].into_iter(), index, flags, context)
         }) as c_int
+    }
+
+    unsafe extern "C" fn insertsym(
+        av: *mut fid_av,
+        node: *const c_char,
+        nodes: usize,
+        service: *const c_char,
+        services: usize,
+        indices: *mut fi_addr_t,
+        flags: u64,
+        context: *mut c_void,
+    ) -> c_int {
+        // SAFETY: by the caller's contract.
+        counted("fi_av_insertsym", || unsafe {
+            let av = Object::<Self>::of(av);
+            let node = string(node).ok_or_else(|| error!(INVAL, "node is null"))?.to_string_lossy();
+            let countable =
+                nodes.checked_mul(services).is_some_and(|it| c_int::try_from(it).is_ok());
+            ensure!(countable, INVAL, "{nodes} nodes of {services} services are too many");
+            // Names are resolved before the domain is entered, since that can take long.
+            let first = |n| av.resolve(&c_string(&sockaddr::nth_node(&node, n)?), string(service));
+            let firsts: Vec<_> = (0..nodes).map(first).collect();
+            let addresses = firsts.iter().flat_map(|first| {
+                (0..services).map(move |n| {
+                    let mut address = first.clone()?;
+                    let port = u16::try_from(usize::from(address.port()) + n);
+                    address.set_port(port.map_err(|_| error!(INVAL, "the port is out of range"))?);
+                    Ok(address)
+                })
+            });
+            av.insert_all(addresses, indices, flags, context)
+        }) as c_int
+    }
+
+    unsafe extern "C" fn set_user_id(
+        av: *mut fid_av,
+        index: fi_addr_t,
+        id: fi_addr_t,
+        flags: u64,
+    ) -> c_int {
+        status("fi_av_set_user_id", || {
+            ensure_flags(flags, 0)?;
+            // SAFETY: by the caller's contract.
+            let av = unsafe { Object::<Self>::of(av) };
+            av.domain.state.enter(|state| state.avs[av.key].set_user_id(index, id))
+        })
     }
 
     unsafe extern "C" fn remove(
@@ -169,6 +254,7 @@ impl<P: Provider> Av<P> {
             // SAFETY: by the caller's contract.
             let (av, indices) =
                 unsafe { (Object::<Self>::of(av), array(indices, count, "fi_addr")?) };
+            av.ensure_writable()?;
             av.domain.state.enter(|state| state.remove_addresses(av.key, indices))
         })
     }

@@ -1,22 +1,27 @@
 //! `fid_cntr`.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 
 use weft_sys::*;
 
 use super::domain::Domain;
 use super::object::{Class, Object};
-use super::{Out, cq, required, status, table, timeout};
+use super::waitable::WaitObject;
+use super::{Out, required, status, table, timeout};
 use crate::counter::{Counter, WeakCounter};
 use crate::error::ensure;
 use crate::port::ensure_flags;
 use crate::state::State;
 use crate::wait::{Signal, wait};
-use crate::{Errno, Provider};
+use crate::{Errno, Provider, Result};
 
 pub(super) struct Cntr<P: Provider> {
     domain: &'static Object<Domain<P>>,
     pub(super) counter: WeakCounter,
+    wait: WaitObject,
+    /// The sum of both counts when the program last looked. The domain's lock guards it.
+    seen: Cell<u64>,
 }
 
 impl<P: Provider> Class for Cntr<P> {
@@ -28,8 +33,18 @@ impl<P: Provider> Class for Cntr<P> {
         fid_cntr { fid, ops: table(&Self::OPS) }
     }
 
-    fn close(&self) {
-        self.domain.state.enter(|state| state.close_counter(self.counter.key));
+    fn close(this: &Object<Self>) {
+        this.domain.state.enter(|state| state.close_counter(this.counter.key));
+        this.wait.fd.iter().for_each(|fd| fd.rest(&this.domain.state));
+    }
+
+    unsafe fn control(
+        this: &'static Object<Self>,
+        command: c_int,
+        argument: *mut c_void,
+    ) -> Result<()> {
+        // SAFETY: as promised.
+        unsafe { this.wait.control::<Self>(command, argument) }
     }
 }
 
@@ -51,9 +66,9 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
             "events is {events}; supported: FI_CNTR_EVENTS_COMP"
         );
         // Programs wait even on a counter that has no wait object.
-        cq::blocks(wait_obj)?;
+        let wait = WaitObject::new(wait_obj)?;
         let counter = domain.state.enter(|state| state.sinks.open_counter());
-        Object::open(Cntr { domain, counter }, context, out).uses(domain);
+        Object::open(Cntr { domain, counter, wait, seen: 0.into() }, context, out).uses(domain);
         Ok(())
     })
 }
@@ -75,15 +90,33 @@ impl<P: Provider> Cntr<P> {
         if of_errors { errors } else { successes }
     }
 
+    /// Tells whether it has changed since the last look.
+    fn look(&self, state: &State<P>) -> bool {
+        let Counter { successes, errors, .. } = state.sinks.counters[self.counter.key];
+        let sum = successes.wrapping_add(errors);
+        self.seen.replace(sum) != sum
+    }
+
+    pub(super) fn trywait(&self) -> Result<()> {
+        let domain = &self.domain.state;
+        self.wait.fd(Errno::INVAL)?.trywait(&[domain], |_| domain.enter_quietly(|it| self.look(it)))
+    }
+
     unsafe extern "C" fn read<const ERRORS: bool>(cntr: *mut fid_cntr) -> u64 {
         let mut count = 0;
         status("fi_cntr_read", || {
             // SAFETY: by the caller's contract.
             let cntr = unsafe { Object::<Self>::of(cntr) };
-            cntr.domain.state.enter(|state| {
-                state.progress();
+            let idle = cntr.domain.state.enter(|state| {
+                let worked = state.progress();
                 count = *cntr.count(state, ERRORS);
+                // A look at the errors must not hide a success that the program has yet to read.
+                let changed = !ERRORS && cntr.look(state);
+                state.should_yield(!worked && !changed)
             });
+            if idle {
+                std::thread::yield_now();
+            }
             Ok(())
         });
         count

@@ -1,28 +1,28 @@
 //! `fid_cq`.
 
 use std::cell::UnsafeCell;
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 
 use weft_sys::*;
 
 use super::domain::Domain;
 use super::host::host;
-use super::object::{Class, Object, unknown_command};
-use super::{Out, array, counted, give_text, required, sockaddr, status, string, table, timeout};
+use super::object::{Class, Object};
+use super::waitable::WaitObject;
+use super::{Out, counted, give_text, required, sockaddr, status, string, table, timeout};
 use crate::cq::{Entry, Failure};
-use crate::error::{ensure, error};
+use crate::error::ensure;
 use crate::negotiate::MAX_ERR_DATA;
 use crate::port::ensure_flags;
-use crate::wait::{Signal, WaitFd, wait};
+use crate::wait::{Signal, wait};
 use crate::{Errno, Provider, Result};
 
 pub(super) struct Cq<P: Provider> {
     domain: &'static Object<Domain<P>>,
     pub(super) key: usize,
     ops: &'static fi_ops_cq,
-    wait_obj: c_uint,
-    wait_fd: Option<WaitFd>,
+    wait: WaitObject,
     signal: Signal,
     /// The cause of the last error, for a program that brings no buffer. The domain's lock guards it.
     cause: UnsafeCell<[c_char; MAX_ERR_DATA]>,
@@ -37,10 +37,10 @@ impl<P: Provider> Class for Cq<P> {
         fid_cq { fid, ops: table(self.ops) }
     }
 
-    fn close(&self) {
-        self.domain.state.enter(|state| state.sinks.cqs.remove(self.key));
-        if let Some(wait_fd) = &self.wait_fd {
-            wait_fd.rest(&self.domain.state);
+    fn close(this: &Object<Self>) {
+        this.domain.state.enter(|state| state.sinks.cqs.remove(this.key));
+        if let Some(wait_fd) = &this.wait.fd {
+            wait_fd.rest(&this.domain.state);
         }
     }
 
@@ -49,46 +49,9 @@ impl<P: Provider> Class for Cq<P> {
         command: c_int,
         argument: *mut c_void,
     ) -> Result<()> {
-        // SAFETY: the argument of both commands is a place for a C `int` or `enum`.
-        let out = unsafe { Out::new(argument.cast::<c_int>(), "the argument") };
-        match command {
-            FI_GETWAITOBJ => out?.set(this.wait_obj as c_int),
-            FI_GETWAIT => out?.set(this.wait_fd(Errno::NODATA)?.raw()),
-            _ => return Err(unknown_command::<Self>(command)),
-        }
-        Ok(())
+        // SAFETY: as promised.
+        unsafe { this.wait.control::<Self>(command, argument) }
     }
-}
-
-pub(super) unsafe extern "C" fn trywait<P: Provider>(
-    _fabric: *mut fid_fabric,
-    fids: *mut *mut fid,
-    count: c_int,
-) -> c_int {
-    status("fi_trywait", || {
-        let count = usize::try_from(count).map_err(|_| error!(INVAL, "count is {count}"))?;
-        // SAFETY: by the caller's contract, each is an object of this fabric.
-        unsafe {
-            array(fids, count, "fids")?.iter().try_for_each(|&fid| {
-                let is_cq = required(fid, "a fid")?.fclass == FI_CLASS_CQ;
-                ensure!(is_cq, INVAL, "only a completion queue has a wait descriptor");
-                let cq = Object::<Cq<P>>::of(fid);
-                cq.wait_fd(Errno::INVAL)?.trywait(&cq.domain.state, &cq.signal, cq.key)
-            })
-        }
-    })
-}
-
-/// Whether an object can block, given a wait object that is not handed to the program.
-pub(super) fn blocks(wait_obj: c_uint) -> Result<bool> {
-    ensure!(wait_obj <= FI_WAIT_POLLFD, INVAL, "{wait_obj} is no wait object");
-    ensure!(
-        matches!(wait_obj, FI_WAIT_NONE | FI_WAIT_UNSPEC | FI_WAIT_YIELD),
-        NOSYS,
-        "wait_obj is {wait_obj}; supported: FI_WAIT_NONE, FI_WAIT_UNSPEC, FI_WAIT_YIELD, \
-         and FI_WAIT_FD for a completion queue"
-    );
-    Ok(wait_obj != FI_WAIT_NONE)
 }
 
 pub(super) unsafe extern "C" fn open<P: Provider>(
@@ -106,10 +69,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
         ensure_flags(wanted.flags, FI_AFFINITY)?;
         // A threshold is a hint, which the manual lets a provider ignore.
         ensure!(wait_cond <= FI_CQ_COND_THRESHOLD, INVAL, "{wait_cond} is no wait condition");
-        let wait_fd = match wait_obj {
-            FI_WAIT_FD => Some(WaitFd::new()?),
-            _ => blocks(wait_obj).map(|_| None)?,
-        };
+        let wait = WaitObject::new(wait_obj)?;
         let ops = match format {
             FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => &const { Cq::<P>::ops::<fi_cq_entry>() },
             FI_CQ_FORMAT_MSG => &const { Cq::<P>::ops::<fi_cq_msg_entry>() },
@@ -123,8 +83,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
         }
         let key = domain.state.enter(|state| state.sinks.cqs.insert(Default::default()));
         let (signal, cause) = (Signal::default(), [0; MAX_ERR_DATA].into());
-        Object::open(Cq { domain, key, ops, wait_obj, wait_fd, signal, cause }, context, out)
-            .uses(domain);
+        Object::open(Cq { domain, key, ops, wait, signal, cause }, context, out).uses(domain);
         Ok(())
     })
 }
@@ -152,9 +111,12 @@ unsafe fn writer<F>(
 }
 
 impl<P: Provider> Cq<P> {
-    fn wait_fd(&self, otherwise: Errno) -> Result<&WaitFd> {
-        let cause = "the completion queue was not opened with FI_WAIT_FD";
-        self.wait_fd.as_ref().ok_or_else(|| otherwise.because(cause))
+    pub(super) fn trywait(&self) -> Result<()> {
+        let domain = &self.domain.state;
+        self.wait.fd(Errno::INVAL)?.trywait(&[domain], |_| {
+            self.signal.take_unseen()
+                || domain.enter_quietly(|it| !it.sinks.cqs[self.key].is_empty())
+        })
     }
 
     const fn ops<F>() -> fi_ops_cq {
@@ -231,11 +193,7 @@ impl<P: Provider> Cq<P> {
             // SAFETY: by the caller's contract.
             let (cq, write) =
                 unsafe { (Object::<Self>::of(cq), writer::<F>(buffer, sources, count)?) };
-            ensure!(
-                cq.wait_obj != FI_WAIT_NONE,
-                INVAL,
-                "the completion queue was opened with FI_WAIT_NONE"
-            );
+            cq.wait.ensure_blocks()?;
             let limit = timeout(milliseconds);
             wait(&cq.domain.state, &cq.signal, limit, &|state| {
                 state.sinks.cqs[cq.key].read(count, write)
@@ -274,33 +232,43 @@ impl<P: Provider> Cq<P> {
         Failure { entry, overflow, error, stranger }: &Failure,
         out: *mut fi_cq_err_entry,
     ) {
-        let (api, cause) = (self.domain.fabric.api_version(), error.to_string());
+        let (api, errno) = (self.domain.fabric.api_version(), error.errno().raw());
         // SAFETY: as promised. An error entry starts as a tagged one does, and so does `Entry`.
         unsafe {
             out.cast::<fi_cq_tagged_entry>()
                 .write(ptr::from_ref(entry).cast::<fi_cq_tagged_entry>().read());
             (*out).olen = *overflow;
-            (*out).err = error.errno().raw();
-            (*out).prov_errno = error.errno().raw();
-            let room = if api >= FI_VERSION(1, 5) { (*out).err_data_size } else { 0 };
-            let lent = room > 0 && !(*out).err_data.is_null();
-            if let Some(address) = stranger.map(sockaddr::encode) {
-                if !lent {
-                    (*out).err_data = self.cause.get().cast();
+            (*out).err = errno;
+            (*out).prov_errno = if error.cause().is_some() { errno } else { -errno };
+            let sized = api >= FI_VERSION(1, 5);
+            let own = self.cause.get().cast();
+            let lent = sized
+                && (*out).err_data_size > 0
+                && ![ptr::null_mut(), own].contains(&(*out).err_data);
+            if !lent {
+                (*out).err_data = own;
+            }
+            let (data, room) =
+                ((*out).err_data, if lent { (*out).err_data_size } else { MAX_ERR_DATA });
+            let size = match (stranger.map(sockaddr::encode), error.cause()) {
+                (Some(address), _) => {
+                    ptr::copy_nonoverlapping(
+                        address.as_ptr(),
+                        data.cast(),
+                        room.min(address.len()),
+                    );
+                    room.min(address.len())
                 }
-                let len = if lent { room.min(address.len()) } else { address.len() };
-                ptr::copy_nonoverlapping(address.as_ptr(), (*out).err_data.cast(), len);
-                (*out).prov_errno = 0;
-                if api >= FI_VERSION(1, 5) {
-                    (*out).err_data_size = len;
+                // With our own buffer the size stays 0, so that a program that reuses its entry does
+                // not lend that to another queue, perhaps after this one has closed.
+                (_, Some(cause)) => {
+                    give_text(cause.as_bytes(), data.cast(), room) * usize::from(lent)
                 }
-            } else if lent {
-                (*out).err_data_size = give_text(cause.as_bytes(), (*out).err_data.cast(), room);
-            } else {
-                // The size stays 0, so that a program that reuses its entry does not lend us our own
-                // buffer, perhaps after this queue has closed.
-                give_text(cause.as_bytes(), self.cause.get().cast(), MAX_ERR_DATA);
-                (*out).err_data = self.cause.get().cast();
+                // Programs read a peek's miss into an entry that they have not initialised.
+                _ => 0,
+            };
+            if sized {
+                (*out).err_data_size = size;
             }
             if api >= FI_VERSION(1, 20) {
                 (*out).src_addr = entry.source;
@@ -310,7 +278,7 @@ impl<P: Provider> Cq<P> {
 }
 
 /// `fi_cq_strerror` and `fi_eq_strerror`. An entry's `err_data` is its cause, as a C string,
-/// unless its `prov_errno` is 0.
+/// if its `prov_errno` is positive.
 pub(super) unsafe extern "C" fn strerror<Q>(
     _queue: *mut Q,
     code: c_int,
@@ -320,7 +288,7 @@ pub(super) unsafe extern "C" fn strerror<Q>(
 ) -> *const c_char {
     let mut text = cause.cast::<c_char>();
     status("fi_cq_strerror", || {
-        if text.is_null() || code == 0 {
+        if text.is_null() || code <= 0 {
             text = host().strerror(code);
         }
         // SAFETY: by the caller's contract.

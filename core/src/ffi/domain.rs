@@ -1,7 +1,8 @@
 //! `fid_domain`.
 
 use std::ffi::{c_int, c_void};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Mutex, OnceLock};
 
 use weft_sys::*;
 
@@ -10,14 +11,15 @@ use super::fabric::Fabric;
 use super::host::host;
 use super::info::{Info, invalid};
 use super::object::{Class, Object, unknown_command};
+use super::progress::ProgressThread;
 use super::sockaddr::Format;
-use super::{Out, atomic, av, cntr, cq, endpoint, mr, required, status, table};
-use crate::error::error;
-use crate::monitor::Monitor;
+use super::{Out, atomic, av, cntr, cq, endpoint, mr, required, scalable, shared, status, table};
+use crate::error::{ensure, error};
+use crate::monitor::{Monitor, lock};
 use crate::port::ensure_flags;
-use crate::select::select;
+use crate::select::{Choice, select};
 use crate::state::State;
-use crate::{Domain as _, Provider, Result};
+use crate::{Domain as _, Errno, Provider, Result};
 
 pub(super) struct Domain<P: Provider> {
     pub(super) state: Monitor<State<P>>,
@@ -26,6 +28,9 @@ pub(super) struct Domain<P: Provider> {
     pub(super) address: IpAddr,
     pub(super) format: Format,
     pub(super) auth_key: Option<Vec<u8>>,
+    /// For the connected endpoints that are bound to none.
+    pub(super) eq: OnceLock<&'static Object<EventQueue<P>>>,
+    thread: Mutex<Option<ProgressThread>>,
 }
 
 impl<P: Provider> Class for Domain<P> {
@@ -37,12 +42,18 @@ impl<P: Provider> Class for Domain<P> {
         fid_domain { fid, ops: table(&Self::OPS), mr: table(&mr::Region::<P>::OPS) }
     }
 
-    unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result<()> {
+    fn close(this: &Object<Self>) {
+        lock(&this.thread).take().into_iter().for_each(|thread| thread.join(&this.state));
+    }
+
+    unsafe fn bind(this: &'static Object<Self>, other: *mut fid, flags: u64) -> Result<()> {
         // The only flag asks for asynchronous registration.
         ensure_flags(flags, 0)?;
         let unknown =
             || error!(INVAL, "only an event queue of its fabric can be bound to a domain");
-        this.uses(this.event_queue(other).ok_or_else(unknown)?);
+        let eq = this.event_queue(other).ok_or_else(unknown)?;
+        ensure!(this.eq.set(eq).is_ok(), INVAL, "the domain already has an event queue");
+        this.uses(eq);
         Ok(())
     }
 
@@ -79,12 +90,22 @@ impl<P: Provider> Domain<P> {
         cq_open: Some(cq::open::<P>),
         endpoint: Some(endpoint::open::<P>),
         endpoint2: Some(endpoint::open2::<P>),
+        scalable_ep: Some(scalable::open::<P>),
+        stx_ctx: Some(shared::open_tx::<P>),
+        srx_ctx: Some(shared::open_rx::<P>),
         query_atomic: Some(atomic::query::<P>),
         ..fi_ops_domain::ENOSYS
     };
 
+    /// Where an endpoint that is opened with `info` is to listen, and its authorization key.
+    pub(super) fn place(&self, info: &Info) -> Result<(SocketAddr, Option<Vec<u8>>)> {
+        let address =
+            info.request.source.first().copied().unwrap_or(SocketAddr::new(self.address, 0));
+        Ok((self.format.check(address)?, info.ep_key.clone().or_else(|| self.auth_key.clone())))
+    }
+
     /// The object `fid`, if it is an event queue of this domain's fabric.
-    pub(super) fn event_queue(&self, fid: *mut fid) -> Option<&'static Object<EventQueue>> {
+    pub(super) fn event_queue(&self, fid: *mut fid) -> Option<&'static Object<EventQueue<P>>> {
         // SAFETY: a fabric opens event queues of no other type.
         unsafe { self.fabric.child(fid) }
     }
@@ -114,12 +135,14 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
             let fabric = Object::<Fabric<P>>::of(fabric);
             (fabric, Info::accept::<P>(info, fabric.api_version())?, Out::new(out, "domain")?)
         };
-        let params = host().params::<P>();
-        let choice = select(&P::interfaces(&params)?, &info.request).map_err(invalid)?.remove(0);
-        let state = State::<P>::new(P::Domain::open(&params, &choice.interface)?);
-        let state = match info.attrs.domain.threading {
+        let (state, choice) = open_state::<P>(&info)?;
+        let fi_domain_attr { threading, data_progress, .. } = info.attrs.domain;
+        // An event queue is the fabric's, so any thread may read it, and so move connections on.
+        let entered_by_others =
+            data_progress == FI_PROGRESS_AUTO || info.attrs.ep.r#type == FI_EP_MSG;
+        let state = match threading {
             // SAFETY: at this level, the program keeps its calls on a domain's objects apart.
-            FI_THREAD_DOMAIN => unsafe { Monitor::without_lock(state) },
+            FI_THREAD_DOMAIN if !entered_by_others => unsafe { Monitor::without_lock(state) },
             _ => Monitor::new(state),
         };
         let address = choice.interface.address;
@@ -127,8 +150,26 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
         // No mode is needed, but a program that opens a domain with one gets it.
         let attr = fi_domain_attr { mr_mode: info.mr_mode, ..info.attrs.domain };
         let auth_key = info.domain_key;
-        let domain = Domain { state, fabric, attr, address, format, auth_key };
-        Object::open(domain, context, out).uses(fabric);
+        let (eq, thread) = Default::default();
+        let domain = Domain { state, fabric, attr, address, format, auth_key, eq, thread };
+        let domain = Object::create(domain, context);
+        domain.uses(fabric);
+        if data_progress == FI_PROGRESS_AUTO {
+            let thread = ProgressThread::start(&domain.state).map_err(|error| {
+                // SAFETY: no one else knows of it.
+                unsafe { Object::<Domain<P>>::close(domain.header().cast()) };
+                Errno::NOMEM.because(format_args!("cannot start the progress thread: {error}"))
+            });
+            *lock(&domain.thread) = Some(thread?);
+        }
+        out.set(domain.header());
         Ok(())
     })
+}
+
+/// Opens the provider's domain on the interface that `info` selects.
+pub(super) fn open_state<P: Provider>(info: &Info) -> Result<(State<P>, Choice)> {
+    let params = host().params::<P>();
+    let choice = select(&P::interfaces(&params)?, &info.request).map_err(invalid)?.remove(0);
+    Ok((State::new(P::Domain::open(&params, &choice.interface)?), choice))
 }

@@ -1,7 +1,8 @@
-//! `fid_ep`: all but its transfers.
+//! `fid_ep`: all but its transfers and its connection.
 
 use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,13 +12,19 @@ use super::av::Av;
 use super::cntr::Cntr;
 use super::cq::Cq;
 use super::domain::Domain;
+use super::eq::EventQueue;
 use super::info::Info;
 use super::object::{Class, Object, unknown_command};
+use super::options::{Configurable, Options, bare_header};
+use super::passive::Handle;
+use super::shared::{Srx, Stx};
 use super::transfer::Messages;
-use super::{Out, counted, give, required, sockaddr, status, table};
+use super::{Out, counted, required, status, table};
+use crate::av::AddressVector;
+use crate::counter::{EVENTS, events_of};
 use crate::error::{ensure, error};
 use crate::port::{BOTH, Port, ensure_flags};
-use crate::{Caps, Domain as _, EndpointConfig, Errno, Provider, Result};
+use crate::{Caps, Domain as _, EndpointConfig, Provider, Purpose, Result};
 
 pub(super) struct Ep<P: Provider> {
     pub(super) domain: &'static Object<Domain<P>>,
@@ -25,15 +32,19 @@ pub(super) struct Ep<P: Provider> {
     /// The flags of the calls that take none.
     pub(super) tx_flags: AtomicU64,
     pub(super) rx_flags: AtomicU64,
-    role: Role,
+    pub(super) role: Role,
     auth_key: Option<Vec<u8>>,
+    /// Where the events of its connection go.
+    eq: OnceLock<&'static Object<EventQueue<P>>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Role {
+pub(super) enum Role {
     /// It owns its port.
-    Whole,
-    /// Another handle of an endpoint, with other default flags.
+    Whole(Purpose),
+    /// It is that side of a scalable endpoint's port.
+    Context(u64),
+    /// It is another handle of an endpoint, with other default flags.
     Alias,
 }
 
@@ -42,61 +53,71 @@ impl<P: Provider> Class for Ep<P> {
     const CLASS: usize = FI_CLASS_EP;
     const NAME: &'static str = "endpoint";
 
+    fn has_class(class: usize) -> bool {
+        matches!(class, FI_CLASS_EP | FI_CLASS_TX_CTX | FI_CLASS_RX_CTX)
+    }
+
     fn header(&self, fid: fid) -> fid_ep {
+        let fclass = match self.role {
+            Role::Context(FI_TRANSMIT) => FI_CLASS_TX_CTX,
+            Role::Context(_) => FI_CLASS_RX_CTX,
+            _ => FI_CLASS_EP,
+        };
+        let bare = bare_header(fid { fclass, ..fid }, &Self::OPS, &Self::CM);
         let has = |kind| P::CAPABILITIES.caps.contains(kind);
         fid_ep {
-            fid,
-            ops: table(&Self::OPS),
-            cm: table(&Self::CM),
-            msg: table(if has(Caps::MSG) { &Messages::<Self>::MSG } else { &fi_ops_msg::ENOSYS }),
-            tagged: table(if has(Caps::TAGGED) {
-                &Messages::<Self>::TAGGED
+            msg: if has(Caps::MSG) { table(&Messages::<Self>::MSG) } else { bare.msg },
+            tagged: if has(Caps::TAGGED) { table(&Messages::<Self>::TAGGED) } else { bare.tagged },
+            rma: if has(Caps::RMA) { table(&Self::RMA) } else { bare.rma },
+            atomic: if has(Caps::ATOMIC) { table(&Self::ATOMIC) } else { bare.atomic },
+            ..bare
+        }
+    }
+
+    fn close(this: &Object<Self>) {
+        this.domain.state.enter(|state| match this.role {
+            Role::Whole(_) => state.close_port(this.key),
+            Role::Context(side) => state.close_side(this.key, side),
+            Role::Alias => {}
+        });
+        this.eq.get().into_iter().for_each(|eq| eq.detach(&this.domain.state, this.address()));
+    }
+
+    unsafe fn bind(this: &'static Object<Self>, other: *mut fid, flags: u64) -> Result<()> {
+        let (domain, sides) = (this.domain, this.sides()?);
+        this.port(|port| port.ensure_disabled(sides))?;
+        // A context takes what concerns its own side, of flags that may name both.
+        let own = flags & !(EVENTS & !events_of(sides));
+        // SAFETY: a domain opens children of these classes with no other types.
+        unsafe {
+            if let Some(cq) = domain.child::<Cq<P>>(other) {
+                this.port(|port| port.bind_cq(cq.key, own)).map(|()| this.uses(cq))
+            } else if let Some(cntr) = domain.child::<Cntr<P>>(other) {
+                this.port(|port| port.outlet.counters.bind(cntr.counter.key, own))
+                    .map(|()| this.uses(cntr))
+            } else if let Some(av) = domain.child::<Av<P>>(other) {
+                // The manual defines no flags here, and programs pass directions.
+                ensure_flags(flags, BOTH)?;
+                // A context has the address vector of its endpoint, and may be told so again.
+                if sides != BOTH {
+                    let same = this.port(|port| port.outlet.av == av.key);
+                    ensure!(same, INVAL, "an address vector is bound to the scalable endpoint");
+                    return Ok(());
+                }
+                this.port(|port| port.bind_av(av.key)).map(|()| this.uses(av))
+            } else if let Some(eq) = domain.event_queue(other) {
+                this.bind_eq(eq)
+            } else if let Some(stx) = domain.child::<Stx>(other).filter(|_| sides == BOTH) {
+                this.uses(stx);
+                Ok(())
+            } else if let Some(srx) = domain.child::<Srx<P>>(other).filter(|_| sides == BOTH) {
+                srx.admit(this.key).map(|()| this.uses(srx))
             } else {
-                &fi_ops_tagged::ENOSYS
-            }),
-            rma: table(if has(Caps::RMA) { &Self::RMA } else { &fi_ops_rma::ENOSYS }),
-            atomic: table(if has(Caps::ATOMIC) { &Self::ATOMIC } else { &fi_ops_atomic::ENOSYS }),
-            collective: table(&fi_ops_collective::ENOSYS),
-        }
-    }
-
-    fn close(&self) {
-        if self.role == Role::Whole {
-            self.domain.state.enter(|state| state.close_port(self.key));
-        }
-    }
-
-    unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result<()> {
-        ensure!(
-            this.role != Role::Alias,
-            INVAL,
-            "objects are bound to an endpoint, not to its alias"
-        );
-        // SAFETY: a domain opens queues, counters and address vectors of no other types.
-        let (cq, cntr, av) = unsafe {
-            (
-                this.domain.child::<Cq<P>>(other),
-                this.domain.child::<Cntr<P>>(other),
-                this.domain.child::<Av<P>>(other),
-            )
-        };
-        if let Some(cq) = cq {
-            this.port(|port| port.bind_cq(cq.key, flags)).map(|()| this.uses(cq))
-        } else if let Some(cntr) = cntr {
-            this.port(|port| port.ensure_disabled(BOTH))?;
-            this.port(|port| port.outlet.counters.bind(cntr.counter.key, flags))
-                .map(|()| this.uses(cntr))
-        } else if let Some(av) = av {
-            // The manual defines no flags here, and programs pass directions.
-            ensure_flags(flags, FI_TRANSMIT | FI_RECV)?;
-            this.port(|port| port.bind_av(av.key)).map(|()| this.uses(av))
-        } else if let Some(eq) = this.domain.event_queue(other) {
-            this.port(|port| port.ensure_disabled(BOTH)).map(|()| this.uses(eq))
-        } else {
-            Err(error!(
-                INVAL,
-                "the object is no queue, counter or address vector of the endpoint's domain"
-            ))
+                Err(error!(
+                    INVAL,
+                    "the object is nothing of the endpoint's domain that it can be bound to"
+                ))
+            }
         }
     }
 
@@ -106,7 +127,7 @@ impl<P: Provider> Class for Ep<P> {
         argument: *mut c_void,
     ) -> Result<()> {
         match command {
-            FI_ENABLE => this.port(|port| port.enable(BOTH)),
+            FI_ENABLE => this.enable(),
             // SAFETY: the argument of both commands is a word of flags.
             FI_GETOPSFLAG | FI_SETOPSFLAG => unsafe {
                 let flags = *required(argument.cast(), "the argument")?;
@@ -121,10 +142,8 @@ impl<P: Provider> Class for Ep<P> {
                     let &fi_alias { fid, flags } = required(argument.cast(), "the argument")?;
                     (flags, Out::new(fid.cast(), "fid")?, (*this.header()).fid.context)
                 };
-                let [tx_flags, rx_flags] =
-                    [&this.tx_flags, &this.rx_flags].map(|it| it.load(Relaxed).into());
-                let auth_key = this.auth_key.clone();
-                let alias = Self { tx_flags, rx_flags, role: Role::Alias, auth_key, ..**this };
+                let defaults = [&this.tx_flags, &this.rx_flags].map(|it| it.load(Relaxed));
+                let alias = Self::new(this.domain, this.key, Role::Alias, defaults);
                 alias.set_defaults(flags)?;
                 let alias = Object::open(alias, context, out);
                 alias.uses(this);
@@ -133,6 +152,29 @@ impl<P: Provider> Class for Ep<P> {
             }
             _ => Err(unknown_command::<Self>(command)),
         }
+    }
+}
+
+impl<P: Provider> Configurable for Ep<P> {
+    fn option(&self, name: c_int) -> Option<usize> {
+        self.port(|port| port.size_option(name))
+    }
+
+    fn set_option(&self, name: c_int, value: usize) -> Result<()> {
+        self.port(|port| port.set_size_option(name, value))
+    }
+
+    fn name(&self) -> Result<SocketAddr> {
+        Ok(self.domain.state.enter(|state| state.address(self.key)))
+    }
+
+    fn rename(&self, address: SocketAddr) -> Result<()> {
+        let Role::Whole(purpose @ (Purpose::Unconnected | Purpose::Connecting)) = self.role else {
+            return Err(error!(OPBADSTATE, "the endpoint's address is already known to others"));
+        };
+        let address = self.domain.format.check(address)?;
+        let config = EndpointConfig { address, auth_key: self.auth_key.as_deref(), purpose };
+        self.domain.state.enter(|state| state.rename(self.key, &config))
     }
 }
 
@@ -156,43 +198,97 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
     status("fi_endpoint", || {
         ensure_flags(flags, 0)?;
         // SAFETY: by the caller's contract.
-        let (domain, Info { attrs, request, ep_key, .. }, out) = unsafe {
+        let (domain, info, out) = unsafe {
             let domain = Object::<Domain<P>>::of(domain);
             (domain, Info::accept::<P>(info, domain.fabric.api_version())?, Out::new(out, "ep")?)
         };
-        let address = request.source.first().copied().unwrap_or(SocketAddr::new(domain.address, 0));
-        let auth_key = ep_key.or_else(|| domain.auth_key.clone());
-        let config = EndpointConfig {
-            address: domain.format.check(address)?,
-            auth_key: auth_key.as_deref(),
+        let ((mut address, auth_key), attrs) = (domain.place(&info)?, info.attrs);
+        let connected = attrs.ep.r#type == FI_EP_MSG;
+        let usable = !connected || domain.state.has_lock();
+        ensure!(
+            usable,
+            INVAL,
+            "with FI_THREAD_DOMAIN, FI_EP_MSG needs a domain that was opened for it"
+        );
+        let handle =
+            (connected && !info.handle.is_null()).then(|| Handle::find(domain.fabric, info.handle));
+        let handle = handle.transpose()?;
+        let purpose = match handle {
+            Some(handle) => {
+                // The port is the passive endpoint's.
+                address.set_port(0);
+                Purpose::Accepting(handle.request)
+            }
+            None if connected => Purpose::Connecting,
+            None => Purpose::Unconnected,
         };
-        let key = domain.state.enter(|state| -> Result<_> {
-            let endpoint = state.domain.endpoint(&config)?;
-            Ok(state.ports.insert(Port::new(endpoint, attrs.caps)))
+        let config = EndpointConfig { address, auth_key: auth_key.as_deref(), purpose };
+        let (key, address) = domain.state.enter(|state| -> Result<_> {
+            let mut port = Port::new(state.domain.endpoint(&config)?, attrs.caps);
+            if connected {
+                port.outlet.av = state.avs.insert(AddressVector::for_connection());
+            }
+            let key = state.ports.insert(port);
+            Ok((key, state.address(key)))
         })?;
-        let (tx_flags, rx_flags) = (attrs.tx.op_flags.into(), attrs.rx.op_flags.into());
-        let ep = Ep { domain, key, tx_flags, rx_flags, role: Role::Whole, auth_key };
-        Object::open(ep, context, out).uses(domain);
+        let referred = handle.map_or(Ok(()), |handle| handle.refer(address));
+        referred.inspect_err(|_| domain.state.enter(|state| state.close_port(key)))?;
+        let ep = Ep::new(domain, key, Role::Whole(purpose), [attrs.tx.op_flags, attrs.rx.op_flags]);
+        Object::open(Ep { auth_key, ..ep }, context, out).uses(domain);
         Ok(())
     })
 }
 
-impl<P: Provider> Ep<P> {
-    const OPS: fi_ops_ep = fi_ops_ep {
-        cancel: Some(Self::cancel),
-        getopt: Some(Self::getopt),
-        setopt: Some(Self::setopt),
-        ..fi_ops_ep::ENOSYS
-    };
+impl<P: Provider> Object<Ep<P>> {
+    fn is_connected(&self) -> bool {
+        matches!(self.role, Role::Whole(Purpose::Connecting | Purpose::Accepting(_)))
+    }
 
-    const CM: fi_ops_cm = fi_ops_cm {
-        getname: Some(Self::getname),
-        setname: Some(Self::setname),
-        ..fi_ops_cm::ENOSYS
-    };
+    fn bind_eq(&self, eq: &'static Object<EventQueue<P>>) -> Result<()> {
+        if self.is_connected() {
+            ensure!(self.eq.set(eq).is_ok(), INVAL, "the endpoint already has an event queue");
+            eq.attach(&self.domain.state, self.key, self.address());
+        }
+        self.uses(eq);
+        Ok(())
+    }
+
+    pub(super) fn enable(&self) -> Result<()> {
+        let sides = self.sides()?;
+        if self.is_connected() && self.eq.get().is_none() {
+            self.bind_eq(
+                self.domain.eq.get().ok_or_else(|| error!(NOEQ, "no event queue is bound"))?,
+            )?;
+        }
+        self.port(|port| port.enable(sides))
+    }
+}
+
+impl<P: Provider> Ep<P> {
+    const OPS: fi_ops_ep = fi_ops_ep { cancel: Some(Self::cancel), ..Options::<Self>::OPS };
+
+    /// With the default flags of sends, and of receives.
+    pub(super) fn new(
+        domain: &'static Object<Domain<P>>,
+        key: usize,
+        role: Role,
+        defaults: [u64; 2],
+    ) -> Self {
+        let [tx_flags, rx_flags] = defaults.map(AtomicU64::new);
+        Self { domain, key, tx_flags, rx_flags, role, auth_key: None, eq: OnceLock::new() }
+    }
 
     fn port<R>(&self, work: impl FnOnce(&mut Port<P>) -> R) -> R {
         self.domain.state.enter(|state| work(&mut state.ports[self.key]))
+    }
+
+    /// The sides of its port that it sets up.
+    fn sides(&self) -> Result<u64> {
+        match self.role {
+            Role::Whole(_) => Ok(BOTH),
+            Role::Context(side) => Ok(side),
+            Role::Alias => Err(error!(INVAL, "an endpoint is set up by itself, not by its alias")),
+        }
     }
 
     /// The default flags of the direction that `flags` names, and those that it can have.
@@ -204,18 +300,9 @@ impl<P: Provider> Ep<P> {
         }
     }
 
-    fn set_defaults(&self, flags: u64) -> Result<()> {
+    pub(super) fn set_defaults(&self, flags: u64) -> Result<()> {
         let (defaults, supported) = self.defaults(flags)?;
         ensure_flags(flags & !BOTH, supported).map(|()| defaults.store(flags & !BOTH, Relaxed))
-    }
-
-    /// The value of an option. Programs try options that few providers have, so a miss is no warning.
-    fn option(&self, level: c_int, name: c_int) -> Result<usize> {
-        let value = self.port(|port| port.size_option(name)).filter(|_| level == FI_OPT_ENDPOINT);
-        value.ok_or_else(|| {
-            tracing::info!("the endpoint has no option {name} at level {level}");
-            Errno::NOPROTOOPT.into()
-        })
     }
 
     unsafe extern "C" fn cancel(ep: *mut fid, context: *mut c_void) -> isize {
@@ -224,64 +311,6 @@ impl<P: Provider> Ep<P> {
             let ep = unsafe { Object::<Self>::of(ep) };
             ep.domain.state.enter(|state| state.cancel(ep.key, context.expose_provenance()));
             Ok(0)
-        })
-    }
-
-    unsafe extern "C" fn getopt(
-        ep: *mut fid,
-        level: c_int,
-        name: c_int,
-        value: *mut c_void,
-        len: *mut usize,
-    ) -> c_int {
-        // SAFETY: by the caller's contract.
-        status("fi_getopt", || unsafe {
-            let size = Object::<Self>::of(ep).option(level, name)?;
-            ensure!(!value.is_null(), INVAL, "optval is null");
-            ensure!(
-                give(&size.to_ne_bytes(), value.cast(), len)?,
-                TOOSMALL,
-                "option {name} is a size_t"
-            );
-            Ok(())
-        })
-    }
-
-    unsafe extern "C" fn setopt(
-        ep: *mut fid,
-        level: c_int,
-        name: c_int,
-        value: *const c_void,
-        len: usize,
-    ) -> c_int {
-        // SAFETY: by the caller's contract.
-        status("fi_setopt", || unsafe {
-            let ep = Object::<Self>::of(ep);
-            ep.option(level, name)?;
-            ensure!(len == size_of::<usize>(), INVAL, "option {name} is a size_t, not {len} bytes");
-            let value = *required(value.cast(), "optval")?;
-            ep.port(|port| port.set_size_option(name, value))
-        })
-    }
-
-    unsafe extern "C" fn getname(ep: *mut fid, buffer: *mut c_void, len: *mut usize) -> c_int {
-        // SAFETY: by the caller's contract.
-        status("fi_getname", || unsafe {
-            let ep = Object::<Self>::of(ep);
-            let address = sockaddr::encode(ep.domain.state.enter(|state| state.address(ep.key)));
-            // A short buffer is how a program asks for the length.
-            give(&address, buffer.cast(), len)?.then_some(()).ok_or(Errno::TOOSMALL.into())
-        })
-    }
-
-    unsafe extern "C" fn setname(ep: *mut fid, address: *mut c_void, len: usize) -> c_int {
-        status("fi_setname", || {
-            // SAFETY: by the caller's contract.
-            let (ep, address) =
-                unsafe { (Object::<Self>::of(ep), sockaddr::decode(address.cast(), len)?) };
-            let address = ep.domain.format.check(address)?;
-            let config = EndpointConfig { address, auth_key: ep.auth_key.as_deref() };
-            ep.domain.state.enter(|state| state.rename(ep.key, &config))
         })
     }
 }

@@ -1,46 +1,58 @@
-//! `fid_eq`. Unconnected endpoints raise no events, so it holds only what the program writes.
+//! `fid_eq`. Reading it makes progress in the domains of the connected endpoints that are bound to it.
 
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::{Condvar, Mutex, PoisonError};
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use weft_sys::*;
 
 use super::fabric::Fabric;
+use super::host::host;
 use super::object::{Class, Object};
+use super::passive::Pep;
+use super::waitable::WaitObject;
 use super::{Out, array, counted, cq, required, status, table, timeout};
+use crate::cm::{Event, Events, Tap};
 use crate::error::ensure;
-use crate::monitor::lock;
+use crate::monitor::{Monitor, lock};
 use crate::port::ensure_flags;
-use crate::{Errno, Provider, Result};
+use crate::state::State;
+use crate::wait::WaitFd;
+use crate::{CmEvent, Errno, Provider, Result};
 
-pub(super) struct EventQueue {
-    events: Mutex<VecDeque<(u32, Vec<u8>)>>,
-    written: Condvar,
-    /// Whether it has a wait object.
-    blocks: bool,
+type Source<P> = &'static Monitor<State<P>>;
+
+/// Locks are taken in this order: `sources`, a domain, `events`.
+pub(super) struct EventQueue<P: Provider> {
+    fabric: &'static Object<Fabric<P>>,
+    events: Arc<Events>,
+    /// Each domain, with the number of its endpoints that are bound here.
+    sources: Mutex<Vec<(Source<P>, usize)>>,
+    wait: WaitObject,
+    /// The data of the last error, for a program that brings no buffer.
+    error_data: Mutex<Vec<u8>>,
 }
 
-impl Class for EventQueue {
+impl<P: Provider> Class for EventQueue<P> {
     type Fid = fid_eq;
     const CLASS: usize = FI_CLASS_EQ;
     const NAME: &'static str = "event queue";
 
     fn header(&self, fid: fid) -> fid_eq {
-        fid_eq { fid, ops: table(&OPS) }
+        fid_eq { fid, ops: table(&Self::OPS) }
+    }
+
+    unsafe fn control(
+        this: &'static Object<Self>,
+        command: c_int,
+        argument: *mut c_void,
+    ) -> Result<()> {
+        // SAFETY: as promised.
+        unsafe { this.wait.control::<Self>(command, argument) }
     }
 }
-
-const OPS: fi_ops_eq = fi_ops_eq {
-    read: Some(read),
-    readerr: Some(readerr),
-    write: Some(write),
-    sread: Some(sread),
-    strerror: Some(cq::strerror),
-    ..fi_ops_eq::ENOSYS
-};
 
 pub(super) unsafe extern "C" fn open<P: Provider>(
     fabric: *mut fid_fabric,
@@ -54,15 +66,75 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
             (Object::<Fabric<P>>::of(fabric), required(attr, "attr")?, Out::new(out, "eq")?)
         };
         ensure_flags(attr.flags, FI_WRITE | FI_AFFINITY)?;
-        let (events, written) = Default::default();
-        let queue = EventQueue { events, written, blocks: cq::blocks(attr.wait_obj)? };
-        Object::open(queue, context, out).uses(fabric);
+        let (events, wait) =
+            (Monitor::new(VecDeque::new()).into(), WaitObject::new(attr.wait_obj)?);
+        let (sources, error_data) = Default::default();
+        Object::open(EventQueue { fabric, events, sources, wait, error_data }, context, out)
+            .uses(fabric);
         Ok(())
     })
 }
 
-impl EventQueue {
-    /// Reads an event, waiting up to `limit` for one.
+impl<P: Provider> EventQueue<P> {
+    const OPS: fi_ops_eq = fi_ops_eq {
+        read: Some(Self::read),
+        readerr: Some(Self::readerr),
+        write: Some(Self::write),
+        sread: Some(Self::sread),
+        strerror: Some(cq::strerror),
+        ..fi_ops_eq::ENOSYS
+    };
+
+    /// Takes the events of `port`, whose C object is at `fid`, until it is [detached](Self::detach).
+    pub(super) fn attach(&self, domain: Source<P>, port: usize, fid: usize) {
+        let mut sources = lock(&self.sources);
+        match sources.iter_mut().find(|(known, _)| ptr::eq(*known, domain)) {
+            Some((_, endpoints)) => *endpoints += 1,
+            None => sources.push((domain, 1)),
+        }
+        domain.enter(|state| state.ports[port].outlet.tap = Some(Tap(self.events.clone(), fid)));
+        // Sleepers have a new domain to watch.
+        self.events.wake();
+    }
+
+    /// Lets go of an endpoint that raises no more events, and drops those that are unread.
+    pub(super) fn detach(&self, domain: &Monitor<State<P>>, fid: usize) {
+        lock(&self.sources).retain_mut(|(known, endpoints)| {
+            *endpoints -= usize::from(ptr::eq(*known, domain));
+            if *endpoints == 0 {
+                self.wait.fd.iter().for_each(|fd| fd.forget(domain));
+            }
+            *endpoints > 0
+        });
+        self.events.enter(|events| {
+            events.retain(|event| match *event {
+                Event::Cm { fid: owner, info, .. } if owner == fid => {
+                    // SAFETY: it is null, or was only ever peeked at, and so is still ours.
+                    unsafe { host().free_info(ptr::with_exposed_provenance_mut(info)) };
+                    false
+                }
+                _ => true,
+            });
+        });
+    }
+
+    pub(super) fn trywait(&self) -> Result<()> {
+        self.arm(self.wait.fd(Errno::INVAL)?)
+    }
+
+    fn arm(&self, fd: &WaitFd) -> Result<()> {
+        let sources = lock(&self.sources);
+        let domains: Vec<_> = sources.iter().map(|&(domain, _)| domain).collect();
+        fd.rest(&self.events);
+        fd.trywait(&domains, |bell| {
+            self.events.enter_quietly(|events| {
+                self.events.listen(bell);
+                !events.is_empty()
+            })
+        })
+    }
+
+    /// Makes progress, and reads an event.
     ///
     /// # Safety
     ///
@@ -70,78 +142,179 @@ impl EventQueue {
     unsafe fn take(
         &self,
         kind: *mut u32,
+        buffer: *mut u8,
+        room: usize,
+        flags: u64,
+    ) -> Result<usize> {
+        ensure_flags(flags, FI_PEEK)?;
+        for (domain, _) in &*lock(&self.sources) {
+            domain.enter(State::progress);
+        }
+        self.events.enter_quietly(|events| {
+            let event = events.front_mut().ok_or(Errno::AGAIN)?;
+            let (code, head, data) = match event {
+                Event::Written(code, bytes) => (*code, bytes.clone(), &[][..]),
+                Event::Cm { fid, event, info } => {
+                    if let (CmEvent::Requested(request, _), 0) = (&*event, *info) {
+                        // SAFETY: only a passive endpoint has requests, and they go when it closes.
+                        let pep = unsafe {
+                            Object::<Pep<P>>::of(ptr::with_exposed_provenance_mut::<fid>(*fid))
+                        };
+                        *info = pep.describe(*request)?.expose_provenance();
+                    }
+                    let (code, data) = event.parts();
+                    // An `fi_eq_cm_entry`.
+                    (
+                        code.ok_or(Errno::AVAIL)?,
+                        [*fid, *info].map(usize::to_ne_bytes).concat(),
+                        data,
+                    )
+                }
+            };
+            let least = head.len();
+            ensure!(!buffer.is_null(), INVAL, "buf is null");
+            ensure!(least <= room, TOOSMALL, "an event of {least} bytes does not fit in {room}");
+            // A connection's data is cut to the room that there is.
+            let bytes = [&head, &data[..data.len().min(room - least)]].concat();
+            // SAFETY: as promised, and the bytes fit.
+            unsafe {
+                Out::new(kind, "event")?.set(code);
+                ptr::copy_nonoverlapping(bytes.as_ptr(), buffer, bytes.len());
+            }
+            if flags & FI_PEEK == 0 {
+                events.pop_front();
+            }
+            Ok(bytes.len())
+        })
+    }
+
+    unsafe extern "C" fn read(
+        eq: *mut fid_eq,
+        kind: *mut u32,
         buffer: *mut c_void,
         room: usize,
         flags: u64,
-        limit: Option<Duration>,
-    ) -> Result<usize> {
-        ensure_flags(flags, FI_PEEK)?;
-        let limit = limit.unwrap_or(Duration::MAX);
-        let waited = self.written.wait_timeout_while(lock(&self.events), limit, |it| it.is_empty());
-        let (mut events, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        let (event, bytes) = events.front().ok_or(Errno::AGAIN)?;
-        let len = bytes.len();
-        ensure!(!buffer.is_null(), INVAL, "buf is null");
-        ensure!(len <= room, TOOSMALL, "an event of {len} bytes does not fit in {room}");
-        // SAFETY: as promised, and the event fits.
-        unsafe {
-            Out::new(kind, "event")?.set(*event);
-            ptr::copy_nonoverlapping(bytes.as_ptr(), buffer.cast(), len);
-        }
-        if flags & FI_PEEK == 0 {
-            events.pop_front();
-        }
-        Ok(len)
-    }
-}
-
-unsafe extern "C" fn read(
-    eq: *mut fid_eq,
-    kind: *mut u32,
-    buffer: *mut c_void,
-    room: usize,
-    flags: u64,
-) -> isize {
-    // SAFETY: by the caller's contract.
-    counted("fi_eq_read", || unsafe {
-        Object::<EventQueue>::of(eq).take(kind, buffer, room, flags, Some(Duration::ZERO))
-    })
-}
-
-unsafe extern "C" fn sread(
-    eq: *mut fid_eq,
-    kind: *mut u32,
-    buffer: *mut c_void,
-    room: usize,
-    milliseconds: c_int,
-    flags: u64,
-) -> isize {
-    // SAFETY: by the caller's contract.
-    counted("fi_eq_sread", || unsafe {
-        let eq = Object::<EventQueue>::of(eq);
-        ensure!(eq.blocks, INVAL, "the event queue was opened with FI_WAIT_NONE");
-        eq.take(kind, buffer, room, flags, timeout(milliseconds))
-    })
-}
-
-extern "C" fn readerr(_eq: *mut fid_eq, _entry: *mut fi_eq_err_entry, _flags: u64) -> isize {
-    -FI_EAGAIN as isize
-}
-
-unsafe extern "C" fn write(
-    eq: *mut fid_eq,
-    kind: u32,
-    buffer: *const c_void,
-    len: usize,
-    flags: u64,
-) -> isize {
-    counted("fi_eq_write", || {
-        ensure_flags(flags, 0)?;
+    ) -> isize {
         // SAFETY: by the caller's contract.
-        let (eq, bytes) =
-            unsafe { (Object::<EventQueue>::of(eq), array(buffer.cast(), len, "buf")?) };
-        lock(&eq.events).push_back((kind, bytes.to_vec()));
-        eq.written.notify_all();
-        Ok(len)
-    })
+        counted("fi_eq_read", || unsafe {
+            Object::<Self>::of(eq).take(kind, buffer.cast(), room, flags)
+        })
+    }
+
+    unsafe extern "C" fn sread(
+        eq: *mut fid_eq,
+        kind: *mut u32,
+        buffer: *mut c_void,
+        room: usize,
+        milliseconds: c_int,
+        flags: u64,
+    ) -> isize {
+        counted("fi_eq_sread", || {
+            // SAFETY: by the caller's contract.
+            let eq = unsafe { Object::<Self>::of(eq) };
+            eq.wait.ensure_blocks()?;
+            let deadline = timeout(milliseconds).map(|limit| Instant::now() + limit);
+            // A descriptor of its own, so that no other thread swallows its wake-up.
+            let fd = WaitFd::new()?;
+            let result = loop {
+                let left =
+                    deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+                // SAFETY: by the caller's contract.
+                match unsafe { eq.take(kind, buffer.cast(), room, flags) } {
+                    Err(error)
+                        if error.errno() == Errno::AGAIN && left.is_none_or(|it| !it.is_zero()) => {
+                    }
+                    result => break result,
+                }
+                match eq.arm(&fd).and_then(|()| Ok(fd.sleep(left)?)) {
+                    Err(error) if error.errno() != Errno::AGAIN => break Err(error),
+                    // Otherwise its own progress would wake it again.
+                    _ => eq.rest(&fd),
+                }
+            };
+            eq.rest(&fd);
+            result
+        })
+    }
+
+    fn rest(&self, fd: &WaitFd) {
+        lock(&self.sources).iter().for_each(|(domain, _)| fd.rest(domain));
+        fd.rest(&self.events);
+    }
+
+    unsafe extern "C" fn readerr(eq: *mut fid_eq, out: *mut fi_eq_err_entry, flags: u64) -> isize {
+        counted("fi_eq_readerr", || {
+            // SAFETY: by the caller's contract.
+            let eq = unsafe { Object::<Self>::of(eq) };
+            eq.events.enter_quietly(|events| {
+                let Some(Event::Cm { fid, event: CmEvent::Failed(error, data), .. }) =
+                    events.front()
+                else {
+                    return Err(Errno::AGAIN.into());
+                };
+                ensure!(!out.is_null(), INVAL, "buf is null");
+                // SAFETY: by the caller's contract. An object's events go when it closes.
+                unsafe {
+                    eq.report(ptr::with_exposed_provenance_mut(*fid), error.errno(), data, out)
+                };
+                if flags & FI_PEEK == 0 {
+                    events.pop_front();
+                }
+                Ok(size_of::<fi_eq_err_entry>())
+            })
+        })
+    }
+
+    /// `err_data` is the peer's data and no text, as a negative `prov_errno` tells `fi_eq_strerror`.
+    ///
+    /// # Safety
+    ///
+    /// `fid` is open, and `out` is the program's entry.
+    unsafe fn report(&self, fid: *mut fid, errno: Errno, data: &[u8], out: *mut fi_eq_err_entry) {
+        let mut own = lock(&self.error_data);
+        // SAFETY: as promised.
+        unsafe {
+            let room = if self.fabric.api_version() >= FI_VERSION(1, 5) {
+                (*out).err_data_size
+            } else {
+                0
+            };
+            // A program that reuses its entry hands back our own buffer.
+            let lent = room > 0
+                && !(*out).err_data.is_null()
+                && (*out).err_data.cast() != own.as_mut_ptr();
+            own.resize(P::CAPABILITIES.cm_data_size, 0);
+            let (err_data, room) =
+                if lent { ((*out).err_data, room) } else { (own.as_mut_ptr().cast(), own.len()) };
+            let err_data_size = data.len().min(room);
+            ptr::copy_nonoverlapping(data.as_ptr(), err_data.cast(), err_data_size);
+            let (context, err) = ((*fid).context, errno.raw());
+            out.write(fi_eq_err_entry {
+                fid,
+                context,
+                data: 0,
+                err,
+                prov_errno: -err,
+                err_data,
+                err_data_size,
+            });
+        }
+    }
+
+    unsafe extern "C" fn write(
+        eq: *mut fid_eq,
+        kind: u32,
+        buffer: *const c_void,
+        len: usize,
+        flags: u64,
+    ) -> isize {
+        counted("fi_eq_write", || {
+            ensure_flags(flags, 0)?;
+            // SAFETY: by the caller's contract.
+            let (eq, bytes) =
+                unsafe { (Object::<Self>::of(eq), array(buffer.cast(), len, "buf")?) };
+            eq.events.enter(|events| events.push_back(Event::Written(kind, bytes.to_vec())));
+            Ok(len)
+        })
+    }
 }

@@ -1,16 +1,17 @@
 //! `fid_fabric`.
 
 use std::ffi::{c_int, c_void};
-use std::marker::PhantomData;
 
 use weft_sys::*;
 
 use super::object::{Class, Object};
-use super::{Out, cq, domain, eq, status, table};
+use super::{Out, domain, eq, passive, status, table, waitable};
 use crate::Provider;
 
 /// A fabric is only a parent: the `fi_info` of a domain selects the interface.
-pub(super) struct Fabric<P>(PhantomData<P>);
+pub(super) struct Fabric<P: Provider> {
+    pub(super) handles: passive::Handles<P>,
+}
 
 impl<P: Provider> Class for Fabric<P> {
     type Fid = fid_fabric;
@@ -26,8 +27,9 @@ impl<P: Provider> Fabric<P> {
     const OPS: fi_ops_fabric = fi_ops_fabric {
         domain: Some(domain::open::<P>),
         domain2: Some(domain::open2::<P>),
+        passive_ep: Some(passive::open::<P>),
         eq_open: Some(eq::open::<P>),
-        trywait: Some(cq::trywait::<P>),
+        trywait: Some(waitable::trywait::<P>),
         ..fi_ops_fabric::ENOSYS
     };
 }
@@ -47,7 +49,9 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
 ) -> c_int {
     status("fi_fabric", || {
         // SAFETY: by the caller's contract.
-        Object::open(Fabric::<P>(PhantomData), context, unsafe { Out::new(out, "fabric") }?);
+        Object::open(Fabric::<P> { handles: Default::default() }, context, unsafe {
+            Out::new(out, "fabric")
+        }?);
         Ok(())
     })
 }

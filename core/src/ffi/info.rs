@@ -32,6 +32,7 @@ const fn domain_attr_size(version: u32) -> usize {
 pub(super) struct Info {
     pub(super) attrs: Attrs,
     pub(super) request: Request,
+    pub(super) handle: *mut fid,
     /// The mode as it was given.
     pub(super) mr_mode: c_int,
     pub(super) ep_key: Option<Vec<u8>>,
@@ -82,6 +83,7 @@ impl Info {
             Ok(Self {
                 attrs,
                 request,
+                handle: info.handle,
                 mr_mode: domain.mr_mode,
                 ep_key,
                 domain_key: key(domain.auth_key, domain.auth_key_size),
@@ -126,19 +128,57 @@ pub(super) unsafe extern "C" fn getinfo<P: Provider>(
         };
         let mut info = hints.map_err(|error| Errno::NODATA.because(error))?.unwrap_or_default();
         let interfaces = P::interfaces(&host().params::<P>()).inspect_err(log::tell_user)?;
-        info.attrs = negotiate(&P::CAPABILITIES, &info.attrs, version)?;
+        let offers = offers::<P>(info.attrs, version)?;
         if node.is_some() || service.is_some() {
             let Request { source, dest, .. } = &mut info.request;
             let named = if flags & FI_SOURCE != 0 { source } else { dest };
             *named = sockaddr::resolve(node, service, flags)?;
         }
-        let mut list = List(ptr::null_mut());
-        for choice in select(&interfaces, &info.request)?.iter().rev() {
-            list.push_front(&info, choice)?;
+        let (choices, mut list) = (select(&interfaces, &info.request)?, List(ptr::null_mut()));
+        for attrs in offers.into_iter().rev() {
+            info.attrs = attrs;
+            choices.iter().rev().try_for_each(|choice| list.push_front(&info, choice))?;
         }
         out.set(std::mem::take(&mut list.0));
         Ok(())
     })
+}
+
+/// The answer for each type of endpoint that meets `hints`, or why the first does not.
+fn offers<P: Provider>(hints: Attrs, version: u32) -> Result<Vec<Attrs>> {
+    let ask = |r#type| {
+        negotiate(
+            &P::CAPABILITIES,
+            &Attrs { ep: fi_ep_attr { r#type, ..hints.ep }, ..hints },
+            version,
+        )
+    };
+    let wanted = |&kind: &u32| [FI_EP_UNSPEC, kind].contains(&hints.ep.r#type);
+    let met: Vec<_> = P::CAPABILITIES.types().filter(wanted).flat_map(ask).collect();
+    if met.is_empty() {
+        ask(hints.ep.r#type)?;
+    }
+    Ok(met)
+}
+
+/// The `fi_info` of a connection request. It does not pass through the host, and so names the provider.
+pub(super) fn of_request<P: Provider>(
+    given: &Info,
+    choice: &Choice,
+    handle: *mut fid,
+    api_version: u32,
+) -> Result<*mut fi_info> {
+    let mut list = List(ptr::null_mut());
+    list.push_front(given, choice)?;
+    // SAFETY: the host has just allocated it, with all its attributes.
+    unsafe {
+        let fabric = &mut *(*list.0).fabric_attr;
+        fabric.prov_name = copy(c_string(P::NAME).as_bytes_with_nul())?.0.cast();
+        fabric.prov_version = FI_VERSION(P::VERSION.0.into(), P::VERSION.1.into());
+        fabric.api_version = api_version;
+        (*list.0).handle = handle;
+    }
+    Ok(std::mem::take(&mut list.0))
 }
 
 /// Results that have not yet been handed over.

@@ -8,6 +8,7 @@
 
 mod atomic;
 mod av;
+mod cm;
 mod cntr;
 mod cq;
 mod domain;
@@ -19,11 +20,17 @@ mod info;
 mod log;
 mod mr;
 mod object;
+mod options;
+mod passive;
+mod progress;
 mod provider;
 mod rma;
+mod scalable;
+mod shared;
 mod sockaddr;
 mod transfer;
 mod trigger;
+mod waitable;
 
 use std::any::Any;
 use std::ffi::{CStr, c_char, c_int};

@@ -35,13 +35,13 @@ impl<P: Provider> Class for Region<P> {
         fid_mr { fid, mem_desc: ptr::null_mut(), key: self.key }
     }
 
-    fn close(&self) {
-        if self.remote {
-            self.domain.state.enter(|state| state.sinks.regions.remove(self.key));
+    fn close(this: &Object<Self>) {
+        if this.remote {
+            this.domain.state.enter(|state| state.sinks.regions.remove(this.key));
         }
     }
 
-    unsafe fn bind(this: &Object<Self>, other: *mut fid, flags: u64) -> Result<()> {
+    unsafe fn bind(this: &'static Object<Self>, other: *mut fid, flags: u64) -> Result<()> {
         // SAFETY: a domain opens counters and endpoints of no other types.
         let (cntr, ep) =
             unsafe { (this.domain.child::<Cntr<P>>(other), this.domain.child::<Ep<P>>(other)) };

@@ -21,18 +21,23 @@ pub(super) trait Class: Sized + 'static {
     const CLASS: usize;
     const NAME: &'static str;
 
+    /// Whether an object of this type can have that class.
+    fn has_class(class: usize) -> bool {
+        class == Self::CLASS
+    }
+
     /// Its C structure, around `fid`.
     fn header(&self, fid: fid) -> Self::Fid;
 
     /// Runs when it closes, while all that it uses is still open.
-    fn close(&self) {}
+    fn close(_this: &Object<Self>) {}
 
     /// `fi_*_bind`.
     ///
     /// # Safety
     ///
     /// `other` is null or an open object, of any provider.
-    unsafe fn bind(_this: &Object<Self>, _other: *mut fid, _flags: u64) -> Result<()> {
+    unsafe fn bind(_this: &'static Object<Self>, _other: *mut fid, _flags: u64) -> Result<()> {
         Err(error!(NOSYS, "nothing can be bound to the {}", Self::NAME))
     }
 
@@ -88,10 +93,17 @@ impl<T: Class> Object<T> {
 
     /// Hands a new object to the program.
     pub(super) fn open(inner: T, context: *mut c_void, out: Out<*mut T::Fid>) -> &'static Self {
+        let object = Self::create(inner, context);
+        out.set(object.header());
+        object
+    }
+
+    /// Makes an object, which lives until it is closed.
+    pub(super) fn create(inner: T, context: *mut c_void) -> &'static Self {
         let header = inner.header(fid { fclass: T::CLASS, context, ops: table(&Self::OPS) }).into();
         let (users, uses) = Default::default();
         let object = Box::into_raw(Box::new(Self { header, inner, users, uses }));
-        out.set(object.cast());
+        object.expose_provenance();
         // SAFETY: it has just been allocated.
         unsafe { &*object }
     }
@@ -121,26 +133,30 @@ impl<T: Class> Object<T> {
         let users = lock(&self.users);
         // SAFETY: a user is open, and its class gives its type.
         unsafe {
-            (users.contains(&fid.addr()) && (*fid).fclass == U::CLASS).then(|| Object::of(fid))
+            (users.contains(&fid.addr()) && U::has_class((*fid).fclass)).then(|| Object::of(fid))
         }
+    }
+
+    /// The address of its `fid`.
+    pub(super) fn address(&self) -> usize {
+        self.header().addr()
     }
 
     /// The C structure, which the host and the program may write between calls.
     pub(super) fn header(&self) -> *mut T::Fid {
-        self.header.get()
+        // With the provenance of the whole box, which `fi_close` needs.
+        ptr::with_exposed_provenance_mut(self.header.get().addr())
     }
 
-    unsafe extern "C" fn close(fid: *mut fid) -> c_int {
+    pub(super) unsafe extern "C" fn close(fid: *mut fid) -> c_int {
         status("fi_close", || {
             // SAFETY: by the caller's contract.
             let users = lock(&unsafe { Self::of(fid) }.users).len();
             ensure!(users == 0, BUSY, "the {} is in use by {users} open objects", T::NAME);
-            // SAFETY: `open` made the box, the program gives it up, and no object refers to it.
-            let Self { inner, uses, .. } = *unsafe { Box::from_raw(fid.cast::<Self>()) };
             // Even after a panic the object is gone, and must not keep its parent busy.
-            let _release = Release(fid.addr(), uses);
-            inner.close();
-            drop(inner);
+            let _free = Free(fid.cast::<Self>());
+            // SAFETY: by the caller's contract.
+            T::close(unsafe { Self::of(fid) });
             Ok(())
         })
     }
@@ -153,6 +169,18 @@ impl<T: Class> Object<T> {
     unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
         // SAFETY: by the caller's contract.
         status("fi_control", || unsafe { T::control(Self::of(fid), command, argument) })
+    }
+}
+
+/// Frees an object that has closed. Until then it stays in its place, where other threads know it.
+struct Free<T: Class>(*mut Object<T>);
+
+impl<T: Class> Drop for Free<T> {
+    fn drop(&mut self) {
+        // SAFETY: `open` made the box, the program has given it up, and no object refers to it.
+        let Object { inner, uses, .. } = *unsafe { Box::from_raw(self.0) };
+        let _release = Release(self.0.addr(), uses);
+        drop(inner);
     }
 }
 

@@ -1,7 +1,7 @@
 //! Addresses in their C form, and by name.
 
 use std::ffi::{CStr, c_int};
-use std::net::{SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::ptr;
 
 use libc::{AF_INET, AF_INET6, sockaddr_in, sockaddr_in6};
@@ -144,6 +144,25 @@ pub(super) fn resolve(
     Ok(addresses)
 }
 
+/// The node that is `n` after `first`, which is an IP address or a name that ends in a number.
+pub(super) fn nth_node(first: &str, n: usize) -> Result<String> {
+    let next = || match first.parse() {
+        _ if n == 0 => Some(first.to_owned()),
+        Ok(IpAddr::V4(ip)) => {
+            Some(Ipv4Addr::from(ip.to_bits().checked_add(n.try_into().ok()?)?).to_string())
+        }
+        Ok(IpAddr::V6(ip)) => {
+            Some(Ipv6Addr::from(ip.to_bits().checked_add(n as u128)?).to_string())
+        }
+        Err(_) => {
+            let stem = first.trim_end_matches(|c: char| c.is_ascii_digit());
+            let number = first[stem.len()..].parse::<usize>().ok()?.checked_add(n)?;
+            Some(format!("{stem}{number:0width$}", width = first.len() - stem.len()))
+        }
+    };
+    next().ok_or_else(|| error!(INVAL, "no node is {n} after {first}"))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -172,6 +191,14 @@ mod tests {
             resolve(None, Some(c"9"), flags).unwrap().contains(&text.parse().unwrap())
         };
         assert!(has(FI_SOURCE, "0.0.0.0:9") && has(0, "127.0.0.1:9"));
+    }
+
+    #[test]
+    fn nodes_are_counted_by_address_or_by_suffix() {
+        for (first, third) in [("10.1.1.255", "10.1.2.1"), ("::ffff", "::1:1"), ("n008", "n010")] {
+            assert_eq!(nth_node(first, 2).unwrap(), third);
+        }
+        assert!(nth_node("host", 1).is_err() && nth_node("255.255.255.255", 1).is_err());
     }
 
     #[test]

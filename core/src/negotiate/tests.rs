@@ -100,6 +100,17 @@ fn a_refusal_names_the_field_and_what_is_supported() {
         "rx_attr.comp_order asks for FI_ORDER_DATA; supported: none"
     );
     assert!(refusal(|hints| hints.tx.op_flags = FI_MATCH_COMPLETE).contains("FI_MATCH_COMPLETE;"));
-    assert!(refusal(|hints| hints.domain.data_progress = FI_PROGRESS_AUTO).contains("MANUAL"));
-    assert!(refusal(|hints| hints.ep.rx_ctx_cnt = FI_SHARED_CONTEXT).contains("rx_ctx_cnt"));
+    assert!(refusal(|hints| hints.ep.rx_ctx_cnt = 2).contains("rx_ctx_cnt"));
+}
+
+#[test]
+fn a_connected_endpoint_has_nothing_that_needs_addresses() {
+    let provider = Capabilities { other_types: &[EndpointType::Msg], max_contexts: 4, ..PROVIDER };
+    let given = |kind| {
+        let hints =
+            Attrs { ep: fi_ep_attr { r#type: kind, ..Default::default() }, ..Attrs::default() };
+        let Attrs { caps, domain, ep, .. } = negotiate(&provider, &hints, 0).unwrap();
+        (ep.r#type, caps & ADDRESSED != 0, domain.max_ep_rx_ctx)
+    };
+    assert_eq!([FI_EP_UNSPEC, FI_EP_MSG].map(given), [(FI_EP_RDM, true, 4), (FI_EP_MSG, false, 1)]);
 }

@@ -5,7 +5,10 @@ use std::net::SocketAddr;
 use weft_core::{self as core, RecvOp, SendOp};
 use weft_transport::{self as transport, Access, Address, Label, Queue, Selector, Visit};
 
+use crate::control::Control;
 use crate::errno;
+
+pub(crate) type Context = transport::Context<Send, Recv>;
 
 pub(crate) struct Send(pub(crate) SendOp);
 
@@ -40,14 +43,25 @@ impl transport::RecvBuffer for Recv {
     }
 }
 
-pub(crate) struct Done<'a, 'b>(pub(crate) &'a mut core::Completions<'b>);
+/// Where operations end, and in the course of progress who hears of departures.
+pub(crate) struct Done<'a, 'b>(
+    pub(crate) &'a mut core::Completions<'b>,
+    pub(crate) Option<&'a Control>,
+);
+
+impl<'a, 'b> Done<'a, 'b> {
+    #[inline(always)]
+    pub(crate) fn new(done: &'a mut core::Completions<'b>) -> Self {
+        Self(done, None)
+    }
+}
 
 impl transport::Completions<Send, Recv> for Done<'_, '_> {
     #[inline(always)]
     fn sent(&mut self, Send(op): Send, result: Result<(), transport::Error>) {
         match result {
             Ok(()) => self.0.sent(op),
-            Err(cause) => self.0.send_failed(op, failure(cause)),
+            Err(cause) => self.0.send_failed(op, errno::explain(cause)),
         }
     }
 
@@ -61,7 +75,11 @@ impl transport::Completions<Send, Recv> for Done<'_, '_> {
 
     #[inline]
     fn fetched(&mut self, Recv(op): Recv, result: Result<(), transport::Error>) {
-        self.0.fetched(op, result.map_err(failure));
+        self.0.fetched(op, result.map_err(errno::explain));
+    }
+
+    fn departed(&mut self, peer: Address, loss: Option<transport::Error>) {
+        self.1.into_iter().for_each(|control| control.departed(peer, loss));
     }
 
     fn memory(&mut self) -> &mut dyn transport::Memory {
@@ -88,14 +106,6 @@ impl transport::Memory for Done<'_, '_> {
 
     fn atomic(&mut self, asked: &Visit, code: u32, operands: &[u8], result: &mut [u8]) -> bool {
         self.0.atomic(visit(asked), code, operands, result)
-    }
-}
-
-#[cold]
-fn failure(error: transport::Error) -> core::Error {
-    match error {
-        transport::Error::Denied => core::Errno::ACCES.because(error),
-        _ => errno::explain(error),
     }
 }
 

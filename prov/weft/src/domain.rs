@@ -1,19 +1,43 @@
 //! A domain: the settings that its endpoints open and close by.
 
 use std::io::{self, Write};
+use std::net::SocketAddr;
 
 use weft_core::{EndpointConfig, Errno, Interface, Params, Result};
-use weft_transport::{Context, Disconnect, JobKey};
+use weft_transport::{Disconnect, JobKey};
 
+use crate::convert::Context;
 use crate::endpoint::Endpoint;
-use crate::errno;
 use crate::settings::Settings;
+use crate::{directory, errno};
 
 /// `FI_WEFT_VAL_DISCONNECT`: 1 to notify peers at close, 0 to force them off.
 const VAL_DISCONNECT: i32 = 1 << 31 | 0x3ef << 16 | 1;
 
 pub(crate) struct Domain {
     settings: Settings,
+}
+
+impl Domain {
+    fn listen(&self, wanted: &EndpointConfig<'_>, address: SocketAddr) -> Result<Context> {
+        let mut config = self.settings.config.clone();
+        config.listen = address;
+        if let Some(key) = wanted.auth_key {
+            config.key = JobKey::new(key);
+        }
+        Context::open(&config).map_err(|error| {
+            let place = match config.ports.as_ref().filter(|_| config.listen.port() == 0) {
+                Some(ports) => format!(
+                    "{} with FI_WEFT_PORTS={}-{}",
+                    config.listen.ip(),
+                    ports.start(),
+                    ports.end()
+                ),
+                None => config.listen.to_string(),
+            };
+            errno::code(error).because(format_args!("cannot listen at {place}: {error}"))
+        })
+    }
 }
 
 impl weft_core::Domain for Domain {
@@ -26,24 +50,23 @@ impl weft_core::Domain for Domain {
     }
 
     fn endpoint(&mut self, wanted: &EndpointConfig<'_>) -> Result<Endpoint> {
-        let mut config = self.settings.config.clone();
-        config.listen = wanted.address;
-        if let Some(key) = wanted.auth_key {
-            config.key = JobKey::new(key);
+        let mut context = self.listen(wanted, wanted.address)?;
+        // To a peer that names receive contexts, it has only the first.
+        directory::publish(&mut context, std::iter::empty());
+        Ok(Endpoint::new(context, wanted.purpose))
+    }
+
+    fn contexts(&mut self, wanted: &EndpointConfig<'_>, count: usize) -> Result<Vec<Endpoint>> {
+        let mut contexts = vec![self.listen(wanted, wanted.address)?];
+        while contexts.len() < count {
+            let mut context = self.listen(wanted, SocketAddr::new(wanted.address.ip(), 0))?;
+            context.set_alias(contexts[0].address());
+            contexts.push(context);
         }
-        let context = Context::open(&config).map_err(|error| {
-            let place = match config.ports.as_ref().filter(|_| config.listen.port() == 0) {
-                Some(ports) => format!(
-                    "{} with FI_WEFT_PORTS={}-{}",
-                    config.listen.ip(),
-                    ports.start(),
-                    ports.end()
-                ),
-                None => config.listen.to_string(),
-            };
-            errno::code(error).because(format_args!("cannot listen at {place}: {error}"))
-        })?;
-        Ok(Endpoint::new(context))
+        let ports: Vec<_> =
+            contexts.iter().map(|it| SocketAddr::from(it.address()).port()).collect();
+        directory::publish(&mut contexts[0], ports.into_iter());
+        Ok(contexts.into_iter().map(|context| Endpoint::new(context, wanted.purpose)).collect())
     }
 
     fn close_endpoint(&mut self, endpoint: Endpoint) {
@@ -62,7 +85,7 @@ impl weft_core::Domain for Domain {
             1 => Disconnect::Notify,
             _ => {
                 return Err(
-                    Errno::INVAL.because("FI_WEFT_VAL_DISCONNECT is 1 (notify) or 0 (force)")
+                    Errno::INVAL.because(format_args!("FI_WEFT_VAL_DISCONNECT={value} is not valid: it accepts 1 (notify) or 0 (force)"))
                 );
             }
         };

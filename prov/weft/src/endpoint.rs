@@ -4,16 +4,21 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use weft_core::{
-    Completions, Envelope, Filter, Header, Level, Peer, RecvOp, Result, Rma, SendOp, Target, Wait,
+    CmStep, Completions, Envelope, Errno, Filter, Header, Level, Peer, Purpose, RecvOp, Result,
+    Rma, SendOp, Target, Wait,
 };
-use weft_transport::{self as transport, Claim, Context, EpAddr};
+use weft_transport::{self as transport, Claim, EpAddr};
 
-use crate::convert::{self, Done, Recv, Send};
+use crate::connection::Connection;
+use crate::control::Control;
+use crate::convert::{self, Context, Done, Recv, Send};
+use crate::directory::Operation;
 use crate::errno;
 
 pub(crate) struct Endpoint {
-    pub(crate) context: Context<Send, Recv>,
+    pub(crate) context: Context,
     routes: Routes,
+    control: Option<Box<Control>>,
 }
 
 /// By index in the address vector. An entry is made by the first send.
@@ -36,15 +41,45 @@ impl Routes {
 }
 
 impl Endpoint {
-    pub(crate) fn new(context: Context<Send, Recv>) -> Self {
-        Self { context, routes: Routes::default() }
+    pub(crate) fn new(mut context: Context, purpose: Purpose) -> Self {
+        let control = Connection::new(purpose).map(|it| Control::new(&mut context, Some(it)));
+        Self { context, routes: Routes::default(), control }
     }
 
     /// Some programs retry without reading a queue, so a refusal makes the progress that ends it.
     #[cold]
-    fn refused(&mut self, error: transport::Error, done: &mut Completions<'_>) -> weft_core::Error {
-        self.context.progress(&mut Done(done));
-        errno::explain(error)
+    fn refused(&mut self, error: weft_core::Error, done: &mut Completions<'_>) -> weft_core::Error {
+        weft_core::Endpoint::progress(self, done);
+        error
+    }
+
+    /// Starts an operation for a receive context that is not a peer's first.
+    #[inline(never)]
+    fn submit(
+        &mut self,
+        to: Peer<'_>,
+        operation: Operation,
+        done: &mut Completions<'_>,
+    ) -> Result<()> {
+        let control = self.control.get_or_insert_with(|| Control::new(&mut self.context, None));
+        let submitted = control.directory.submit(to, operation, &mut self.context, done);
+        submitted.map_err(|error| self.refused(error, done))
+    }
+
+    /// The same for an inject, which is refused while the context is not known: if it waited here,
+    /// a close would lose it.
+    #[inline(never)]
+    fn submit_now(
+        &mut self,
+        to: Peer<'_>,
+        done: &mut Completions<'_>,
+        inject: impl FnOnce(&mut Context, &mut EpAddr) -> Result<(), transport::Error>,
+    ) -> Result<()> {
+        let control = self.control.get_or_insert_with(|| Control::new(&mut self.context, None));
+        let route = control.directory.route(to);
+        let injected =
+            route.and_then(|route| inject(&mut self.context, route).map_err(errno::explain));
+        injected.map_err(|error| self.refused(error, done))
     }
 }
 
@@ -63,8 +98,13 @@ impl weft_core::Endpoint for Endpoint {
         payload: &[u8],
         done: &mut Completions<'_>,
     ) -> Result<()> {
-        let injected = self.context.inject(self.routes.to(to), convert::label(header), payload);
-        injected.map_err(|error| self.refused(error, done))
+        let label = convert::label(header);
+        if to.context != 0 {
+            return self
+                .submit_now(to, done, move |context, to| context.inject(to, label, payload));
+        }
+        let injected = self.context.inject(self.routes.to(to), label, payload);
+        injected.map_err(|error| self.refused(errno::explain(error), done))
     }
 
     #[inline(always)]
@@ -77,13 +117,17 @@ impl weft_core::Endpoint for Endpoint {
         done: &mut Completions<'_>,
     ) -> Result<()> {
         let (label, level) = (convert::label(header), convert::level(level));
-        let sent = self.context.send(self.routes.to(to), label, Send(op), level, &mut Done(done));
-        sent.map_err(|error| self.refused(error, done))
+        if to.context != 0 {
+            return self.submit(to, Operation::Send(label, Send(op), level), done);
+        }
+        let sent =
+            self.context.send(self.routes.to(to), label, Send(op), level, &mut Done::new(done));
+        sent.map_err(|error| self.refused(errno::explain(error), done))
     }
 
     #[inline(always)]
     fn recv(&mut self, filter: Filter<'_>, op: RecvOp, done: &mut Completions<'_>) -> Result<()> {
-        self.context.recv(convert::selector(filter), Recv(op), &mut Done(done));
+        self.context.recv(convert::selector(filter), Recv(op), &mut Done::new(done));
         Ok(())
     }
 
@@ -102,11 +146,11 @@ impl weft_core::Endpoint for Endpoint {
     }
 
     fn recv_claimed(&mut self, claim: Claim, op: RecvOp, done: &mut Completions<'_>) {
-        self.context.recv_claimed(claim, Recv(op), &mut Done(done));
+        self.context.recv_claimed(claim, Recv(op), &mut Done::new(done));
     }
 
     fn discard(&mut self, claim: Claim, done: &mut Completions<'_>) {
-        self.context.discard(claim, &mut Done(done));
+        self.context.discard(claim, &mut Done::new(done));
     }
 
     #[inline]
@@ -118,16 +162,44 @@ impl weft_core::Endpoint for Endpoint {
         inject: bool,
         done: &mut Completions<'_>,
     ) -> Result<()> {
-        let (to, target, rma) = (self.routes.to(to), convert::target(target), convert::rma(rma));
-        let started = match inject {
-            true => self.context.inject_rma(to, target, rma),
-            false => self.context.rma(to, target, rma, &mut Done(done)),
+        let (target, rma) = (convert::target(target), convert::rma(rma));
+        let started = match (to.context, inject) {
+            (0, true) => self.context.inject_rma(self.routes.to(to), target, rma),
+            (0, false) => self.context.rma(self.routes.to(to), target, rma, &mut Done::new(done)),
+            (_, true) => {
+                return self
+                    .submit_now(to, done, |context, to| context.inject_rma(to, target, rma));
+            }
+            (_, false) => return self.submit(to, Operation::Rma(target, rma), done),
         };
-        started.map_err(|error| self.refused(error, done))
+        started.map_err(|error| self.refused(errno::explain(error), done))
     }
 
-    fn fence(&mut self, to: Peer<'_>) -> Result<()> {
-        self.context.fence(self.routes.to(to)).map_err(errno::explain)
+    fn fence(&mut self, to: Peer<'_>, done: &mut Completions<'_>) -> Result<()> {
+        if to.context != 0 {
+            return self.submit(to, Operation::Fence, done);
+        }
+        self.context
+            .fence(self.routes.to(to))
+            .map_err(|error| self.refused(errno::explain(error), done))
+    }
+
+    fn manage(&mut self, step: CmStep<'_>, done: &mut Completions<'_>) -> Result<()> {
+        let connection = self.control.as_mut().and_then(|control| control.connection.as_mut());
+        let connection = connection.ok_or(Errno::NOSYS)?;
+        connection.step(step)?;
+        connection.attend(&mut self.context, done);
+        Ok(())
+    }
+
+    /// A transfer cannot be stopped alone, so every peer is disconnected.
+    fn abort(&mut self, done: &mut Completions<'_>) {
+        self.control.iter_mut().for_each(|control| control.directory.abort(done));
+        let peers = self.context.peers();
+        peers.addresses().into_iter().for_each(|peer| _ = peers.disconnect(peer));
+        // Progress after this does all its chores at once.
+        self.context.arm();
+        self.progress(done);
     }
 
     /// The peer stays connected, so nothing that was accepted for it is dropped.
@@ -137,7 +209,11 @@ impl weft_core::Endpoint for Endpoint {
 
     #[inline(always)]
     fn progress(&mut self, done: &mut Completions<'_>) -> bool {
-        self.context.progress(&mut Done(done))
+        let moved = self.context.progress(&mut Done(done, self.control.as_deref()));
+        match &mut self.control {
+            Some(control) => control.attend(&mut self.context, done) | moved,
+            None => moved,
+        }
     }
 
     fn arm(&mut self) -> Wait {

@@ -9,7 +9,7 @@ pub(crate) fn code(error: Error) -> Errno {
         Error::TooLong => Errno::MSGSIZE,
         Error::Refused | Error::NoLink => Errno::CONNREFUSED,
         Error::Reset => Errno::CONNRESET,
-        Error::OtherUser | Error::OtherKey => Errno::ACCES,
+        Error::OtherUser | Error::OtherKey | Error::Denied => Errno::ACCES,
         Error::TimedOut => Errno::TIMEDOUT,
         Error::Version | Error::Protocol => Errno::CONNABORTED,
         Error::Os(errno) => Errno::from_raw(errno),

@@ -2,7 +2,10 @@
 
 #![forbid(unsafe_code)]
 
+mod connection;
+mod control;
 mod convert;
+mod directory;
 mod domain;
 mod endpoint;
 mod errno;
@@ -22,8 +25,14 @@ impl Provider for Weft {
     const PARAMS: &[Param] = settings::PARAMS;
     const CAPABILITIES: Capabilities = Capabilities {
         endpoint_type: EndpointType::Rdm,
+        other_types: &[EndpointType::Dgram, EndpointType::Msg],
+        max_contexts: 256,
+        cm_data_size: 256,
         caps: Caps::MSG
-            .union(Caps::TAGGED).union(Caps::RMA).union(Caps::ATOMIC).union(Caps::FENCE)
+            .union(Caps::TAGGED)
+            .union(Caps::RMA)
+            .union(Caps::ATOMIC)
+            .union(Caps::FENCE)
             .union(Caps::DIRECTED_RECV)
             .union(Caps::MULTI_RECV)
             .union(Caps::SOURCE)

@@ -1,0 +1,130 @@
+//! Names and options, which every kind of endpoint has.
+
+use std::ffi::{c_int, c_void};
+use std::marker::PhantomData;
+use std::net::SocketAddr;
+
+use weft_sys::*;
+
+use super::object::{Class, Object};
+use super::{give, required, sockaddr, status, table};
+use crate::error::{ensure, error};
+use crate::{Errno, Result};
+
+pub(super) trait Configurable: Class {
+    /// The value of an option, all of which are sizes.
+    fn option(&self, name: c_int) -> Option<usize>;
+
+    /// Sets an option that it has.
+    fn set_option(&self, name: c_int, value: usize) -> Result<()>;
+
+    fn name(&self) -> Result<SocketAddr> {
+        Err(error!(NOSYS, "the {} has no address", Self::NAME))
+    }
+
+    fn rename(&self, _address: SocketAddr) -> Result<()> {
+        Err(error!(NOSYS, "the {} keeps the address that it was opened with", Self::NAME))
+    }
+}
+
+/// The slots of a [`Configurable`].
+pub(super) struct Options<T>(PhantomData<T>);
+
+impl<T: Configurable> Options<T> {
+    pub(super) const OPS: fi_ops_ep =
+        fi_ops_ep { getopt: Some(Self::getopt), setopt: Some(Self::setopt), ..fi_ops_ep::ENOSYS };
+
+    pub(super) const CM: fi_ops_cm = fi_ops_cm {
+        getname: Some(Self::getname),
+        setname: Some(Self::setname),
+        ..fi_ops_cm::ENOSYS
+    };
+
+    /// Programs try options that few providers have, so a miss is no warning.
+    fn option(ep: &Object<T>, level: c_int, name: c_int) -> Result<usize> {
+        ep.option(name).filter(|_| level == FI_OPT_ENDPOINT).ok_or_else(|| {
+            tracing::info!("the {} has no option {name} at level {level}", T::NAME);
+            Errno::NOPROTOOPT.into()
+        })
+    }
+
+    unsafe extern "C" fn getopt(
+        ep: *mut fid,
+        level: c_int,
+        name: c_int,
+        value: *mut c_void,
+        len: *mut usize,
+    ) -> c_int {
+        // SAFETY: by the caller's contract.
+        status("fi_getopt", || unsafe {
+            let size = Self::option(Object::of(ep), level, name)?;
+            ensure!(!value.is_null(), INVAL, "optval is null");
+            ensure!(
+                give(&size.to_ne_bytes(), value.cast(), len)?,
+                TOOSMALL,
+                "option {name} is a size_t"
+            );
+            Ok(())
+        })
+    }
+
+    unsafe extern "C" fn setopt(
+        ep: *mut fid,
+        level: c_int,
+        name: c_int,
+        value: *const c_void,
+        len: usize,
+    ) -> c_int {
+        // SAFETY: by the caller's contract.
+        status("fi_setopt", || unsafe {
+            let ep = Object::<T>::of(ep);
+            Self::option(ep, level, name)?;
+            ensure!(len == size_of::<usize>(), INVAL, "option {name} is a size_t, not {len} bytes");
+            let value = *required(value.cast(), "optval")?;
+            ep.set_option(name, value)
+        })
+    }
+
+    unsafe extern "C" fn getname(ep: *mut fid, buffer: *mut c_void, len: *mut usize) -> c_int {
+        // SAFETY: by the caller's contract.
+        status("fi_getname", || unsafe {
+            let ep = Object::<T>::of(ep);
+            give_address(ep.name()?, buffer, len)
+        })
+    }
+
+    unsafe extern "C" fn setname(ep: *mut fid, address: *mut c_void, len: usize) -> c_int {
+        // SAFETY: by the caller's contract.
+        status("fi_setname", || unsafe {
+            Object::<T>::of(ep).rename(sockaddr::decode(address.cast(), len)?)
+        })
+    }
+}
+
+/// # Safety
+///
+/// As for [`give`].
+pub(super) unsafe fn give_address(
+    address: SocketAddr,
+    buffer: *mut c_void,
+    len: *mut usize,
+) -> Result<()> {
+    // SAFETY: as promised.
+    let whole = unsafe { give(&sockaddr::encode(address), buffer.cast(), len) }?;
+    // A short buffer is how a program asks for the length.
+    whole.then_some(()).ok_or(Errno::TOOSMALL.into())
+}
+
+/// The header of an endpoint that has these tables, and transfers nothing.
+pub(super) fn bare_header(fid: fid, ops: &'static fi_ops_ep, cm: &'static fi_ops_cm) -> fid_ep {
+    fid_ep {
+        fid,
+        ops: table(ops),
+        cm: table(cm),
+        msg: table(&fi_ops_msg::ENOSYS),
+        tagged: table(&fi_ops_tagged::ENOSYS),
+        rma: table(&fi_ops_rma::ENOSYS),
+        atomic: table(&fi_ops_atomic::ENOSYS),
+        collective: table(&fi_ops_collective::ENOSYS),
+    }
+}

@@ -1,0 +1,211 @@
+//! `fid_pep`, and the handles of its requests. It belongs to no domain, so it has one to itself.
+
+use std::ffi::{c_int, c_void};
+use std::net::SocketAddr;
+use std::ptr;
+use std::sync::{Mutex, OnceLock};
+
+use hashbrown::HashMap;
+use weft_sys::*;
+
+use super::cm::cm_data;
+use super::domain::open_state;
+use super::eq::EventQueue;
+use super::fabric::Fabric;
+use super::info::{self, Info};
+use super::object::{Class, Object, unknown_command};
+use super::options::{Configurable, Options};
+use super::sockaddr::Format;
+use super::{Out, status, table};
+use crate::error::{ensure, error};
+use crate::monitor::{Monitor, lock};
+use crate::port::{BOTH, Port};
+use crate::select::Choice;
+use crate::state::State;
+use crate::{CmStep, ConnRequest, Domain as _, EndpointConfig, Provider, Purpose, Result};
+
+/// The key of the only port.
+const PORT: usize = 0;
+
+pub(super) struct Pep<P: Provider> {
+    fabric: &'static Object<Fabric<P>>,
+    state: Monitor<State<P>>,
+    /// What it was opened with, which its requests repeat.
+    info: Info,
+    choice: Mutex<Choice>,
+    eq: OnceLock<&'static Object<EventQueue<P>>>,
+}
+
+/// The `handle` of a request's `fi_info`. It lasts until the request is answered, or its passive
+/// endpoint closes.
+#[repr(C)]
+pub(super) struct Handle<P: Provider> {
+    fid: fid,
+    pep: &'static Object<Pep<P>>,
+    pub(super) request: ConnRequest,
+}
+
+/// The handles of a fabric.
+pub(super) type Handles<P> = Mutex<HashMap<ConnRequest, Box<Handle<P>>>>;
+
+impl<P: Provider> Clone for Handle<P> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<P: Provider> Copy for Handle<P> {}
+
+impl<P: Provider> Handle<P> {
+    /// A program may pass a handle that is long gone, so it is looked up and never followed.
+    pub(super) fn find(fabric: &Fabric<P>, handle: *mut fid) -> Result<Self> {
+        let found =
+            lock(&fabric.handles).values().find(|it| ptr::eq(&it.fid, handle)).map(|it| **it);
+        found.ok_or_else(|| error!(INVAL, "the handle is no open connection request"))
+    }
+
+    pub(super) fn refer(&self, to: SocketAddr) -> Result<()> {
+        self.pep.state.enter(|state| state.manage(PORT, CmStep::Refer(self.request, to)))
+    }
+
+    pub(super) fn retire(fabric: &Fabric<P>, request: ConnRequest) {
+        lock(&fabric.handles).remove(&request);
+    }
+}
+
+impl<P: Provider> Class for Pep<P> {
+    type Fid = fid_pep;
+    const CLASS: usize = FI_CLASS_PEP;
+    const NAME: &'static str = "passive endpoint";
+
+    fn header(&self, fid: fid) -> fid_pep {
+        fid_pep { fid, ops: table(&Options::<Self>::OPS), cm: table(&Self::CM) }
+    }
+
+    fn close(this: &Object<Self>) {
+        this.state.enter(|state| state.close_port(PORT));
+        this.eq.get().into_iter().for_each(|eq| eq.detach(&this.state, this.address()));
+        lock(&this.fabric.handles).retain(|_, handle| !ptr::eq(handle.pep, this));
+    }
+
+    unsafe fn bind(this: &'static Object<Self>, other: *mut fid, _flags: u64) -> Result<()> {
+        // SAFETY: a fabric opens event queues of no other type.
+        let eq = unsafe { this.fabric.child::<EventQueue<P>>(other) };
+        let eq = eq.ok_or_else(|| error!(INVAL, "the object is no event queue of the fabric"))?;
+        ensure!(this.eq.set(eq).is_ok(), INVAL, "the endpoint already has an event queue");
+        eq.attach(&this.state, PORT, this.address());
+        this.uses(eq);
+        Ok(())
+    }
+
+    unsafe fn control(
+        _: &'static Object<Self>,
+        command: c_int,
+        _argument: *mut c_void,
+    ) -> Result<()> {
+        // Requests wait in the event queue, which grows.
+        if command == FI_BACKLOG { Ok(()) } else { Err(unknown_command::<Self>(command)) }
+    }
+}
+
+impl<P: Provider> Configurable for Pep<P> {
+    fn option(&self, name: c_int) -> Option<usize> {
+        self.state.enter(|state| state.ports[PORT].size_option(name))
+    }
+
+    fn set_option(&self, name: c_int, value: usize) -> Result<()> {
+        self.state.enter(|state| state.ports[PORT].set_size_option(name, value))
+    }
+
+    fn name(&self) -> Result<SocketAddr> {
+        Ok(self.state.enter(|state| state.address(PORT)))
+    }
+
+    fn rename(&self, address: SocketAddr) -> Result<()> {
+        let Choice { format, source, .. } = *lock(&self.choice);
+        let config = config(&self.info, Format::new(format, source.is_ipv4()).check(address)?);
+        self.state.enter(|state| state.rename(PORT, &config))
+    }
+}
+
+fn config(info: &Info, address: SocketAddr) -> EndpointConfig<'_> {
+    let auth_key = info.ep_key.as_deref().or(info.domain_key.as_deref());
+    EndpointConfig { address, auth_key, purpose: Purpose::Passive }
+}
+
+pub(super) unsafe extern "C" fn open<P: Provider>(
+    fabric: *mut fid_fabric,
+    info: *mut fi_info,
+    out: *mut *mut fid_pep,
+    context: *mut c_void,
+) -> c_int {
+    status("fi_passive_ep", || {
+        ensure!(
+            P::CAPABILITIES.types().any(|it| it == FI_EP_MSG),
+            NOSYS,
+            "the provider has no FI_EP_MSG"
+        );
+        // SAFETY: by the caller's contract.
+        let (fabric, info, out) = unsafe {
+            let fabric = Object::<Fabric<P>>::of(fabric);
+            (fabric, Info::accept::<P>(info, fabric.api_version())?, Out::new(out, "pep")?)
+        };
+        ensure!(info.attrs.ep.r#type == FI_EP_MSG, INVAL, "a passive endpoint is of FI_EP_MSG");
+        let (mut state, choice) = open_state::<P>(&info)?;
+        state.ports.insert(Port::new(state.domain.endpoint(&config(&info, choice.source))?, 0));
+        let (state, choice) = (Monitor::new(state), choice.into());
+        Object::open(Pep { fabric, state, info, choice, eq: OnceLock::new() }, context, out)
+            .uses(fabric);
+        Ok(())
+    })
+}
+
+impl<P: Provider> Object<Pep<P>> {
+    /// Opens a handle for `request`, and gives the `fi_info` that names it.
+    pub(super) fn describe(&'static self, request: ConnRequest) -> Result<*mut fi_info> {
+        let fid =
+            fid { fclass: FI_CLASS_CONNREQ, context: ptr::null_mut(), ops: table(&fi_ops::ENOSYS) };
+        let mut handles = lock(&self.fabric.handles);
+        let handle =
+            handles.entry(request).or_insert_with(|| Handle { fid, pep: self, request }.into());
+        let mut choice = lock(&self.choice);
+        choice.dest = Some(request.peer);
+        info::of_request::<P>(&self.info, &choice, &raw mut handle.fid, self.fabric.api_version())
+    }
+}
+
+impl<P: Provider> Pep<P> {
+    const CM: fi_ops_cm =
+        fi_ops_cm { listen: Some(Self::listen), reject: Some(Self::reject), ..Options::<Self>::CM };
+
+    unsafe extern "C" fn listen(pep: *mut fid_pep) -> c_int {
+        status("fi_listen", || {
+            // SAFETY: by the caller's contract.
+            let pep = unsafe { Object::<Self>::of(pep) };
+            ensure!(pep.eq.get().is_some(), NOEQ, "no event queue is bound");
+            lock(&pep.choice).source = pep.name()?;
+            pep.state.enter(|state| {
+                let port = &mut state.ports[PORT];
+                (port.open, port.enabled) = (BOTH, true);
+            });
+            Ok(())
+        })
+    }
+
+    unsafe extern "C" fn reject(
+        pep: *mut fid_pep,
+        handle: *mut fid,
+        data: *const c_void,
+        len: usize,
+    ) -> c_int {
+        status("fi_reject", || {
+            // SAFETY: by the caller's contract.
+            let (fabric, data) =
+                unsafe { (Object::<Self>::of(pep).fabric, cm_data::<P>(data, len)?) };
+            let Handle { pep, request, .. } = Handle::find(fabric, handle)?;
+            pep.state.enter(|state| state.manage(PORT, CmStep::Reject(request, data)))?;
+            Handle::retire(fabric, request);
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,155 @@
+//! Shared transmit and receive contexts.
+
+use std::ffi::{c_int, c_void};
+
+use weft_sys::*;
+
+use super::domain::Domain;
+use super::object::{Class, Object, unknown_command};
+use super::options::{Configurable, Options, bare_header};
+use super::transfer::{Messages, Poster};
+use super::{Out, counted, status, table};
+use crate::error::{ensure, error};
+use crate::port::ensure_flags;
+use crate::shared_rx::SharedRx;
+use crate::transfer::Call;
+use crate::{Caps, Filter, Header, Provider, Result};
+
+/// Sends are posted to the endpoints, each of which has its own queue, so it has nothing to hold.
+pub(super) struct Stx;
+
+impl Class for Stx {
+    type Fid = fid_stx;
+    const CLASS: usize = FI_CLASS_STX_CTX;
+    const NAME: &'static str = "shared transmit context";
+
+    fn header(&self, fid: fid) -> fid_stx {
+        fid_stx { fid, ops: table(&fi_ops_ep::ENOSYS) }
+    }
+}
+
+pub(super) unsafe extern "C" fn open_tx<P: Provider>(
+    domain: *mut fid_domain,
+    _attr: *mut fi_tx_attr,
+    out: *mut *mut fid_stx,
+    context: *mut c_void,
+) -> c_int {
+    status("fi_stx_context", || {
+        // SAFETY: by the caller's contract.
+        let (domain, out) = unsafe { (Object::<Domain<P>>::of(domain), Out::new(out, "stx")?) };
+        Object::open(Stx, context, out).uses(domain);
+        Ok(())
+    })
+}
+
+pub(super) struct Srx<P: Provider> {
+    domain: &'static Object<Domain<P>>,
+    key: usize,
+    flags: u64,
+}
+
+impl<P: Provider> Class for Srx<P> {
+    type Fid = fid_ep;
+    const CLASS: usize = FI_CLASS_SRX_CTX;
+    const NAME: &'static str = "shared receive context";
+
+    fn header(&self, fid: fid) -> fid_ep {
+        let (msg, tagged) = (table(&Messages::<Self>::MSG), table(&Messages::<Self>::TAGGED));
+        fid_ep { msg, tagged, ..bare_header(fid, &Self::OPS, &Options::<Self>::CM) }
+    }
+
+    fn close(this: &Object<Self>) {
+        this.domain.state.enter(|state| state.close_shared(this.key));
+    }
+
+    unsafe fn control(
+        _: &'static Object<Self>,
+        command: c_int,
+        _argument: *mut c_void,
+    ) -> Result<()> {
+        if command == FI_ENABLE { Ok(()) } else { Err(unknown_command::<Self>(command)) }
+    }
+}
+
+impl<P: Provider> Configurable for Srx<P> {
+    fn option(&self, name: c_int) -> Option<usize> {
+        let value = || self.domain.state.enter(|state| state.shared[self.key].min_multi_recv);
+        (name == FI_OPT_MIN_MULTI_RECV).then(value)
+    }
+
+    fn set_option(&self, _: c_int, value: usize) -> Result<()> {
+        self.domain.state.enter(|state| state.shared[self.key].min_multi_recv = value);
+        Ok(())
+    }
+}
+
+impl<P: Provider> Poster for Srx<P> {
+    type Provider = P;
+
+    fn send_flags(&self) -> u64 {
+        0
+    }
+
+    fn recv_flags(&self) -> u64 {
+        self.flags
+    }
+
+    fn inject(&self, _: fi_addr_t, _: Header, _: &[u8]) -> Result<()> {
+        Err(error!(OPNOTSUPP, "a receive context cannot send"))
+    }
+
+    unsafe fn send(&self, call: Call<'_>, header: Header) -> Result<()> {
+        self.inject(call.peer, header, &[])
+    }
+
+    #[inline(never)]
+    unsafe fn recv(&self, call: Call<'_>, filter: Filter<'static>) -> Result<()> {
+        self.domain.state.enter(|state| state.recv_shared(self.key, call, filter))
+    }
+}
+
+pub(super) unsafe extern "C" fn open_rx<P: Provider>(
+    domain: *mut fid_domain,
+    attr: *mut fi_rx_attr,
+    out: *mut *mut fid_ep,
+    context: *mut c_void,
+) -> c_int {
+    status("fi_srx_context", || {
+        ensure!(
+            P::CAPABILITIES.caps.contains(Caps::TAGGED),
+            NOSYS,
+            "the provider cannot claim messages"
+        );
+        // SAFETY: by the caller's contract.
+        let (domain, flags, out) = unsafe {
+            let flags = attr.as_ref().map_or(0, |attr| attr.op_flags);
+            (Object::<Domain<P>>::of(domain), flags, Out::new(out, "rx_ep")?)
+        };
+        ensure_flags(flags, P::CAPABILITIES.rx_op_flags())?;
+        let key = domain.state.enter(|state| state.shared.insert(SharedRx::new()));
+        Object::open(Srx { domain, key, flags }, context, out).uses(domain);
+        Ok(())
+    })
+}
+
+impl<P: Provider> Srx<P> {
+    const OPS: fi_ops_ep = fi_ops_ep { cancel: Some(Self::cancel), ..Options::<Self>::OPS };
+
+    /// Has its receives take the messages of `port`.
+    pub(super) fn admit(&self, port: usize) -> Result<()> {
+        self.domain.state.enter(|state| {
+            let bound = state.shared.iter().any(|(_, shared)| shared.members.contains(&port));
+            ensure!(!bound, INVAL, "the endpoint already has a shared receive context");
+            state.shared[self.key].members.push(port);
+            Ok(())
+        })
+    }
+
+    unsafe extern "C" fn cancel(srx: *mut fid, context: *mut c_void) -> isize {
+        counted("fi_cancel", || {
+            // SAFETY: by the caller's contract.
+            let srx = unsafe { Object::<Self>::of(srx) };
+            srx.domain.state.enter(|state| state.cancel_shared(srx.key, context.addr())).map(|()| 0)
+        })
+    }
+}

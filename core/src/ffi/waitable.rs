@@ -1,0 +1,83 @@
+//! Wait objects, as queues and counters offer them, and `fi_trywait`.
+
+use std::ffi::{c_int, c_uint, c_void};
+
+use weft_sys::*;
+
+use super::cntr::Cntr;
+use super::cq::Cq;
+use super::eq::EventQueue;
+use super::object::{Class, Object, unknown_command};
+use super::{Out, array, required, status};
+use crate::error::{ensure, error};
+use crate::wait::WaitFd;
+use crate::{Errno, Provider, Result};
+
+pub(super) struct WaitObject {
+    kind: c_uint,
+    pub(super) fd: Option<WaitFd>,
+}
+
+impl WaitObject {
+    pub(super) fn new(kind: c_uint) -> Result<Self> {
+        ensure!(kind <= FI_WAIT_POLLFD, INVAL, "{kind} is no wait object");
+        ensure!(
+            matches!(kind, FI_WAIT_NONE | FI_WAIT_UNSPEC | FI_WAIT_FD | FI_WAIT_YIELD),
+            NOSYS,
+            "wait_obj is {kind}; supported: FI_WAIT_NONE, FI_WAIT_UNSPEC, FI_WAIT_FD and FI_WAIT_YIELD"
+        );
+        Ok(Self { kind, fd: (kind == FI_WAIT_FD).then(WaitFd::new).transpose()? })
+    }
+
+    pub(super) fn ensure_blocks(&self) -> Result<()> {
+        ensure!(self.kind != FI_WAIT_NONE, INVAL, "the queue was opened with FI_WAIT_NONE");
+        Ok(())
+    }
+
+    pub(super) fn fd(&self, otherwise: Errno) -> Result<&WaitFd> {
+        self.fd
+            .as_ref()
+            .ok_or_else(|| otherwise.because("the object was not opened with FI_WAIT_FD"))
+    }
+
+    /// `fi_control` of the `T` that has it.
+    ///
+    /// # Safety
+    ///
+    /// `argument` is null or what the manual gives for `command`.
+    pub(super) unsafe fn control<T: Class>(
+        &self,
+        command: c_int,
+        argument: *mut c_void,
+    ) -> Result<()> {
+        // SAFETY: the argument of both commands is a place for a C `int` or `enum`.
+        let out = unsafe { Out::new(argument.cast::<c_int>(), "the argument") };
+        match command {
+            FI_GETWAITOBJ => out?.set(self.kind as c_int),
+            FI_GETWAIT => out?.set(self.fd(Errno::NODATA)?.raw()),
+            _ => return Err(unknown_command::<T>(command)),
+        }
+        Ok(())
+    }
+}
+
+pub(super) unsafe extern "C" fn trywait<P: Provider>(
+    _fabric: *mut fid_fabric,
+    fids: *mut *mut fid,
+    count: c_int,
+) -> c_int {
+    status("fi_trywait", || {
+        let count = usize::try_from(count).map_err(|_| error!(INVAL, "count is {count}"))?;
+        // SAFETY: by the caller's contract, each is an object of this fabric.
+        unsafe {
+            array(fids, count, "fids")?.iter().try_for_each(|&fid| {
+                match required(fid, "a fid")?.fclass {
+                    FI_CLASS_CQ => Object::<Cq<P>>::of(fid).trywait(),
+                    FI_CLASS_CNTR => Object::<Cntr<P>>::of(fid).trywait(),
+                    FI_CLASS_EQ => Object::<EventQueue<P>>::of(fid).trywait(),
+                    _ => Err(error!(INVAL, "only a queue or a counter has a wait descriptor")),
+                }
+            })
+        }
+    })
+}
