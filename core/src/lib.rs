@@ -12,6 +12,7 @@
 
 mod atomic;
 mod av;
+mod backoff;
 mod capabilities;
 mod cm;
 mod completions;

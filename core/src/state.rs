@@ -6,6 +6,7 @@ use slab::Slab;
 use weft_sys::*;
 
 use crate::av::AddressVector;
+use crate::backoff::Backoff;
 use crate::completions::{Owner, Sinks, UNBOUND};
 use crate::cq::Entry;
 use crate::port::{BOTH, Port, Side};
@@ -14,11 +15,6 @@ use crate::work::Agenda;
 use crate::{CmStep, Completions, Domain, Endpoint, EndpointConfig, Errno, Provider, Result};
 
 pub(crate) type EndpointOf<P> = <<P as Provider>::Domain as Domain>::Endpoint;
-
-/// The empty polls, some tens of microseconds, after which a peer is likely to be waiting for our core.
-const PATIENCE: u32 = 2048;
-/// The polls between yields from then on.
-const YIELD_EVERY: u32 = 256;
 
 /// A domain and its children, which their C objects name by key.
 pub(crate) struct State<P: Provider> {
@@ -30,14 +26,13 @@ pub(crate) struct State<P: Provider> {
     pub(crate) agenda: Agenda,
     /// Whether progress may have more to do than to poll. Most programs never give it any.
     pub(crate) has_chores: bool,
-    /// The polls since anything was sent, done or read.
-    pub(crate) idle_polls: u32,
+    pub(crate) backoff: Backoff,
 }
 
 impl<P: Provider> State<P> {
     pub(crate) fn new(domain: P::Domain) -> Self {
         let (ports, sinks, avs, shared, agenda) = Default::default();
-        Self { domain, ports, sinks, avs, shared, agenda, has_chores: false, idle_polls: 0 }
+        Self { domain, ports, sinks, avs, shared, agenda, has_chores: false, backoff: Backoff::new() }
     }
 
     /// Makes progress on every endpoint, and tells whether any had work.
@@ -54,7 +49,7 @@ impl<P: Provider> State<P> {
             worked |= self.chores();
         }
         if worked {
-            self.idle_polls = 0;
+            self.backoff.reset();
         }
         worked
     }
@@ -66,18 +61,6 @@ impl<P: Provider> State<P> {
 
     pub(crate) fn done(&mut self, port: usize) -> Completions<'_> {
         Completions { outlet: &mut self.ports[port].outlet, sinks: &mut self.sinks, avs: &self.avs }
-    }
-
-    /// Counts a poll, and tells whether its thread should now give up the core. Where ranks outnumber
-    /// cores, a program that only polls would otherwise wait a timeslice for each message.
-    #[inline(always)]
-    pub(crate) fn should_yield(&mut self, empty: bool) -> bool {
-        self.idle_polls = if empty { self.idle_polls + 1 } else { 0 };
-        if self.idle_polls < PATIENCE {
-            return false;
-        }
-        self.idle_polls -= YIELD_EVERY;
-        true
     }
 
     /// Reads a completion queue, after making progress unless it can be filled at once.

@@ -77,7 +77,7 @@ impl<P: Provider> State<P> {
         header: Header,
         payload: &[u8],
     ) -> Result<()> {
-        self.idle_polls = 0;
+        self.backoff.reset();
         let Self { ports, sinks, avs, .. } = self;
         let Port { endpoint, outlet, tx, open, .. } = &mut ports[port];
         let to = avs.get(tx.av).ok_or_else(|| not_ready(*open & FI_SEND != 0, "send"))?.peer(to)?;
@@ -90,7 +90,7 @@ impl<P: Provider> State<P> {
     /// Starts a send that has only [`plain_send_flags`].
     #[inline(always)]
     pub(crate) fn send(&mut self, port: usize, call: Call<'_>, header: Header) -> Result<()> {
-        self.idle_polls = 0;
+        self.backoff.reset();
         let Self { ports, sinks, avs, .. } = self;
         let Port { endpoint, outlet, tx, open, .. } = &mut ports[port];
         let av = avs.get(tx.av).ok_or_else(|| not_ready(*open & FI_SEND != 0, "send"))?;

@@ -11,6 +11,7 @@ use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
 };
 
+use crate::backoff;
 use crate::monitor::{Bell, Monitor, Sleeper, new_bell};
 use crate::state::State;
 use crate::{Endpoint, Errno, Provider, Result, Wait};
@@ -104,7 +105,7 @@ pub(crate) fn wait<P: Provider>(
                 idle_since = now;
                 monitor.wake_any();
             }
-            Step::Idle => std::hint::spin_loop(),
+            Step::Idle => backoff::spin(),
             // A signal from before the sleeper was announced has rung no bell.
             Step::Sleep(..) if signal.raised_since(signals) => {}
             Step::Sleep(sleeper, limit) => {

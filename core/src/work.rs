@@ -183,7 +183,7 @@ impl<P: Provider> State<P> {
         fence: bool,
         transfer: Transfer,
     ) -> Result<()> {
-        self.idle_polls = 0;
+        self.backoff.reset();
         let Self { ports, sinks, avs, .. } = self;
         let port = &mut ports[key];
         if let Transfer::Recv { filter, op } = transfer {

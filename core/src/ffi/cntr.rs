@@ -112,10 +112,10 @@ impl<P: Provider> Cntr<P> {
                 count = *cntr.count(state, ERRORS);
                 // A look at the errors must not hide a success that the program has yet to read.
                 let changed = !ERRORS && cntr.look(state);
-                state.should_yield(!worked && !changed)
+                state.backoff.polled(!worked && !changed)
             });
             if idle {
-                std::thread::yield_now();
+                crate::backoff::hand_over();
             }
             Ok(())
         });

@@ -158,11 +158,11 @@ impl<P: Provider> Cq<P> {
                     #[inline(always)]
                     move |state| {
                         let read = state.read(key, count, write);
-                        (read, state.should_yield(read == Err(Errno::AGAIN)))
+                        (read, state.backoff.polled(read == Err(Errno::AGAIN)))
                     },
                 );
                 if idle {
-                    std::thread::yield_now();
+                    crate::backoff::hand_over();
                 }
                 // An empty queue is the common case, and takes no detour through the log.
                 Ok(read.unwrap_or_else(|errno| -errno.raw() as usize))
