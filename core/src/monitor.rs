@@ -135,6 +135,15 @@ impl<T> Monitor<T> {
         self.asleep.store(!bells.waiting.is_empty(), Relaxed);
     }
 
+    /// Sets a bell aside, so that a process can sleep even when it is out of descriptors.
+    pub(crate) fn reserve(&self) -> io::Result<()> {
+        let spare = &mut lock(&self.bells).spare;
+        if spare.is_empty() {
+            spare.push(new_bell()?);
+        }
+        Ok(())
+    }
+
     /// Announces a sleep, by [`listen`](Self::listen).
     pub(crate) fn sleeper(&self) -> Result<Sleeper<'_, T>> {
         let bell = lock(&self.bells).spare.pop().map_or_else(new_bell, Ok)?;

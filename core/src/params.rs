@@ -58,6 +58,16 @@ impl Params {
     }
 }
 
+/// A warning if `variable` looks like one of `provider`'s but is not, with the nearest that is.
+pub(crate) fn misspelling(provider: &str, declared: &[Param], variable: &str) -> Option<String> {
+    let prefix = format!("FI_{provider}_").to_uppercase();
+    let given = variable.strip_prefix(&prefix)?;
+    let names = declared.iter().map(|param| param.name.to_uppercase());
+    let nearest = names.min_by_key(|name| strsim::osa_distance(name, &given.to_uppercase()))?;
+    (nearest != given)
+        .then(|| format!("{variable} is not a variable; did you mean {prefix}{nearest}?"))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -76,6 +86,16 @@ mod tests {
         assert_eq!(params(" On ").get("mode"), Some("On"));
         assert_eq!(params(" On ").parse("mode", on), Ok(Some(true)));
         assert_eq!(params(" ").parse("mode", on), Ok(None));
+    }
+
+    #[test]
+    fn a_misspelt_name_gets_the_nearest() {
+        let declared =
+            ["links", "timeout"].map(|name| Param { name, help: "", accepts: "", default: "" });
+        let warn = |variable| misspelling("demo", &declared, variable);
+        let expected = "FI_DEMO_TIMOUT is not a variable; did you mean FI_DEMO_TIMEOUT?";
+        assert_eq!(warn("FI_DEMO_TIMOUT").as_deref(), Some(expected));
+        assert_eq!([warn("FI_DEMO_TIMEOUT"), warn("FI_OTHER_TIMOUT")], [None, None]);
     }
 
     #[test]

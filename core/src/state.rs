@@ -32,7 +32,16 @@ pub(crate) struct State<P: Provider> {
 impl<P: Provider> State<P> {
     pub(crate) fn new(domain: P::Domain) -> Self {
         let (ports, sinks, avs, shared, agenda) = Default::default();
-        Self { domain, ports, sinks, avs, shared, agenda, has_chores: false, backoff: Backoff::new() }
+        Self {
+            domain,
+            ports,
+            sinks,
+            avs,
+            shared,
+            agenda,
+            has_chores: false,
+            backoff: Backoff::new(),
+        }
     }
 
     /// Makes progress on every endpoint, and tells whether any had work.

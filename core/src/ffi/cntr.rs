@@ -66,7 +66,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
             "events is {events}; supported: FI_CNTR_EVENTS_COMP"
         );
         // Programs wait even on a counter that has no wait object.
-        let wait = WaitObject::new(wait_obj)?;
+        let wait = WaitObject::new(wait_obj, &domain.state)?;
         let counter = domain.state.enter(|state| state.sinks.open_counter());
         Object::open(Cntr { domain, counter, wait, seen: 0.into() }, context, out).uses(domain);
         Ok(())

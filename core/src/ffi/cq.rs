@@ -69,7 +69,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
         ensure_flags(wanted.flags, FI_AFFINITY)?;
         // A threshold is a hint, which the manual lets a provider ignore.
         ensure!(wait_cond <= FI_CQ_COND_THRESHOLD, INVAL, "{wait_cond} is no wait condition");
-        let wait = WaitObject::new(wait_obj)?;
+        let wait = WaitObject::new(wait_obj, &domain.state)?;
         let ops = match format {
             FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => &const { Cq::<P>::ops::<fi_cq_entry>() },
             FI_CQ_FORMAT_MSG => &const { Cq::<P>::ops::<fi_cq_msg_entry>() },

@@ -66,8 +66,8 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
             (Object::<Fabric<P>>::of(fabric), required(attr, "attr")?, Out::new(out, "eq")?)
         };
         ensure_flags(attr.flags, FI_WRITE | FI_AFFINITY)?;
-        let (events, wait) =
-            (Monitor::new(VecDeque::new()).into(), WaitObject::new(attr.wait_obj)?);
+        let events = Monitor::new(VecDeque::new());
+        let (wait, events) = (WaitObject::new(attr.wait_obj, &events)?, events.into());
         let (sources, error_data) = Default::default();
         Object::open(EventQueue { fabric, events, sources, wait, error_data }, context, out)
             .uses(fabric);

@@ -127,6 +127,7 @@ pub(super) unsafe extern "C" fn getinfo<P: Provider>(
             (Out::new(out, "info")?, string(node), string(service), hints)
         };
         let mut info = hints.map_err(|error| Errno::NODATA.because(error))?.unwrap_or_default();
+        log::tell_of_misspellings::<P>();
         let interfaces = P::interfaces(&host().params::<P>()).inspect_err(log::tell_user)?;
         let offers = offers::<P>(info.attrs, version)?;
         if node.is_some() || service.is_some() {

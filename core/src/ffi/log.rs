@@ -3,7 +3,7 @@
 use std::ffi::c_uint;
 use std::fmt::{self, Write as _};
 use std::io::Write as _;
-use std::sync::Mutex;
+use std::sync::{Mutex, Once};
 
 use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
@@ -12,8 +12,9 @@ use tracing::{Event, Level, Metadata, Subscriber, span};
 use weft_sys::*;
 
 use super::host::{Host, host};
-use crate::Error;
 use crate::monitor::lock;
+use crate::params::misspelling;
+use crate::{Error, Provider};
 
 /// The library has its own copy of `tracing`, so a program's subscriber is not disturbed.
 pub(super) fn install(host: &'static Host) {
@@ -26,9 +27,22 @@ pub(super) fn install(host: &'static Host) {
 pub(super) fn tell_user(error: &Error) {
     static LAST: Mutex<Option<Error>> = Mutex::new(None);
     if !host().logs(FI_LOG_WARN) && lock(&LAST).replace(error.clone()).as_ref() != Some(error) {
-        // One write, so that the lines of ranks do not mix. A closed stderr is no reason to fail.
-        let _ = std::io::stderr().write_all(format!("{}: {error}\n", host().name).as_bytes());
+        print(error);
     }
+}
+
+/// Tells the user, once, of each variable that is ignored because its name is wrong.
+pub(super) fn tell_of_misspellings<P: Provider>() {
+    static TOLD: Once = Once::new();
+    TOLD.call_once(|| {
+        let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+        names.filter_map(|name| misspelling(P::NAME, P::PARAMS, &name)).for_each(print);
+    });
+}
+
+fn print(line: impl std::fmt::Display) {
+    // One write, so that the lines of ranks do not mix. A closed stderr is no reason to fail.
+    let _ = std::io::stderr().write_all(format!("{}: {line}\n", host().name).as_bytes());
 }
 
 fn fi_level(level: Level) -> c_uint {

@@ -10,6 +10,7 @@ use super::eq::EventQueue;
 use super::object::{Class, Object, unknown_command};
 use super::{Out, array, required, status};
 use crate::error::{ensure, error};
+use crate::monitor::Monitor;
 use crate::wait::WaitFd;
 use crate::{Errno, Provider, Result};
 
@@ -19,13 +20,16 @@ pub(super) struct WaitObject {
 }
 
 impl WaitObject {
-    pub(super) fn new(kind: c_uint) -> Result<Self> {
+    pub(super) fn new<T>(kind: c_uint, monitor: &Monitor<T>) -> Result<Self> {
         ensure!(kind <= FI_WAIT_POLLFD, INVAL, "{kind} is no wait object");
         ensure!(
             matches!(kind, FI_WAIT_NONE | FI_WAIT_UNSPEC | FI_WAIT_FD | FI_WAIT_YIELD),
             NOSYS,
             "wait_obj is {kind}; supported: FI_WAIT_NONE, FI_WAIT_UNSPEC, FI_WAIT_FD and FI_WAIT_YIELD"
         );
+        if kind != FI_WAIT_NONE {
+            monitor.reserve()?;
+        }
         Ok(Self { kind, fd: (kind == FI_WAIT_FD).then(WaitFd::new).transpose()? })
     }
 

@@ -2,8 +2,7 @@
 
 /// The bytes of a message to send, in one or more contiguous runs.
 ///
-/// The bytes must neither move nor change while a context owns the buffer, even if the buffer
-/// itself is moved: a local peer may read them directly.
+/// A peer may read them directly, at any time until the buffer is given back.
 pub trait SendBuffer {
     /// The number of bytes in all runs.
     fn size(&self) -> usize;
@@ -14,8 +13,7 @@ pub trait SendBuffer {
 
 /// Room for a message, in one or more contiguous runs.
 ///
-/// The room must not move while a context owns the buffer, even if the buffer itself is moved: a
-/// device may write to it directly.
+/// A device may write to it directly, at any time until the buffer is given back.
 pub trait RecvBuffer: Sized {
     /// The number of bytes in all runs.
     fn capacity(&self) -> usize;

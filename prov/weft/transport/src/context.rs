@@ -25,8 +25,12 @@ pub struct Context<S: SendBuffer, R: RecvBuffer> {
 }
 
 impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
-    /// Starts to listen.
-    pub fn open(config: &Config) -> Result<Self, Error> {
+    /// Starts to listen. Buffers cannot borrow, since a device may use them if the context leaks.
+    pub fn open(config: &Config) -> Result<Self, Error>
+    where
+        S: 'static,
+        R: 'static,
+    {
         let now = Instant::now();
         let engine = Engine::new(Links::open(config)?, config, now);
         Ok(Self { engine, pace: Pace::new(now), owner: Some(process::id()) })

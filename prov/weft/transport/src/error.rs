@@ -9,8 +9,8 @@ pub enum Error {
     /// There is no room now. Make progress and try again.
     #[error("the link has no room now")]
     Busy,
-    /// The payload is longer than [`MAX_INJECT`](crate::MAX_INJECT).
-    #[error("the payload is too long to inject")]
+    /// The payload exceeds [`MAX_INJECT`](crate::MAX_INJECT) or [`MAX_ATOMIC`](crate::MAX_ATOMIC).
+    #[error("the payload is too long for this operation")]
     TooLong,
     /// A handler replied to a reply, or replied twice.
     #[error("there is no request to answer")]

@@ -2,6 +2,7 @@
 
 mod channel;
 mod door;
+mod fork;
 pub(crate) mod greeting;
 pub(crate) mod interface;
 mod poller;

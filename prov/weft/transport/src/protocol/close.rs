@@ -96,7 +96,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
             Some(next) => {
                 self.connections.get_mut(next).into_iter().for_each(|next| next.primary = true)
             }
-            None => self.departing.push(peer),
+            None => self.departing.push((peer, connection.source)),
         }
         let (channel, unfinished) = connection.dismantle(cq);
         self.link.detach(channel);
@@ -109,13 +109,17 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     #[cold]
     pub(super) fn see_off(&mut self, cq: &mut impl Completions<S, R>) {
         self.listen();
-        for peer in self.departing.drain(..) {
+        for (peer, source) in self.departing.drain(..) {
             let Some(gone) = self.peers.remove_if_unconnected(peer) else { continue };
             cq.departed(peer, gone.loss.or(gone.unreached));
             let Some(error) = gone.loss else { continue };
             info!("{peer} is gone without a disconnect message: {error}");
+            // Another context under the same alias may still have a message for these receives.
+            if self.connections.values_mut().any(|other| other.source == source) {
+                continue;
+            }
             for queue in &mut self.mailbox.queues {
-                for buffer in queue.posted.remove_all(|selector| selector.source == Some(peer)) {
+                for buffer in queue.posted.remove_all(|selector| selector.source == Some(source)) {
                     cq.received(buffer, Err(error));
                 }
             }

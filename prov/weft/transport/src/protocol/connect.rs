@@ -71,7 +71,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     }
 
     fn admit(&mut self, peer: Address, channel: L::Channel) {
-        // What an earlier incarnation left in its channels is delivered first.
+        // What an earlier incarnation left in its channels is polled first.
         let earlier = self.peers.connections(peer);
         earlier.iter().for_each(|&key| self.refresh(key));
         // A dead incarnation's late channel may be the first, ahead of one with this incarnation.

@@ -28,6 +28,7 @@ pub(super) enum Next {
 
 impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     /// Runs the handlers of `header`, which the channel showed, and of the frames behind it.
+    /// Returns whether that emptied the channel.
     #[inline(always)]
     pub(super) fn drain(
         &mut self,
@@ -35,10 +36,11 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         mailbox: &mut Mailbox<R>,
         handlers: &mut Handlers,
         cq: &mut impl Completions<S, R>,
-    ) -> Result<(), End> {
+    ) -> Result<bool, End> {
         (self.quiet, self.heard) = (0, true);
         self.unpark();
         self.inbound.heard();
+        let mut emptied = false;
         for _ in 0..BATCH {
             if header.is(Opcode::Eager) {
                 self.on_eager(&header, mailbox, cq)?;
@@ -53,14 +55,17 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
                     self.channel.release();
                 }
             }
-            let Some(next) = self.channel.peek()? else { break };
+            let Some(next) = self.channel.peek()? else {
+                emptied = true;
+                break;
+            };
             header = next;
         }
         self.channel.release();
         if self.inflow.due(mailbox.budget.pressure()).is_some() {
             self.output = Output::Ready;
         }
-        Ok(())
+        Ok(emptied)
     }
 
     #[inline(never)]

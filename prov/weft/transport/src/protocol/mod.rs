@@ -47,8 +47,9 @@ pub(crate) struct Engine<L: Link, S, R> {
     connections: Table<Connection<L::Channel, S, R>>,
     /// The connections that are polled, in the order in which they woke.
     polled: Vec<Key>,
-    /// Peers whose last connection has ended, but who may have another in the accept queue.
-    departing: Vec<Address>,
+    /// Peers whose last connection has ended, but who may have another in the accept queue,
+    /// with the source of their messages.
+    departing: Vec<(Address, Address)>,
     /// Failed connects that no operation was there to report.
     unreported: HashMap<Address, Error>,
     chores: Chores,

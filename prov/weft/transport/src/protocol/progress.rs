@@ -79,8 +79,11 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     }
 
     /// Whether the next frame may well be one that only the link can tell of.
-    pub(crate) fn any_parked(&self) -> bool {
-        self.polled.is_empty() || self.polled.len() < self.connections.len()
+    pub(crate) fn any_parked(&mut self) -> bool {
+        let cheap = |c: &mut Connection<L::Channel, S, R>| c.channel.cheap_to_poll();
+        self.polled.is_empty()
+            || self.polled.len() < self.connections.len()
+            || !self.connections.values_mut().all(cheap)
     }
 
     /// Says whether polls are too far apart for a stream to flow.
@@ -99,7 +102,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         });
     }
 
-    /// Finds dead peers whose channels stay open, as they do in the hands of a forked child.
+    /// Finds dead peers whose channels stay open, as they do in a child that was cloned.
     fn probe(&mut self) {
         let (span, mut probes) = (self.connections.span(), 0);
         for _ in 0..span {
@@ -153,10 +156,11 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         handlers: &mut Handlers,
         cq: &mut impl Completions<S, R>,
     ) -> Result<bool, End> {
-        let mut moved = match self.channel.peek()? {
-            Some(header) => self.drain(header, mailbox, handlers, cq).map(|()| true)?,
-            None => self.inbound.may_pull() && self.pull(*now, cq),
+        let (mut moved, emptied) = match self.channel.peek()? {
+            Some(header) => (true, self.drain(header, mailbox, handlers, cq)?),
+            None => (false, true),
         };
+        moved |= emptied && self.inbound.may_pull() && self.pull(*now, cq);
         if self.output != Output::Idle && self.flush(mailbox.budget.pressure(), cq) {
             (moved, self.quiet) = (true, 0);
             self.unpark();

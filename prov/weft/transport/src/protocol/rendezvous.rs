@@ -28,7 +28,8 @@ const MIN_PULL: usize = 64 << 10;
 const MAX_PULL: usize = 4 << 20;
 
 struct Offered<S> {
-    buffer: S,
+    /// Boxed, since the peer or a device has the address of its bytes.
+    buffer: Box<S>,
     level: Level,
     cleared: bool,
     exposed: Option<Remote>,
@@ -64,13 +65,14 @@ impl<S> Outbound<S> {
     }
 
     pub(super) fn drain(&mut self) -> impl Iterator<Item = S> {
-        self.offers.drain().map(|offered| offered.buffer)
+        self.offers.drain().map(|offered| *offered.buffer)
     }
 }
 
 /// The bytes in `front..back` are still missing.
 struct Transfer<R> {
-    buffer: R,
+    /// Boxed, since a device may have the address of its room.
+    buffer: Box<R>,
     envelope: Envelope,
     offer: Offer,
     front: usize,
@@ -120,7 +122,7 @@ impl<R> Inbound<R> {
 
     pub(super) fn drain(&mut self) -> impl Iterator<Item = R> {
         let fetching = self.fetching.drain(..).map(|(_, transfer)| transfer);
-        self.transfers.drain().chain(fetching).map(|transfer| transfer.buffer)
+        self.transfers.drain().chain(fetching).map(|transfer| *transfer.buffer)
     }
 
     fn remove(&mut self, key: Key) -> Option<Transfer<R>> {
@@ -141,6 +143,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         if !self.outflow.affords(0) {
             return Err(buffer);
         }
+        let buffer = Box::new(buffer);
         let whole = (len > MAX_EAGER).then(|| buffer.run(0)).filter(|run| run.len() == len);
         let exposed = whole.and_then(|run| self.channel.expose(run));
         let pullable = whole.filter(|_| self.channel.can_pull()).map(|run| run.as_ptr() as u64);
@@ -153,7 +156,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         let header = Header::labelled(Opcode::Rts, &label, size_of::<Offer>());
         if self.write_frame(header, offer.as_bytes()).is_err() {
             self.conceal(exposed);
-            return Err(buffer);
+            return Err(*buffer);
         }
         self.outflow.spend(0);
         self.counters.count_sent(len);
@@ -191,7 +194,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         match self.outbound.offers.remove(key) {
             Some(offered) => {
                 self.conceal(offered.exposed);
-                cq.sent(offered.buffer, Ok(()));
+                cq.sent(*offered.buffer, Ok(()));
             }
             // It crossed the last of the stream, which the receiver may close without reading.
             None if self.channel.can_pull() => {
@@ -225,7 +228,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             frames += 1;
             if last && let Some(offered) = self.outbound.offers.remove(stream.offer) {
                 let offer = self.outbound.streams.pop_front().map(|stream| stream.offer);
-                self.written(offered.buffer, receipt, offer, cq);
+                self.written(*offered.buffer, receipt, offer, cq);
             }
         }
         frames > 0
@@ -252,11 +255,12 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         let pullable = offer.location != 0 && self.channel.can_pull();
         // A second copy needs a spare processor, which long messages going both ways do not leave.
         let cleared = !pullable || !crowded && self.outbound.is_empty();
+        let buffer = Box::new(buffer);
         let mut transfer =
             Transfer { buffer, envelope, offer, front: 0, back: wanted, wanted, cleared };
         let remote = Remote { address: offer.location.get(), key: offer.region.get() };
         if remote.address != 0
-            && let Some(receipt) = self.channel.fetch(remote, &mut transfer.buffer, wanted)
+            && let Some(receipt) = self.channel.fetch(remote, &mut *transfer.buffer, wanted)
         {
             self.inbound.fetching.push_back((receipt, transfer));
             self.output = Output::Ready;
@@ -289,7 +293,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         }
         let end = transfer.front + header.len();
         transfer.front =
-            scatter(&mut transfer.buffer, transfer.front, end, |_, run| self.channel.read(run));
+            scatter(&mut *transfer.buffer, transfer.front, end, |_, run| self.channel.read(run));
         if transfer.front < end {
             return Ok(Next::Stall);
         }
@@ -327,7 +331,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         }
         let start = transfer.back.saturating_sub(reach).max(transfer.front);
         let location = transfer.offer.location.get();
-        let end = scatter(&mut transfer.buffer, start, transfer.back, |at, run| {
+        let end = scatter(&mut *transfer.buffer, start, transfer.back, |at, run| {
             if self.channel.pull(location.wrapping_add(at as u64), run) { run.len() } else { 0 }
         });
         if end == transfer.back {
@@ -356,7 +360,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             && let Some((_, transfer)) = self.inbound.fetching.pop_front()
         {
             self.counters.pulled_bytes += transfer.wanted as u64;
-            let receive = Some((transfer.buffer, transfer.envelope));
+            let receive = Some((*transfer.buffer, transfer.envelope));
             self.answers.push_back(Answer::Done { offer: transfer.offer.key.get(), receive });
         }
     }
@@ -368,9 +372,9 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             return;
         };
         if front == wanted {
-            cq.received(buffer, Ok(&envelope));
+            cq.received(*buffer, Ok(&envelope));
         } else {
-            let receive = Some((buffer, envelope));
+            let receive = Some((*buffer, envelope));
             self.answer(Answer::Done { offer: offer.key.get(), receive }, cq);
         }
     }

@@ -24,7 +24,7 @@ pub(crate) enum Opcode {
     Rts,
     /// Clear to send. Arguments: the sender's key, the receiver's key. Payload: the length wanted.
     Cts,
-    /// The next bytes of a [`Flow`]. Argument, for a message: the receiver's key.
+    /// The next bytes of a [`Flow`]. Arguments, for a message: the receiver's key, and whether more follow.
     Data,
     /// The receiver needs no more of a message. Argument: the sender's key.
     Done,

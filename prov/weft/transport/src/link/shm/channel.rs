@@ -1,7 +1,8 @@
 //! A channel through shared memory: a ring each way, and a socket for the doorbell.
 
 use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::fence;
 use std::time::Instant;
 
 use tracing::{info, warn};
@@ -164,6 +165,9 @@ impl Channel for ShmChannel {
         }
         if header.is(Opcode::Eager) {
             self.promised = self.writer.head;
+        } else if header.is(Opcode::Data) {
+            // A reader that pulls the buffer's next contents must find this frame too.
+            fence(Release);
         }
         self.announce(News::Frame);
         // What is in the ring no longer depends on us, so only delivery is worth a wait.
@@ -232,6 +236,7 @@ impl Channel for ShmChannel {
     fn pull(&mut self, location: u64, into: &mut [u8]) -> bool {
         let Some(process) = self.process.filter(|_| !self.pull_denied) else { return false };
         let copied = process.read(location, into);
+        fence(Acquire);
         // A sender hangs up before it lets go of its buffers.
         if self.socket.is_hung_up() {
             return false;

@@ -25,13 +25,15 @@ const SEGMENT: usize = 2 * LANE;
 /// The segments in one reservation.
 const PLACES: usize = 64;
 
+const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
+
 const UNUSED: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 
 /// Makes the file of a segment. Its pages cost nothing until they are touched.
 pub(super) fn create() -> io::Result<OwnedFd> {
     let file = fs::memfd_create(c"weft", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     fs::ftruncate(&file, SEGMENT as u64)?;
-    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    fs::fcntl_add_seals(&file, SEALS)?;
     Ok(file)
 }
 
@@ -69,6 +71,13 @@ struct Place {
 // SAFETY: the memory belongs to no thread, and stays for as long as the reservation.
 unsafe impl Send for Place {}
 
+impl Place {
+    /// A mapping that fails may leave a hole, which others then fill. Its reservation must stay.
+    fn abandon(self) {
+        std::mem::forget(self);
+    }
+}
+
 /// A mapped segment. If it is dropped, the mapping goes with its reservation.
 pub(super) struct Segment(Place);
 
@@ -81,7 +90,7 @@ impl Arena {
     /// Maps a file that [`create`] made, here or in a peer.
     pub(super) fn map(&mut self, file: impl AsFd) -> io::Result<Segment> {
         // A file that could shrink would let the peer raise SIGBUS here.
-        let sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
+        let sealed = fs::fcntl_get_seals(&file)?.difference(SealFlags::EXEC) == SEALS;
         if !sealed || fs::fstat(&file)?.st_size != SEGMENT as i64 {
             return Err(Errno::INVAL);
         }
@@ -89,8 +98,13 @@ impl Arena {
         let (access, flags) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
         // SAFETY: the place is ours alone, and nothing refers into it.
-        unsafe { mm::mmap(place.base.as_ptr().cast(), SEGMENT, access, flags, file, 0)? };
-        Ok(Segment(place))
+        match unsafe { mm::mmap(place.base.as_ptr().cast(), SEGMENT, access, flags, file, 0) } {
+            Ok(_) => Ok(Segment(place)),
+            Err(errno) => {
+                place.abandon();
+                Err(errno)
+            }
+        }
     }
 
     /// Frees one segment's memory, and keeps its place for another.
@@ -99,6 +113,8 @@ impl Arena {
         // SAFETY: the place is ours alone, and no lane outlives the segment that was given up.
         if unsafe { mm::mmap_anonymous(base, SEGMENT, ProtFlags::empty(), flags) }.is_ok() {
             self.free.push(place);
+        } else {
+            place.abandon();
         }
     }
 

@@ -13,6 +13,7 @@ use rustix::net::{
 };
 use zerocopy::IntoBytes;
 
+use crate::link::fork::Uninherited;
 use crate::link::greeting::{self, Greeting};
 use crate::{Address, Error};
 
@@ -21,7 +22,7 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// Any other byte refuses the greeting.
 const DOORBELL: u8 = 0;
 
-pub(in crate::link) struct Socket(OwnedFd);
+pub(in crate::link) struct Socket(Uninherited);
 
 fn name(address: Address) -> io::Result<SocketAddrUnix> {
     SocketAddrUnix::new_abstract_name(format!("weft/{address}").as_bytes())
@@ -29,14 +30,16 @@ fn name(address: Address) -> io::Result<SocketAddrUnix> {
 
 impl Socket {
     pub(super) fn new() -> io::Result<Self> {
-        net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None).map(Self)
+        net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)
+            .map(Uninherited::new)
+            .map(Self)
     }
 
     #[cfg(all(test, loom))]
     pub(super) fn pair() -> (Self, Self) {
         let (one, other) =
             net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None).unwrap();
-        (Self(one), Self(other))
+        (Self(Uninherited::new(one)), Self(Uninherited::new(other)))
     }
 
     pub(super) fn bind(address: Address) -> io::Result<Self> {
@@ -50,7 +53,7 @@ impl Socket {
     }
 
     pub(super) fn accept(&self) -> io::Result<Self> {
-        net::accept_with(self, FLAGS).map(Self)
+        net::accept_with(self, FLAGS).map(Uninherited::new).map(Self)
     }
 
     pub(super) fn connect(&self, address: Address) -> io::Result<()> {

@@ -6,7 +6,6 @@
 mod channel;
 mod closing;
 mod door;
-mod fork;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(super) mod fuzz;

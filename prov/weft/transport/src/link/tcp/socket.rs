@@ -12,9 +12,9 @@ use rustix::net::{
     SocketType, sockopt,
 };
 
-use super::fork::Uninherited;
 use super::sys;
 use crate::Error;
+use crate::link::fork::Uninherited;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 

@@ -1,6 +1,6 @@
 //! Descriptors that a forked child does not inherit.
 //!
-//! A remote peer learns of our death only when the last copy of the socket closes, and the port is
+//! A peer learns of our death only when the last copy of the socket closes, and our address is
 //! free only then. So a child's copies are replaced, as it is born, by a descriptor that is good
 //! for nothing but closing.
 
