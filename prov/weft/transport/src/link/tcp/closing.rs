@@ -21,7 +21,7 @@ const RECHECK: Duration = Duration::from_millis(100);
 pub(super) struct Closing {
     /// With the time at which each is given up.
     streams: HashMap<RawFd, (Stream, Instant)>,
-    /// Theirs alone, so that a wait is for nothing else. It is made on first need.
+    /// Theirs alone, so that a wait is for nothing else. It comes with the first channel.
     poller: Option<Poller>,
     scratch: Vec<u8>,
 }
@@ -31,13 +31,18 @@ fn owner(fd: impl AsFd) -> Owner {
 }
 
 impl Closing {
-    /// Closes `stream`, by `deadline` at the latest. `outer` reports the news until then.
-    pub(super) fn add(&mut self, stream: Stream, deadline: Instant, outer: &Poller) {
-        let Some((stream, _)) = self.advance(stream) else { return };
-        if self.poller.is_none() && deadline > Instant::now() {
+    /// Takes the descriptor that a close needs, since by then there may be none free.
+    pub(super) fn prepare(&mut self, outer: &Poller) {
+        if self.poller.is_none() {
             let watched = |poller| outer.watch(&poller, owner(&poller)).map(|()| poller);
             self.poller = Poller::new().and_then(watched).ok();
         }
+    }
+
+    /// Closes `stream`, by `deadline` at the latest. `outer` reports the news until then.
+    pub(super) fn add(&mut self, stream: Stream, deadline: Instant, outer: &Poller) {
+        let Some((stream, _)) = self.advance(stream) else { return };
+        self.prepare(outer);
         self.keep(stream, deadline, false);
     }
 

@@ -76,6 +76,7 @@ impl TcpLink {
     }
 
     pub(super) fn connect(&mut self, to: Address, key: Key) -> Result<Box<TcpChannel>, Error> {
+        self.closing.prepare(&self.shared.poller);
         let stream = Stream::connect(to, self.connect_timeout)?;
         self.shared.poller.watch(&stream.socket, Owner::Channel(key))?;
         TcpChannel::call(stream, key, &self.shared).map(Box::new)
@@ -89,6 +90,7 @@ impl TcpLink {
                 self.door.refuse(&caller, errno.into());
                 continue;
             }
+            self.closing.prepare(poller);
             let stream = Stream::accepted(caller.socket, greeting.from);
             let channel = TcpChannel::answer(stream, &greeting, key, &self.shared);
             return Some((Box::new(channel), greeting.from));
