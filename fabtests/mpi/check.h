@@ -5,6 +5,7 @@
 #include <mpi.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #define WORLD MPI_COMM_WORLD
 #define KIB 1024
@@ -19,7 +20,11 @@ struct test_case {
 };
 
 extern const struct test_case mode_cases[], matching_cases[], probe_cases[], error_cases[],
-    datatype_cases[], collective_cases[], communicator_cases[];
+    datatype_cases[], collective_cases[], communicator_cases[], window_cases[], thread_cases[],
+    process_cases[];
+
+/* The path of this program. */
+extern const char *program;
 
 /* Most cases send to `next` and receive from `prev`, so any number of ranks will do. */
 extern int rank, ranks, next, prev;
@@ -64,5 +69,20 @@ void finish_recv(struct transfer *recv, int size, int source, int tag);
 
 /* Receives a message in WORLD and checks it. */
 void receive(int size, int source, int tag);
+
+/* Returns the target of a one-sided operation, and counts it if that is another rank. */
+int counted(int target);
+
+/* Prints the count of all ranks, unless it is 0. */
+void report_accesses(void);
+
+/* A window of `count` zeroed words. The caller frees `memory`. */
+MPI_Win open_counters(int count, int64_t **memory);
+
+/* Adds one to a word of such a window, and returns what it held. */
+int64_t draw(MPI_Win window, int target, int index);
+
+/* If this process was spawned, does a child's part and returns true. */
+bool serve_parent(void);
 
 #endif

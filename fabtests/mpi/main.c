@@ -1,4 +1,4 @@
-/* Runs every case, or those whose names contain the argument. */
+/* usage: mpi-check [FILTER [SUITE]]. Runs the suite's cases whose names contain the filter. */
 #include "check.h"
 
 #include <stdio.h>
@@ -6,13 +6,33 @@
 #include <string.h>
 
 int rank, ranks, next, prev;
+const char *program;
 
 static const char *current = "start";
 
-static const struct test_case *const topics[] = {
-    mode_cases,     matching_cases,   probe_cases,        error_cases,
-    datatype_cases, collective_cases, communicator_cases,
+/* Each needs other things of an MPI, and so is a job of its own. The first is the default. */
+static const struct suite {
+    const char *name;
+    int threading;
+    const struct test_case *topics[8];
+} suites[] = {
+    {"messages",
+     MPI_THREAD_SINGLE,
+     {mode_cases, matching_cases, probe_cases, error_cases, datatype_cases, collective_cases,
+      communicator_cases}},
+    {"windows", MPI_THREAD_SINGLE, {window_cases}},
+    {"threads", MPI_THREAD_MULTIPLE, {thread_cases}},
+    {"processes", MPI_THREAD_SINGLE, {process_cases}},
 };
+
+static const struct suite *find_suite(const char *name)
+{
+    for (int i = 0; i < LENGTH(suites); i++)
+        if (strcmp(suites[i].name, name) == 0)
+            return &suites[i];
+    fprintf(stderr, "there is no suite `%s`\n", name);
+    exit(EXIT_FAILURE);
+}
 
 void fail(const char *file, int line, const char *condition)
 {
@@ -48,17 +68,24 @@ static void last_words(void)
 
 int main(int argc, char **argv)
 {
-    MPI_Init(&argc, &argv);
+    const struct suite *suite = argc > 2 ? find_suite(argv[2]) : suites;
+    const char *filter = argc > 1 ? argv[1] : "";
+    int threading;
+
+    program = argv[0];
+    MPI_Init_thread(&argc, &argv, suite->threading, &threading);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &ranks);
-    CHECK(ranks >= 2);
+    CHECK(ranks >= 2 && threading >= suite->threading);
     next = (rank + 1) % ranks;
     prev = (rank + ranks - 1) % ranks;
 
-    const char *filter = argc > 1 ? argv[1] : "";
+    if (serve_parent())
+        return MPI_Finalize();
+
     int passed = 0;
-    for (int i = 0; i < LENGTH(topics); i++) {
-        for (const struct test_case *test = topics[i]; test->name; test++) {
+    for (int i = 0; suite->topics[i]; i++) {
+        for (const struct test_case *test = suite->topics[i]; test->name; test++) {
             if (strstr(test->name, filter)) {
                 run(test);
                 passed++;
@@ -66,6 +93,7 @@ int main(int argc, char **argv)
         }
     }
     CHECK(passed > 0);
+    report_accesses();
     last_words();
 
     MPI_Finalize();
