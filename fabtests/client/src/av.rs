@@ -1,6 +1,6 @@
 //! Address vectors.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 
 use weft_sys::*;
@@ -10,7 +10,7 @@ use crate::object::{Handle, object};
 use crate::{Domain, Error, Object, Result, call};
 
 /// Room for any provider's address, or its text.
-pub(crate) const ADDRESS_MAX: usize = 256;
+const ADDRESS_MAX: usize = 256;
 
 object! {
     /// An address vector. An address passed to it must be whole, in the domain's format.
@@ -54,6 +54,44 @@ impl Av {
         one(taken, index)
     }
 
+    /// `fi_av_insertsym`: `nodes` hosts from `node`, each with `services` ports from `service`.
+    pub fn insert_range(
+        &self,
+        (node, nodes): (&str, usize),
+        (service, services): (&str, usize),
+    ) -> Result<Vec<fi_addr_t>> {
+        let (node, service) = (c_string(node), c_string(service));
+        let (node, service) = (node.as_ptr(), service.as_ptr());
+        let mut indices = vec![FI_ADDR_NOTAVAIL; nodes * services];
+        let out = indices.as_mut_ptr();
+        // SAFETY: the strings outlive the call, and `out` has room for every index.
+        unsafe {
+            call!(self.as_raw() => ops.insertsym(node, nodes, service, services, out, 0, null_mut()))
+        }?;
+        Ok(indices)
+    }
+
+    /// `fi_av_insert` of one address, with `FI_AV_USER_ID`.
+    pub fn insert_as(&self, address: &[u8], user_id: fi_addr_t) -> Result<fi_addr_t> {
+        let (start, mut index) = (address.as_ptr().cast(), user_id);
+        // SAFETY: there is one address, and room for its index.
+        let taken = unsafe {
+            call!(self.as_raw() => ops.insert(start, 1, &raw mut index, FI_AV_USER_ID, null_mut()))
+        }?;
+        one(taken, index)
+    }
+
+    /// `fi_av_set_user_id`, which tables from before libfabric 1.20 lack.
+    pub fn set_user_id(&self, index: fi_addr_t, user_id: fi_addr_t) -> Result {
+        // SAFETY: the vector is open, and the slot is read only from a table that has it.
+        unsafe {
+            if (*(*self.as_raw()).ops).size <= std::mem::offset_of!(fi_ops_av, set_user_id) {
+                return Err(Error(FI_ENOSYS));
+            }
+            call!(self.as_raw() => ops.set_user_id(index, user_id, 0)).map(drop)
+        }
+    }
+
     /// `fi_av_remove` of one address.
     pub fn remove(&self, mut index: fi_addr_t) -> Result {
         // SAFETY: the vector is open.
@@ -62,11 +100,8 @@ impl Av {
 
     /// `fi_av_lookup`.
     pub fn lookup(&self, index: fi_addr_t) -> Result<Vec<u8>> {
-        let (mut address, mut len) = ([0_u8; ADDRESS_MAX], ADDRESS_MAX);
-        let out = address.as_mut_ptr().cast();
         // SAFETY: `out` has room for `len` bytes.
-        unsafe { call!(self.as_raw() => ops.lookup(index, out, &raw mut len)) }?;
-        Ok(address[..len].to_vec())
+        read_address(|out, len| unsafe { call!(self.as_raw() => ops.lookup(index, out, len)) })
     }
 
     /// `fi_av_straddr`.
@@ -80,6 +115,15 @@ impl Av {
             (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy().into_owned())
         }
     }
+}
+
+/// The address that `get` stores, given a buffer and its length.
+pub(crate) fn read_address(
+    get: impl FnOnce(*mut c_void, *mut usize) -> Result<usize>,
+) -> Result<Vec<u8>> {
+    let (mut address, mut len) = ([0_u8; ADDRESS_MAX], ADDRESS_MAX);
+    get(address.as_mut_ptr().cast(), &raw mut len)?;
+    Ok(address[..len].to_vec())
 }
 
 fn one(taken: usize, index: fi_addr_t) -> Result<fi_addr_t> {

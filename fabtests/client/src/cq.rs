@@ -103,6 +103,17 @@ impl<E: Entry> Cq<E> {
         Ok(entry)
     }
 
+    /// `fi_cq_readerr`, with the error data.
+    pub fn read_error_data(&self) -> Result<(fi_cq_err_entry, Vec<u8>)> {
+        let mut data = vec![0; 256];
+        let (err_data, err_data_size) = (data.as_mut_ptr().cast(), data.len());
+        let mut entry = fi_cq_err_entry { err_data, err_data_size, ..Default::default() };
+        // SAFETY: the entry is as long as any host's, and offers a buffer of the stated size.
+        unsafe { call!(self.as_raw() => ops.readerr(&raw mut entry, 0)) }?;
+        data.truncate(entry.err_data_size);
+        Ok((entry, data))
+    }
+
     /// `fi_cq_strerror`, for the error that was read last.
     pub fn describe(&self, error: &fi_cq_err_entry) -> Option<String> {
         let (cq, mut text) = (self.as_raw(), [0; 256]);

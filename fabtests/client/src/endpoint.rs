@@ -1,11 +1,11 @@
 //! Endpoints: all but their data transfers.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
 use weft_sys::*;
 
-use crate::av::ADDRESS_MAX;
+use crate::av::read_address;
 use crate::object::{Handle, object};
 use crate::{Domain, Info, Object, Result, call};
 
@@ -24,24 +24,20 @@ impl Endpoint {
         .map(Self)
     }
 
-    /// `fi_ep_bind`.
-    pub fn bind(&self, object: &impl Object, flags: u64) -> Result {
-        // SAFETY: both objects are open.
-        unsafe { call!(self.fid() => ops.bind(object.fid(), flags)) }.map(drop)
-    }
-
-    /// `fi_enable`.
-    pub fn enable(&self) -> Result {
-        // SAFETY: this command takes no argument.
-        unsafe { self.control(FI_ENABLE, null_mut()) }
+    /// `fi_ep_alias`.
+    pub fn alias(&self, flags: u64) -> Result<Self> {
+        Handle::open(|out: *mut *mut fid_ep| {
+            let mut alias = fi_alias { fid: out.cast(), flags };
+            // SAFETY: this command takes a `fi_alias`.
+            unsafe { self.control(FI_ALIAS, (&raw mut alias).cast()) }.map(|()| 0)
+        })
+        .map(Self)
     }
 
     /// `fi_getname`.
     pub fn name(&self) -> Result<Vec<u8>> {
-        let (mut name, mut len) = ([0_u8; ADDRESS_MAX], ADDRESS_MAX);
-        // SAFETY: `name` has room for `len` bytes.
-        unsafe { call!(self.as_raw() => cm.getname(name.as_mut_ptr().cast(), &raw mut len)) }?;
-        Ok(name[..len].to_vec())
+        // SAFETY: `out` has room for `len` bytes.
+        read_address(|out, len| unsafe { call!(self.as_raw() => cm.getname(out, len)) })
     }
 
     /// `fi_cancel`.
@@ -52,11 +48,10 @@ impl Endpoint {
 
     /// `fi_getopt`, for an option that is a size.
     pub fn option(&self, name: c_int) -> Result<usize> {
-        let (mut value, mut len) = (0_usize, size_of::<usize>());
-        let out = (&raw mut value).cast();
         // SAFETY: `out` has room for `len` bytes.
-        unsafe { call!(self.as_raw() => ops.getopt(FI_OPT_ENDPOINT, name, out, &raw mut len)) }?;
-        Ok(value)
+        size_option(|out, len| unsafe {
+            call!(self.as_raw() => ops.getopt(FI_OPT_ENDPOINT, name, out, len))
+        })
     }
 
     /// `fi_setopt`, for an option that is a size.
@@ -65,4 +60,13 @@ impl Endpoint {
         // SAFETY: `value` has `len` bytes.
         unsafe { call!(self.as_raw() => ops.setopt(FI_OPT_ENDPOINT, name, value, len)) }.map(drop)
     }
+}
+
+/// The size that `get` stores, given a place and its length.
+pub(crate) fn size_option(
+    get: impl FnOnce(*mut c_void, *mut usize) -> Result<usize>,
+) -> Result<usize> {
+    let (mut value, mut len) = (0_usize, size_of::<usize>());
+    get((&raw mut value).cast(), &raw mut len)?;
+    Ok(value)
 }

@@ -72,6 +72,18 @@ impl Info {
         Self { raw, domain, host_domain }
     }
 
+    /// # Safety
+    /// `owned` is a valid `fi_info`, which the caller was to free.
+    pub(crate) unsafe fn take(owned: *mut fi_info) -> Self {
+        assert!(!owned.is_null(), "the provider gave no fi_info");
+        // SAFETY: the caller's promise.
+        unsafe {
+            let info = Self::copy(owned);
+            fi_freeinfo(owned);
+            info
+        }
+    }
+
     /// Starts an `fi_getinfo` call with these hints.
     pub fn query(&self) -> Query<'_> {
         Query { hints: Some(self), ..Query::default() }

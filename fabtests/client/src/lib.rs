@@ -29,10 +29,13 @@
 
 mod atomic;
 mod av;
+mod connection;
+mod context;
 mod counter;
 mod cq;
 mod domain;
 mod endpoint;
+mod eq;
 mod error;
 mod info;
 mod library;
@@ -45,10 +48,13 @@ mod transfer;
 
 pub use atomic::{Atomic, AtomicMessage};
 pub use av::Av;
+pub use connection::Listener;
+pub use context::{SharedTx, rx_addr};
 pub use counter::Counter;
 pub use cq::{Cq, Entry};
 pub use domain::{Domain, Fabric};
 pub use endpoint::Endpoint;
+pub use eq::{Event, EventQueue};
 pub use error::{Error, Result};
 pub use info::{Info, Query};
 pub use library::version;

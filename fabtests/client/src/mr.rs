@@ -59,18 +59,6 @@ impl Mr {
             .map(Self)
     }
 
-    /// `fi_mr_bind`.
-    pub fn bind(&self, object: &impl Object, flags: u64) -> Result {
-        // SAFETY: both objects are open.
-        unsafe { call!(self.fid() => ops.bind(object.fid(), flags)) }.map(drop)
-    }
-
-    /// `fi_mr_enable`.
-    pub fn enable(&self) -> Result {
-        // SAFETY: this command takes no argument.
-        unsafe { self.control(FI_ENABLE, null_mut()) }
-    }
-
     /// `fi_mr_key`.
     pub fn key(&self) -> u64 {
         // SAFETY: the region is open.

@@ -49,6 +49,18 @@ pub trait Object: Sized {
         }
     }
 
+    /// `fi_ep_bind`, `fi_mr_bind` and their kin.
+    fn bind(&self, object: &impl Object, flags: u64) -> Result {
+        // SAFETY: both objects are open.
+        unsafe { call!(self.fid() => ops.bind(object.fid(), flags)) }.map(drop)
+    }
+
+    /// `fi_enable`, or `fi_mr_enable`.
+    fn enable(&self) -> Result {
+        // SAFETY: this command takes no argument.
+        unsafe { self.control(FI_ENABLE, null_mut()) }
+    }
+
     /// `fi_control`.
     ///
     /// # Safety
@@ -150,7 +162,7 @@ macro_rules! object {
     ($(#[$doc:meta])* $name:ident($raw:ty)) => {
         $(#[$doc])*
         #[derive(Debug)]
-        pub struct $name($crate::object::Handle<$raw>);
+        pub struct $name(pub(crate) $crate::object::Handle<$raw>);
 
         impl $crate::Object for $name {
             type Raw = $raw;

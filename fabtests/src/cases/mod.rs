@@ -7,16 +7,22 @@ macro_rules! modules {
 }
 
 mod addressing;
+mod atomics;
 mod av;
 mod bad_arguments;
 mod bad_states;
 mod close;
 mod completion;
+mod connected;
+mod connected_endings;
 mod containers;
 mod cost;
+mod counters;
 mod cq;
+mod datagrams;
 mod death;
 mod disconnect;
+mod events;
 mod flow;
 mod guest;
 mod heavy;
@@ -26,9 +32,18 @@ mod mr;
 mod multi_recv;
 mod negotiation;
 mod peek;
+mod progress;
+mod regions;
+mod rma;
+mod rma_denied;
+mod rma_endings;
+mod scalable;
+mod shared_contexts;
+mod sources;
 mod strangers;
 mod threads;
 mod transfer;
+mod triggers;
 mod variables;
 mod waiting;
 
@@ -57,5 +72,20 @@ modules!(
     disconnect,
     close,
     death,
+    regions,
+    rma,
+    rma_denied,
+    rma_endings,
+    atomics,
+    counters,
+    triggers,
+    sources,
+    datagrams,
+    progress,
+    events,
+    connected,
+    connected_endings,
+    scalable,
+    shared_contexts,
     heavy
 );

@@ -15,6 +15,7 @@ cases! {
     no_mode_and_no_registration_is_required [Weft],
     threading_and_av_type_are_echoed [Weft],
     the_hints_of_open_mpi_are_met [Weft],
+    every_endpoint_type_has_every_kind_of_transfer [Weft],
     each_unsupported_hint_is_named [Weft],
     no_utility_provider_is_layered [Weft],
 }
@@ -78,7 +79,7 @@ fn older_api_versions_work() {
 
 /// `FI_SOURCE` has a cost, so the manual lets it wait until it is asked for.
 fn unhinted_results_have_every_feature() {
-    let features = target().caps & !FI_SOURCE;
+    let features = target().caps & !FI_SOURCE | FI_RMA | FI_ATOMIC;
     for info in ours(Query::default()) {
         assert_eq!(info.caps & features, features);
         assert_eq!((info.tx().inject_size, info.tx().iov_limit), (4096, 4));
@@ -119,6 +120,14 @@ fn the_hints_of_open_mpi_are_met() {
     assert_eq!((info.tx().op_flags, info.rx().op_flags), (FI_COMPLETION, FI_COMPLETION));
 }
 
+fn every_endpoint_type_has_every_kind_of_transfer() {
+    let caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
+    for ep_type in [FI_EP_RDM, FI_EP_MSG, FI_EP_DGRAM] {
+        let info = Setup { caps, ep_type, ..Setup::default() }.info();
+        assert_eq!((info.ep().r#type, info.caps & caps), (ep_type, caps));
+    }
+}
+
 fn each_unsupported_hint_is_named() {
     type Spoil = fn(&mut Info);
     // The field, and where it is fixed, the supported value.
@@ -127,7 +136,7 @@ fn each_unsupported_hint_is_named() {
         (&["caps", "FI_MULTICAST"], |h| h.caps |= FI_MULTICAST),
         (&["caps", "FI_COLLECTIVE"], |h| h.caps |= FI_COLLECTIVE),
         (&["addr_format", "FI_SOCKADDR"], |h| h.addr_format = FI_ADDR_STR),
-        (&["type", "FI_EP_RDM"], |h| h.ep_mut().r#type = FI_EP_DGRAM),
+        (&["type", "FI_EP_RDM"], |h| h.ep_mut().r#type = 99),
         (&["protocol"], |h| h.ep_mut().protocol = 1),
         (&["max_msg_size"], |h| h.ep_mut().max_msg_size = usize::MAX),
         (&["tx_ctx_cnt"], |h| h.ep_mut().tx_ctx_cnt = 1 << 40),

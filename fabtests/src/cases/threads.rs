@@ -5,13 +5,15 @@
 use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::thread;
 
-use weft_client::{Result, Stack};
+use weft_client::{Cq, Endpoint, Result, Stack};
 
 use crate::harness::*;
 
 cases! {
     many_threads_share_an_endpoint,
     each_thread_has_its_own_domain,
+    threads_with_an_endpoint_each_share_a_domain [Weft],
+    threads_share_atomics_and_a_counter [Weft],
     a_sleeper_carries_the_send_of_another_thread [Weft],
     addresses_come_and_go_beside_traffic [Weft],
 }
@@ -23,40 +25,44 @@ fn shared() -> Setup {
 }
 
 /// Reads the queue, whose contexts are flags that the reader raises.
-fn progress(stack: &Stack) {
+fn progress(cq: &Cq) {
     let mut entries = [fi_cq_tagged_entry::default(); 8];
-    match stack.cq.read(&mut entries) {
+    match cq.read(&mut entries) {
         Ok(count) => entries[..count].iter().for_each(|entry| {
             // SAFETY: `complete` keeps its flag until it is raised.
             let flag = unsafe { &*entry.op_context.cast::<AtomicBool>() };
             assert!(!flag.swap(true, Release), "an operation ended twice");
         }),
-        Err(error) => assert_eq!(error, Error(FI_EAGAIN), "{:?}", stack.cq.read_error()),
+        Err(error) => assert_eq!(error, Error(FI_EAGAIN), "{:?}", cq.read_error()),
     }
 }
 
 /// Posts an operation with the context that it is given, and waits until any thread sees it end.
-fn complete(stack: &Stack, mut post: impl FnMut(usize) -> Result) {
+fn complete(cq: &Cq, mut post: impl FnMut(usize) -> Result) {
     let flag = AtomicBool::new(false);
     until("room to post", || match post((&raw const flag).expose_provenance()) {
-        Err(Error(FI_EAGAIN)) => (progress(stack), false).1,
+        Err(Error(FI_EAGAIN)) => (progress(cq), false).1,
         posted => posted.map(|()| true).unwrap(),
     });
-    until("a completion", || (progress(stack), flag.load(Acquire)).1);
+    until("a completion", || (progress(cq), flag.load(Acquire)).1);
 }
 
 /// Plays ping-pong on a tag of its own.
 fn converse(stack: &Stack, peer: fi_addr_t, tag: u64, first: bool) {
+    converse_by(&stack.endpoint, &stack.cq, peer, tag, first);
+}
+
+fn converse_by(endpoint: &Endpoint, cq: &Cq, peer: fi_addr_t, tag: u64, first: bool) {
     for round in 0..200 {
         let len = [8, 4 * KIB, 8, 64 * KIB][round % 4];
         let (payload, mut buffer) = (pattern(round << 8 | tag as usize, len), vec![0; len]);
         for sends in [first, !first] {
             // SAFETY: `complete` returns only once the operation has ended.
-            complete(stack, |context| unsafe {
+            complete(cq, |context| unsafe {
                 if sends {
-                    stack.endpoint.tsend(&payload[..], peer, tag, context)
+                    endpoint.tsend(&payload[..], peer, tag, context)
                 } else {
-                    stack.endpoint.trecv(&mut buffer[..], FI_ADDR_UNSPEC, tag, 0, context)
+                    endpoint.trecv(&mut buffer[..], FI_ADDR_UNSPEC, tag, 0, context)
                 }
             });
         }
@@ -89,6 +95,51 @@ fn each_thread_has_its_own_domain() {
         node.until("the other threads", || finished.load(Relaxed) == THREADS);
     };
     thread::scope(|scope| (0..names.len()).for_each(|index| _ = scope.spawn(move || run(index))));
+}
+
+/// At these levels the program keeps each endpoint and its queue to one thread, and no more.
+fn threads_with_an_endpoint_each_share_a_domain() {
+    for threading in [FI_THREAD_FID, FI_THREAD_ENDPOINT, FI_THREAD_COMPLETION] {
+        let node = Setup { threading, ..Setup::default() }.open();
+        let lanes = [(); THREADS as usize].map(|()| {
+            let cq = Cq::open(&node.domain, Default::default()).unwrap();
+            let endpoint = Endpoint::open(&node.domain, &node.info).unwrap();
+            endpoint.bind(&node.av, 0).and(endpoint.bind(&cq, FI_TRANSMIT | FI_RECV)).unwrap();
+            endpoint.enable().map(|()| (endpoint, cq)).unwrap()
+        });
+        let addresses =
+            lanes.each_ref().map(|(endpoint, _)| node.insert(&endpoint.name().unwrap()));
+        thread::scope(|scope| {
+            for (n, (endpoint, cq)) in lanes.iter().enumerate() {
+                scope.spawn(move || converse_by(endpoint, cq, addresses[n ^ 1], 0, n % 2 == 0));
+            }
+        });
+    }
+}
+
+fn threads_share_atomics_and_a_counter() {
+    const ROUNDS: u64 = 1000;
+    let setup = Setup { threading: FI_THREAD_SAFE, counters: &[FI_READ], ..Setup::with(FI_ATOMIC) };
+    let node = setup.open();
+    let host = node.spawn_host(&[0; 8]);
+    let (stack, at): (&Stack, _) = (&node, host.at(0));
+    let draw = |_| {
+        let (mut one, mut ticket) = (1_u64, 0_u64);
+        let (one, result) = (fi_ioc { addr: (&raw mut one).cast(), count: 1 }, &raw mut ticket);
+        // SAFETY: `complete` returns only once the operation has ended.
+        complete(&stack.cq, |context| unsafe {
+            stack.endpoint.fetch_atomic(one, result.cast(), at, SUM, context)
+        });
+        ticket
+    };
+    let mut tickets: Vec<_> = thread::scope(|scope| {
+        let threads =
+            [(); THREADS as usize].map(|()| scope.spawn(|| (0..ROUNDS).map(draw).collect()));
+        threads.into_iter().flat_map(|thread| -> Vec<_> { thread.join().unwrap() }).collect()
+    });
+    tickets.sort_unstable();
+    assert!(tickets.into_iter().eq(0..THREADS * ROUNDS));
+    assert_eq!(node.counters[0].read(), THREADS * ROUNDS);
 }
 
 /// The sending thread makes one call and no progress, so the sleeper must wake to do the rest.

@@ -1,6 +1,6 @@
 //! Blocking: `fi_cq_sread`, `fi_cq_signal` and the wait descriptor.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crate::harness::*;
 
@@ -19,11 +19,6 @@ cases! {
 
 fn blocking() -> Setup {
     Setup { wait_obj: FI_WAIT_UNSPEC, threading: FI_THREAD_SAFE, ..Setup::default() }
-}
-
-/// Long enough for a waiter to have stopped spinning.
-fn let_it_fall_asleep() {
-    std::thread::sleep(Duration::from_millis(50));
 }
 
 fn sread_times_out() {
@@ -90,7 +85,6 @@ fn sread_is_woken_by_a_first_contact_and_by_a_known_peer() {
     peer.join();
 }
 
-/// The pauses straddle the moment at which the other side stops spinning and arms.
 fn no_wakeup_is_missed() {
     let side = |first: bool| {
         move |node: &Node, peer: &Peer| {
@@ -100,9 +94,7 @@ fn no_wakeup_is_missed() {
                 if !first {
                     node.block(&receive).assert_pattern(round, 8);
                 }
-                let pause = random.pick(&[10, 100, 400]);
-                let end = Instant::now() + Duration::from_micros(random.below(pause) as u64);
-                while Instant::now() < end {}
+                straddle_sleep(&mut random);
                 node.send(peer.addr, &pattern(round, 8)).form(Form::Inject).post();
                 if first {
                     node.block(&receive).assert_pattern(round, 8);
@@ -148,21 +140,9 @@ fn a_sleeper_is_woken_by_the_death_of_its_peer() {
     assert_eq!(node.block(&send).error, FI_ECONNRESET);
 }
 
-/// Waits as an event loop does. Returns how often it was woken.
+/// Returns how often it was woken.
 fn wait_by_descriptor(node: &Node, ticket: &Ticket) -> usize {
-    let (deadline, mut wakeups) = (Deadline::start(), 0);
-    while !ticket.is_done() {
-        match node.fabric.trywait(&node.cq) {
-            Ok(()) => {
-                assert!(readable(node.cq.wait_fd().unwrap(), patience()), "a wakeup was missed");
-                wakeups += 1;
-            }
-            Err(error) => assert_eq!(error, Error(FI_EAGAIN)),
-        }
-        node.progress();
-        deadline.check("a completion");
-    }
-    wakeups
+    node.wait_by_descriptor(&node.cq, || (node.progress(), ticket.is_done()).1)
 }
 
 fn the_wait_descriptor_is_quiet_until_a_message_comes() {

@@ -22,17 +22,17 @@ pub(super) struct Buffer {
 }
 
 impl Buffer {
-    /// `len` untouched bytes in `count` uneven pieces. Short buffers have empty pieces.
-    pub(super) fn new(len: usize, count: usize) -> Self {
-        let edge = |index: usize| len * index * index / (count * count);
+    /// `len` untouched bytes in `count` uneven pieces of whole units. Short ones have empty pieces.
+    pub(super) fn new(len: usize, count: usize, unit: usize) -> Self {
+        let edge = |index: usize| len / unit * index * index / (count * count) * unit;
         let guarded =
             |index| edge(index) + (index + 1) * GUARD..edge(index + 1) + (index + 1) * GUARD;
         let memory = Box::into_raw(vec![UNTOUCHED; len + (count + 1) * GUARD].into_boxed_slice());
         Self { memory, pieces: (0..count).map(guarded).collect() }
     }
 
-    pub(super) fn holding(mut payload: &[u8], count: usize) -> Self {
-        let buffer = Self::new(payload.len(), count);
+    pub(super) fn holding(mut payload: &[u8], count: usize, unit: usize) -> Self {
+        let buffer = Self::new(payload.len(), count, unit);
         for piece in buffer.pieces() {
             let part = payload.split_off(..piece.len()).expect("the pieces add up");
             // SAFETY: the piece has this length, and is not yet lent.
@@ -45,10 +45,19 @@ impl Buffer {
         self.pieces.iter().map(|piece| self.range(piece.clone()))
     }
 
+    /// The bytes in all pieces.
+    pub(super) fn len(&self) -> usize {
+        self.pieces.iter().map(Range::len).sum()
+    }
+
     /// Overwrites everything, as a program that reuses its buffer does.
     pub(super) fn scribble(&self) {
+        self.fill(UNTOUCHED);
+    }
+
+    pub(super) fn fill(&self, byte: u8) {
         // SAFETY: the memory is ours, and no reference to it is live.
-        std::hint::black_box(unsafe { &mut *self.memory }).fill(UNTOUCHED);
+        std::hint::black_box(unsafe { &mut *self.memory }).fill(byte);
     }
 
     /// The first `len` bytes. All other bytes must be untouched.
@@ -73,6 +82,15 @@ impl Buffer {
         self.bytes(start..start + len).to_vec()
     }
 
+    pub(super) fn first_word(&self) -> u64 {
+        u64::from_ne_bytes(*self.bytes(self.pieces[0].clone()).first_chunk().expect("a word"))
+    }
+
+    /// Whether the first word has been written.
+    pub(super) fn has_begun(&self) -> bool {
+        self.first_word() != u64::from_ne_bytes([UNTOUCHED; 8])
+    }
+
     /// Everything that the memory holds now.
     pub(super) fn snapshot(&self) -> Vec<u8> {
         self.bytes(0..self.memory.len()).to_vec()
@@ -83,7 +101,7 @@ impl Buffer {
     }
 
     fn bytes(&self, range: Range<usize>) -> &[u8] {
-        // SAFETY: the provider writes only within a call, and no caller keeps this across one.
+        // SAFETY: the provider writes only within a call, or to what a case has yet to await.
         unsafe { &*self.range(range) }
     }
 

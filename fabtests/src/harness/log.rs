@@ -85,12 +85,15 @@ impl Log {
         assert!(self.mentions(words), "no log line has {words:?}");
     }
 
-    /// The counters that `FI_WEFT_STATS` printed for the link under test.
+    /// The counters that `FI_WEFT_STATS` printed for the link under test, summed over its lines.
     pub(crate) fn stats(&self) -> Option<HashMap<&str, usize>> {
-        let prefix = format!("weft {} ", target().link);
-        let line = self.0.lines().find_map(|line| line.strip_prefix(&prefix))?;
-        let pairs = line.split(' ').map(|pair| pair.split_once('=').expect("name=value"));
-        Some(pairs.map(|(name, value)| (name, value.parse().expect("a count"))).collect())
+        let (prefix, mut sums) = (format!("weft {} ", target().link), HashMap::new());
+        let lines = self.0.lines().filter_map(|line| line.strip_prefix(&prefix));
+        for pair in lines.flat_map(|line| line.split(' ')) {
+            let (name, value) = pair.split_once('=').expect("name=value");
+            *sums.entry(name).or_default() += value.parse::<usize>().expect("a count");
+        }
+        (!sums.is_empty()).then_some(sums)
     }
 
     #[track_caller]

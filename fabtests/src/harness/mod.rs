@@ -1,8 +1,12 @@
 //! What cases are written with: processes, endpoints, bounded waits and captured logs.
 
 mod buffer;
+mod calls;
 mod case;
+mod connection;
+mod element;
 mod group;
+mod host;
 mod log;
 pub(crate) mod meter;
 mod misuse;
@@ -12,34 +16,43 @@ mod pattern;
 mod peer;
 mod pipe;
 mod process;
+mod region;
 mod runner;
 pub(crate) mod sandbox;
+mod setup;
 mod sparse;
 mod target;
+mod ticket;
 pub(crate) mod usage;
 mod vacancy;
 mod wait;
 
 pub(crate) use weft_client::sys::*;
-pub(crate) use weft_client::{Error, Object, Waitable};
+pub(crate) use weft_client::{Atomic, Error, Object, Remote};
 
 pub(crate) use buffer::piece;
 pub(crate) use case::Need::*;
 pub(crate) use case::{Case, cases};
+pub(crate) use element::{SUM, element_size};
 pub(crate) use group::{all_to_all, group};
 pub(crate) use log::Log;
 pub(crate) use misuse::{amid_traffic, assert_refused};
-pub(crate) use node::{Disconnect, Node, Setup, socket_address};
-pub(crate) use operation::{Done, Form, Ticket};
+pub(crate) use node::{Disconnect, Node, socket_address};
+pub(crate) use operation::{Form, Post};
 pub(crate) use pattern::{Random, pattern};
 pub(crate) use peer::{Peer, pair};
 pub(crate) use pipe::{Pipe, readable};
 pub(crate) use process::Child;
+pub(crate) use region::{KEY, Region};
 pub(crate) use runner::run;
+pub(crate) use setup::Setup;
 pub(crate) use sparse::Sparse;
 pub(crate) use target::target;
+pub(crate) use ticket::{Done, Ticket};
 pub(crate) use vacancy::Vacancy;
-pub(crate) use wait::{Deadline, patience, until};
+pub(crate) use wait::{
+    Deadline, assert_sleeps, let_it_fall_asleep, patience, straddle_sleep, until,
+};
 
 pub(crate) const KIB: usize = 1 << 10;
 pub(crate) const MIB: usize = 1 << 20;

@@ -3,78 +3,19 @@
 #![allow(unsafe_code)]
 
 use std::cell::RefCell;
-use std::collections::HashMap;
-use std::ffi::{c_int, c_uint};
+use std::collections::{HashMap, VecDeque};
+use std::ffi::c_int;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Deref;
 use std::time::Duration;
 
 use weft_client::sys::*;
-use weft_client::{Error, Info, Object, Query, Stack};
+use weft_client::{Counter, Endpoint, Error, EventQueue, Object, Result, Stack, Waitable};
 
-use super::operation::{Done, Post, Ticket};
-use super::{Deadline, Log, Pipe, patience, target, until, usage};
+use super::{Deadline, Done, Log, Pipe, Setup, Ticket, assert_sleeps, patience, readable, until};
 
 /// The tag of [`Node::mark`].
 const MARK: u64 = 0x6d61_726b;
-
-/// How to open a [`Node`].
-#[derive(Clone, Copy)]
-pub(crate) struct Setup {
-    pub(crate) caps: u64,
-    pub(crate) threading: c_uint,
-    pub(crate) av_type: c_uint,
-    /// The default flags of sends and receives.
-    pub(crate) op_flags: u64,
-    /// Flags for binding the queue, besides both directions.
-    pub(crate) bind_flags: u64,
-    pub(crate) cq_size: usize,
-    pub(crate) wait_obj: c_uint,
-    pub(crate) listen: Option<SocketAddr>,
-}
-
-impl Default for Setup {
-    fn default() -> Self {
-        Self {
-            caps: target().caps,
-            threading: FI_THREAD_DOMAIN,
-            av_type: FI_AV_TABLE,
-            op_flags: 0,
-            bind_flags: 0,
-            cq_size: 0,
-            wait_obj: FI_WAIT_NONE,
-            listen: None,
-        }
-    }
-}
-
-impl Setup {
-    #[track_caller]
-    pub(crate) fn info(self) -> Info {
-        let mut hints = target().hints(self.caps);
-        hints.domain_mut().threading = self.threading;
-        hints.domain_mut().av_type = self.av_type;
-        hints.tx_mut().msg_order = FI_ORDER_SAS;
-        hints.rx_mut().msg_order = FI_ORDER_SAS;
-        hints.tx_mut().op_flags = self.op_flags;
-        hints.rx_mut().op_flags = self.op_flags & FI_COMPLETION;
-        let Some(address) = self.listen else { return hints.query().get().expect("fi_getinfo") };
-        let (node, service) = (address.ip().to_string(), address.port().to_string());
-        let (node, service) = (Some(&*node), Some(&*service));
-        Query { node, service, flags: FI_SOURCE, ..hints.query() }.get().expect("fi_getinfo")
-    }
-
-    pub(crate) fn try_open(self) -> Result<Node, Error> {
-        let cq = fi_cq_attr { size: self.cq_size, wait_obj: self.wait_obj, ..Default::default() };
-        let stack = Stack::open_with(self.info(), cq, FI_TRANSMIT | FI_RECV | self.bind_flags)?;
-        Ok(Node { stack, setup: self, pending: RefCell::default() })
-    }
-
-    #[track_caller]
-    pub(crate) fn open(self) -> Node {
-        self.try_open().expect("opening an endpoint")
-    }
-}
 
 /// How weft's close leaves its peers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,14 +33,39 @@ impl Disconnect {
 
 /// An endpoint that owns the buffers of its operations, and panics if one ends twice.
 pub(crate) struct Node {
-    /// Closes before the buffers are freed.
-    stack: Stack,
+    /// Closes before the buffers are freed. Only a node that is ending has none.
+    stack: Option<Stack>,
+    /// One for each of [`Setup::counters`].
+    pub(crate) counters: Vec<Counter>,
+    /// Connected endpoints are bound to this, and not to the vector.
+    pub(super) eq: Option<EventQueue>,
     pub(super) setup: Setup,
     /// The operations that have not ended, by context.
     pub(super) pending: RefCell<HashMap<usize, Ticket>>,
+    /// Entries of RMA and atomics that have no context: a peer's data, or a failed inject.
+    unsolicited: RefCell<VecDeque<Done>>,
 }
 
 impl Node {
+    pub(super) fn new(stack: Stack, setup: Setup) -> Self {
+        let (pending, unsolicited) = Default::default();
+        Self { stack: Some(stack), counters: Vec::new(), eq: None, setup, pending, unsolicited }
+    }
+
+    /// Binds an endpoint of this domain as the node's own is bound, and enables it.
+    pub(crate) fn adopt(&self, endpoint: &Endpoint) -> Result {
+        match &self.eq {
+            Some(eq) => endpoint.bind(eq, 0),
+            None => endpoint.bind(&self.av, 0),
+        }?;
+        endpoint.bind(&self.cq, FI_TRANSMIT | FI_RECV | self.setup.bind_flags)?;
+        endpoint.enable()
+    }
+
+    pub(crate) fn eq(&self) -> &EventQueue {
+        self.eq.as_ref().expect("the node is of FI_EP_MSG")
+    }
+
     #[track_caller]
     pub(crate) fn open() -> Self {
         Setup::default().open()
@@ -119,16 +85,6 @@ impl Node {
         unsafe { self.domain.set_val(Disconnect::NAME, mode as c_int) }.expect("fi_set_val");
     }
 
-    /// Starts to describe an untagged send.
-    pub(crate) fn send<'a>(&'a self, dest: fi_addr_t, payload: &'a [u8]) -> Post<'a> {
-        Post::send(self, dest, payload)
-    }
-
-    /// Starts to describe an untagged receive from anyone.
-    pub(crate) fn recv(&self, len: usize) -> Post<'_> {
-        Post::recv(self, len)
-    }
-
     /// Sends a message that follows all earlier ones to `dest`.
     #[track_caller]
     pub(crate) fn mark(&self, dest: fi_addr_t) {
@@ -144,12 +100,12 @@ impl Node {
     /// Reads the completion queue once.
     #[track_caller]
     pub(crate) fn progress(&self) {
-        self.read(None);
+        self.collect(None);
     }
 
     /// Reads the completion queue once, blocking for up to `limit` if there is one.
     #[track_caller]
-    fn read(&self, limit: Option<Duration>) {
+    fn collect(&self, limit: Option<Duration>) {
         let mut entries = [fi_cq_tagged_entry::default(); 32];
         let mut sources = [FI_ADDR_NOTAVAIL; 32];
         let result = match limit {
@@ -165,12 +121,12 @@ impl Node {
                 }
             }
             Err(Error(FI_EAVAIL)) => {
-                let failure = self.cq.read_error().expect("fi_cq_readerr");
+                let (failure, error_data) = self.cq.read_error_data().expect("fi_cq_readerr");
                 let fi_cq_err_entry { op_context, flags, len, buf, data, tag, .. } = failure;
                 let entry = fi_cq_tagged_entry { op_context, flags, len, buf, data, tag };
                 assert!(failure.err != 0, "an error entry has no error");
                 let (error, overflow) = (failure.err.abs(), failure.olen);
-                self.record(&entry, Done { error, overflow, ..Done::of(&entry) });
+                self.record(&entry, Done { error, overflow, error_data, ..Done::of(&entry) });
             }
             Err(Error(FI_EAGAIN)) => {}
             Err(error) => panic!("fi_cq_readfrom: {error}"),
@@ -181,6 +137,9 @@ impl Node {
     #[track_caller]
     fn record(&self, entry: &fi_cq_tagged_entry, done: Done) {
         let context = entry.op_context as usize;
+        if context == 0 && entry.flags & (FI_RMA | FI_ATOMIC) != 0 {
+            return self.unsolicited.borrow_mut().push_back(done);
+        }
         let mut pending = self.pending.borrow_mut();
         let Some(ticket) = pending.get(&context) else {
             panic!("no operation awaits {entry:?}, with error {}", done.error);
@@ -217,12 +176,19 @@ impl Node {
         ticket.take()
     }
 
+    /// The next entry that belongs to no posted operation.
+    #[track_caller]
+    pub(crate) fn unsolicited(&self) -> Done {
+        self.until("an unsolicited entry", || !self.unsolicited.borrow().is_empty());
+        self.unsolicited.borrow_mut().pop_front().expect("an entry")
+    }
+
     /// As [`Node::outcome`], by `fi_cq_sread`. A wakeup that is missed fails the case.
     #[track_caller]
     pub(crate) fn block(&self, ticket: &Ticket) -> Done {
         let deadline = Deadline::start();
         while !ticket.is_done() {
-            self.read(Some(patience()));
+            self.collect(Some(patience()));
             deadline.check("a wakeup");
         }
         ticket.take()
@@ -231,13 +197,29 @@ impl Node {
     /// Checks that an `fi_cq_sread` with nothing to do leaves the processor alone.
     #[track_caller]
     pub(crate) fn assert_sleeps(&self) {
-        let (nap, before) = (patience() / 60, usage::cpu_time());
-        assert_eq!(
-            self.cq.sread(&mut [Default::default()], nap.as_millis() as _),
-            Err(Error(FI_EAGAIN))
-        );
-        let used = usage::cpu_time() - before;
-        assert!(used < nap / 20, "a sleep of {nap:?} used the processor for {used:?}");
+        let mut entries = [Default::default()];
+        assert_sleeps(|nap| assert_eq!(self.cq.sread(&mut entries, nap), Err(Error(FI_EAGAIN))));
+    }
+
+    /// Waits as an event loop does, until `poll` finds it done. Returns how often it was woken.
+    #[track_caller]
+    pub(crate) fn wait_by_descriptor(
+        &self,
+        object: &impl Waitable,
+        mut poll: impl FnMut() -> bool,
+    ) -> usize {
+        let (deadline, mut wakeups) = (Deadline::start(), 0);
+        while !poll() {
+            match self.fabric.trywait(object) {
+                Ok(()) => {
+                    assert!(readable(object.wait_fd().unwrap(), patience()), "a wakeup was missed");
+                    wakeups += 1;
+                }
+                Err(error) => assert_eq!(error, Error(FI_EAGAIN)),
+            }
+            deadline.check("an event");
+        }
+        wakeups
     }
 
     /// The operation's next entry, which must be of success.
@@ -271,8 +253,22 @@ impl Node {
 
     /// Closes every object.
     #[track_caller]
-    pub(crate) fn close(self) {
-        self.stack.close().expect("closing");
+    pub(crate) fn close(mut self) {
+        assert!(self.unsolicited.borrow().is_empty(), "unexpected: {:?}", self.unsolicited);
+        self.close_objects().expect("closing");
+    }
+
+    fn close_objects(&mut self) -> Result {
+        let Some(Stack { endpoint, cq, av, domain, fabric, .. }) = self.stack.take() else {
+            return Ok(());
+        };
+        endpoint.close()?;
+        self.counters.drain(..).try_for_each(Counter::close)?;
+        self.eq.take().map(EventQueue::close).transpose()?;
+        cq.close()?;
+        av.close()?;
+        domain.close()?;
+        Ok(fabric.close()?)
     }
 
     /// Closes every object, and returns what that logged.
@@ -282,8 +278,8 @@ impl Node {
     }
 
     /// Gives up the objects, and the operations whose buffers must outlive the endpoint.
-    pub(crate) fn into_parts(self) -> (Stack, Vec<Ticket>) {
-        (self.stack, self.pending.into_inner().into_values().collect())
+    pub(crate) fn into_parts(mut self) -> (Stack, Vec<Ticket>) {
+        (self.stack.take().expect("a stack"), self.pending.take().into_values().collect())
     }
 }
 
@@ -291,7 +287,13 @@ impl Deref for Node {
     type Target = Stack;
 
     fn deref(&self) -> &Stack {
-        &self.stack
+        self.stack.as_ref().expect("a stack")
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        _ = self.close_objects();
     }
 }
 

@@ -1,155 +1,148 @@
-//! Sends and receives: how one is described, posted and ended.
+//! How an operation is described and posted.
 
-#![allow(unsafe_code)]
-
-use std::cell::{RefCell, UnsafeCell};
-use std::collections::VecDeque;
+use std::cell::RefCell;
 use std::ffi::c_int;
 use std::rc::Rc;
 
 use weft_client::sys::*;
-use weft_client::{Error, Message, Result};
+use weft_client::{Atomic, Counter, Endpoint, Error, Remote, Result};
 
-use super::buffer::{Buffer, piece};
-use super::{Node, pattern};
+use super::buffer::Buffer;
+use super::ticket::{Context, Operation};
+use super::{Done, Node, Ticket, element_size};
 
 /// Which of libfabric's calls posts an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Form {
-    /// `fi_send`, `fi_senddata`, `fi_recv` and their tagged kin.
+    /// `fi_send`, `fi_senddata`, `fi_recv`, `fi_write` and their kin.
     Plain,
     /// `fi_sendv` and its kin, with as many pieces as are allowed.
     Vector,
     /// `fi_sendmsg` and its kin, with as many pieces as are allowed.
     Msg,
-    /// `fi_inject`, `fi_injectdata` and their tagged kin.
+    /// `fi_inject`, `fi_inject_write` and their kin.
     Inject,
 }
 
-/// An entry of the completion queue.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Done {
-    /// A positive code, or 0 for success.
-    pub(crate) error: c_int,
-    pub(crate) flags: u64,
-    pub(crate) len: usize,
-    pub(crate) overflow: usize,
-    pub(crate) tag: u64,
-    pub(crate) data: u64,
-    pub(crate) source: fi_addr_t,
-    /// What a receive's buffer held when the entry was read.
-    pub(crate) bytes: Vec<u8>,
-}
-
-impl Done {
-    pub(crate) fn of(entry: &fi_cq_tagged_entry) -> Self {
-        let fi_cq_tagged_entry { flags, len, tag, data, .. } = *entry;
-        Self { flags, len, tag, data, source: FI_ADDR_NOTAVAIL, ..Self::default() }
-    }
-
-    /// Checks that the message was `pattern(seed, len)`.
-    #[track_caller]
-    pub(crate) fn assert_pattern(&self, seed: usize, len: usize) {
-        assert_eq!(self.len, len, "the length of message {seed}");
-        assert!(self.bytes == pattern(seed, len), "message {seed}, of {len} bytes, is wrong");
-    }
-}
-
-/// A posted operation.
-#[derive(Clone)]
-pub(crate) struct Ticket(Rc<Operation>);
-
-struct Operation {
-    context: Rc<UnsafeCell<fi_context2>>,
-    buffer: Buffer,
-    sends: bool,
-    flags: u64,
-    entries: RefCell<VecDeque<Done>>,
-}
-
-impl Ticket {
-    pub(crate) fn context(&self) -> usize {
-        self.0.context.get() as usize
-    }
-
-    /// Whether an entry has been read, and not yet taken.
-    pub(crate) fn is_done(&self) -> bool {
-        !self.0.entries.borrow().is_empty()
-    }
-
-    /// Everything that the buffer holds now.
-    pub(crate) fn snapshot(&self) -> Vec<u8> {
-        self.0.buffer.snapshot()
-    }
-
-    /// Overwrites the buffer.
-    pub(crate) fn scribble(&self) {
-        self.0.buffer.scribble();
-    }
-
-    pub(super) fn take(&self) -> Done {
-        self.0.entries.borrow_mut().pop_front().expect("an entry")
-    }
-
-    /// Keeps an entry, and returns whether it is the operation's last.
-    #[track_caller]
-    pub(super) fn record(&self, entry: &fi_cq_tagged_entry, mut done: Done) -> bool {
-        let Operation { buffer, sends, flags, entries, .. } = &*self.0;
-        let multi = flags & FI_MULTI_RECV != 0;
-        if *sends {
-            buffer.scribble();
-        } else if flags & (FI_PEEK | FI_DISCARD) != 0 {
-            buffer.received(0);
-        } else if multi && done.error == 0 && done.len > 0 {
-            done.bytes = buffer.at(entry.buf as usize, done.len);
-        } else if !multi && matches!(done.error, 0 | FI_ETRUNC) {
-            done.bytes = buffer.received(done.len);
-        }
-        let last = !multi || done.flags & FI_MULTI_RECV != 0;
-        entries.borrow_mut().push_back(done);
-        last
-    }
+/// What an operation does.
+#[derive(Clone, Copy)]
+pub(super) enum Verb<'a> {
+    Send(&'a [u8]),
+    Recv(usize),
+    Write(&'a [u8]),
+    Read(usize),
+    /// With the operands, the values to compare, and whether the old values come back.
+    Atomic(Atomic, &'a [u8], Option<&'a [u8]>, bool),
 }
 
 /// An operation that is being described.
 #[derive(Clone)]
 #[must_use]
 pub(crate) struct Post<'a> {
-    node: &'a Node,
-    /// `None` for a receive.
-    payload: Option<&'a [u8]>,
-    len: usize,
-    peer: fi_addr_t,
-    tag: Option<u64>,
-    ignore: u64,
-    data: Option<u64>,
-    form: Form,
-    flags: u64,
-    context: Rc<UnsafeCell<fi_context2>>,
+    pub(super) node: &'a Node,
+    pub(super) endpoint: &'a Endpoint,
+    pub(super) verb: Verb<'a>,
+    /// The peer, and for an access to its memory, the place.
+    pub(super) remote: Remote,
+    pub(super) tag: Option<u64>,
+    pub(super) ignore: u64,
+    pub(super) data: Option<u64>,
+    pub(super) form: Form,
+    pub(super) flags: u64,
+    pub(super) start: Start<'a>,
+    context: Context,
 }
 
-impl<'a> Post<'a> {
-    pub(super) fn send(node: &'a Node, dest: fi_addr_t, payload: &'a [u8]) -> Self {
-        Self { payload: Some(payload), peer: dest, ..Self::recv(node, payload.len()) }
+/// When an operation starts.
+#[derive(Clone, Copy)]
+pub(super) enum Start<'a> {
+    Now,
+    /// When a counter reaches a threshold.
+    Triggered(&'a Counter, u64),
+    /// The same, as work of the domain, with its completion counter.
+    Deferred(&'a Counter, u64, Option<&'a Counter>),
+}
+
+impl Node {
+    /// Starts to describe an untagged send.
+    pub(crate) fn send<'a>(&'a self, dest: fi_addr_t, payload: &'a [u8]) -> Post<'a> {
+        Post::new(self, Verb::Send(payload), NOWHERE).from(dest)
     }
 
-    pub(super) fn recv(node: &'a Node, len: usize) -> Self {
+    /// Starts to describe an untagged receive from anyone.
+    pub(crate) fn recv(&self, len: usize) -> Post<'_> {
+        Post::new(self, Verb::Recv(len), NOWHERE)
+    }
+
+    pub(crate) fn write<'a>(&'a self, to: Remote, payload: &'a [u8]) -> Post<'a> {
+        Post::new(self, Verb::Write(payload), to)
+    }
+
+    pub(crate) fn read(&self, from: Remote, len: usize) -> Post<'_> {
+        Post::new(self, Verb::Read(len), from)
+    }
+
+    /// Starts to describe an atomic of the base family.
+    pub(crate) fn atomic<'a>(&'a self, at: Remote, what: Atomic, operands: &'a [u8]) -> Post<'a> {
+        Post::new(self, Verb::Atomic(what, operands, None, false), at)
+    }
+
+    pub(crate) fn fetch<'a>(&'a self, at: Remote, what: Atomic, operands: &'a [u8]) -> Post<'a> {
+        Post::new(self, Verb::Atomic(what, operands, None, true), at)
+    }
+
+    pub(crate) fn compare<'a>(
+        &'a self,
+        at: Remote,
+        what: Atomic,
+        operands: &'a [u8],
+        compared: &'a [u8],
+    ) -> Post<'a> {
+        Post::new(self, Verb::Atomic(what, operands, Some(compared), true), at)
+    }
+}
+
+const NOWHERE: Remote = Remote { peer: FI_ADDR_UNSPEC, addr: 0, key: 0 };
+
+impl<'a> Post<'a> {
+    fn new(node: &'a Node, verb: Verb<'a>, remote: Remote) -> Self {
         Self {
             node,
-            payload: None,
-            len,
-            peer: FI_ADDR_UNSPEC,
+            endpoint: &node.endpoint,
+            verb,
+            remote,
             tag: None,
             ignore: 0,
             data: None,
             form: Form::Plain,
             flags: 0,
+            start: Start::Now,
             context: Rc::default(),
         }
     }
 
+    /// Posts to another endpoint or context, which reports to the node's queue.
+    pub(crate) fn via(self, endpoint: &'a Endpoint) -> Self {
+        Self { endpoint, ..self }
+    }
+
+    /// Makes it a triggered operation.
+    pub(crate) fn after(self, counter: &'a Counter, threshold: u64) -> Self {
+        Self { start: Start::Triggered(counter, threshold), form: Form::Msg, ..self }
+    }
+
+    /// Makes it deferred work, whose end `counted` counts.
+    pub(crate) fn deferred(
+        self,
+        counter: &'a Counter,
+        threshold: u64,
+        counted: Option<&'a Counter>,
+    ) -> Self {
+        Self { start: Start::Deferred(counter, threshold, counted), form: Form::Msg, ..self }
+    }
+
     pub(crate) fn from(self, peer: fi_addr_t) -> Self {
-        Self { peer, ..self }
+        Self { remote: Remote { peer, ..self.remote }, ..self }
     }
 
     pub(crate) fn tag(self, tag: impl Into<Option<u64>>) -> Self {
@@ -223,20 +216,33 @@ impl<'a> Post<'a> {
 
     fn prepare(&self) -> Ticket {
         let info = &self.node.info;
-        let limit = if self.payload.is_some() { info.tx().iov_limit } else { info.rx().iov_limit };
+        let receives = matches!(self.verb, Verb::Recv(_));
+        let limit = if receives { info.rx().iov_limit } else { info.tx().iov_limit };
         let single =
             matches!(self.form, Form::Plain | Form::Inject) || self.flags & FI_MULTI_RECV != 0;
-        let pieces = if single { 1 } else { limit };
+        let (pieces, unit) = (if single { 1 } else { limit }, self.unit());
+        let (inputs, output) = match self.verb {
+            Verb::Send(payload) | Verb::Write(payload) => ([Some(payload), None], None),
+            Verb::Recv(len) | Verb::Read(len) => ([None, None], Some(len)),
+            Verb::Atomic(_, operands, compared, fetches) => {
+                ([Some(operands), compared], fetches.then_some(operands.len()))
+            }
+        };
+        let holding = |input| Buffer::holding(input, pieces, unit);
         Ticket(Rc::new(Operation {
             context: Rc::clone(&self.context),
-            buffer: match self.payload {
-                Some(payload) => Buffer::holding(payload, pieces),
-                None => Buffer::new(self.len, pieces),
-            },
-            sends: self.payload.is_some(),
+            inputs: inputs.into_iter().flatten().map(holding).collect(),
+            output: output.map(|len| Buffer::new(len, pieces, unit)),
+            fetched: output.filter(|_| !receives),
             flags: self.flags,
             entries: RefCell::default(),
+            description: RefCell::default(),
         }))
+    }
+
+    /// The bytes of an element.
+    pub(super) fn unit(&self) -> usize {
+        if let Verb::Atomic(what, ..) = self.verb { element_size(what.datatype) } else { 1 }
     }
 
     fn submit(&self, ticket: &Ticket) -> Result {
@@ -251,46 +257,5 @@ impl<'a> Post<'a> {
             self.node.pending.borrow_mut().insert(ticket.context(), ticket.clone());
         }
         Ok(())
-    }
-
-    fn call(&self, ticket: &Ticket) -> Result {
-        let Self { peer, ignore, .. } = *self;
-        let (ep, context) = (&self.node.endpoint, ticket.context());
-        let buf = ticket.0.buffer.pieces().next().expect("a piece");
-        let iov: Vec<_> = ticket.0.buffer.pieces().map(|memory| piece(memory)).collect();
-        let (tag, data) = (self.tag.unwrap_or(0), self.data.unwrap_or(0));
-        let message = Message { iov: &iov, addr: peer, tag, ignore, context, data };
-        let flags = self.flags | self.data.map_or(0, |_| FI_REMOTE_CQ_DATA);
-        let (tagged, with_data) = (self.tag.is_some(), self.data.is_some());
-
-        // SAFETY: the node keeps the buffer until the operation ends or the endpoint closes.
-        unsafe {
-            if self.payload.is_none() {
-                return match (self.form, tagged) {
-                    (Form::Plain, false) => ep.recv(buf, peer, context),
-                    (Form::Plain, true) => ep.trecv(buf, peer, tag, ignore, context),
-                    (Form::Vector, false) => ep.recvv(&iov, peer, context),
-                    (Form::Vector, true) => ep.trecvv(&iov, peer, tag, ignore, context),
-                    (Form::Msg, false) => ep.recvmsg(&message, flags),
-                    (Form::Msg, true) => ep.trecvmsg(&message, flags),
-                    (Form::Inject, _) => panic!("a receive cannot be injected"),
-                };
-            }
-            match (self.form, tagged, with_data) {
-                (Form::Plain, false, false) => ep.send(buf, peer, context),
-                (Form::Plain, false, true) => ep.senddata(buf, data, peer, context),
-                (Form::Plain, true, false) => ep.tsend(buf, peer, tag, context),
-                (Form::Plain, true, true) => ep.tsenddata(buf, data, peer, tag, context),
-                (Form::Vector, false, false) => ep.sendv(&iov, peer, context),
-                (Form::Vector, true, false) => ep.tsendv(&iov, peer, tag, context),
-                (Form::Vector, _, true) => panic!("no vector call takes data"),
-                (Form::Msg, false, _) => ep.sendmsg(&message, flags),
-                (Form::Msg, true, _) => ep.tsendmsg(&message, flags),
-                (Form::Inject, false, false) => ep.inject(&*buf, peer),
-                (Form::Inject, false, true) => ep.injectdata(&*buf, data, peer),
-                (Form::Inject, true, false) => ep.tinject(&*buf, peer, tag),
-                (Form::Inject, true, true) => ep.tinjectdata(&*buf, data, peer, tag),
-            }
-        }
     }
 }

@@ -13,8 +13,11 @@ use super::{Child, sandbox};
 
 const LIBRARY: &str = "libweft_fi.so";
 
-/// The capabilities that cases ask for.
+/// The capabilities that a node has, unless a case says otherwise.
 const CAPS: [u64; 5] = [FI_MSG, FI_TAGGED, FI_DIRECTED_RECV, FI_SOURCE, FI_MULTI_RECV];
+
+/// The capabilities that some cases add.
+const EXTRAS: [u64; 4] = [FI_RMA, FI_ATOMIC, FI_RMA_EVENT, FI_NAMED_RX_CTX];
 
 static TARGET: OnceLock<Target> = OnceLock::new();
 
@@ -26,6 +29,8 @@ pub(crate) struct Target {
     pub(crate) provider: String,
     /// Those of [`CAPS`] that it has.
     pub(crate) caps: u64,
+    /// Those of [`EXTRAS`] that it has.
+    extras: u64,
     /// The link by which weft reaches a process on this host.
     pub(crate) link: String,
     mounts: bool,
@@ -37,13 +42,13 @@ impl Target {
         let provider = env::var("FABTESTS_PROVIDER").unwrap_or_else(|_| "weft".into());
         let links = env::var("FI_WEFT_LINKS").unwrap_or_else(|_| "shm".into());
         let link = links.split(',').next().unwrap_or_default().trim().to_lowercase();
-        let mut target = Self { provider, caps: 0, link, mounts: false };
+        let mut target = Self { provider, caps: 0, extras: 0, link, mounts: false };
         prepare_environment(&target.provider);
 
         if target.is_weft() {
             find_library()?;
         }
-        target.caps = ask(|| target.probe());
+        target.caps = ask(|| target.probe(0, &CAPS));
         if target.caps == 0 {
             return Err(format!(
                 "libfabric has no provider `{}` with FI_EP_RDM; FI_LOG_LEVEL=info tells why",
@@ -52,7 +57,9 @@ impl Target {
         }
         if target.is_weft() {
             // A capability that weft loses must fail its cases, and not drop them.
-            target.caps = CAPS.iter().sum();
+            (target.caps, target.extras) = (CAPS.iter().sum(), EXTRAS.iter().sum());
+        } else {
+            target.extras = ask(|| target.probe(target.caps, &EXTRAS));
         }
         target.mounts = ask(|| sandbox::private_mounts().is_ok().into()) != 0;
         if target.mounts && !target.is_weft() {
@@ -77,7 +84,7 @@ impl Target {
 
     pub(crate) fn meets(&self, need: Need) -> bool {
         match need {
-            Need::Caps(caps) => self.caps & caps == caps,
+            Need::Caps(caps) => (self.caps | self.extras) & caps == caps,
             Need::Weft => self.is_weft(),
             Need::Shm => self.is_weft() && self.link == "shm",
             Need::Tcp => self.is_weft() && self.link == "tcp",
@@ -86,9 +93,10 @@ impl Target {
         }
     }
 
-    fn probe(&self) -> u64 {
-        let offers = |caps| self.hints(caps).query().get().is_ok();
-        CAPS.iter().fold(0, |found, cap| if offers(found | cap) { found | cap } else { found })
+    /// Those of `wanted` that it offers beside `base`.
+    fn probe(&self, base: u64, wanted: &[u64]) -> u64 {
+        let offers = |caps| self.hints(base | caps).query().get().is_ok();
+        wanted.iter().fold(0, |found, cap| if offers(found | cap) { found | cap } else { found })
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::fd::RawFd;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
@@ -67,11 +68,45 @@ pub(crate) fn cpu_time() -> Duration {
     clock_gettime(ClockId::ThreadCPUTime).try_into().expect("a positive time")
 }
 
+/// The processor time of all threads.
+pub(crate) fn process_cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().expect("a positive time")
+}
+
+/// The threads that have not begun to exit. One that has been joined may be listed a moment longer.
+pub(crate) fn threads() -> usize {
+    const PF_EXITING: u64 = 4;
+    let flags = |task: PathBuf| {
+        let stat = fs::read_to_string(task.join("stat")).ok()?;
+        stat.rsplit_once(") ")?.1.split(' ').nth(6)?.parse::<u64>().ok()
+    };
+    tasks().filter_map(flags).filter(|flags| flags & PF_EXITING == 0).count()
+}
+
+fn tasks() -> impl Iterator<Item = PathBuf> {
+    fs::read_dir("/proc/self/task").expect("/proc/self/task").flatten().map(|task| task.path())
+}
+
+/// How often the threads have gone to sleep.
+pub(crate) fn sleeps() -> usize {
+    let counts = of_threads("voluntary_ctxt_switches");
+    counts.iter().map(|count| count.parse::<usize>().expect("a count")).sum()
+}
+
+/// A field of the status of each thread that has it, the main thread first.
+pub(crate) fn of_threads(field: &str) -> Vec<String> {
+    tasks().filter_map(|task| read_field(&task.join("status"), field)).collect()
+}
+
 /// A field of `/proc/self/status`.
 pub(crate) fn status(field: &str) -> String {
-    let status = fs::read_to_string("/proc/self/status").expect("/proc/self/status");
-    let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
-    value.expect("a known field").trim().into()
+    read_field(Path::new("/proc/self/status"), field).expect("a known field")
+}
+
+fn read_field(path: &Path, field: &str) -> Option<String> {
+    let status = fs::read_to_string(path).ok()?;
+    let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;
+    Some(value.trim().into())
 }
 
 fn kib(field: &str) -> usize {

@@ -3,6 +3,8 @@
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+use super::{Random, usage};
+
 /// The limit of one wait: `FABTESTS_PATIENCE`, in seconds.
 pub(crate) fn patience() -> Duration {
     static PATIENCE: LazyLock<u64> = LazyLock::new(|| match std::env::var("FABTESTS_PATIENCE") {
@@ -39,4 +41,25 @@ pub(crate) fn until(awaited: &str, mut done: impl FnMut() -> bool) {
         deadline.check(awaited);
         std::thread::yield_now();
     }
+}
+
+/// Long enough for a waiter to have stopped spinning.
+pub(crate) fn let_it_fall_asleep() {
+    std::thread::sleep(Duration::from_millis(50));
+}
+
+/// Pauses for times that straddle the moment at which the other side stops spinning and arms.
+pub(crate) fn straddle_sleep(random: &mut Random) {
+    let pause = random.pick(&[10, 100, 400]);
+    let end = Instant::now() + Duration::from_micros(random.below(pause) as u64);
+    while Instant::now() < end {}
+}
+
+/// Checks that no thread uses the processor while `sleep` waits for the milliseconds it is given.
+#[track_caller]
+pub(crate) fn assert_sleeps(sleep: impl FnOnce(i32)) {
+    let (nap, before) = (patience() / 60, usage::process_cpu_time());
+    sleep(nap.as_millis() as i32);
+    let used = usage::process_cpu_time() - before;
+    assert!(used < nap / 20, "a sleep of {nap:?} used the processor for {used:?}");
 }

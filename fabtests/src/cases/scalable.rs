@@ -1,0 +1,302 @@
+//! Scalable endpoints.
+
+use weft_client::{Cq, Endpoint, rx_addr};
+
+use crate::harness::*;
+
+cases! {
+    every_context_reaches_every_context [Weft],
+    a_plain_endpoint_talks_with_one [Weft],
+    each_context_has_its_own_queue [Weft],
+    the_orders_of_both_mpis_work [Weft],
+    what_does_not_exist_is_refused [Weft],
+    the_source_of_a_query_is_a_peer_and_is_disconnected [Weft],
+    first_contact_arrives_after_its_sender_has_gone [Weft],
+    a_killed_one_fails_the_sends_of_every_context [Weft],
+    a_context_closes_alone [Weft],
+    reopening_leaks_nothing [Weft],
+}
+
+const CONTEXTS: usize = 3;
+const BITS: i32 = 8;
+
+fn setup() -> Setup {
+    let av = fi_av_attr { rx_ctx_bits: BITS, ..Default::default() };
+    Setup { av, ..Setup::with(FI_RMA | FI_NAMED_RX_CTX) }
+}
+
+fn context(address: fi_addr_t, index: usize) -> fi_addr_t {
+    rx_addr(address, index, BITS)
+}
+
+/// A scalable endpoint in a node's domain, whose contexts report to the node's queue.
+struct Scalable {
+    tx: Vec<Endpoint>,
+    rx: Vec<Endpoint>,
+    whole: Endpoint,
+}
+
+impl Scalable {
+    /// Opens it, bound to the vector and without contexts.
+    fn bare(node: &Node) -> Endpoint {
+        let mut hints = node.info.clone();
+        (hints.ep_mut().tx_ctx_cnt, hints.ep_mut().rx_ctx_cnt) = (CONTEXTS, CONTEXTS);
+        let whole = Endpoint::open_scalable(&node.domain, &hints.query().get().unwrap()).unwrap();
+        whole.bind(&node.av, 0).unwrap();
+        whole
+    }
+
+    fn open(node: &Node) -> Self {
+        let whole = Self::bare(node);
+        let ready = |context: Endpoint, side| {
+            context.bind(&node.cq, side).and(context.enable()).map(|()| context).unwrap()
+        };
+        let tx =
+            (0..CONTEXTS).map(|n| ready(whole.tx_context(n, None).unwrap(), FI_TRANSMIT)).collect();
+        let rx =
+            (0..CONTEXTS).map(|n| ready(whole.rx_context(n, None).unwrap(), FI_RECV)).collect();
+        whole.enable().unwrap();
+        Self { tx, rx, whole }
+    }
+
+    /// Opens one, tells its name over the pipe, and inserts the name that comes back.
+    fn meet(node: &Node, other: &Pipe) -> (Self, fi_addr_t) {
+        let scalable = Self::open(node);
+        other.send(&scalable.whole.name().unwrap());
+        (scalable, node.insert(&other.recv()))
+    }
+
+    fn close(self) {
+        let all = self.tx.into_iter().chain(self.rx).chain([self.whole]);
+        all.for_each(|part| part.close().unwrap());
+    }
+}
+
+fn every_context_reaches_every_context() {
+    let side = |node: &Node, peer: &Peer| {
+        let region = node.expose(&[0; CONTEXTS * CONTEXTS]);
+        let (ours, theirs) = Scalable::meet(node, peer);
+        let routes = || (0..CONTEXTS * CONTEXTS).map(|n| (n, n / CONTEXTS, n % CONTEXTS));
+        let mut sends = Vec::new();
+        for (n, from, to) in routes() {
+            let (dest, tx) = (context(theirs, to), &ours.tx[from]);
+            let send = |len| node.send(dest, &pattern(n, len)).via(tx).tag(from as u64).post();
+            sends.extend([8, LARGE].map(send));
+            sends.push(node.write(Remote { peer: dest, ..peer.at(n) }, &[1]).via(tx).post());
+        }
+        for (n, from, to) in routes().rev() {
+            for len in [8, LARGE] {
+                let done = node.recv(len).via(&ours.rx[to]).from(theirs).tag(from as u64).done();
+                done.assert_pattern(n, len);
+                assert_eq!(done.source & u64::MAX >> BITS, theirs);
+            }
+        }
+        node.wait_all(&sends);
+        node.barrier(peer);
+        assert_eq!(region.contents(), [1; CONTEXTS * CONTEXTS]);
+        ours.close();
+    };
+    pair(setup(), side, side);
+}
+
+fn a_plain_endpoint_talks_with_one() {
+    let node = setup().open();
+    let scalable = Scalable::open(&node);
+    let (plain, whole) = (node.insert(&node.name()), node.insert(&scalable.whole.name().unwrap()));
+    for n in 0..CONTEXTS {
+        node.send(context(whole, n), &pattern(n, 8)).done();
+        let done = node.recv(8).via(&scalable.rx[n]).done();
+        done.assert_pattern(n, 8);
+        assert_eq!(done.source, plain);
+        node.send(plain, &pattern(n, 9)).via(&scalable.tx[n]).done();
+        node.recv(9).from(whole).done().assert_pattern(n, 9);
+    }
+}
+
+fn each_context_has_its_own_queue() {
+    let node = setup().open();
+    let queues = [(); 2 * CONTEXTS]
+        .map(|()| Cq::<fi_cq_msg_entry>::open(&node.domain, Default::default()).unwrap());
+    let whole = Scalable::bare(&node);
+    let open = |(n, queue): (usize, &Cq<_>)| {
+        let (context, side) = match n % 2 {
+            0 => (whole.tx_context(n / 2, None).unwrap(), FI_TRANSMIT),
+            _ => (whole.rx_context(n / 2, None).unwrap(), FI_RECV),
+        };
+        context.bind(queue, side).and(context.enable()).map(|()| context).unwrap()
+    };
+    let contexts: Vec<_> = queues.iter().enumerate().map(open).collect();
+    whole.enable().unwrap();
+    let myself = node.insert(&whole.name().unwrap());
+    let post = |n: usize| match n % 2 {
+        0 => node.send(context(myself, (n / 2 + 1) % CONTEXTS), &[1]).via(&contexts[n]).post(),
+        _ => node.recv(1).via(&contexts[n]).post(),
+    };
+    let posted: Vec<_> = (0..contexts.len()).map(post).collect();
+    for (queue, ticket) in queues.iter().zip(&posted) {
+        let mut entries = [fi_cq_msg_entry::default(); 2];
+        until("an entry", || queue.read(&mut entries) == Ok(1));
+        assert_eq!(entries[0].op_context as usize, ticket.context());
+    }
+}
+
+/// MPICH enables the whole first. Open MPI's BTL gives empty attributes, has no bits for contexts in
+/// its addresses, and binds no queue to the receive context, which only serves RMA.
+fn the_orders_of_both_mpis_work() {
+    let node = Setup::with(FI_RMA).open();
+    let (_region, whole) = (node.expose(&pattern(0, LARGE)), Scalable::bare(&node));
+    whole.enable().unwrap();
+    let tx = whole.tx_context(0, Some(Default::default())).unwrap();
+    let rx = whole.rx_context(0, Some(Default::default())).unwrap();
+    tx.bind(&node.cq, FI_TRANSMIT).and(tx.enable()).and(rx.enable()).unwrap();
+    let at = Remote { peer: node.insert(&whole.name().unwrap()), addr: 0, key: KEY };
+    node.read(at, LARGE).via(&tx).done().assert_pattern(0, LARGE);
+}
+
+fn what_does_not_exist_is_refused() {
+    let node = setup().open();
+    let Scalable { tx, rx, whole } = Scalable::open(&node);
+    let myself = node.insert(&whole.name().unwrap());
+    assert_eq!(whole.tx_context(CONTEXTS, None).err(), Some(Error(FI_EINVAL)));
+    assert_eq!(whole.rx_context(CONTEXTS, None).err(), Some(Error(FI_EINVAL)));
+    assert!(node.endpoint.tx_context(0, None).is_err());
+    for endpoint in [&whole, &rx[0]] {
+        assert!(node.send(myself, b"astray").via(endpoint).try_post().is_err());
+    }
+    assert!(node.recv(8).via(&tx[0]).try_post().is_err());
+    let absent = node.send(context(myself, CONTEXTS), b"astray").via(&tx[0]);
+    assert_ne!(absent.flags(FI_DELIVERY_COMPLETE).error(), 0);
+
+    let refusal = whole.close().unwrap_err();
+    assert_eq!(refusal.error, Error(FI_EBUSY));
+    let scalable = Scalable { tx, rx, whole: refusal.object };
+    node.send(myself, b"proper").via(&scalable.tx[0]).done();
+    assert_eq!(node.recv(6).via(&scalable.rx[0]).done().bytes, b"proper");
+    scalable.close();
+}
+
+/// The server never inserts the client, nor sends to it. The client has had to ask where the last
+/// context is, and all that it made for that must go when the server closes.
+fn the_source_of_a_query_is_a_peer_and_is_disconnected() {
+    sandbox::set_variable("FI_WEFT_STATS", "1");
+    sandbox::set_variable("FI_WEFT_TIMEOUT", &(2 * patience().as_secs()).to_string());
+    for mode in Disconnect::BOTH {
+        let notices = |peers| if mode == Disconnect::Notify { peers } else { 0 };
+        let server = Child::spawn(|client| {
+            let node = setup().open();
+            node.set_disconnect(mode);
+            let scalable = Scalable::open(&node);
+            client.send(&scalable.whole.name().unwrap());
+            node.recv(5).via(&scalable.rx[CONTEXTS - 1]).done();
+            node.listen(&client);
+            let deadline = Deadline::start();
+            let ((), log) = Log::of(|| scalable.close());
+            deadline.check("close");
+            let peers = log.stats().expect("statistics")["peers"];
+            log.assert_stats(&[("notices_sent", notices(peers))]);
+            client.send_number(peers as u64);
+            client.await_death();
+        });
+        let node = setup().open();
+        let dest = context(node.insert(&server.recv()), CONTEXTS - 1);
+        node.send(dest, b"hello").flags(FI_DELIVERY_COMPLETE).done();
+        let unmatched = node.send(dest, &pattern(0, LARGE)).tag(1).post();
+        server.send(&[]);
+        let peers = server.recv_number() as usize;
+        assert!(peers > 0, "the server did not register the client");
+        assert_eq!(node.outcome(&unmatched).error, FI_ECONNRESET);
+        node.settle();
+        node.close_logged().assert_stats(&[("peers", 0), ("notices_received", notices(peers))]);
+    }
+}
+
+fn first_contact_arrives_after_its_sender_has_gone() {
+    let node = setup().open();
+    let ours = Scalable::open(&node);
+    let name = ours.whole.name().unwrap();
+    let sender = Child::spawn(|_| {
+        let node = setup().open();
+        let (theirs, dest) = (Scalable::open(&node), node.insert(&name));
+        for (n, tx) in theirs.tx.iter().enumerate() {
+            node.send(context(dest, n), &pattern(n, 500)).via(tx).form(Form::Inject).post();
+        }
+        theirs.close();
+        std::process::exit(0);
+    });
+    node.until("the sender", || sender.is_ready());
+    sender.join();
+    ours.rx
+        .iter()
+        .enumerate()
+        .for_each(|(n, rx)| node.recv(500).via(rx).done().assert_pattern(n, 500));
+}
+
+/// If it has never polled, the sends are still waiting to learn of its contexts.
+fn a_killed_one_fails_the_sends_of_every_context() {
+    let node = setup().open();
+    for polls in [false, true] {
+        let victim = node.spawn(|node, parent| {
+            let _scalable = Scalable::meet(&node, &parent);
+            if polls {
+                node.listen(&parent);
+            }
+            parent.await_death();
+        });
+        let (ours, theirs) = Scalable::meet(&node, &victim);
+        let dest = |n| context(theirs, (n + 1) % CONTEXTS);
+        for (n, tx) in ours.tx.iter().enumerate().filter(|_| polls) {
+            node.send(dest(n), &[]).via(tx).flags(FI_DELIVERY_COMPLETE).done();
+        }
+        let send = |(n, tx)| node.send(dest(n), &pattern(0, LARGE)).via(tx).post();
+        let sends: Vec<_> = ours.tx.iter().enumerate().map(send).collect();
+        node.settle();
+        victim.kill();
+        sends.iter().for_each(|send| assert_eq!(node.outcome(send).error, FI_ECONNRESET));
+        let again = node.send(dest(0), &[]).via(&ours.tx[0]);
+        node.until("a refusal", || again.error() == FI_ECONNREFUSED);
+        ours.close();
+    }
+}
+
+/// Its operations end in silence, and its buffers are the program's again.
+fn a_context_closes_alone() {
+    let node = setup().open();
+    let mut scalable = Scalable::open(&node);
+    let (plain, whole) = (node.insert(&node.name()), node.insert(&scalable.whole.name().unwrap()));
+    let (tx, rx) = (scalable.tx.pop().unwrap(), scalable.rx.remove(1));
+    let dropped =
+        [node.recv(8).via(&rx).post(), node.send(plain, &pattern(0, LARGE)).via(&tx).post()];
+    node.settle();
+    tx.close().and(rx.close()).unwrap();
+    dropped[1].scribble();
+    let untouched = dropped[0].snapshot();
+
+    _ = node.send(context(whole, 1), b"too late").error();
+    let late = node.recv(LARGE).post();
+    node.settle();
+    _ = node.endpoint.cancel(late.context());
+    assert_ne!(node.outcome(&late).error, 0, "it was read after the close");
+    assert!(!dropped.iter().any(Ticket::is_done) && dropped[0].snapshot() == untouched);
+
+    node.send(context(whole, 2), b"others").via(&scalable.tx[1]).done();
+    assert_eq!(node.recv(6).via(&scalable.rx[1]).done().bytes, b"others");
+}
+
+fn reopening_leaks_nothing() {
+    let node = setup().open();
+    let live = |round: usize| {
+        node.set_disconnect(Disconnect::BOTH[round % 2]);
+        let scalable = Scalable::open(&node);
+        let myself = node.insert(&scalable.whole.name().unwrap());
+        for (n, rx) in scalable.rx.iter().enumerate() {
+            node.send(context(myself, n), &[]).via(&scalable.tx[round % CONTEXTS]).done();
+            node.recv(0).via(rx).done();
+        }
+        scalable.close();
+        node.av.remove(myself).unwrap();
+    };
+    (0..10).for_each(live);
+    let before = usage::Holdings::now();
+    (0..50).for_each(live);
+    before.assert_no_growth();
+}

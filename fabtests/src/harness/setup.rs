@@ -1,0 +1,108 @@
+//! The hints and the objects with which a node is opened.
+
+use std::ffi::{c_int, c_uint};
+use std::net::SocketAddr;
+
+use weft_client::sys::*;
+use weft_client::{Av, Counter, Cq, Domain, Endpoint, Error, EventQueue, Fabric};
+use weft_client::{Info, Object, Query, Stack};
+
+use super::{Node, target};
+
+/// How to open a [`Node`].
+#[derive(Clone, Copy)]
+pub(crate) struct Setup {
+    pub(crate) caps: u64,
+    pub(crate) ep_type: c_uint,
+    pub(crate) order: u64,
+    pub(crate) threading: c_uint,
+    pub(crate) progress: c_uint,
+    pub(crate) mr_mode: c_int,
+    pub(crate) av_type: c_uint,
+    /// The vector's attributes, but for its type.
+    pub(crate) av: fi_av_attr,
+    /// The events of each of the node's counters.
+    pub(crate) counters: &'static [u64],
+    /// The default flags of sends and receives.
+    pub(crate) op_flags: u64,
+    /// Flags for binding the queue, besides both directions.
+    pub(crate) bind_flags: u64,
+    pub(crate) cq_size: usize,
+    pub(crate) wait_obj: c_uint,
+    pub(crate) listen: Option<SocketAddr>,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self {
+            caps: target().caps,
+            ep_type: FI_EP_RDM,
+            order: FI_ORDER_SAS,
+            threading: FI_THREAD_DOMAIN,
+            progress: FI_PROGRESS_UNSPEC,
+            mr_mode: 0,
+            av_type: FI_AV_TABLE,
+            av: fi_av_attr::default(),
+            counters: &[],
+            op_flags: 0,
+            bind_flags: 0,
+            cq_size: 0,
+            wait_obj: FI_WAIT_NONE,
+            listen: None,
+        }
+    }
+}
+
+impl Setup {
+    /// Messages and these capabilities, with reads, writes and sends behind earlier writes.
+    pub(crate) fn with(caps: u64) -> Self {
+        let memory = caps & (FI_RMA | FI_ATOMIC) != 0;
+        let order = if memory { FI_ORDER_RAW | FI_ORDER_WAW | FI_ORDER_SAW } else { 0 };
+        Self { caps: target().caps | caps, order: FI_ORDER_SAS | order, ..Self::default() }
+    }
+
+    #[track_caller]
+    pub(crate) fn info(self) -> Info {
+        let mut hints = target().hints(self.caps);
+        hints.domain_mut().threading = self.threading;
+        hints.ep_mut().r#type = self.ep_type;
+        hints.domain_mut().data_progress = self.progress;
+        hints.domain_mut().mr_mode = self.mr_mode;
+        hints.domain_mut().av_type = self.av_type;
+        hints.tx_mut().msg_order = self.order;
+        hints.rx_mut().msg_order = self.order;
+        hints.tx_mut().op_flags = self.op_flags;
+        hints.rx_mut().op_flags = self.op_flags & FI_COMPLETION;
+        let Some(address) = self.listen else { return hints.query().get().expect("fi_getinfo") };
+        let (node, service) = (address.ip().to_string(), address.port().to_string());
+        let (node, service) = (Some(&*node), Some(&*service));
+        Query { node, service, flags: FI_SOURCE, ..hints.query() }.get().expect("fi_getinfo")
+    }
+
+    pub(crate) fn try_open(self) -> Result<Node, Error> {
+        let cq = fi_cq_attr { size: self.cq_size, wait_obj: self.wait_obj, ..Default::default() };
+        let info = self.info();
+        let fabric = Fabric::open(&info)?;
+        let domain = Domain::open(&fabric, &info)?;
+        let av = Av::open(&domain, fi_av_attr { r#type: info.domain().av_type, ..self.av })?;
+        let (cq, endpoint) = (Cq::open(&domain, cq)?, Endpoint::open(&domain, &info)?);
+        let mut node = Node::new(Stack { endpoint, cq, av, domain, fabric, info }, self);
+
+        let wait_obj = self.wait_obj.max(FI_WAIT_UNSPEC);
+        if self.ep_type == FI_EP_MSG {
+            node.eq = Some(EventQueue::open(&node.fabric, wait_obj, 0)?);
+        }
+        for &events in self.counters {
+            let counter = Counter::open(&node.domain, wait_obj)?;
+            node.endpoint.bind(&counter, events)?;
+            node.counters.push(counter);
+        }
+        node.adopt(&node.endpoint)?;
+        Ok(node)
+    }
+
+    #[track_caller]
+    pub(crate) fn open(self) -> Node {
+        self.try_open().expect("opening an endpoint")
+    }
+}
