@@ -53,6 +53,7 @@ test-links: system hosts build ## Run the suite and the three MPIs over TCP, and
 		-- --skip heavy:: --skip every_peer_gets_one_notice
 
 test-net: system hosts build ## Test between hosts that are network namespaces, with cuts and loss
+	@scripts/require nftables
 	fabtests/net/run /usr $(hosts)/mpich $(hosts)/openmpi
 
 test-models: ## Check the ring, the wake-up and the peer list with loom

@@ -86,7 +86,11 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
             End::Violation(_) => Error::Protocol,
         };
         match end {
-            End::Violation(violation) => warn!("dropping {peer}: {}", violation.0),
+            End::Violation(violation) => {
+                if let Some(omitted) = self.chores.admit_complaint() {
+                    warn!("dropping {peer}: {}{omitted}", violation.0);
+                }
+            }
             End::Unreached(_) => warn!("cannot reach {peer}: {error}"),
             _ => debug!("a connection with {peer} has ended: {end:?}"),
         }

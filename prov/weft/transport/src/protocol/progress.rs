@@ -8,6 +8,7 @@ use super::connection::{Connection, Output, Watch};
 use super::link::{Channel, End, Link, Parked};
 use super::mailbox::Mailbox;
 use super::table::Key;
+use crate::throttle::{Omitted, Throttle};
 use crate::{Completions, RecvBuffer, SendBuffer, Wait};
 
 /// How often quiet connections are looked for.
@@ -31,11 +32,23 @@ pub(super) struct Chores {
     probed: u32,
     /// Room for the link's news.
     pub(super) ready: Vec<Key>,
+    complaints: Throttle,
 }
 
 impl Chores {
     pub(super) fn new(now: Instant) -> Self {
-        Self { next_sweep: now, next_probe: now + PROBE, probed: 0, ready: Vec::new() }
+        Self {
+            next_sweep: now,
+            next_probe: now + PROBE,
+            probed: 0,
+            ready: Vec::new(),
+            complaints: Throttle::default(),
+        }
+    }
+
+    /// Whether another peer's violation may be logged. The next sweep is near enough to now.
+    pub(super) fn admit_complaint(&mut self) -> Option<Omitted> {
+        self.complaints.admit(self.next_sweep)
     }
 }
 

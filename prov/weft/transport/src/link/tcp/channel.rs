@@ -216,6 +216,8 @@ impl TcpChannel {
             Err(errno) => Err(errno.into()),
         };
         match filled {
+            // Nothing more can be written, and all that arrived is read.
+            Ok((0, _)) if self.stream.outbox.failure.is_some() => self.lose(Error::Reset),
             Ok((0, _)) => self.readable = false,
             Ok((_, emptied)) => {
                 (self.emptied, self.readable) = (emptied, !emptied);
