@@ -11,6 +11,11 @@ use crate::{Level, LinkKind, RecvBuffer, SendBuffer};
 #[allow(clippy::large_enum_variant, reason = "a box would cost shared memory a load")]
 pub(crate) enum AnyChannel {
     Shm(ShmChannel),
+    Network(Network),
+}
+
+/// They share one variant, so that shared memory is told from both by one comparison.
+pub(crate) enum Network {
     Tcp(Box<TcpChannel>),
     Verbs(Box<VerbsChannel>),
 }
@@ -19,13 +24,12 @@ macro_rules! forward {
     ($self:ident.$($call:tt)*) => {
         match $self {
             Self::Shm(channel) => channel.$($call)*,
-            Self::Tcp(channel) => {
+            Self::Network(network) => {
                 unlikely();
-                channel.$($call)*
-            }
-            Self::Verbs(channel) => {
-                unlikely();
-                channel.$($call)*
+                outlined(move || match network {
+                    Network::Tcp(channel) => channel.$($call)*,
+                    Network::Verbs(channel) => channel.$($call)*,
+                })
             }
         }
     };
@@ -35,6 +39,11 @@ macro_rules! forward {
 #[cold]
 #[inline(always)]
 fn unlikely() {}
+
+#[inline(never)]
+fn outlined<T>(call: impl FnOnce() -> T) -> T {
+    call()
+}
 
 impl Channel for AnyChannel {
     #[inline(always)]

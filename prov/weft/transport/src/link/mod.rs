@@ -20,7 +20,7 @@ use rustix::io::{self, Errno};
 use rustix::rand::{GetRandomFlags, getrandom};
 use tracing::debug;
 
-use self::channel::AnyChannel;
+use self::channel::{AnyChannel, Network};
 use self::greeting::{Identity, Verbs};
 use self::poller::{Owner, Poller};
 use self::shm::ShmLink;
@@ -119,8 +119,8 @@ impl Links {
     /// Gives a new TCP channel to the verbs link, unless either end is known to do without.
     fn upgrade(&mut self, socket: Box<TcpChannel>, peer: Address, key: Key) -> AnyChannel {
         match self.verbs.as_mut().filter(|_| socket.peer_verbs != Some(Verbs::Off)) {
-            Some(verbs) => AnyChannel::Verbs(verbs.adopt(socket, peer, key)),
-            None => AnyChannel::Tcp(socket),
+            Some(verbs) => AnyChannel::Network(Network::Verbs(verbs.adopt(socket, peer, key))),
+            None => AnyChannel::Network(Network::Tcp(socket)),
         }
     }
 }
@@ -191,8 +191,8 @@ impl Link for Links {
     fn service(&mut self, channel: &mut AnyChannel, key: Key) {
         let local = match channel {
             AnyChannel::Shm(local) => local,
-            AnyChannel::Tcp(channel) => return channel.service(),
-            AnyChannel::Verbs(channel) => return channel.service(),
+            AnyChannel::Network(Network::Tcp(channel)) => return channel.service(),
+            AnyChannel::Network(Network::Verbs(channel)) => return channel.service(),
         };
         let Some(peer) = self.shm.service(local, key, &self.poller) else { return };
         let next = self.order.iter().take_while(|&&kind| kind != LinkKind::Shm).count() + 1;
@@ -204,8 +204,8 @@ impl Link for Links {
     fn probe(&mut self, channel: &mut AnyChannel) -> bool {
         match channel {
             AnyChannel::Shm(channel) => channel.probe(),
-            AnyChannel::Tcp(channel) => channel.probe(),
-            AnyChannel::Verbs(channel) => channel.probe(),
+            AnyChannel::Network(Network::Tcp(channel)) => channel.probe(),
+            AnyChannel::Network(Network::Verbs(channel)) => channel.probe(),
         }
     }
 
@@ -225,8 +225,8 @@ impl Link for Links {
     fn detach(&mut self, channel: AnyChannel) {
         match channel {
             AnyChannel::Shm(channel) => self.shm.detach(channel, &self.poller),
-            AnyChannel::Tcp(channel) => self.tcp.detach(*channel),
-            AnyChannel::Verbs(channel) => {
+            AnyChannel::Network(Network::Tcp(channel)) => self.tcp.detach(*channel),
+            AnyChannel::Network(Network::Verbs(channel)) => {
                 if let Some(verbs) = &mut self.verbs {
                     verbs.detach(*channel, &mut self.tcp);
                 }
@@ -239,8 +239,8 @@ impl Link for Links {
         for channel in channels {
             match channel {
                 AnyChannel::Shm(channel) => shm.push(channel),
-                AnyChannel::Tcp(channel) => tcp.push(*channel),
-                AnyChannel::Verbs(channel) => verbs.push(*channel),
+                AnyChannel::Network(Network::Tcp(channel)) => tcp.push(*channel),
+                AnyChannel::Network(Network::Verbs(channel)) => verbs.push(*channel),
             }
         }
         // Local peers do not wait for the network.
