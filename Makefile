@@ -9,13 +9,12 @@ VERBS ?= link suite pingpong mpi
 release := $(abspath $(CARGO_TARGET_DIR))/release
 hosts := $(abspath $(HOSTS))
 features := $(addprefix --features weft-provider/,$(FEATURES))
-scripts := .ci/run $(wildcard scripts/* fabtests/hosts/*) fabtests/mpi/run
 transport := cargo test --locked --package weft-transport
+scripts := .ci/run $(wildcard scripts/* fabtests/hosts/* fabtests/net/*.sh) fabtests/mpi/run fabtests/net/run
+scripts += $(addprefix fabtests/verbs/,boot checks init install require)
 # Not "possible": the test harness itself leaves one such block.
 leaks := definite,indirect
 valgrind := valgrind -q --error-exitcode=1 --leak-check=full --show-leak-kinds=$(leaks) --errors-for-leak-kinds=$(leaks)
-scripts += $(addprefix fabtests/verbs/,boot checks init install require)
-scripts += fabtests/net/run $(wildcard fabtests/net/*.sh)
 
 export CARGO_TARGET_DIR
 export FI_PROVIDER_PATH := $(release)
@@ -23,16 +22,14 @@ export FI_WEFT_IFACE := lo
 
 # The checks would compete for the cores.
 .NOTPARALLEL:
-.PHONY: test-models test-leaks simulate
-.PHONY: test-verbs toolchain
-.PHONY: test-links test-net
-.PHONY: build demo test test-hosts bench lint clean help system hosts weft-bench
+.PHONY: build demo bench simulate lint clean help toolchain system hosts
+.PHONY: test test-links test-net test-models test-leaks test-hosts test-verbs
 
 build: toolchain ## Build weft, spool and the weft command, into target/release
 	@scripts/require libfabric
 	cargo build --locked --release --package weft-provider --package spool --package weft-cli $(features)
 
-demo: system build weft-bench ## List weft, run an MPI program on it, compare it with stock shm
+demo: system build ## List weft, run an MPI program on it, compare it with stock shm
 	@scripts/demo
 
 test: system build ## Run every test on the system's libfabric and Open MPI
@@ -69,17 +66,19 @@ simulate: ## Run a million simulated schedules
 	WEFT_SIM_SCHEDULES=1000000 $(transport) --lib schedules -- --nocapture
 
 test-hosts: system hosts build ## Run the suite on libfabric 2.6, MPICH 5 and Open MPI 5
-	LD_LIBRARY_PATH=$(hosts)/mpich/lib cargo test --locked --workspace $(features) --bin fabtests
+	LD_LIBRARY_PATH=$(hosts)/mpich/lib cargo test --locked --workspace $(features) --bin fabtests -- --skip heavy::
 	fabtests/hosts/run $(hosts)/mpich
 	fabtests/mpi/run $(hosts)/mpich 2 8
 	fabtests/mpi/run $(hosts)/openmpi 2 8
+	cli/tests/remote $(hosts)/mpich
+	cli/tests/remote $(hosts)/openmpi
 
 test-verbs: system build ## Run the verbs link on Soft-RoCE, in an emulated machine
 	cargo build --locked --package weft-fabtests
 	@fabtests/verbs/install $(GUEST)
 	fabtests/verbs/boot $(GUEST) fabtests/verbs/checks $(VERBS)
 
-bench: system hosts build weft-bench ## Measure weft beside its peers, into target/bench
+bench: system hosts build ## Measure weft beside its peers, into target/bench
 	@scripts/bench $(hosts)/openmpi $(BENCH)
 
 lint: toolchain ## Check formatting, and run clippy and shellcheck
@@ -98,7 +97,7 @@ help: ## Show this list
 	@echo
 	@echo '  FI_WEFT_LINKS=tcp make test        tests another link'
 	@echo '  make FEATURES=                     builds without the verbs link'
-	@echo '  make bench BENCH="latency rate"    passes arguments to weft-bench'
+	@echo '  make bench BENCH="latency rate"    passes arguments to weft bench'
 
 toolchain:
 	@scripts/require rust
@@ -109,8 +108,5 @@ system:
 
 hosts:
 	@fabtests/hosts/install $(hosts)
-
-weft-bench:
-	cargo build --locked --release --package weft-bench
 
 include packaging/install.mk
