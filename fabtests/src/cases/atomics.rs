@@ -79,9 +79,7 @@ fn the_domain_answers_as_the_endpoint_does() {
         let claimed = claim(&node, family, what).map(|count| (count, element_size(what.datatype)));
         assert_eq!(answer.ok(), claimed.ok(), "{family:?} {what:?}");
     }
-    for flags in [FI_FETCH_ATOMIC | FI_COMPARE_ATOMIC, FI_TAGGED] {
-        assert!(node.domain.query_atomic(SUM, flags).is_err(), "{flags:#x}");
-    }
+    assert!(node.domain.query_atomic(SUM, FI_FETCH_ATOMIC | FI_COMPARE_ATOMIC).is_err());
 }
 
 /// Each operation has an array of its own, with every combination of a target, an operand and a
@@ -141,6 +139,7 @@ fn all_else_is_refused_at_the_call() {
         let refusal = post.try_post().err();
         assert_eq!(refusal, Some(Error(FI_EOPNOTSUPP)), "{family:?} {what:?}");
     }
+    assert!(node.domain.query_atomic(SUM, FI_TAGGED).is_err());
     let meaningless = Atomic { datatype: FI_DOUBLE, op: FI_BOR };
     assert_refused(FI_EOPNOTSUPP, "datatype", || {
         node.atomic(host.at(0), meaningless, &[1; 8]).try_post()
@@ -180,7 +179,7 @@ fn every_form_works_up_to_the_claimed_count() {
                 continue;
             }
             let injects = form == Form::Inject || flags != 0;
-            for len in [8, 40, if injects { most.min(inject_size) } else { most }] {
+            for len in [8, 40, if injects { most.min(inject_size / 8 * 8) } else { most }] {
                 let new = pattern(seeds.next().unwrap(), len);
                 let post = describe(&node, family, host.at(0), what, [&new, &model[..len]]);
                 let done = post.flags(flags).form(form).done();
@@ -202,6 +201,7 @@ fn one_element_more_is_refused() {
     let host = node.spawn_host(&[0; 64 * KIB]);
     for (family, what) in STORES {
         let len = (claim(&node, family, what).unwrap() + 1) * 8;
+        assert_eq!(len - 8, if family == Family::Compare { 4 * KIB } else { 8 * KIB });
         let (new, old) = (vec![1; len], vec![0; len]);
         for form in [Form::Plain, Form::Vector, Form::Msg] {
             let post = describe(&node, family, host.at(0), what, [&new, &old]).form(form);

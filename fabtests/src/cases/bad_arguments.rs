@@ -229,9 +229,11 @@ fn unimplemented_calls() {
                 call!(ep => cm.join(null(), 0, null_mut(), none)),
                 call!(domain => ops.query_collective(0, null_mut(), 0)),
                 call!(node.av.as_raw() => ops.av_set(null_mut(), null_mut(), none)),
+                call!(domain => ops.poll_open(null_mut(), null_mut())),
+                call!(node.fabric.as_raw() => ops.wait_open(null_mut(), null_mut())),
                 node.cq.control(FI_REFRESH, none).map(|()| 0),
             ]
         };
-        assert_eq!(results, [Err(Error(FI_ENOSYS)); 4]);
+        assert_eq!(results, [Err(Error(FI_ENOSYS)); 6]);
     });
 }

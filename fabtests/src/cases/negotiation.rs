@@ -133,6 +133,7 @@ fn each_unsupported_hint_is_named() {
     // The field, and where it is fixed, the supported value.
     let spoilers: &[(&[&str], Spoil)] = &[
         (&["caps", "FI_HMEM"], |h| h.caps |= FI_HMEM),
+        (&["caps", "FI_RMA_PMEM"], |h| h.caps |= FI_RMA | FI_RMA_PMEM),
         (&["caps", "FI_MULTICAST"], |h| h.caps |= FI_MULTICAST),
         (&["caps", "FI_COLLECTIVE"], |h| h.caps |= FI_COLLECTIVE),
         (&["addr_format", "FI_SOCKADDR"], |h| h.addr_format = FI_ADDR_STR),

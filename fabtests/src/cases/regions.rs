@@ -36,10 +36,16 @@ fn chosen_keys_tell_regions_apart() {
     );
 }
 
-/// The same key is asked for twice, and is no matter.
 fn provider_keys_and_virtual_addresses() {
-    let node = Setup { mr_mode: FI_MR_BASIC, ..Setup::with(FI_RMA | FI_ATOMIC) }.open();
-    assert_eq!(node.info.domain().mr_mode, FI_MR_BASIC);
+    let basic = Setup { mr_mode: FI_MR_BASIC, ..Setup::with(FI_RMA) };
+    assert_eq!(basic.info().domain().mr_mode, FI_MR_BASIC);
+    assert_basic(FI_MR_BASIC);
+    assert_basic(FI_MR_PROV_KEY | FI_MR_VIRT_ADDR);
+}
+
+/// The same key is asked for twice, and is no matter.
+fn assert_basic(mr_mode: i32) {
+    let node = Setup { mr_mode, ..Setup::with(FI_RMA | FI_ATOMIC) }.open();
     let (host, start) = node.spawn_host_of(|node| {
         let (first, second) = (node.expose(&[0; 8]), node.expose(&[0; 64]));
         assert_ne!(first.mr().key(), second.mr().key());

@@ -7,6 +7,7 @@ use crate::harness::*;
 cases! {
     every_context_reaches_every_context [Weft],
     a_plain_endpoint_talks_with_one [Weft],
+    the_last_of_the_most_contexts_is_reached [Weft],
     each_context_has_its_own_queue [Weft],
     the_orders_of_both_mpis_work [Weft],
     what_does_not_exist_is_refused [Weft],
@@ -38,16 +39,16 @@ struct Scalable {
 
 impl Scalable {
     /// Opens it, bound to the vector and without contexts.
-    fn bare(node: &Node) -> Endpoint {
+    fn bare(node: &Node, contexts: usize) -> Endpoint {
         let mut hints = node.info.clone();
-        (hints.ep_mut().tx_ctx_cnt, hints.ep_mut().rx_ctx_cnt) = (CONTEXTS, CONTEXTS);
+        (hints.ep_mut().tx_ctx_cnt, hints.ep_mut().rx_ctx_cnt) = (contexts, contexts);
         let whole = Endpoint::open_scalable(&node.domain, &hints.query().get().unwrap()).unwrap();
         whole.bind(&node.av, 0).unwrap();
         whole
     }
 
     fn open(node: &Node) -> Self {
-        let whole = Self::bare(node);
+        let whole = Self::bare(node, CONTEXTS);
         let ready = |context: Endpoint, side| {
             context.bind(&node.cq, side).and(context.enable()).map(|()| context).unwrap()
         };
@@ -113,11 +114,22 @@ fn a_plain_endpoint_talks_with_one() {
     }
 }
 
+fn the_last_of_the_most_contexts_is_reached() {
+    let node = setup().open();
+    let most = node.info.domain().max_ep_rx_ctx;
+    assert_eq!((most, node.info.domain().max_ep_tx_ctx), (1 << BITS, most));
+    let whole = Scalable::bare(&node, most);
+    let last = whole.rx_context(most - 1, None).unwrap();
+    last.bind(&node.cq, FI_RECV).and(last.enable()).and(whole.enable()).unwrap();
+    node.send(context(node.insert(&whole.name().unwrap()), most - 1), b"last").done();
+    assert_eq!(node.recv(4).via(&last).done().bytes, b"last");
+}
+
 fn each_context_has_its_own_queue() {
     let node = setup().open();
     let queues = [(); 2 * CONTEXTS]
         .map(|()| Cq::<fi_cq_msg_entry>::open(&node.domain, Default::default()).unwrap());
-    let whole = Scalable::bare(&node);
+    let whole = Scalable::bare(&node, CONTEXTS);
     let open = |(n, queue): (usize, &Cq<_>)| {
         let (context, side) = match n % 2 {
             0 => (whole.tx_context(n / 2, None).unwrap(), FI_TRANSMIT),
@@ -144,7 +156,7 @@ fn each_context_has_its_own_queue() {
 /// its addresses, and binds no queue to the receive context, which only serves RMA.
 fn the_orders_of_both_mpis_work() {
     let node = Setup::with(FI_RMA).open();
-    let (_region, whole) = (node.expose(&pattern(0, LARGE)), Scalable::bare(&node));
+    let (_region, whole) = (node.expose(&pattern(0, LARGE)), Scalable::bare(&node, CONTEXTS));
     whole.enable().unwrap();
     let tx = whole.tx_context(0, Some(Default::default())).unwrap();
     let rx = whole.rx_context(0, Some(Default::default())).unwrap();

@@ -12,6 +12,7 @@ cases! {
     an_alias_makes_the_flag_a_default [Weft],
     a_relay_needs_no_call_but_a_wait [Weft],
     a_waiting_operation_can_be_cancelled [Weft],
+    closing_its_counter_cancels_it [Weft],
     one_without_a_counter_is_refused [Weft],
     one_whose_peer_has_died_fails [Weft],
     close_drops_those_that_wait [Weft],
@@ -118,6 +119,17 @@ fn a_waiting_operation_can_be_cancelled() {
     gate.add(1).unwrap();
     node.wait(&kept);
     assert_eq!(node.recv(4).done().bytes, b"kept");
+}
+
+fn closing_its_counter_cancels_it() {
+    let node = setup().open();
+    let ([gate], myself) = (counters(&node), node.insert(&node.name()));
+    let orphan = node.send(myself, b"gone").after(&gate, 1).post();
+    gate.close().unwrap();
+    // This one may take the other's place in the provider.
+    let [successor] = counters(&node);
+    successor.add(1).unwrap();
+    assert_eq!(node.outcome(&orphan).error, FI_ECANCELED);
 }
 
 fn one_without_a_counter_is_refused() {

@@ -11,6 +11,7 @@ cases! {
     sread_really_sleeps [Weft],
     sread_is_woken_by_a_first_contact_and_by_a_known_peer,
     no_wakeup_is_missed,
+    every_object_can_wait_by_yielding [Weft],
     a_sleeping_sender_is_woken_by_room_and_by_replies [Weft],
     a_sleeper_is_woken_by_the_death_of_its_peer [Weft],
     the_wait_descriptor_is_quiet_until_a_message_comes [Weft],
@@ -103,6 +104,22 @@ fn no_wakeup_is_missed() {
         }
     };
     pair(blocking(), side(true), side(false));
+}
+
+fn every_object_can_wait_by_yielding() {
+    let node = Setup { wait_obj: FI_WAIT_YIELD, counters: &[FI_RECV], ..Setup::connected() }.open();
+    let (listener, limit) = (node.listener(), patience().as_millis() as _);
+    let _client = node.spawn_client(&listener, |node, server, parent| {
+        node.connect(server);
+        assert_eq!((node.recv(4).post(), node.counters[0].wait(1, limit)).1, Ok(()));
+        node.send(FI_ADDR_UNSPEC, b"pong").done();
+        parent.await_death();
+    });
+    let accepted = node.endpoint_for(&node.eq().sread(limit).unwrap());
+    accepted.accept(&[]).unwrap();
+    assert_eq!(node.eq().sread(limit).unwrap().kind, FI_CONNECTED);
+    node.send(FI_ADDR_UNSPEC, b"ping").via(&accepted).post();
+    assert_eq!(node.block(&node.recv(4).via(&accepted).post()).bytes, b"pong");
 }
 
 fn a_sleeping_sender_is_woken_by_room_and_by_replies() {

@@ -7,6 +7,7 @@ use weft_client::sys::*;
 use weft_client::{Av, Counter, Cq, Domain, Endpoint, Error, EventQueue, Fabric};
 use weft_client::{Info, Object, Query, Stack};
 
+use super::target::order_for;
 use super::{Node, target};
 
 /// How to open a [`Node`].
@@ -54,11 +55,9 @@ impl Default for Setup {
 }
 
 impl Setup {
-    /// Messages and these capabilities, with reads, writes and sends behind earlier writes.
+    /// The usual capabilities, and these.
     pub(crate) fn with(caps: u64) -> Self {
-        let memory = caps & (FI_RMA | FI_ATOMIC) != 0;
-        let order = if memory { FI_ORDER_RAW | FI_ORDER_WAW | FI_ORDER_SAW } else { 0 };
-        Self { caps: target().caps | caps, order: FI_ORDER_SAS | order, ..Self::default() }
+        Self { caps: target().caps | caps, order: order_for(caps), ..Self::default() }
     }
 
     #[track_caller]
@@ -81,7 +80,9 @@ impl Setup {
 
     pub(crate) fn try_open(self) -> Result<Node, Error> {
         let cq = fi_cq_attr { size: self.cq_size, wait_obj: self.wait_obj, ..Default::default() };
-        let info = self.info();
+        let mut info = self.info();
+        // A result has only the modes that the provider needs, and a program may add others.
+        info.domain_mut().mr_mode |= self.mr_mode;
         let fabric = Fabric::open(&info)?;
         let domain = Domain::open(&fabric, &info)?;
         let av = Av::open(&domain, fi_av_attr { r#type: info.domain().av_type, ..self.av })?;

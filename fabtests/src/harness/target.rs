@@ -95,9 +95,19 @@ impl Target {
 
     /// Those of `wanted` that it offers beside `base`.
     fn probe(&self, base: u64, wanted: &[u64]) -> u64 {
-        let offers = |caps| self.hints(base | caps).query().get().is_ok();
+        let offers = |caps| {
+            let mut hints = self.hints(base | caps);
+            hints.tx_mut().msg_order = order_for(caps);
+            hints.query().get().is_ok()
+        };
         wanted.iter().fold(0, |found, cap| if offers(found | cap) { found | cap } else { found })
     }
+}
+
+/// The order on which cases rely: of sends, and with remote memory, of anything behind a write.
+pub(super) fn order_for(caps: u64) -> u64 {
+    let memory = caps & (FI_RMA | FI_ATOMIC) != 0;
+    FI_ORDER_SAS | if memory { FI_ORDER_RAW | FI_ORDER_WAW | FI_ORDER_SAW } else { 0 }
 }
 
 /// Has a child answer, so that this process stays as it is.
