@@ -43,7 +43,7 @@ pub enum CmStep<'a> {
     Reject(ConnRequest, &'a [u8]),
     /// `fi_accept`.
     Accept(&'a [u8]),
-    /// `fi_shutdown`.
+    /// `fi_shutdown`. Every operation of the endpoint ends in this step.
     Shutdown,
 }
 

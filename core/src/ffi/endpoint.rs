@@ -65,11 +65,13 @@ impl<P: Provider> Class for Ep<P> {
         };
         let bare = bare_header(fid { fclass, ..fid }, &Self::OPS, &Self::CM);
         let has = |kind| P::CAPABILITIES.caps.contains(kind);
+        let (msg, tagged) = Messages::<Self>::of(self.sides().unwrap_or(BOTH));
+        let transmits = fclass != FI_CLASS_RX_CTX;
         fid_ep {
-            msg: if has(Caps::MSG) { table(&Messages::<Self>::MSG) } else { bare.msg },
-            tagged: if has(Caps::TAGGED) { table(&Messages::<Self>::TAGGED) } else { bare.tagged },
-            rma: if has(Caps::RMA) { table(&Self::RMA) } else { bare.rma },
-            atomic: if has(Caps::ATOMIC) { table(&Self::ATOMIC) } else { bare.atomic },
+            msg: if has(Caps::MSG) { msg } else { bare.msg },
+            tagged: if has(Caps::TAGGED) { tagged } else { bare.tagged },
+            rma: if has(Caps::RMA) && transmits { table(&Self::RMA) } else { bare.rma },
+            atomic: if has(Caps::ATOMIC) && transmits { table(&Self::ATOMIC) } else { bare.atomic },
             ..bare
         }
     }
@@ -278,7 +280,7 @@ impl<P: Provider> Ep<P> {
         Self { domain, key, tx_flags, rx_flags, role, auth_key: None, eq: OnceLock::new() }
     }
 
-    fn port<R>(&self, work: impl FnOnce(&mut Port<P>) -> R) -> R {
+    pub(super) fn port<R>(&self, work: impl FnOnce(&mut Port<P>) -> R) -> R {
         self.domain.state.enter(|state| work(&mut state.ports[self.key]))
     }
 

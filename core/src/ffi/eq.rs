@@ -134,7 +134,13 @@ impl<P: Provider> EventQueue<P> {
         })
     }
 
-    /// Makes progress, and reads an event.
+    fn progress(&self) {
+        for (domain, _) in &*lock(&self.sources) {
+            domain.enter(State::progress);
+        }
+    }
+
+    /// Reads an event.
     ///
     /// # Safety
     ///
@@ -147,9 +153,6 @@ impl<P: Provider> EventQueue<P> {
         flags: u64,
     ) -> Result<usize> {
         ensure_flags(flags, FI_PEEK)?;
-        for (domain, _) in &*lock(&self.sources) {
-            domain.enter(State::progress);
-        }
         self.events.enter_quietly(|events| {
             let event = events.front_mut().ok_or(Errno::AGAIN)?;
             let (code, head, data) = match event {
@@ -197,7 +200,9 @@ impl<P: Provider> EventQueue<P> {
     ) -> isize {
         // SAFETY: by the caller's contract.
         counted("fi_eq_read", || unsafe {
-            Object::<Self>::of(eq).take(kind, buffer.cast(), room, flags)
+            let eq = Object::<Self>::of(eq);
+            eq.progress();
+            eq.take(kind, buffer.cast(), room, flags)
         })
     }
 
@@ -216,6 +221,8 @@ impl<P: Provider> EventQueue<P> {
             let deadline = timeout(milliseconds).map(|limit| Instant::now() + limit);
             // A descriptor of its own, so that no other thread swallows its wake-up.
             let fd = WaitFd::new()?;
+            // From here on `arm` makes the progress, which does not wake the other sleepers in vain.
+            eq.progress();
             let result = loop {
                 let left =
                     deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
@@ -226,10 +233,10 @@ impl<P: Provider> EventQueue<P> {
                     }
                     result => break result,
                 }
-                match eq.arm(&fd).and_then(|()| Ok(fd.sleep(left)?)) {
-                    Err(error) if error.errno() != Errno::AGAIN => break Err(error),
-                    // Otherwise its own progress would wake it again.
-                    _ => eq.rest(&fd),
+                if let Err(error) = eq.arm(&fd).and_then(|()| Ok(fd.sleep(left)?))
+                    && error.errno() != Errno::AGAIN
+                {
+                    break Err(error);
                 }
             };
             eq.rest(&fd);

@@ -54,7 +54,7 @@ impl<P: Provider> Class for Srx<P> {
     const NAME: &'static str = "shared receive context";
 
     fn header(&self, fid: fid) -> fid_ep {
-        let (msg, tagged) = (table(&Messages::<Self>::MSG), table(&Messages::<Self>::TAGGED));
+        let (msg, tagged) = Messages::<Self>::of(FI_RECV);
         fid_ep { msg, tagged, ..bare_header(fid, &Self::OPS, &Options::<Self>::CM) }
     }
 

@@ -8,7 +8,7 @@ use weft_sys::*;
 
 use super::endpoint::Ep;
 use super::object::Class;
-use super::{array, required};
+use super::{array, required, table};
 use crate::error::{cold, ensure};
 use crate::op::{Lent, Loan};
 use crate::transfer::{Call, plain_send_flags};
@@ -67,6 +67,25 @@ pub(super) trait Poster: Class {
 
 /// The tables of a [`Poster`].
 pub(super) struct Messages<T>(PhantomData<T>);
+
+impl<T: Poster> Messages<T> {
+    /// The tables of an object that has these sides.
+    pub(super) fn of(sides: u64) -> (*mut fi_ops_msg, *mut fi_ops_tagged) {
+        macro_rules! pick {
+            ($ops:ident, $all:expr) => {
+                match sides {
+                    FI_TRANSMIT => pick!($ops, $ops::ENOSYS, $all),
+                    FI_RECV => pick!($ops, $all, $ops::ENOSYS),
+                    _ => table(&$all),
+                }
+            };
+            ($ops:ident, $rx:expr, $tx:expr) => {
+                table(&const { $ops { recv: $rx.recv, recvv: $rx.recvv, recvmsg: $rx.recvmsg, ..$tx } })
+            };
+        }
+        (pick!(fi_ops_msg, Self::MSG), pick!(fi_ops_tagged, Self::TAGGED))
+    }
+}
 
 /// The defaults that a receive of each kind heeds. The masks spare it the checks for other flags.
 const TAGGED: u64 = FI_COMPLETION | FI_TRIGGER;

@@ -36,6 +36,8 @@ impl<P: Provider> Ep<P> {
     /// `context` is null or the address of an `fi_triggered_context`.
     #[cold]
     pub(super) unsafe fn threshold(&self, context: usize) -> Result<Trigger> {
+        let able = self.port(|port| port.caps & FI_TRIGGER != 0);
+        ensure!(able, BADFLAGS, "the endpoint was opened without the capability FI_TRIGGER");
         let context = ptr::with_exposed_provenance::<fi_triggered_context>(context);
         // SAFETY: as promised. Every member of the union has room for a threshold.
         let (event, fi_trigger_threshold { cntr, threshold }) = unsafe {

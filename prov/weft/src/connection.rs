@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 
 use weft_core::{CmEvent, CmStep, Completions, ConnRequest, Errno, Purpose, Result};
-use weft_transport::cm::{Call, Event, Manager};
+use weft_transport::cm::{Call, Event, Manager, Message};
 use weft_transport::{Address, EpAddr};
 
 use crate::control::Handler;
@@ -18,6 +18,14 @@ pub(crate) struct Connection {
 
 fn call(ConnRequest { peer, id }: ConnRequest) -> Call {
     Call { caller: peer.into(), id }
+}
+
+/// Has a context that has no manager turn callers away.
+pub(crate) fn decline_all(context: &mut Context) {
+    context.register(Handler::Connection as u8, |token, message| {
+        let answer = Message::decode(message).and_then(|message| message.rebuff());
+        _ = answer.map(|answer| token.reply(answer.encode(Handler::Connection as u8)));
+    });
 }
 
 impl Connection {

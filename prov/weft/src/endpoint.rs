@@ -9,7 +9,7 @@ use weft_core::{
 };
 use weft_transport::{self as transport, Claim, EpAddr};
 
-use crate::connection::Connection;
+use crate::connection::{self, Connection};
 use crate::control::Control;
 use crate::convert::{self, Context, Done, Recv, Send};
 use crate::directory::Operation;
@@ -42,6 +42,7 @@ impl Routes {
 
 impl Endpoint {
     pub(crate) fn new(mut context: Context, purpose: Purpose) -> Self {
+        connection::decline_all(&mut context);
         let control = Connection::new(purpose).map(|it| Control::new(&mut context, Some(it)));
         Self { context, routes: Routes::default(), control }
     }
@@ -189,6 +190,12 @@ impl weft_core::Endpoint for Endpoint {
         let connection = connection.ok_or(Errno::NOSYS)?;
         connection.step(step)?;
         connection.attend(&mut self.context, done);
+        if step == CmStep::Shutdown {
+            while let Some(op) = self.cancel(|_| true) {
+                done.recv_failed(op, Errno::CANCELED.into());
+            }
+            self.abort(done);
+        }
         Ok(())
     }
 

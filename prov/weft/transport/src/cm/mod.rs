@@ -45,6 +45,17 @@ impl Message {
         ActiveMessage { handler, args: [self.kind as u64, self.id], payload: &self.data }
     }
 
+    /// The answer of a context that takes no part in it, if its sender needs one: it would wait for
+    /// ever, or think itself connected.
+    pub fn rebuff(&self) -> Option<Self> {
+        let kind = match self.kind {
+            Kind::Request => Kind::Reject,
+            Kind::Accept => Kind::Shutdown,
+            _ => return None,
+        };
+        Some(Self { kind, id: self.id, data: Vec::new() })
+    }
+
     /// The message that was encoded, if it was one.
     pub fn decode(
         ActiveMessage { args: [kind, id], payload, .. }: ActiveMessage<'_>,
@@ -172,7 +183,9 @@ impl Manager {
     }
 
     /// A message has arrived.
-    pub fn received(&mut self, from: Address, Message { kind, id, data }: Message) {
+    pub fn received(&mut self, from: Address, message: Message) {
+        let rebuff = message.rebuff();
+        let Message { kind, id, data } = message;
         let ours = id == self.id;
         match (self.state, kind) {
             (State::Listening, Kind::Request) => {
@@ -188,10 +201,7 @@ impl Manager {
             (State::Calling(_), Kind::Reject) if ours => self.end(Event::Rejected(data)),
             (State::Calling(_), Kind::Accept) if ours => self.establish(from, data),
             (State::Connected(_), Kind::Shutdown) if ours => self.end(Event::Ended(None)),
-            // The sender would wait for ever, or think itself connected.
-            (_, Kind::Request) => self.post(from, Kind::Reject, id, &[]),
-            (_, Kind::Accept) => self.post(from, Kind::Shutdown, id, &[]),
-            _ => {}
+            _ => self.outbox.extend(rebuff.map(|answer| (from, answer))),
         }
     }
 
