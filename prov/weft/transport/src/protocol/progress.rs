@@ -41,7 +41,7 @@ impl Chores {
             next_sweep: now,
             next_probe: now + PROBE,
             probed: 0,
-            ready: Vec::new(),
+            ready: Vec::with_capacity(64),
             complaints: Throttle::default(),
         }
     }
