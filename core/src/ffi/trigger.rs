@@ -37,7 +37,7 @@ impl<P: Provider> Ep<P> {
     #[cold]
     pub(super) unsafe fn threshold(&self, context: usize) -> Result<Trigger> {
         let able = self.port(|port| port.caps & FI_TRIGGER != 0);
-        ensure!(able, BADFLAGS, "the endpoint was opened without the capability FI_TRIGGER");
+        ensure!(able, BADFLAGS, "the flags have FI_TRIGGER, but the endpoint's caps do not");
         let context = ptr::with_exposed_provenance::<fi_triggered_context>(context);
         // SAFETY: as promised. Every member of the union has room for a threshold.
         let (event, fi_trigger_threshold { cntr, threshold }) = unsafe {
