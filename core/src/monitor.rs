@@ -26,6 +26,12 @@ fn acquire(mutex: &Mutex<()>) -> MutexGuard<'_, ()> {
     lock(mutex)
 }
 
+#[cold]
+#[inline(never)]
+fn release(held: MutexGuard<'_, ()>) {
+    drop(held);
+}
+
 pub(crate) struct Monitor<T> {
     mutex: Option<Mutex<()>>,
     value: UnsafeCell<T>,
@@ -85,18 +91,13 @@ impl<T> Monitor<T> {
         // SAFETY: the lock is held, or calls do not overlap, by the contract of `without_lock`.
         let result = work(unsafe { &mut *self.value.get() });
         if let Some(held) = held {
-            self.release(held, wake);
+            release(held);
         }
-        result
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn release(&self, held: MutexGuard<'_, ()>, wake: bool) {
-        drop(held);
+        // With no lock too: a program may let one thread wait on a descriptor while another calls.
         if wake {
             self.wake_any();
         }
+        result
     }
 
     /// Wakes those who went to sleep before this thread last worked on the value.

@@ -120,6 +120,7 @@ impl<P: Provider> State<P> {
                         };
                         let Port { endpoint, outlet, rx, .. } = port;
                         op.flags |= rx.flags(0, None) as u32;
+                        outlet.hold(FI_RECV, 1);
                         endpoint.recv_claimed(claim, op, &mut Completions { outlet, sinks, avs });
                         matched = true;
                     }

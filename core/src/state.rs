@@ -122,12 +122,23 @@ impl<P: Provider> State<P> {
     }
 
     pub(crate) fn manage(&mut self, port: usize, step: CmStep<'_>) -> Result<()> {
+        if matches!(step, CmStep::Shutdown) {
+            self.agenda.drop_transfers(port, BOTH);
+        }
         let Self { ports, sinks, avs, .. } = self;
         let Port { endpoint, outlet, .. } = &mut ports[port];
         endpoint.manage(step, &mut Completions { outlet, sinks, avs })
     }
 
     pub(crate) fn close_port(&mut self, port: usize) {
+        // The receives of a shared context outlive the endpoint, and so cannot end silently.
+        let is_member = self.shared.iter().any(|(_, shared)| shared.members.contains(&port));
+        if is_member && *self.ports[port].outlet.held(FI_RECV) > 0 {
+            self.close_side(port, FI_TRANSMIT);
+            let Self { ports, sinks, avs, .. } = self;
+            let Port { endpoint, outlet, .. } = &mut ports[port];
+            endpoint.abort(&mut Completions { outlet, sinks, avs });
+        }
         let Port { endpoint, claims, outlet, .. } = self.ports.remove(port);
         drop(claims);
         self.agenda.drop_transfers(port, BOTH);

@@ -212,11 +212,13 @@ impl<P: Provider> Av<P> {
             let av = Object::<Self>::of(av);
             let node = string(node).ok_or_else(|| error!(INVAL, "node is null"))?.to_string_lossy();
             let countable =
-                nodes.checked_mul(services).is_some_and(|it| c_int::try_from(it).is_ok());
+                nodes.checked_mul(services.max(1)).is_some_and(|it| c_int::try_from(it).is_ok());
             ensure!(countable, INVAL, "{nodes} nodes of {services} services are too many");
             // Names are resolved before the domain is entered, since that can take long.
             let first = |n| av.resolve(&c_string(&sockaddr::nth_node(&node, n)?), string(service));
-            let firsts: Vec<_> = (0..nodes).map(first).collect();
+            let mut firsts = Vec::new();
+            firsts.try_reserve(nodes).map_err(|_| error!(NOMEM, "{nodes} nodes are too many"))?;
+            firsts.extend((0..nodes).map(first));
             let addresses = firsts.iter().flat_map(|first| {
                 (0..services).map(move |n| {
                     let mut address = first.clone()?;

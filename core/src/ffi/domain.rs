@@ -141,7 +141,8 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
         let entered_by_others =
             data_progress == FI_PROGRESS_AUTO || info.attrs.ep.r#type == FI_EP_MSG;
         let state = match threading {
-            // SAFETY: at this level, the program keeps its calls on a domain's objects apart.
+            // SAFETY: at this level, the program keeps its calls on a domain's objects apart. That
+            // is taken to include control calls, as the documentation says.
             FI_THREAD_DOMAIN if !entered_by_others => unsafe { Monitor::without_lock(state) },
             _ => Monitor::new(state),
         };

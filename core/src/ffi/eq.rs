@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
+use std::mem::offset_of;
 use std::ptr;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -219,10 +220,15 @@ impl<P: Provider> EventQueue<P> {
             let eq = unsafe { Object::<Self>::of(eq) };
             eq.wait.ensure_blocks()?;
             let deadline = timeout(milliseconds).map(|limit| Instant::now() + limit);
-            // A descriptor of its own, so that no other thread swallows its wake-up.
-            let fd = WaitFd::new()?;
             // From here on `arm` makes the progress, which does not wake the other sleepers in vain.
             eq.progress();
+            // SAFETY: by the caller's contract.
+            match unsafe { eq.take(kind, buffer.cast(), room, flags) } {
+                Err(error) if error.errno() == Errno::AGAIN => {}
+                result => return result,
+            }
+            // A descriptor of its own, so that no other thread swallows its wake-up.
+            let fd = WaitFd::new()?;
             let result = loop {
                 let left =
                     deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
@@ -281,11 +287,8 @@ impl<P: Provider> EventQueue<P> {
         let mut own = lock(&self.error_data);
         // SAFETY: as promised.
         unsafe {
-            let room = if self.fabric.api_version() >= FI_VERSION(1, 5) {
-                (*out).err_data_size
-            } else {
-                0
-            };
+            let sized = self.fabric.api_version() >= FI_VERSION(1, 5);
+            let room = if sized { (*out).err_data_size } else { 0 };
             // A program that reuses its entry hands back our own buffer.
             let lent = room > 0
                 && !(*out).err_data.is_null()
@@ -296,7 +299,7 @@ impl<P: Provider> EventQueue<P> {
             let err_data_size = data.len().min(room);
             ptr::copy_nonoverlapping(data.as_ptr(), err_data.cast(), err_data_size);
             let (context, err) = ((*fid).context, errno.raw());
-            out.write(fi_eq_err_entry {
+            let entry = fi_eq_err_entry {
                 fid,
                 context,
                 data: 0,
@@ -304,7 +307,13 @@ impl<P: Provider> EventQueue<P> {
                 prov_errno: -err,
                 err_data,
                 err_data_size,
-            });
+            };
+            let len = if sized {
+                size_of_val(&entry)
+            } else {
+                offset_of!(fi_eq_err_entry, err_data_size)
+            };
+            ptr::copy_nonoverlapping(ptr::from_ref(&entry).cast::<u8>(), out.cast(), len);
         }
     }
 

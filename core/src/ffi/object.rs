@@ -2,9 +2,10 @@
 
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
-use std::ptr;
 use std::sync::Mutex;
+use std::{process, ptr};
 
 use hashbrown::HashSet;
 use weft_sys::*;
@@ -72,6 +73,8 @@ pub(super) struct Object<T: Class> {
     inner: T,
     users: Users,
     uses: Mutex<Vec<&'static Users>>,
+    /// The process that opened it.
+    owner: u32,
 }
 
 impl<T: Class> Deref for Object<T> {
@@ -102,7 +105,8 @@ impl<T: Class> Object<T> {
     pub(super) fn create(inner: T, context: *mut c_void) -> &'static Self {
         let header = inner.header(fid { fclass: T::CLASS, context, ops: table(&Self::OPS) }).into();
         let (users, uses) = Default::default();
-        let object = Box::into_raw(Box::new(Self { header, inner, users, uses }));
+        let object =
+            Box::into_raw(Box::new(Self { header, inner, users, uses, owner: process::id() }));
         object.expose_provenance();
         // SAFETY: it has just been allocated.
         unsafe { &*object }
@@ -151,12 +155,16 @@ impl<T: Class> Object<T> {
     pub(super) unsafe extern "C" fn close(fid: *mut fid) -> c_int {
         status("fi_close", || {
             // SAFETY: by the caller's contract.
-            let users = lock(&unsafe { Self::of(fid) }.users).len();
+            let this = unsafe { Self::of(fid) };
+            // In a forked child its locks may be held for ever, and its descriptors are the parent's.
+            if this.owner != process::id() {
+                return Ok(());
+            }
+            let users = lock(&this.users).len();
             ensure!(users == 0, BUSY, "the {} is in use by {users} open objects", T::NAME);
             // Even after a panic the object is gone, and must not keep its parent busy.
             let _free = Free(fid.cast::<Self>());
-            // SAFETY: by the caller's contract.
-            T::close(unsafe { Self::of(fid) });
+            T::close(this);
             Ok(())
         })
     }
@@ -178,7 +186,10 @@ struct Free<T: Class>(*mut Object<T>);
 impl<T: Class> Drop for Free<T> {
     fn drop(&mut self) {
         // SAFETY: `open` made the box, the program has given it up, and no object refers to it.
-        let Object { inner, uses, .. } = *unsafe { Box::from_raw(self.0) };
+        let mut place = unsafe { Box::from_raw(self.0.cast::<ManuallyDrop<Object<T>>>()) };
+        // SAFETY: it is not used again. Its memory goes last, so that no new object has its address
+        // while its parents still list that.
+        let Object { inner, uses, .. } = unsafe { ManuallyDrop::take(&mut place) };
         let _release = Release(self.0.addr(), uses);
         drop(inner);
     }
