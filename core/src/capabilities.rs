@@ -76,6 +76,8 @@ pub struct Capabilities {
     pub level: Level,
     /// The longest message.
     pub max_msg_size: usize,
+    /// The longest message of an `FI_EP_DGRAM` endpoint, if that is shorter.
+    pub max_dgram_size: usize,
     /// The longest message that can be injected.
     pub inject_size: usize,
     /// The most bytes of operands, and of results, in an atomic operation.
@@ -105,6 +107,7 @@ impl Capabilities {
         ordered: false,
         level: Level::Inject,
         max_msg_size: 1024,
+        max_dgram_size: usize::MAX,
         inject_size: 0,
         max_atomic_size: 0,
         iov_limit: 1,

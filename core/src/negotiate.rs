@@ -88,9 +88,11 @@ fn offer(provider: &Capabilities, kind: u32) -> Attrs {
         FI_EP_MSG => (provider.all_caps() & !ADDRESSED, 1),
         _ => (provider.all_caps(), provider.max_contexts),
     };
+    let longest = if kind == FI_EP_DGRAM { provider.max_dgram_size } else { usize::MAX };
+    let max_msg_size = provider.max_msg_size.min(longest);
     let rma_iov_limit = usize::from(caps & MEMORY != 0);
     let (msg_order, ordered_size) = match provider.ordered {
-        true if caps & MEMORY != 0 => (ALL_ORDERS, provider.max_msg_size),
+        true if caps & MEMORY != 0 => (ALL_ORDERS, max_msg_size),
         true => (FI_ORDER_SAS, 0),
         false => (FI_ORDER_NONE, 0),
     };
@@ -109,7 +111,7 @@ fn offer(provider: &Capabilities, kind: u32) -> Attrs {
             r#type: kind,
             protocol: provider.protocol,
             protocol_version: provider.protocol_version,
-            max_msg_size: provider.max_msg_size,
+            max_msg_size,
             max_order_raw_size: ordered_size,
             max_order_war_size: ordered_size,
             max_order_waw_size: ordered_size,

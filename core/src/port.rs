@@ -22,6 +22,7 @@ pub(crate) struct Port<P: Provider> {
     pub(crate) open: u64,
     /// The sides of a scalable endpoint's port that the program has a context for.
     pub(crate) contexts: u64,
+    pub(crate) max_msg_size: usize,
     pub(crate) min_multi_recv: usize,
     /// The messages that `FI_CLAIM` has set aside, by context.
     pub(crate) claims: HashMap<usize, (<EndpointOf<P> as Endpoint>::Claim, Envelope)>,
@@ -73,6 +74,7 @@ impl<P: Provider> Port<P> {
             enabled: false,
             open: 0,
             contexts: 0,
+            max_msg_size: P::CAPABILITIES.max_msg_size,
             min_multi_recv: MIN_MULTI_RECV,
             claims: HashMap::new(),
         }
@@ -158,7 +160,7 @@ impl<P: Provider> Port<P> {
             FI_OPT_CM_DATA_SIZE => Some(limits.cm_data_size),
             FI_OPT_TX_SIZE | FI_OPT_RX_SIZE => Some(limits.queue_size),
             FI_OPT_MAX_MSG_SIZE | FI_OPT_MAX_TAGGED_SIZE | FI_OPT_MAX_RMA_SIZE => {
-                Some(limits.max_msg_size)
+                Some(self.max_msg_size)
             }
             FI_OPT_MAX_ATOMIC_SIZE => Some(limits.max_atomic_size),
             FI_OPT_INJECT_MSG_SIZE..=FI_OPT_INJECT_ATOMIC_SIZE => Some(limits.inject_size),

@@ -93,11 +93,11 @@ impl<P: Provider> State<P> {
         ensure_flags(call.flags, P::CAPABILITIES.tx_flags() | idle)?;
         ensure_carried::<P>(data)?;
 
-        let Port { outlet, tx, .. } = port;
+        let Port { outlet, tx, max_msg_size, .. } = port;
         let report = if inject { 0 } else { tx.flags(call.flags, trigger) & FI_COMPLETION };
         let (context, flags) = (call.context, kind | report);
         let mut buffers = call.buffers.check(&mut outlet.pool)?;
-        let (len, limit) = (buffers.len(), P::CAPABILITIES.max_msg_size);
+        let (len, limit) = (buffers.len(), *max_msg_size);
         ensure!(len <= limit, MSGSIZE, "a transfer of {len} bytes exceeds max_msg_size, {limit}");
         ensure!(room.is_none_or(|room| len <= room), INVAL, "rma_iov is shorter than {len} bytes");
         if call.flags & FI_INJECT != 0 && !matches!(verb, Verb::Read) {

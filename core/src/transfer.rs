@@ -92,10 +92,16 @@ impl<P: Provider> State<P> {
     pub(crate) fn send(&mut self, port: usize, call: Call<'_>, header: Header) -> Result<()> {
         self.backoff.reset();
         let Self { ports, sinks, avs, .. } = self;
-        let Port { endpoint, outlet, tx, open, .. } = &mut ports[port];
+        let Port { endpoint, outlet, tx, open, max_msg_size, .. } = &mut ports[port];
         let av = avs.get(tx.av).ok_or_else(|| not_ready(*open & FI_SEND != 0, "send"))?;
         let to = av.peer(call.peer)?;
-        let op = message::<P>(call, header, tx.flags(call.flags, None), &mut outlet.pool)?;
+        let op = message::<P>(
+            call,
+            header,
+            tx.flags(call.flags, None),
+            *max_msg_size,
+            &mut outlet.pool,
+        )?;
         Completions { outlet, sinks, avs }.lend(
             FI_TRANSMIT,
             #[inline(always)]
@@ -118,7 +124,13 @@ impl<P: Provider> State<P> {
             plain_send_flags::<P>(header.tagged) | P::CAPABILITIES.tx_flags(),
         )?;
         let pool = &mut port.outlet.pool;
-        let mut op = message::<P>(call, header, port.tx.flags(call.flags, trigger), pool)?;
+        let mut op = message::<P>(
+            call,
+            header,
+            port.tx.flags(call.flags, trigger),
+            port.max_msg_size,
+            pool,
+        )?;
         if call.flags & FI_INJECT != 0 {
             ensure_injectable::<P>(op.len())?;
             op.buffers = op.buffers.copied(pool);
@@ -265,11 +277,12 @@ fn message<P: Provider>(
     call: Call<'_>,
     header: Header,
     flags: u64,
+    limit: usize,
     pool: &mut Pool,
 ) -> Result<SendOp> {
     ensure_carried::<P>(header.data)?;
     let buffers = call.buffers.check(pool)?;
-    let (len, limit) = (buffers.len(), P::CAPABILITIES.max_msg_size);
+    let len = buffers.len();
     ensure!(len <= limit, MSGSIZE, "a message of {len} bytes exceeds max_msg_size, {limit}");
     let flags = flags & FI_COMPLETION | kind(header.tagged) | FI_SEND;
     Ok(SendOp { buffers, context: call.context, flags })

@@ -227,6 +227,7 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
         let config = EndpointConfig { address, auth_key: auth_key.as_deref(), purpose };
         let (key, address) = domain.state.enter(|state| -> Result<_> {
             let mut port = Port::new(state.domain.endpoint(&config)?, attrs.caps);
+            port.max_msg_size = attrs.ep.max_msg_size;
             if connected {
                 port.outlet.av = state.avs.insert(AddressVector::for_connection());
             }

@@ -111,10 +111,10 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
             purpose: Purpose::Unconnected,
         };
         let keys = domain.state.enter(|state| -> Result<_> {
+            let port =
+                |it| Port { max_msg_size: attrs.ep.max_msg_size, ..Port::new(it, attrs.caps) };
             let endpoints = state.domain.contexts(&config, count)?.into_iter();
-            Ok(endpoints
-                .map(|endpoint| state.ports.insert(Port::new(endpoint, attrs.caps)))
-                .collect())
+            Ok(endpoints.map(|endpoint| state.ports.insert(port(endpoint))).collect())
         })?;
         let defaults = [attrs.tx.op_flags, attrs.rx.op_flags];
         Object::open(Sep { domain, keys, counts, defaults }, context, out).uses(domain);

@@ -42,6 +42,8 @@ impl Provider for Weft {
         ordered: true,
         level: Level::Match,
         max_msg_size: isize::MAX as usize,
+        // A longer message waits for its receive, which a datagram must not.
+        max_dgram_size: 16 << 10,
         inject_size: weft_transport::MAX_INJECT,
         max_atomic_size: weft_transport::MAX_ATOMIC,
         iov_limit: weft_core::MAX_IOV,
