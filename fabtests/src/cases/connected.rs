@@ -60,22 +60,22 @@ fn every_kind_of_transfer_crosses_a_connection() {
     client.join();
 }
 
-/// What is too long is cut short, in silence.
+/// fi_cm(3) would have excess cut off in silence, but libfabric's own tests demand a refusal.
 fn connection_data_travels_both_ways() {
     let (node, listener) = &serve();
     let most = listener.data_size().unwrap();
-    assert!(most >= 56 && node.endpoint.option(FI_OPT_CM_DATA_SIZE) == Ok(most));
-    for len in [0, 1, most, most + 1] {
+    assert!(most == 256 && node.endpoint.option(FI_OPT_CM_DATA_SIZE) == Ok(most));
+    let excess = pattern(2, most + 1);
+    for len in [0, 1, most] {
         let client = node.spawn_client(listener, |node, server, _| {
+            assert_refused(FI_EINVAL, "CM_DATA_SIZE", || node.endpoint.connect(server, &excess));
             node.endpoint.connect(server, &pattern(0, len)).unwrap();
-            assert_eq!(
-                node.expect_event(FI_CONNECTED, &node.endpoint).data,
-                pattern(1, len.min(most))
-            );
+            assert_eq!(node.expect_event(FI_CONNECTED, &node.endpoint).data, pattern(1, len));
         });
         let request = node.expect_event(FI_CONNREQ, listener);
-        assert_eq!(request.data, pattern(0, len.min(most)));
+        assert_eq!(request.data, pattern(0, len));
         let accepted = node.endpoint_for(&request);
+        assert_refused(FI_EINVAL, "CM_DATA_SIZE", || accepted.accept(&excess));
         accepted.accept(&pattern(1, len)).unwrap();
         assert_eq!(node.expect_event(FI_CONNECTED, &accepted).data, []);
         node.expect_event(FI_SHUTDOWN, &accepted);
