@@ -10,6 +10,7 @@ cases! {
     a_shared_receive_finds_what_came_before_it [Weft],
     a_shared_receive_completes_at_its_endpoint [Weft],
     shared_receives_outlive_an_endpoint_and_a_peer [Weft],
+    a_shared_receive_fails_if_its_endpoint_closes_under_it [Weft],
     connections_share_receives [Weft],
     a_context_in_use_stays_open [Weft],
 }
@@ -120,6 +121,25 @@ fn shared_receives_outlive_an_endpoint_and_a_peer() {
         node.send(addresses[1], b"spared").done();
         assert_eq!(node.wait(&receives[1]).bytes, b"spared");
     }
+}
+
+fn a_shared_receive_fails_if_its_endpoint_closes_under_it() {
+    let node = Node::open();
+    let context = shared_rx(&node);
+    let ([first, _second], _) = sharers(&node, &context, FI_RECV);
+    let receives = [LARGE, 8].map(|len| node.recv(len).via(&context).post());
+    let name = first.name().unwrap();
+    let _sender = node.spawn(|node, parent| {
+        // A message in pieces moves only while its sender polls.
+        let dest = node.insert(&name);
+        node.send(dest, b"connect").flags(FI_DELIVERY_COMPLETE).tag(1).done();
+        node.send(dest, &pattern(0, LARGE)).form(Form::Vector).post();
+        node.send(dest, b"behind").form(Form::Inject).done();
+        parent.await_death();
+    });
+    assert_eq!(node.wait(&receives[1]).bytes, b"behind");
+    first.close().unwrap();
+    assert_eq!(node.outcome(&receives[0]).error, FI_ECONNRESET);
 }
 
 fn connections_share_receives() {

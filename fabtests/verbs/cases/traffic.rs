@@ -42,7 +42,7 @@ fn every_shape_goes_by_the_queue_pair() {
     assert!(cut.error == FI_ETRUNC && cut.bytes == pattern(0, MIB)[..LARGE]);
     assert!(socket_bytes() - before < KIB, "the socket carried more than keep-alives");
 
-    // A buffer in pieces can take a read, but is not exposed to one.
+    // A buffer in pieces takes no part in a read.
     let read = SIZES.iter().filter(|&&len| len >= 64 * KIB).sum::<usize>() + LARGE;
     node.close_logged().assert_stats(&[("pulled_bytes", read)]);
 }

@@ -150,7 +150,8 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         self.engine.request(to, message)
     }
 
-    /// Moves operations on, and runs handlers. It never blocks, and says whether anything happened.
+    /// Moves operations on, and runs handlers. It says whether anything happened. It waits only to
+    /// disconnect a verbs peer whose device has yet to acknowledge what was sent.
     #[inline(always)]
     pub fn progress(&mut self, cq: &mut impl Completions<S, R>) -> bool {
         let moved = self.engine.poll(&self.pace.now, cq);

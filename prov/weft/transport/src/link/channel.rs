@@ -5,7 +5,7 @@ use super::tcp::TcpChannel;
 use super::verbs::VerbsChannel;
 use crate::protocol::link::{Channel, End, Full, Incarnation, Parked, Receipt, Remote};
 use crate::protocol::wire::Header;
-use crate::{Level, LinkKind, RecvBuffer, SendBuffer};
+use crate::{Level, LinkKind, SendBuffer};
 
 /// Shared memory is inlined into the engine. The others take system calls, and can afford a call.
 #[allow(clippy::large_enum_variant, reason = "a box would cost shared memory a load")]
@@ -127,8 +127,8 @@ impl Channel for AnyChannel {
     }
 
     #[inline(always)]
-    fn fetch(&mut self, from: Remote, into: &mut impl RecvBuffer, len: usize) -> Option<Receipt> {
-        forward!(self.fetch(from, into, len))
+    fn fetch(&mut self, from: Remote, into: &mut [u8]) -> Option<Receipt> {
+        forward!(self.fetch(from, into))
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::table::Key;
 use super::wire::{Header, Violation};
-use crate::{Address, Disconnect, Error, Level, LinkKind, RecvBuffer, SendBuffer};
+use crate::{Address, Disconnect, Error, Level, LinkKind, SendBuffer};
 
 /// Tells a restarted context from an earlier one at the same address.
 pub(crate) type Incarnation = u64;
@@ -113,14 +113,9 @@ pub(crate) trait Channel {
 
     fn conceal(&mut self, _remote: Remote) {}
 
-    /// Starts to copy `len` bytes that the peer has exposed. The room of `into` is the link's until
+    /// Starts to copy bytes that the peer has exposed. The memory of `into` is the link's until
     /// the receipt is [`reached`](Self::reached), or the channel is detached.
-    fn fetch(
-        &mut self,
-        _from: Remote,
-        _into: &mut impl RecvBuffer,
-        _len: usize,
-    ) -> Option<Receipt> {
+    fn fetch(&mut self, _from: Remote, _into: &mut [u8]) -> Option<Receipt> {
         None
     }
 
@@ -160,10 +155,10 @@ pub(crate) trait Link {
     /// Refuses new channels. Those already opened can still be accepted.
     fn stop_listening(&mut self);
 
-    /// Closes one channel, while the link lives on.
+    /// Closes one channel, while the link lives on. Only verbs may wait here, for its device.
     fn detach(&mut self, channel: Self::Channel);
 
-    /// Closes all channels at once. Only this may block: with `Notify`, until the bytes that were
+    /// Closes all channels at once. It may block: with `Notify`, until the bytes that were
     /// accepted have left, or the link's one deadline has passed.
     fn detach_all(&mut self, channels: Vec<Self::Channel>, how: Disconnect);
 }

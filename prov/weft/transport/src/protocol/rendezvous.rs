@@ -260,7 +260,8 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             Transfer { buffer, envelope, offer, front: 0, back: wanted, wanted, cleared };
         let remote = Remote { address: offer.location.get(), key: offer.region.get() };
         if remote.address != 0
-            && let Some(receipt) = self.channel.fetch(remote, &mut *transfer.buffer, wanted)
+            && let Some(room) = transfer.buffer.run_mut(0).get_mut(..wanted)
+            && let Some(receipt) = self.channel.fetch(remote, room)
         {
             self.inbound.fetching.push_back((receipt, transfer));
             self.output = Output::Ready;

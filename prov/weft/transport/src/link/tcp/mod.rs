@@ -131,6 +131,17 @@ impl TcpLink {
         how: Disconnect,
         began: Instant,
     ) {
+        let deadline = self.begin_closing(channels, how, began);
+        self.closing.finish(deadline);
+    }
+
+    /// The part of [`detach_all`](Self::detach_all) that does not wait. Returns the deadline.
+    pub(super) fn begin_closing(
+        &mut self,
+        channels: Vec<TcpChannel>,
+        how: Disconnect,
+        began: Instant,
+    ) -> Instant {
         let patience = if how == Disconnect::Notify { self.close_timeout } else { Duration::ZERO };
         let deadline = began + patience;
         // Dropping them tells them of a reset, which is what a forced close is to look like.
@@ -140,6 +151,6 @@ impl TcpLink {
         for stream in channels.into_iter().filter_map(TcpChannel::leave) {
             self.closing.add(stream, deadline, &self.shared.poller);
         }
-        self.closing.finish(deadline);
+        deadline
     }
 }

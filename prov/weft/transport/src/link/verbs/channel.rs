@@ -21,7 +21,7 @@ use crate::link::greeting::Verbs;
 use crate::link::tcp::TcpChannel;
 use crate::protocol::link::{Channel, End, Full, Incarnation, Parked, Receipt, Remote};
 use crate::protocol::wire::{Header, Opcode, Violation};
-use crate::{Address, Error, Level, LinkKind, RecvBuffer, SendBuffer};
+use crate::{Address, Error, Level, LinkKind, SendBuffer};
 
 /// How far this end's frames are on their way to the queue pair.
 #[derive(Clone, Copy, Debug)]
@@ -322,6 +322,10 @@ impl Channel for VerbsChannel {
             }
 
             self.reading_stream = false;
+            if self.fault().is_some() {
+                // The cause may be a close in good order, which only the socket can tell.
+                self.socket.service();
+            }
             let next = self.socket.peek();
             match next.map(|frame| frame.map(|header| (header.opcode(), header))) {
                 Ok(Some((Some(Opcode::Card), header))) => self.on_card(&header)?,
@@ -384,9 +388,9 @@ impl Channel for VerbsChannel {
         self.stream.iter_mut().for_each(|stream| stream.conceal(remote));
     }
 
-    fn fetch(&mut self, from: Remote, into: &mut impl RecvBuffer, len: usize) -> Option<Receipt> {
+    fn fetch(&mut self, from: Remote, into: &mut [u8]) -> Option<Receipt> {
         let stream = self.stream.as_mut().filter(|_| self.peer_switched)?;
-        stream.fetch(from, into, len).map(Receipt::from)
+        stream.fetch(from, into).map(Receipt::from)
     }
 
     fn cheap_to_poll(&self) -> bool {

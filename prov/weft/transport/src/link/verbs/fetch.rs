@@ -8,20 +8,17 @@ use std::sync::Arc;
 use super::Obstacle;
 use super::hub::SPARE_REQUESTS;
 use super::ibv::{Domain, QueuePair, Region};
-use crate::RecvBuffer;
-use crate::buffer::scatter;
 use crate::protocol::link::Remote;
 
 /// Frames wait behind reads in the send queue, so reads are few and short.
 pub(super) const MAX_READS: usize = 4;
 const MAX_READ: usize = 1 << 20;
 
-/// One run of a receive's buffer.
-struct Run {
+/// A receive's buffer, and how much of it is asked for.
+struct Landing {
     region: Arc<Region>,
     from: Remote,
     requested: usize,
-    ends_message: bool,
 }
 
 /// The messages that are being read from one peer. They complete in order.
@@ -29,7 +26,7 @@ struct Run {
 pub(super) struct Fetches {
     /// The longest read, or 0 if there can be none.
     longest: usize,
-    waiting: VecDeque<Run>,
+    waiting: VecDeque<Landing>,
     /// The work requests of the reads under way, and whether each ends its message.
     reading: VecDeque<(u64, bool)>,
     started: u64,
@@ -50,20 +47,13 @@ impl Fetches {
         &mut self,
         domain: &Domain,
         from: Remote,
-        into: &mut impl RecvBuffer,
-        len: usize,
+        into: &mut [u8],
     ) -> Result<u64, Obstacle> {
-        let mut runs = Vec::new();
-        scatter(into, 0, len, |at, room| {
-            runs.push(domain.landing(room).map(|region| Run {
-                region: Arc::new(region),
-                from: Remote { address: from.address.wrapping_add(at as u64), ..from },
-                requested: 0,
-                ends_message: at + room.len() == len,
-            }));
-            room.len()
+        self.waiting.push_back(Landing {
+            region: Arc::new(domain.landing(into)?),
+            from,
+            requested: 0,
         });
-        self.waiting.extend(runs.into_iter().collect::<Result<Vec<_>, _>>()?);
         self.started += 1;
         Ok(self.started)
     }
@@ -76,20 +66,20 @@ impl Fetches {
         }
     }
 
-    /// Posts the reads that there is room for. A run's registration goes with its last read.
+    /// Posts the reads that there is room for. A message's registration goes with its last read.
     pub(super) fn post(&mut self, pair: &mut QueuePair) -> Result<(), Obstacle> {
         while self.reading.len() < MAX_READS
             && pair.room() > SPARE_REQUESTS
-            && let Some(run) = self.waiting.front_mut()
+            && let Some(landing) = self.waiting.front_mut()
         {
-            let range = run.requested..run.region.len.min(run.requested + self.longest);
-            let address = run.from.address.wrapping_add(range.start as u64);
-            run.requested = range.end;
+            let range = landing.requested..landing.region.len.min(landing.requested + self.longest);
+            let address = landing.from.address.wrapping_add(range.start as u64);
+            landing.requested = range.end;
             // SAFETY: the protocol leaves a receive's buffer alone until its receipt is reached,
             // which is after this read, or until the channel is detached, which drops `pair`.
-            unsafe { pair.read(&run.region, range, address, run.from.key) }?;
-            let done = run.requested == run.region.len;
-            self.reading.push_back((pair.posted(), done && run.ends_message));
+            unsafe { pair.read(&landing.region, range, address, landing.from.key) }?;
+            let done = landing.requested == landing.region.len;
+            self.reading.push_back((pair.posted(), done));
             if done {
                 self.waiting.pop_front();
             }

@@ -164,12 +164,18 @@ impl VerbsLink {
         how: Disconnect,
     ) {
         let began = Instant::now();
-        self.linger(channels.iter_mut().collect(), began + self.close_timeout);
         let mut streams = Vec::new();
-        for (socket, stream) in channels.into_iter().map(VerbsChannel::leave) {
-            sockets.push(*socket);
+        let mut leave = |channel: VerbsChannel| {
+            let (socket, stream) = channel.leave();
             streams.extend(stream);
-        }
+            *socket
+        };
+        // A silent host must not keep the others from their last bytes and their notices.
+        let settled = channels.extract_if(.., |channel| !channel.is_lingering());
+        sockets.extend(settled.map(&mut leave));
+        tcp.begin_closing(sockets, how, began);
+        self.linger(channels.iter_mut().collect(), began + self.close_timeout);
+        let sockets = channels.into_iter().map(leave).collect();
         // A peer that closes too waits for our device or for our hang-up, so the device goes last.
         tcp.detach_all(sockets, how, began);
         drop(streams);

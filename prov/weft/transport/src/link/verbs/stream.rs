@@ -19,7 +19,7 @@ use super::milestone::Milestone;
 use crate::protocol::link::{Full, Remote};
 use crate::protocol::table::Key;
 use crate::protocol::wire::{Header, MAX_EAGER, Opcode, Violation};
-use crate::{Level, RecvBuffer, SendBuffer};
+use crate::{Level, SendBuffer};
 
 /// The payload that fills whole segments.
 pub(super) const CHUNK: usize = 4 * BUFFER - HEADER;
@@ -343,17 +343,12 @@ impl Stream {
         self.exposed.remove(&remote.key);
     }
 
-    pub(super) fn fetch(
-        &mut self,
-        from: Remote,
-        into: &mut impl RecvBuffer,
-        len: usize,
-    ) -> Option<Milestone> {
+    pub(super) fn fetch(&mut self, from: Remote, into: &mut [u8]) -> Option<Milestone> {
         if !self.fetches.are_allowed() {
             return None;
         }
         let mut hub = self.hub.lock();
-        let started = self.fetches.start(&hub.domain, from, into, len);
+        let started = self.fetches.start(&hub.domain, from, into);
         let number = started.inspect_err(|why| hub.must_copy(why)).ok()?;
         drop(hub);
         self.post_reads();
