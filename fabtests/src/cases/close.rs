@@ -122,9 +122,10 @@ fn it_waits_for_no_reply() {
 fn giving_up_on_unsent_bytes_is_logged() {
     sandbox::set_variable("FI_WEFT_TIMEOUT", "200ms");
     let node = Node::open();
-    // A long message would grow the peer's socket buffer, until it held all that weft accepts.
     let peer = node.spawn(|node, parent| {
         node.await_mark();
+        // The kernel might otherwise grow one until it held all that weft accepts.
+        sandbox::fix_receive_buffers();
         node.mark(parent.addr);
         parent.await_death();
     });

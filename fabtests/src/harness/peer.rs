@@ -59,10 +59,14 @@ impl Node {
         self.spawn(|node, parent| node.echo(&parent))
     }
 
+    fn echo_sizes(&self) -> [usize; ECHO_SIZES.len()] {
+        ECHO_SIZES.map(|len| len.min(self.info.ep().max_msg_size))
+    }
+
     /// Sleeps until `asker` writes to the pipe, then answers [`Node::assert_echoes`], for ever.
     pub(crate) fn echo(&self, asker: &Peer) {
         while asker.next().is_some() {
-            for len in ECHO_SIZES {
+            for len in self.echo_sizes() {
                 let bytes = self.recv(len).tag(ECHO).done().bytes;
                 self.send(asker.addr, &bytes).tag(ECHO).done();
             }
@@ -74,7 +78,7 @@ impl Node {
     #[track_caller]
     pub(crate) fn assert_echoes(&self, echo: &Peer<Child>) {
         echo.send(&[]);
-        for len in ECHO_SIZES {
+        for len in self.echo_sizes() {
             let answer = self.recv(len).tag(ECHO).post();
             self.send(echo.addr, &pattern(len, len)).tag(ECHO).done();
             self.wait(&answer).assert_pattern(len, len);

@@ -111,3 +111,13 @@ pub(crate) fn deny_cross_memory_attach() {
     let set = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) };
     assert_eq!(set, 0, "seccomp: {}", std::io::Error::last_os_error());
 }
+
+/// Holds the receive buffer of each open socket to 64 KiB.
+pub(crate) fn fix_receive_buffers() {
+    let size: libc::c_int = 64 << 10;
+    let (value, len) = (std::ptr::from_ref(&size).cast(), size_of_val(&size) as libc::socklen_t);
+    for fd in super::usage::descriptors() {
+        // SAFETY: the value has that length. What is no socket refuses, and is left as it is.
+        unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVBUF, value, len) };
+    }
+}
