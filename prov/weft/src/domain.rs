@@ -35,7 +35,7 @@ impl Domain {
                 ),
                 None => config.listen.to_string(),
             };
-            errno::code(error).because(format_args!("cannot listen at {place}: {error}"))
+            errno::code(error).because(format_args!("cannot open an endpoint at {place}: {error}"))
         })
     }
 }
