@@ -4,14 +4,17 @@ CARGO_TARGET_DIR ?= target
 HOSTS ?= .hosts
 GUEST ?= .guest
 FEATURES ?= verbs
+# The cases that test-links leaves out.
+SKIP ?=
 VERBS ?= link suite pingpong mpi
 
 release := $(abspath $(CARGO_TARGET_DIR))/release
 hosts := $(abspath $(HOSTS))
 features := $(addprefix --features weft-provider/,$(FEATURES))
+suite := cargo test --locked --workspace $(features) --bin fabtests
 transport := cargo test --locked --package weft-transport
 scripts := .ci/run $(wildcard scripts/* fabtests/hosts/* fabtests/net/*.sh) fabtests/mpi/run fabtests/net/run
-scripts += $(addprefix fabtests/verbs/,boot checks init install require)
+scripts += $(addprefix fabtests/verbs/,boot checks init install)
 # Not "possible": the test harness itself leaves one such block.
 leaks := definite,indirect
 valgrind := valgrind -q --error-exitcode=1 --leak-check=full --show-leak-kinds=$(leaks) --errors-for-leak-kinds=$(leaks)
@@ -39,13 +42,13 @@ test: system build ## Run every test on the system's libfabric and Open MPI
 
 # The one case left out of the mix counts all its peers on one link.
 test-links: system hosts build ## Run the suite and the three MPIs over TCP, and the suite over a mix
-	FI_WEFT_LINKS=tcp cargo test --locked --workspace $(features) --bin fabtests
+	FI_WEFT_LINKS=tcp $(suite) -- $(SKIP:%=--skip %)
 	FI_WEFT_LINKS=tcp fabtests/hosts/run /usr
 	FI_WEFT_LINKS=tcp fabtests/mpi/run /usr 4
 	FI_WEFT_LINKS=tcp fabtests/mpi/run $(hosts)/mpich 4
 	FI_WEFT_LINKS=tcp fabtests/mpi/run $(hosts)/openmpi 4
 	$(CC) -shared -fPIC -Wall -Wextra -Werror -o $(release)/mix.so fabtests/net/mix.c
-	cargo test --locked --workspace $(features) --bin fabtests \
+	$(suite) \
 		--config "target.'cfg(unix)'.runner = 'env LD_PRELOAD=$(release)/mix.so'" \
 		-- --skip heavy:: --skip every_peer_gets_one_notice
 
@@ -66,7 +69,7 @@ simulate: ## Run a million simulated schedules
 	WEFT_SIM_SCHEDULES=1000000 $(transport) --lib schedules -- --nocapture
 
 test-hosts: system hosts build ## Run the suite on libfabric 2.6, MPICH 5 and Open MPI 5
-	LD_LIBRARY_PATH=$(hosts)/mpich/lib cargo test --locked --workspace $(features) --bin fabtests -- --skip heavy::
+	LD_LIBRARY_PATH=$(hosts)/mpich/lib $(suite) -- --skip heavy::
 	fabtests/hosts/run $(hosts)/mpich
 	fabtests/mpi/run $(hosts)/mpich 2 8
 	fabtests/mpi/run $(hosts)/openmpi 2 8
@@ -100,8 +103,7 @@ help: ## Show this list
 	@echo '  make bench BENCH="latency rate"    passes arguments to weft bench'
 
 toolchain:
-	@scripts/require rust
-	@$(if $(filter verbs,$(FEATURES)),fabtests/verbs/require)
+	@scripts/require rust $(filter verbs,$(FEATURES))
 
 system:
 	@scripts/require rust libfabric mpi
