@@ -58,4 +58,4 @@ pub(crate) const KIB: usize = 1 << 10;
 pub(crate) const MIB: usize = 1 << 20;
 
 /// A message size that weft sends only once its receive is posted.
-pub(crate) const LARGE: usize = 300 * KIB;
+pub(crate) const LARGE: usize = 600 * KIB;

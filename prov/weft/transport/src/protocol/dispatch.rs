@@ -46,7 +46,8 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
                 self.on_eager(&header, mailbox, cq)?;
                 self.channel.consume();
             } else {
-                let next = self.dispatch(&header, mailbox, handlers, cq)?;
+                let next =
+                    self.dispatch(&Header::from_words(header.words()), mailbox, handlers, cq)?;
                 if next == Next::Stall {
                     break;
                 }
@@ -77,7 +78,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         cq: &mut impl Completions<S, R>,
     ) -> Result<Next, End> {
         match header.opcode().ok_or(Violation("it sent an unknown opcode"))? {
-            Opcode::Eager => self.on_eager(header, mailbox, cq)?,
+            Opcode::Eager => unreachable!("`drain` takes it"),
             Opcode::Rts => self.on_rts(header, mailbox, cq)?,
             Opcode::Cts => self.on_cts(header)?,
             Opcode::Data => {

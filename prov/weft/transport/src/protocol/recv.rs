@@ -103,7 +103,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
 }
 
 impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn on_eager(
         &mut self,
         header: &Header,
@@ -124,7 +124,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
                 }
                 cq.received(buffer, Ok(&header.envelope(self.source, len)));
             }
-            None => self.keep_payload(header, mailbox),
+            None => self.keep_payload(Header::from_words(header.words()), mailbox),
         }
         Ok(())
     }
@@ -149,7 +149,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     }
 
     #[inline(never)]
-    fn keep_payload(&mut self, header: &Header, mailbox: &mut Mailbox<R>) {
+    fn keep_payload(&mut self, header: Header, mailbox: &mut Mailbox<R>) {
         let envelope = header.envelope(self.source, header.len());
         let mut block = mailbox.pool.take(envelope.len);
         self.channel.read(&mut block[..envelope.len]);

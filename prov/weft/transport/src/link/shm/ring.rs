@@ -22,6 +22,9 @@ const SHALLOW: usize = 16 << 10;
 /// How far ahead a free slot's cache line is taken from the reader, so that stores do not wait.
 const AHEAD: u64 = 8;
 
+/// How far ahead the reader asks for a slot, so that in a burst it has come when its turn does.
+const READ_AHEAD: u64 = 4;
+
 /// Set in a payload's position if it was written around the caches.
 const AROUND: u32 = 1;
 
@@ -180,6 +183,7 @@ impl Reader {
             1 => return Ok(None),
             _ => return Err(Violation("its ring has a stamp that is out of turn")),
         }
+        lane.prefetch(self::slot(self.sequence + READ_AHEAD));
         let word = |n: usize| u64::from_le(lane.word(slot + HEADER + 8 * n).load(Relaxed));
         let header = Header::from_words([word(0), word(1), word(2)]);
         self.offset = slot + INLINE;

@@ -19,7 +19,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use super::copy;
 
 /// The bytes of each direction. Two are a whole number of pages, of any size up to 64 KiB.
-pub(super) const LANE: usize = 288 << 10;
+pub(super) const LANE: usize = 544 << 10;
 const SEGMENT: usize = 2 * LANE;
 
 /// The segments in one reservation.
