@@ -40,7 +40,7 @@ test: system build ## Run every test on the system's libfabric and Open MPI
 	fabtests/hosts/run /usr
 	fabtests/mpi/run /usr 2 8
 
-# The one case left out of the mix counts all its peers on one link.
+# The two cases left out of the mix count all their peers on one link.
 test-links: system hosts build ## Run the suite and the three MPIs over TCP, and the suite over a mix
 	FI_WEFT_LINKS=tcp $(suite) -- $(SKIP:%=--skip %)
 	FI_WEFT_LINKS=tcp fabtests/hosts/run /usr
@@ -50,7 +50,7 @@ test-links: system hosts build ## Run the suite and the three MPIs over TCP, and
 	$(CC) -shared -fPIC -Wall -Wextra -Werror -o $(release)/mix.so fabtests/net/mix.c
 	$(suite) \
 		--config "target.'cfg(unix)'.runner = 'env LD_PRELOAD=$(release)/mix.so'" \
-		-- --skip heavy:: --skip every_peer_gets_one_notice
+		-- --skip heavy:: --skip every_peer_gets_one_notice --skip the_source_of_a_query
 
 test-net: system hosts build ## Test between hosts that are network namespaces, with cuts and loss
 	@scripts/require nftables
