@@ -74,15 +74,14 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         // What an earlier incarnation left in its channels is polled first.
         let earlier = self.peers.connections(peer);
         earlier.iter().for_each(|&key| self.refresh(key));
-        // A dead incarnation's late channel may be the first, ahead of one with this incarnation.
-        let known = earlier.iter().any(|&key| {
-            let connection = self.connections.get_mut(key);
-            connection.is_some_and(|c| c.channel.incarnation() == channel.incarnation())
-        });
-        let mut primary = true;
+        // Each is read once, since the peer may be accepting that channel at this moment.
+        let incarnation = |&key| self.connections.get_mut(key)?.channel.incarnation();
+        let incarnations: Vec<_> = earlier.iter().map(incarnation).collect();
+        // Only a restart moves our messages to another channel, since that loses their order. A dead
+        // incarnation's late channel may be the first, ahead of one with this incarnation.
+        let primary = incarnations.first().is_none_or(Option::is_some)
+            && !incarnations.contains(&channel.incarnation());
         if let Some(first) = earlier.first().and_then(|&key| self.connections.get_mut(key)) {
-            // Only a restart moves our messages to another channel, since that loses their order.
-            primary = !known && first.channel.incarnation().is_some();
             first.primary = !primary;
         }
         self.unreported.remove(&peer);
