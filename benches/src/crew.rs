@@ -1,6 +1,7 @@
 //! The driver's side of the worker processes.
 
 use std::collections::HashSet;
+use std::ffi::OsString;
 use std::io::BufReader;
 use std::net::Shutdown;
 use std::ops::Range;
@@ -52,6 +53,8 @@ pub(crate) struct Crew<'a> {
     contestant: &'a Contestant,
     waitable: bool,
     access: Option<Access>,
+    /// The command under which the two measuring processes run, if any.
+    wrap: Vec<OsString>,
     /// The first rank that is there only to be a peer, and is never measured.
     bystanders: usize,
     workers: Vec<Worker>,
@@ -64,6 +67,7 @@ impl<'a> Crew<'a> {
             contestant,
             waitable: false,
             access: None,
+            wrap: options.wrap.iter().flat_map(|w| w.split_whitespace()).map(Into::into).collect(),
             bystanders: usize::MAX,
             workers: Vec::new(),
         }
@@ -81,27 +85,41 @@ impl<'a> Crew<'a> {
         self
     }
 
+    /// Takes the place of `--wrap`.
+    pub(crate) fn under(mut self, command: impl Into<Vec<OsString>>) -> Self {
+        self.wrap = command.into();
+        self
+    }
+
     /// Starts rank 0 and its first `peers` peers.
     pub(crate) fn start(mut self, peers: usize) -> Result<Self> {
         self.bystanders = 2;
         self.hire(1)?;
-        self.add_peers(peers)?;
+        self.add_peers(0..1, peers)?;
         Ok(self)
     }
 
-    /// Starts more workers, each of which trades a message with rank 0. All are left at rest.
-    fn add_peers(&mut self, count: usize) -> Result<()> {
+    /// Gives both of a pair one more peer, which has settings of its own.
+    pub(crate) fn joined_by(mut self, contestant: &'a Contestant) -> Result<Self> {
+        self.contestant = contestant;
+        self.add_peers(0..2, 1)?;
+        Ok(self)
+    }
+
+    /// Starts more workers, each of which trades a message with the `hosts`, who know of all the
+    /// earlier ones. All are left at rest.
+    fn add_peers(&mut self, hosts: Range<usize>, count: usize) -> Result<()> {
         // Workers that wait for an answer would starve those that are still starting.
         const BATCH: usize = 32;
         for done in (0..count).step_by(BATCH) {
             let ranks = self.hire(BATCH.min(count - done))?;
-            self.ask(0..1, &Request::Insert(self.addresses(ranks.clone())))?;
-            self.ask(ranks.clone(), &Request::Insert(self.addresses(0..1)))?;
-            self.tell(0..1, &Request::Welcome { skip: ranks.start - 1 })?;
+            self.ask(hosts.clone(), &Request::Insert(self.addresses(ranks.clone())))?;
+            self.ask(ranks.clone(), &Request::Insert(self.addresses(hosts.clone())))?;
+            self.tell(hosts.clone(), &Request::Welcome { skip: ranks.start - 1 })?;
             self.tell(ranks.clone(), &Request::Exchange { size: 0, iterations: 1 })?;
-            self.replies([0].into_iter().chain(ranks.clone()))?;
+            self.replies(hosts.clone().chain(ranks.clone()))?;
             self.ask(ranks, &Request::Rest)?;
-            self.ask(0..1, &Request::Rest)?;
+            self.ask(hosts.clone(), &Request::Rest)?;
         }
         Ok(())
     }
@@ -151,8 +169,8 @@ impl<'a> Crew<'a> {
     }
 
     fn local_command(&self, rank: usize) -> Result<Command> {
-        let wrap = self.options.wrap.as_deref().filter(|_| rank < 2).unwrap_or_default();
-        let mut words = wrap.split_whitespace().map(Into::into).chain([env::current_exe()?]);
+        let wrap = self.wrap.iter().filter(|_| rank < 2);
+        let mut words = wrap.map(Into::into).chain([env::current_exe()?]);
         let mut command = Command::new(words.next().expect("the last word is always there"));
         command.args(words).args(env::args_os().skip(1)).env(WORKER_VARIABLE, "1");
         command.envs(self.contestant.environment(self.options.remote.is_none()));

@@ -17,6 +17,7 @@ mod procfs;
 mod protocol;
 mod report;
 mod stats;
+mod strace;
 mod worker;
 
 use anyhow::{Result, bail, ensure};

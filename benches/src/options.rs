@@ -107,9 +107,11 @@ pub(crate) enum Measurement {
     Rma,
     /// Latency beside connected, quiet peers
     Quiet,
+    /// Latency over weft's shared memory, beside an idle peer on TCP
+    Mixed,
     /// Memory a process after an all-to-all
     Memory,
-    /// An address that is inserted and never used
+    /// An address that is inserted and never used; its system calls need strace
     Address,
     /// Processor time while blocked in fi_cq_sread
     Blocked,

@@ -11,6 +11,8 @@ use crate::protocol::{Access, Buffers};
 
 const K: usize = 1 << 10;
 const M: usize = 1 << 20;
+const EVERY_SIZE: [usize; 13] =
+    [0, 8, 64, 256, K, 4 * K, 16 * K, 64 * K, 256 * K, M, 4 * M, 16 * M, 64 * M];
 
 pub(crate) fn contests(options: &Options) -> Vec<Contest<'_>> {
     let mut contests = Vec::new();
@@ -43,6 +45,9 @@ fn fields(options: &Options, measurement: Measurement) -> Vec<(Option<Link>, Fie
         }
         (_, Some((first, rest))) => {
             vec![(None, Field { subjects: vec![first.clone()], peers: rest.to_vec() })]
+        }
+        (Measurement::Mixed, None) => {
+            vec![(None, Field { subjects: vec![Contestant::new("weft")], peers: Vec::new() })]
         }
         // An unused address has no link, and stock shm takes only 256. Nor does it leave its host.
         (_, None) if measurement == Measurement::Address || options.remote.is_some() => {
@@ -85,19 +90,20 @@ fn trials(options: &Options, measurement: Measurement) -> (&'static str, Vec<Tri
     let bandwidth = |default: &[usize], buffers, duplex| {
         sizes(default).map(|size| transfer::bandwidth(options, size, buffers, duplex)).collect()
     };
-    let every_size = [64, 256, K, 4 * K, 16 * K, 64 * K, 256 * K, M, 4 * M, 16 * M, 64 * M];
     let some_sizes = [4 * K, 64 * K, M];
 
     match measurement {
         Measurement::Limits => ("The machine's limits", limits::all(options)),
         Measurement::Latency => {
-            let sizes = sizes(&[0, 8, 64, 256, K, 4 * K, 16 * K, 64 * K, 256 * K, M]);
-            ("Latency", sizes.map(|size| transfer::latency(options, size)).collect())
+            ("Latency", sizes(&EVERY_SIZE).map(|size| transfer::latency(options, size)).collect())
         }
         Measurement::Rate => {
-            ("Message rate", sizes(&[8]).map(|size| transfer::rate(options, size)).collect())
+            ("Message rate", sizes(&[0, 8]).map(|size| transfer::rate(options, size)).collect())
         }
-        Measurement::Bandwidth => ("Bandwidth", bandwidth(&every_size, Buffers::Reused, false)),
+        // Empty messages have only a rate.
+        Measurement::Bandwidth => {
+            ("Bandwidth", bandwidth(&EVERY_SIZE[1..], Buffers::Reused, false))
+        }
         Measurement::Fresh => {
             ("Freshly written buffers", bandwidth(&some_sizes, Buffers::Fresh, false))
         }
@@ -119,13 +125,16 @@ fn trials(options: &Options, measurement: Measurement) -> (&'static str, Vec<Tri
         Measurement::Quiet => {
             ("Quiet peers", peers(&[255]).map(|peers| scaling::quiet(options, peers)).collect())
         }
+        Measurement::Mixed => ("An idle peer on TCP", vec![scaling::mixed(options)]),
         Measurement::Memory => {
             let trials = peers(&[63]).flat_map(|peers| {
                 sizes(&[8, 64 * K]).map(move |size| scaling::memory(options, peers + 1, size))
             });
             ("Memory a process after all-to-alls", trials.collect())
         }
-        Measurement::Address => ("An unused address", vec![scaling::address(options)]),
+        Measurement::Address => {
+            ("An unused address", vec![scaling::address(options), scaling::address_calls(options)])
+        }
         Measurement::Blocked => ("Blocked in fi_cq_sread", vec![scaling::blocked(options)]),
         Measurement::Close => {
             let trials = options.states.iter().flat_map(|&state| {
@@ -163,7 +172,7 @@ mod tests {
     #[test]
     fn between_hosts_weft_meets_tcp_in_what_needs_only_messages() {
         let contests = plan("--remote ssh");
-        assert_eq!(contests[0], "latency 10 [weft] v [tcp]");
+        assert_eq!(contests[0], "latency 13 [weft] v [tcp]");
         assert!(!contests.iter().any(|contest| contest.starts_with("kill")));
     }
 

@@ -48,7 +48,8 @@ pub(crate) enum Request {
     Rest,
     /// Gives the proportional set size in bytes, with and without the program and its libraries.
     Memory,
-    /// Inserts made-up addresses, and gives the bytes and the seconds that one took.
+    /// Inserts made-up addresses, and gives the bytes and the seconds that one took. A trace
+    /// shows a mark before the first and after the last.
     InsertUnused {
         count: u32,
     },

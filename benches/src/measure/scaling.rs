@@ -1,11 +1,17 @@
 //! How cost grows with queues, peers and addresses, and what waiting costs.
 
+use anyhow::{Result, ensure};
+
 use super::time_pattern;
 use crate::Options;
 use crate::contest::Trial;
+use crate::contestant::Missing;
 use crate::crew::Crew;
 use crate::protocol::{MATCH_BATCH, Pattern, Request};
 use crate::report::{Metric, Scale, Unit};
+use crate::strace::Trace;
+
+const UNUSED: Request = Request::InsertUnused { count: 100_000 };
 
 /// A time in an easy case, in a hard one, and their ratio.
 fn growth_metrics(names: [String; 3]) -> [Metric; 3] {
@@ -29,17 +35,33 @@ pub(crate) fn matching(options: &Options, unexpected: bool) -> Trial<'_> {
     })
 }
 
-pub(crate) fn quiet(options: &Options, peers: usize) -> Trial<'_> {
+fn crowd_metrics() -> [Metric; 3] {
+    growth_metrics(["8 B one way, without", "8 B one way, with", "growth with"].map(Into::into))
+}
+
+/// Both crews are ready before either runs, so that the two runs are close in time.
+fn crowd_figures(options: &Options, mut crowd: Crew, mut pair: Crew) -> Result<Vec<f64>> {
     const PATTERN: Pattern = Pattern::PingPong { size: 8 };
-    let names = ["8 B one way, without", "8 B one way, with", "growth with"];
-    Trial::new(Scale::Peers(peers), growth_metrics(names.map(Into::into)), move |contestant| {
-        // Both crews are ready before either runs, so that the two runs are close in time.
-        let mut crowd = Crew::new(options, contestant).start(1 + peers)?;
-        let mut pair = Crew::new(options, contestant).start(1)?;
-        let alone = time_pattern(options, &mut pair, PATTERN)? / 2.0;
-        pair.finish()?;
-        let crowded = time_pattern(options, &mut crowd, PATTERN)? / 2.0;
-        crowd.finish().map(|()| vec![alone, crowded, crowded / alone])
+    let alone = time_pattern(options, &mut pair, PATTERN)? / 2.0;
+    pair.finish()?;
+    let crowded = time_pattern(options, &mut crowd, PATTERN)? / 2.0;
+    crowd.finish().map(|()| vec![alone, crowded, crowded / alone])
+}
+
+pub(crate) fn quiet(options: &Options, peers: usize) -> Trial<'_> {
+    Trial::new(Scale::Peers(peers), crowd_metrics(), move |contestant| {
+        let crew = |peers| Crew::new(options, contestant).start(peers);
+        crowd_figures(options, crew(1 + peers)?, crew(1)?)
+    })
+}
+
+/// Both sides have the idle peer. No other provider can be told to reach just one peer by TCP.
+pub(crate) fn mixed(options: &Options) -> Trial<'_> {
+    Trial::new(Scale::Peers(1), crowd_metrics(), |contestant| {
+        ensure!(contestant.provider == "weft", Missing);
+        let distant = contestant.clone().with("FI_WEFT_LINKS", "tcp");
+        let pair = || Crew::new(options, contestant).start(1);
+        crowd_figures(options, pair()?.joined_by(&distant)?, pair()?)
     })
 }
 
@@ -69,8 +91,23 @@ pub(crate) fn address(options: &Options) -> Trial<'_> {
     ];
     Trial::new(None, metrics, |contestant| {
         let mut crew = Crew::new(options, contestant).start(0)?;
-        let figures = crew.ask(0..1, &Request::InsertUnused { count: 100_000 })?;
+        let figures = crew.ask(0..1, &UNUSED)?;
         crew.finish().map(|()| figures)
+    })
+}
+
+/// A table that grows asks for memory now and then, so those calls are also left out.
+pub(crate) fn address_calls(options: &Options) -> Trial<'_> {
+    const FOR_MEMORY: [&str; 4] = ["brk", "mmap", "mremap", "munmap"];
+    let names = ["system calls, all 100,000", "those that are not for memory"];
+    Trial::new(None, names.map(|name| Metric::new(name, Unit::Calls)), |contestant| {
+        let trace = Trace::new()?;
+        let mut crew = Crew::new(options, contestant).under(trace.command()).start(0)?;
+        crew.ask(0..1, &UNUSED)?;
+        crew.finish()?;
+        let calls = trace.calls()?;
+        let others = calls.iter().filter(|name| !FOR_MEMORY.contains(&name.as_str()));
+        Ok(vec![calls.len() as f64, others.count() as f64])
     })
 }
 

@@ -34,6 +34,7 @@ pub(crate) enum Unit {
     Mebibytes,
     Percent,
     Times,
+    Calls,
 }
 
 impl Unit {
@@ -48,6 +49,7 @@ impl Unit {
             Self::Mebibytes => ("MiB", 1.0 / f64::from(1 << 20)),
             Self::Percent => ("%", 100.0),
             Self::Times => ("×", 1.0),
+            Self::Calls => ("calls", 1.0),
         }
     }
 

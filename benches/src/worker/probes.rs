@@ -9,7 +9,7 @@ use weft_client::sys::*;
 use weft_client::{Error, Object, Stack};
 
 use super::port::Port;
-use crate::procfs;
+use crate::{procfs, strace};
 
 fn own(field: &str) -> Result<f64> {
     procfs::bytes("/proc/self/smaps_rollup", field)
@@ -25,6 +25,7 @@ pub(super) fn insert_unused(port: &Port, count: u32) -> Result<Vec<f64>> {
     ensure!(address.starts_with(&AF_INET), "only IPv4 addresses can be made up");
 
     let before = own("Anonymous")?;
+    strace::mark();
     let start = Instant::now();
     for host in 0..count {
         // From 127.1.0.0 on, which is still loopback.
@@ -32,6 +33,7 @@ pub(super) fn insert_unused(port: &Port, count: u32) -> Result<Vec<f64>> {
         port.stack.av.insert(&address).context("fi_av_insert")?;
     }
     let seconds = start.elapsed().as_secs_f64();
+    strace::mark();
     let bytes = own("Anonymous")? - before;
     Ok(vec![bytes / f64::from(count), seconds / f64::from(count)])
 }
