@@ -156,20 +156,20 @@ impl AddressVector {
     pub(crate) fn name(&self, address: SocketAddr) -> Option<fi_addr_t> {
         let index = match &self.substitute {
             Some(Substitute::Shared(shared)) => shared.find(address)?,
-            _ => Some(self.find(address)).filter(|&index| index != FI_ADDR_NOTAVAIL)?,
+            _ => self.find(address)?,
         };
         let unnamed = if self.by_user_id { FI_ADDR_NOTAVAIL } else { index };
         Some(self.user_ids.get(&index).copied().unwrap_or(unnamed))
     }
 
-    /// The lowest index of `address`, or `FI_ADDR_NOTAVAIL`.
+    /// The lowest index of `address`.
     #[inline(never)]
-    fn find(&self, address: SocketAddr) -> fi_addr_t {
+    fn find(&self, address: SocketAddr) -> Option<fi_addr_t> {
         let wanted = identity(&address);
         let same =
             |&index: &u32| self.table[index as usize].is_some_and(|a| identity(&a) == wanted);
         let candidates = self.reverse.iter_hash(self.hasher.hash_one(wanted));
-        candidates.copied().filter(same).min().map_or(FI_ADDR_NOTAVAIL, u64::from)
+        candidates.copied().filter(same).min().map(u64::from)
     }
 }
 
@@ -202,9 +202,9 @@ mod tests {
     #[test]
     fn a_removed_address_is_unknown_both_ways() {
         let mut av = filled(100);
-        assert_eq!(av.find(address(42)), 42);
+        assert_eq!(av.find(address(42)), Some(42));
         av.remove(42).unwrap();
-        assert_eq!(av.find(address(42)), FI_ADDR_NOTAVAIL);
+        assert_eq!(av.find(address(42)), None);
         for index in [42, 100, FI_ADDR_UNSPEC] {
             assert_eq!(av.peer(index).unwrap_err().errno(), Errno::INVAL);
             assert_eq!(av.remove(index).unwrap_err().errno(), Errno::INVAL);
@@ -215,16 +215,16 @@ mod tests {
     fn a_duplicate_outlives_its_twin() {
         let mut av = filled(1);
         assert_eq!(av.insert(address(0)), Ok(1));
-        assert_eq!(av.find(address(0)), 0);
+        assert_eq!(av.find(address(0)), Some(0));
         av.remove(0).unwrap();
-        assert_eq!(av.find(address(0)), 1);
+        assert_eq!(av.find(address(0)), Some(1));
     }
 
     #[test]
     fn a_mapped_address_is_found_by_its_ipv4_form() {
         let mut av = filled(0);
         av.insert("[::ffff:10.0.0.1]:7".parse().unwrap()).unwrap();
-        assert_eq!(av.find(address(0)), 0);
+        assert_eq!(av.find(address(0)), Some(0));
     }
 
     #[test]

@@ -9,8 +9,9 @@ use crate::av::AddressVector;
 use crate::cm::Tap;
 use crate::counter::{Bindings, Counter, WeakCounter};
 use crate::cq::{CompletionQueue, Entry, Failure};
+use crate::multi_recv::{Account, Ledger};
 use crate::op::{Buffers, Pool};
-use crate::region::Regions;
+use crate::region::{REMOTE, Regions};
 use crate::{Envelope, Errno, Error, RecvOp, Result, SendOp};
 
 /// The key of an object that is not bound.
@@ -25,7 +26,7 @@ pub(crate) struct Sinks {
     pub(crate) cqs: Slab<CompletionQueue>,
     pub(crate) counters: Slab<Counter>,
     pub(crate) regions: Regions,
-    pub(crate) ledger: Slab<MultiRecv>,
+    pub(crate) ledger: Ledger,
     counters_opened: u64,
 }
 
@@ -78,7 +79,7 @@ impl Outlet {
             rx_cq: UNBOUND,
             counters: Bindings::NONE,
             sources: caps & (FI_SOURCE | FI_SOURCE_ERR),
-            rights: caps & (FI_REMOTE_READ | FI_REMOTE_WRITE),
+            rights: caps & REMOTE,
             sending: 0,
             receiving: 0,
             pool: Pool::default(),
@@ -95,31 +96,6 @@ impl Outlet {
     pub(crate) fn hold(&mut self, side: u64, change: isize) {
         let held = self.held(side);
         *held = held.wrapping_add_signed(change);
-    }
-}
-
-/// Where a receive was posted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Owner {
-    Port(usize),
-    Shared(usize),
-}
-
-/// The account of a multi-receive buffer, which goes back to the program when all of it has ended.
-#[derive(Debug)]
-pub(crate) struct MultiRecv {
-    pub(crate) owner: Owner,
-    /// The pieces that have ended.
-    ended: u64,
-    /// The pieces that were cut, which is known once the rest of the buffer has ended.
-    carved: Option<u64>,
-    /// The cancellation or failure of the rest. It is reported last, as a program frees the buffer then.
-    withdrawn: Option<Failure>,
-}
-
-impl MultiRecv {
-    pub(crate) fn new(owner: Owner) -> Self {
-        Self { owner, ended: 0, carved: None, withdrawn: None }
     }
 }
 
@@ -234,14 +210,7 @@ impl Completions<'_> {
         let mut entry = describe(op.context, op.flags.into(), op.address(), &envelope);
         let (room, report) = (op.len(), u64::from(op.flags) & FI_COMPLETION != 0);
         self.tally(op.flags.into(), op.buffers.counter(), entry.len <= room);
-        let released = self.retire(op);
-        let withdrawn = match released {
-            Some(MultiRecv { withdrawn: None, .. }) => {
-                entry.flags |= FI_MULTI_RECV;
-                None
-            }
-            other => other.and_then(|account| account.withdrawn),
-        };
+        let withdrawn = self.retire(op, &mut entry);
         if entry.len > room {
             let sent = std::mem::replace(&mut entry.len, room);
             let cause = format_args!("a message of {sent} bytes met a receive of {room}");
@@ -263,20 +232,16 @@ impl Completions<'_> {
         let entry = Entry { tag: op.tag, buf: op.address(), ..Entry::bare(op.context, flags) };
         let mut failure = Failure::new(entry, error);
         self.tally(op.flags.into(), op.buffers.counter(), false);
-        if op.is_multi() && op.carved().is_some() {
+        let withdrawn = if op.is_multi() && op.carved().is_some() {
             failure.entry.flags |= FI_MULTI_RECV;
-            self.sinks.ledger[op.ledger as usize].withdrawn = Some(failure);
-            if let Some(failure) = self.retire(op).and_then(|account| account.withdrawn) {
-                self.rx_cq().fail(failure);
-            }
-            return;
-        }
-        let released = self.retire(op);
-        if released.as_ref().is_some_and(|account| account.withdrawn.is_none()) {
-            failure.entry.flags |= FI_MULTI_RECV;
-        }
-        self.rx_cq().fail(failure);
-        if let Some(failure) = released.and_then(|account| account.withdrawn) {
+            self.sinks.ledger.withdraw(&op, failure);
+            self.retire(op, &mut Entry::default())
+        } else {
+            let withdrawn = self.retire(op, &mut failure.entry);
+            self.rx_cq().fail(failure);
+            withdrawn
+        };
+        if let Some(failure) = withdrawn {
             self.rx_cq().fail(failure);
         }
     }
@@ -292,24 +257,19 @@ impl Completions<'_> {
         self.rx_cq().push(Entry { source, ..describe(context, FLAGS, 0, &envelope) });
     }
 
-    /// Ends `op`, and closes the account of its multi-receive buffer if it was the last part.
-    fn retire(&mut self, op: RecvOp) -> Option<MultiRecv> {
-        let (multi, key, carved) = (op.is_multi(), op.ledger as usize, op.carved());
-        self.outlet.pool.recycle(op.buffers);
-        if !multi {
+    /// Ends `op`. The last part of a multi-receive buffer gives that back: by its own `entry`, or by
+    /// the failure that is returned, which is to follow the entry.
+    fn retire(&mut self, op: RecvOp, entry: &mut Entry) -> Option<Failure> {
+        let closed = op.is_multi().then(|| self.sinks.ledger.end(&op));
+        if !matches!(closed, Some(None)) {
             self.outlet.hold(FI_RECV, -1);
-            return None;
         }
-        let account = &mut self.sinks.ledger[key];
-        match carved {
-            Some(_) => account.carved = carved,
-            None => account.ended += 1,
+        self.outlet.pool.recycle(op.buffers);
+        let Account { withdrawn, .. } = closed??;
+        if withdrawn.is_none() {
+            entry.flags |= FI_MULTI_RECV;
         }
-        if account.carved != Some(account.ended) {
-            return None;
-        }
-        self.outlet.hold(FI_RECV, -1);
-        Some(self.sinks.ledger.remove(key))
+        withdrawn
     }
 
     /// Reports what a peer sent, with its source if the program asked for that.

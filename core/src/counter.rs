@@ -4,8 +4,7 @@ use weft_sys::*;
 
 use crate::Result;
 use crate::completions::UNBOUND;
-use crate::error::ensure;
-use crate::port::ensure_flags;
+use crate::error::{ensure, ensure_flags};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Counter {

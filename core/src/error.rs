@@ -33,7 +33,6 @@ macro_rules! codes {
 
 codes! {
     ACCES = FI_EACCES, "permission denied";
-    ADDRINUSE = FI_EADDRINUSE, "the address is in use";
     ADDRNOTAVAIL = FI_EADDRNOTAVAIL, "the address is not available";
     AGAIN = FI_EAGAIN, "make progress and try again";
     AVAIL = FI_EAVAIL, "an error entry is waiting";
@@ -43,7 +42,6 @@ codes! {
     CONNABORTED = FI_ECONNABORTED, "the connection was given up";
     CONNREFUSED = FI_ECONNREFUSED, "the connection was refused";
     CONNRESET = FI_ECONNRESET, "the peer reset the connection";
-    HOSTUNREACH = FI_EHOSTUNREACH, "the host cannot be reached";
     INVAL = FI_EINVAL, "an argument is not valid";
     IO = FI_EIO, "input or output failed";
     MSGSIZE = FI_EMSGSIZE, "the message is too long";
@@ -154,6 +152,13 @@ macro_rules! error {
 }
 
 pub(crate) use {ensure, error};
+
+#[inline(always)]
+pub(crate) fn ensure_flags(flags: u64, supported: u64) -> Result<()> {
+    let others = flags & !supported;
+    ensure!(others == 0, BADFLAGS, "the flags {others:#x} are not supported here");
+    Ok(())
+}
 
 #[cold]
 #[inline(never)]

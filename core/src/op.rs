@@ -2,6 +2,9 @@
 //!
 //! An operation is a few words, since it moves through queues. What only some need is in a [`Spill`],
 //! which is recycled.
+//!
+//! A loan ends with its endpoint, which no lifetime can say. So access to the buffers also rests on
+//! the provider, which must drop every operation that it holds when their endpoint closes.
 
 #![allow(unsafe_code)]
 
@@ -85,8 +88,9 @@ pub(crate) struct Lent<'a>(Loan<'a>);
 impl<'a> Lent<'a> {
     /// # Safety
     ///
-    /// Each buffer that is not null must be readable until its operation ends. That of a receive must
-    /// be writable too, and left alone by everyone else.
+    /// Each buffer that is not null must be readable until its operation ends or its endpoint closes,
+    /// or with `FI_INJECT` until it is [copied](Buffers::copied). That of a receive must be writable
+    /// too, and left alone by everyone else.
     #[inline(always)]
     pub(crate) unsafe fn new(loan: Loan<'a>) -> Self {
         Self(loan)
@@ -190,7 +194,7 @@ impl Spill {
 #[inline(always)]
 fn skip(bytes: NonNull<[u8]>, count: usize) -> NonNull<[u8]> {
     let count = count.min(bytes.len());
-    // SAFETY: every slice here is a whole buffer, and `count` is at most its length.
+    // SAFETY: every slice here lies in one buffer, and `count` is at most its length.
     NonNull::slice_from_raw_parts(unsafe { bytes.cast::<u8>().add(count) }, bytes.len() - count)
 }
 
@@ -241,7 +245,7 @@ pub struct RecvOp {
     /// As for a send, and `FI_MULTI_RECV` if it is a multi-receive buffer or a piece of one.
     pub(crate) flags: u32,
     /// With `FI_MULTI_RECV`, the buffer's key in the domain's ledger.
-    pub(crate) ledger: u32,
+    pub(crate) account: u32,
 }
 
 impl RecvOp {
@@ -285,12 +289,12 @@ impl RecvOp {
     }
 
     /// Makes it a multi-receive buffer, which stays posted while it has `min_room` bytes left.
-    pub(crate) fn make_multi(&mut self, ledger: u32, min_room: usize, pool: &mut Pool) {
+    pub(crate) fn make_multi(&mut self, account: u32, min_room: usize, pool: &mut Pool) {
         assert!(self.buffers.is_contiguous());
         let spill = self.buffers.spill.insert(pool.take());
         (spill.min_room, spill.carved) = (min_room.max(1), 0);
         self.flags |= FI_MULTI_RECV as u32;
-        self.ledger = ledger;
+        self.account = account;
     }
 
     #[inline(always)]

@@ -1,10 +1,11 @@
-//! The framework's side of an endpoint: its bindings and options.
+//! A port: the framework's side of an endpoint, with its bindings and options. A scalable endpoint has
+//! one for each index. It has nothing to do with the port of an address.
 
 use hashbrown::HashMap;
 use weft_sys::*;
 
 use crate::completions::{Outlet, UNBOUND};
-use crate::error::{ensure, error};
+use crate::error::{ensure, ensure_flags, error};
 use crate::state::EndpointOf;
 use crate::work::Trigger;
 use crate::{Endpoint, Envelope, Error, Provider, Result};
@@ -177,11 +178,4 @@ impl<P: Provider> Port<P> {
         ensure!(value <= limit, INVAL, "option {name} is {value}, but can be at most {limit}");
         Ok(())
     }
-}
-
-#[inline(always)]
-pub(crate) fn ensure_flags(flags: u64, supported: u64) -> Result<()> {
-    let others = flags & !supported;
-    ensure!(others == 0, BADFLAGS, "the flags {others:#x} are not supported here");
-    Ok(())
 }

@@ -200,8 +200,9 @@ pub trait Endpoint: Send + 'static {
         Err(Errno::NOSYS.into())
     }
 
-    /// Ends every operation now, except receives that have met no message. It is called when one
-    /// half of a scalable endpoint's context closes with transfers under way.
+    /// Ends every operation now, except receives that have met no message. It is called when
+    /// transfers are under way at the close of one half of a scalable endpoint's context, or of an
+    /// endpoint that took receives from a shared context.
     fn abort(&mut self, done: &mut Completions<'_>) {
         let _ = done;
     }

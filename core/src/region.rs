@@ -15,6 +15,9 @@ use crate::completions::UNBOUND;
 use crate::error::{ensure, error};
 use crate::{Result, Target};
 
+/// All that a peer may be allowed to do.
+pub(crate) const REMOTE: u64 = FI_REMOTE_READ | FI_REMOTE_WRITE;
+
 #[derive(Debug)]
 pub(crate) struct Region {
     /// The address and the length of each part.
@@ -147,7 +150,9 @@ impl Regions {
     }
 
     pub(crate) fn remove(&mut self, key: u64) {
-        self.keys.remove(&key).map(|slot| self.slots.remove(slot));
+        if let Some(slot) = self.keys.remove(&key) {
+            self.slots.remove(slot);
+        }
     }
 
     pub(crate) fn by_key(&mut self, key: u64) -> Option<&mut Region> {
@@ -179,8 +184,6 @@ impl Regions {
 mod tests {
     use super::*;
 
-    const BOTH: u64 = FI_REMOTE_READ | FI_REMOTE_WRITE;
-
     fn over(parts: &[(*mut u8, usize)], access: u64) -> Region {
         let iov = |&(base, iov_len): &(*mut u8, _)| iovec { iov_base: base.cast(), iov_len };
         // SAFETY: each test touches only its own live array.
@@ -191,11 +194,11 @@ mod tests {
     fn a_handle_does_not_reach_the_next_region_of_its_key() {
         let (mut regions, mut memory) = (Regions::default(), [0; 8]);
         let parts = [(memory.as_mut_ptr(), 8)];
-        regions.insert(over(&parts, BOTH), Some(7)).unwrap();
-        let handle = regions.permit(Target { key: 7, offset: 0 }, 8, BOTH).unwrap();
+        regions.insert(over(&parts, REMOTE), Some(7)).unwrap();
+        let handle = regions.permit(Target { key: 7, offset: 0 }, 8, REMOTE).unwrap();
         assert!(regions.get(handle).is_some());
         regions.remove(7);
-        regions.insert(over(&parts, BOTH), Some(7)).unwrap();
+        regions.insert(over(&parts, REMOTE), Some(7)).unwrap();
         assert!(regions.get(handle).is_none());
     }
 
@@ -206,14 +209,14 @@ mod tests {
         let key = regions.insert(everything, None).unwrap();
         let allows = |offset, rights| regions.permit(Target { key, offset }, 8, rights).is_ok();
         assert!(allows(u64::MAX - 8, FI_REMOTE_READ));
-        assert!(!allows(u64::MAX - 7, FI_REMOTE_READ) && !allows(4096, BOTH));
+        assert!(!allows(u64::MAX - 7, FI_REMOTE_READ) && !allows(4096, REMOTE));
     }
 
     #[test]
     fn an_element_may_span_segments() {
         let (mut memory, mut old) = ([1, 2, 3, 4, 5, 6], [0; 4]);
         let base = memory.as_mut_ptr();
-        let mut region = over(&[(base.wrapping_add(4), 2), (base, 3)], BOTH);
+        let mut region = over(&[(base.wrapping_add(4), 2), (base, 3)], REMOTE);
         region.update(1, &mut old, <[u8]>::reverse).unwrap();
         assert_eq!((old, memory), ([6, 1, 2, 3], [2, 1, 6, 4, 5, 3]));
     }

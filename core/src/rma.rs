@@ -3,11 +3,11 @@
 use weft_sys::*;
 
 use crate::atomic::Atomic;
-use crate::error::ensure;
+use crate::error::{ensure, ensure_flags};
 use crate::op::Lent;
-use crate::port::{Port, ensure_flags};
+use crate::port::Port;
 use crate::state::State;
-use crate::transfer::{Call, ensure_carried, ensure_injectable};
+use crate::transfer::{Call, ensure_carried, ensure_fits, ensure_injectable};
 use crate::work::{Transfer, Trigger};
 use crate::{Provider, RecvOp, Result, SendOp};
 
@@ -97,8 +97,8 @@ impl<P: Provider> State<P> {
         let report = if inject { 0 } else { tx.flags(call.flags, trigger) & FI_COMPLETION };
         let (context, flags) = (call.context, kind | report);
         let mut buffers = call.buffers.check(&mut outlet.pool)?;
-        let (len, limit) = (buffers.len(), *max_msg_size);
-        ensure!(len <= limit, MSGSIZE, "a transfer of {len} bytes exceeds max_msg_size, {limit}");
+        let len = buffers.len();
+        ensure_fits(len, *max_msg_size)?;
         ensure!(room.is_none_or(|room| len <= room), INVAL, "rma_iov is shorter than {len} bytes");
         if call.flags & FI_INJECT != 0 && !matches!(verb, Verb::Read) {
             let arrays =
@@ -106,7 +106,7 @@ impl<P: Provider> State<P> {
             ensure_injectable::<P>(len / arrays)?;
             buffers = buffers.copied(&mut outlet.pool);
         }
-        let fetch = |buffers| RecvOp { buffers, context, tag: 0, flags: flags as u32, ledger: 0 };
+        let fetch = |buffers| RecvOp { buffers, context, tag: 0, flags: flags as u32, account: 0 };
         let rma = match verb {
             Verb::Write => Rma::Write { op: SendOp { buffers, context, flags }, data },
             Verb::Read => Rma::Read { op: fetch(buffers) },

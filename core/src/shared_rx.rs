@@ -5,12 +5,12 @@ use std::collections::VecDeque;
 
 use weft_sys::*;
 
-use crate::completions::{MultiRecv, Owner};
-use crate::error::{ensure, error};
+use crate::error::error;
+use crate::multi_recv::Owner;
 use crate::op::Pool;
-use crate::port::{Port, ensure_flags};
+use crate::port::{MIN_MULTI_RECV, Port};
 use crate::state::State;
-use crate::transfer::{Call, plain_recv_flags, receive, source, special_recv_flags};
+use crate::transfer::{Call, is_special_recv, receive, source};
 use crate::{Completions, Endpoint, Errno, Filter, Provider, RecvOp, Result};
 
 #[derive(Debug)]
@@ -32,11 +32,16 @@ struct Posted {
 impl SharedRx {
     pub(crate) fn new() -> Self {
         let (posted, members) = Default::default();
-        Self { posted, members, min_multi_recv: crate::port::MIN_MULTI_RECV }
+        Self { posted, members, min_multi_recv: MIN_MULTI_RECV }
     }
 }
 
 impl<P: Provider> State<P> {
+    /// Whether `port` is bound to a shared receive context.
+    pub(crate) fn shares_receives(&self, port: usize) -> bool {
+        self.shared.iter().any(|(_, shared)| shared.members.contains(&port))
+    }
+
     /// The members that can receive. The first reports what belongs to no endpoint in particular.
     fn receivers(&self, shared: usize) -> impl Iterator<Item = usize> {
         self.shared[shared].members.iter().copied().filter(|&key| self.ports[key].receives())
@@ -53,9 +58,8 @@ impl<P: Provider> State<P> {
         call: Call<'_>,
         filter: Filter<'static>,
     ) -> Result<()> {
-        let special = special_recv_flags::<P>(filter.tagged);
-        ensure_flags(call.flags, plain_recv_flags(filter.tagged) | special)?;
-        if filter.tagged && call.flags & special != 0 {
+        let special = is_special_recv::<P>(call.flags, filter.tagged)?;
+        if filter.tagged && special {
             return self.probe_shared(key, call, filter);
         }
         // A spill goes back to the endpoint that ends its operation, so it is taken from one too.
@@ -66,10 +70,8 @@ impl<P: Provider> State<P> {
         };
         let shared = &mut self.shared[key];
         let mut op = receive(call.buffers.check(pool)?, call.context, filter, call.flags);
-        if call.flags & special != 0 {
-            ensure!(op.buffers.is_contiguous(), INVAL, "a multi-receive buffer must be contiguous");
-            let account = self.sinks.ledger.insert(MultiRecv::new(Owner::Shared(key)));
-            op.make_multi(account as u32, shared.min_multi_recv, pool);
+        if special {
+            self.sinks.ledger.open(&mut op, Owner::Shared(key), shared.min_multi_recv, pool)?;
         }
         shared.posted[usize::from(filter.tagged)].push_back(Posted { filter, from: call.peer, op });
         self.has_chores = true;
@@ -147,6 +149,6 @@ impl<P: Provider> State<P> {
 
     pub(crate) fn close_shared(&mut self, key: usize) {
         self.shared.remove(key);
-        self.sinks.ledger.retain(|_, account| account.owner != Owner::Shared(key));
+        self.sinks.ledger.close(Owner::Shared(key));
     }
 }

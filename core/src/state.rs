@@ -7,8 +7,10 @@ use weft_sys::*;
 
 use crate::av::AddressVector;
 use crate::backoff::Backoff;
-use crate::completions::{Owner, Sinks, UNBOUND};
+use crate::completions::{Sinks, UNBOUND};
+use crate::counter::events_of;
 use crate::cq::Entry;
+use crate::multi_recv::Owner;
 use crate::port::{BOTH, Port, Side};
 use crate::shared_rx::SharedRx;
 use crate::work::Agenda;
@@ -68,8 +70,14 @@ impl<P: Provider> State<P> {
         self.match_shared() | self.fire()
     }
 
+    /// The provider's endpoint of a port, and where its operations end.
+    pub(crate) fn endpoint(&mut self, port: usize) -> (&mut EndpointOf<P>, Completions<'_>) {
+        let Port { endpoint, outlet, .. } = &mut self.ports[port];
+        (endpoint, Completions { outlet, sinks: &mut self.sinks, avs: &self.avs })
+    }
+
     pub(crate) fn done(&mut self, port: usize) -> Completions<'_> {
-        Completions { outlet: &mut self.ports[port].outlet, sinks: &mut self.sinks, avs: &self.avs }
+        self.endpoint(port).1
     }
 
     /// Reads a completion queue, after making progress unless it can be filled at once.
@@ -125,24 +133,21 @@ impl<P: Provider> State<P> {
         if matches!(step, CmStep::Shutdown) {
             self.agenda.drop_transfers(port, BOTH);
         }
-        let Self { ports, sinks, avs, .. } = self;
-        let Port { endpoint, outlet, .. } = &mut ports[port];
-        endpoint.manage(step, &mut Completions { outlet, sinks, avs })
+        let (endpoint, mut done) = self.endpoint(port);
+        endpoint.manage(step, &mut done)
     }
 
     pub(crate) fn close_port(&mut self, port: usize) {
         // The receives of a shared context outlive the endpoint, and so cannot end silently.
-        let is_member = self.shared.iter().any(|(_, shared)| shared.members.contains(&port));
-        if is_member && *self.ports[port].outlet.held(FI_RECV) > 0 {
+        if self.shares_receives(port) && *self.ports[port].outlet.held(FI_RECV) > 0 {
             self.close_side(port, FI_TRANSMIT);
-            let Self { ports, sinks, avs, .. } = self;
-            let Port { endpoint, outlet, .. } = &mut ports[port];
-            endpoint.abort(&mut Completions { outlet, sinks, avs });
+            let (endpoint, mut done) = self.endpoint(port);
+            endpoint.abort(&mut done);
         }
         let Port { endpoint, claims, outlet, .. } = self.ports.remove(port);
         drop(claims);
         self.agenda.drop_transfers(port, BOTH);
-        self.sinks.ledger.retain(|_, account| account.owner != Owner::Port(port));
+        self.sinks.ledger.close(Owner::Port(port));
         self.shared.iter_mut().for_each(|(_, shared)| shared.members.retain(|&it| it != port));
         if self.avs.get(outlet.av).is_some_and(|av| av.connection().is_some()) {
             self.avs.remove(outlet.av);
@@ -158,7 +163,7 @@ impl<P: Provider> State<P> {
         let Port { endpoint, outlet, tx, rx, open, contexts, claims, .. } = &mut ports[key];
         (*open, *contexts) = (*open & !side, *contexts & !side);
         let unread = sinks.cqs.insert(Default::default());
-        outlet.counters.unbind(crate::counter::events_of(side));
+        outlet.counters.unbind(events_of(side));
         let done = &mut Completions { outlet, sinks, avs };
         if side == FI_RECV {
             (*rx, done.outlet.rx_cq, done.outlet.rights) = (Side::CLOSED, unread, 0);

@@ -5,10 +5,10 @@
 use weft_sys::*;
 
 use crate::av::AddressVector;
-use crate::completions::{MultiRecv, Owner};
-use crate::error::{ensure, error};
+use crate::error::{ensure, ensure_flags};
+use crate::multi_recv::Owner;
 use crate::op::{Buffers, Lent, Pool};
-use crate::port::{Port, ensure_flags, not_ready};
+use crate::port::{Port, not_ready};
 use crate::state::State;
 use crate::work::{Transfer, Trigger};
 use crate::{
@@ -64,6 +64,12 @@ pub(crate) fn ensure_carried<P: Provider>(data: Option<u64>) -> Result<()> {
 pub(crate) fn ensure_injectable<P: Provider>(len: usize) -> Result<()> {
     let limit = P::CAPABILITIES.inject_size;
     ensure!(len <= limit, MSGSIZE, "an inject of {len} bytes exceeds inject_size, {limit}");
+    Ok(())
+}
+
+#[inline(always)]
+pub(crate) fn ensure_fits(len: usize, limit: usize) -> Result<()> {
+    ensure!(len <= limit, MSGSIZE, "a transfer of {len} bytes exceeds max_msg_size, {limit}");
     Ok(())
 }
 
@@ -144,10 +150,9 @@ impl<P: Provider> State<P> {
         let Self { ports, sinks, avs, .. } = self;
         let port = &mut ports[key];
         port.ensure_receiving()?;
-        let special = special_recv_flags::<P>(filter.tagged);
-        ensure_flags(call.flags, plain_recv_flags(filter.tagged) | special)?;
+        let special = is_special_recv::<P>(call.flags, filter.tagged)?;
         let flags = port.rx.flags(call.flags, None);
-        if filter.tagged && call.flags & special != 0 {
+        if filter.tagged && special {
             return self.probe(key, call, filter);
         }
 
@@ -158,11 +163,10 @@ impl<P: Provider> State<P> {
             FI_RECV,
             #[inline(always)]
             |done| {
-                if call.flags & special == 0 {
+                if !special {
                     return port.endpoint.recv(filter, op, done);
                 }
-                let account = MultiRecv::new(Owner::Port(key));
-                multi_recv(&mut port.endpoint, filter, op, (account, port.min_multi_recv), done)
+                multi_recv(&mut port.endpoint, filter, op, key, port.min_multi_recv, done)
             },
         )
     }
@@ -183,93 +187,34 @@ impl<P: Provider> State<P> {
         self.submit(key, call, Transfer::Recv { filter, op }, Some(trigger))
     }
 
-    /// A tagged receive with `FI_PEEK`, `FI_CLAIM` or `FI_DISCARD`.
-    #[inline(never)]
-    fn probe(&mut self, key: usize, call: Call<'_>, filter: Filter<'_>) -> Result<()> {
-        if call.flags & FI_PEEK != 0 {
-            let Self { ports, sinks, avs, .. } = self;
-            let Port { endpoint, outlet, .. } = &mut ports[key];
-            endpoint.progress(&mut Completions { outlet, sinks, avs });
-        }
-        self.look(key, call, filter)
-    }
-
-    /// The same, among the messages that have arrived.
-    pub(crate) fn look(&mut self, key: usize, call: Call<'_>, filter: Filter<'_>) -> Result<()> {
-        let flags = self.ports[key].rx.flags(call.flags, None);
-        let [peek, claim, discard] = [FI_PEEK, FI_CLAIM, FI_DISCARD].map(|bit| flags & bit != 0);
-        let context = call.context;
-        ensure!(
-            !discard || peek != claim,
-            BADFLAGS,
-            "FI_DISCARD needs one of FI_PEEK and FI_CLAIM"
-        );
-        ensure!(!claim || context != 0, INVAL, "FI_CLAIM needs a context");
-        let Self { ports, sinks, avs, .. } = self;
-        let port = &mut ports[key];
-
-        // A claim is known by its context alone: Open MPI passes any address.
-        if !peek {
-            let buffers =
-                (!discard).then(|| call.buffers.check(&mut port.outlet.pool)).transpose()?;
-            let unknown = || error!(INVAL, "no message was claimed with context {context:#x}");
-            let (claimed, envelope) = port.claims.remove(&context).ok_or_else(unknown)?;
-            let done = &mut Completions { outlet: &mut port.outlet, sinks, avs };
-            if let Some(buffers) = buffers {
-                done.outlet.hold(FI_RECV, 1);
-                port.endpoint.recv_claimed(claimed, receive(buffers, context, filter, flags), done);
-            } else {
-                port.endpoint.discard(claimed, done);
-                done.peeked(context, filter.tag, Some(envelope));
-            }
-            return Ok(());
-        }
-
-        let taken = claim && port.claims.contains_key(&context);
-        ensure!(!taken, INVAL, "context {context:#x} has already claimed a message");
-        let filter = Filter { source: source(port, avs, call.peer)?, ..filter };
-        let done = &mut Completions { outlet: &mut port.outlet, sinks, avs };
-        let found = if claim || discard {
-            port.endpoint.claim(filter).map(|(claimed, envelope)| {
-                if discard {
-                    port.endpoint.discard(claimed, done);
-                } else {
-                    port.claims.insert(context, (claimed, envelope));
-                }
-                envelope
-            })
-        } else {
-            port.endpoint.peek(filter)
-        };
-        done.peeked(context, filter.tag, found);
-        Ok(())
-    }
-
     /// Cancels the operation with `context`, if it still waits for its trigger or its message.
     pub(crate) fn cancel(&mut self, port: usize, context: usize) {
         if self.has_chores && self.cancel_triggered(port, context) {
             return;
         }
-        let Self { ports, sinks, avs, .. } = self;
-        let Port { endpoint, outlet, .. } = &mut ports[port];
+        let (endpoint, mut done) = self.endpoint(port);
         if let Some(op) = endpoint.cancel(|op| op.context == context) {
-            Completions { outlet, sinks, avs }.recv_failed(op, Errno::CANCELED.into());
+            done.recv_failed(op, Errno::CANCELED.into());
         }
     }
 }
 
 /// Programs pass the flags of their sends too, which ask nothing of a receive.
 #[inline(always)]
-pub(crate) const fn plain_recv_flags(tagged: bool) -> u64 {
+const fn plain_recv_flags(tagged: bool) -> u64 {
     FI_COMPLETION | FI_MORE | FI_REMOTE_CQ_DATA | LEVELS | kind(tagged) | FI_RECV
 }
 
+/// Checks the flags of a receive, and tells whether they make a tagged one a probe, or an untagged
+/// one a multi-receive buffer.
 #[inline(always)]
-pub(crate) const fn special_recv_flags<P: Provider>(tagged: bool) -> u64 {
-    match tagged {
+pub(crate) fn is_special_recv<P: Provider>(flags: u64, tagged: bool) -> Result<bool> {
+    let special = match tagged {
         true => FI_PEEK | FI_CLAIM | FI_DISCARD,
         false => P::CAPABILITIES.rx_op_flags() & FI_MULTI_RECV,
-    }
+    };
+    ensure_flags(flags, plain_recv_flags(tagged) | special)?;
+    Ok(flags & special != 0)
 }
 
 #[inline(always)]
@@ -282,8 +227,7 @@ fn message<P: Provider>(
 ) -> Result<SendOp> {
     ensure_carried::<P>(header.data)?;
     let buffers = call.buffers.check(pool)?;
-    let len = buffers.len();
-    ensure!(len <= limit, MSGSIZE, "a message of {len} bytes exceeds max_msg_size, {limit}");
+    ensure_fits(buffers.len(), limit)?;
     let flags = flags & FI_COMPLETION | kind(header.tagged) | FI_SEND;
     Ok(SendOp { buffers, context: call.context, flags })
 }
@@ -304,7 +248,7 @@ pub(crate) fn source<'a, P: Provider>(
 #[inline(always)]
 pub(crate) fn receive(buffers: Buffers, context: usize, filter: Filter<'_>, flags: u64) -> RecvOp {
     let flags = (flags & FI_COMPLETION | kind(filter.tagged) | FI_RECV) as u32;
-    RecvOp { buffers, context, tag: filter.tag, flags, ledger: 0 }
+    RecvOp { buffers, context, tag: filter.tag, flags, account: 0 }
 }
 
 #[inline(never)]
@@ -312,13 +256,13 @@ fn multi_recv(
     endpoint: &mut impl Endpoint,
     filter: Filter<'_>,
     mut op: RecvOp,
-    (account, min_room): (MultiRecv, usize),
+    port: usize,
+    min_room: usize,
     done: &mut Completions<'_>,
 ) -> Result<()> {
-    ensure!(op.buffers.is_contiguous(), INVAL, "a multi-receive buffer must be contiguous");
-    let key = done.sinks.ledger.insert(account);
-    op.make_multi(key as u32, min_room, &mut done.outlet.pool);
-    endpoint.recv(filter, op, done).inspect_err(|_| drop(done.sinks.ledger.try_remove(key)))
+    done.sinks.ledger.open(&mut op, Owner::Port(port), min_room, &mut done.outlet.pool)?;
+    let account = op.account;
+    endpoint.recv(filter, op, done).inspect_err(|_| done.sinks.ledger.refused(account))
 }
 
 #[cfg(test)]

@@ -164,9 +164,9 @@ impl SharedTable {
     /// A process that has already read the address goes on knowing it.
     pub(super) fn remove(&mut self, index: usize) -> Result<()> {
         write_record(&self.file, index + 1, &"")?;
-        self.addresses[index]
-            .take()
-            .map(|address| self.reverse.get_mut().remove(&identity(&address)));
+        if let Some(address) = self.addresses[index].take() {
+            self.reverse.get_mut().remove(&identity(&address));
+        }
         Ok(())
     }
 }

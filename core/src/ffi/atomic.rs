@@ -7,12 +7,11 @@ use weft_sys::*;
 
 use super::endpoint::Ep;
 use super::rma::{remote, segment};
-use super::transfer::{Context, Descriptors, Poster, call, entry_points};
-use super::{Out, array, required, status};
+use super::transfer::{Context, Descriptors, Poster, call, cq_data, entry_points, list};
+use super::{Out, required, status};
 use crate::atomic::{Atomic, Form};
-use crate::error::{ensure, error};
+use crate::error::{ensure, ensure_flags, error};
 use crate::op::{Lent, Loan};
-use crate::port::ensure_flags;
 use crate::rma::{Remote, Verb};
 use crate::work::Trigger;
 use crate::{Errno, MAX_IOV, Provider, Result};
@@ -37,7 +36,7 @@ entry_points! {
         datatype: c_uint, op: c_uint, context: Context
     ) {
         let request = Request::new((to, at, key), (datatype, op), context, ep.send_flags());
-        ep.atomic(request, Arrays::base(list::<P>(iov, count)?))
+        ep.atomic(request, Arrays::base(list::<P, _>(iov, count)?))
     }
     writemsg: fn fi_atomicmsg(ep, msg: *const fi_msg_atomic, flags: u64) {
         let (request, arrays) = unpack::<P>(required(msg, "msg")?, flags)?;
@@ -63,13 +62,13 @@ entry_points! {
         context: Context
     ) {
         let request = Request::new((to, at, key), (datatype, op), context, ep.send_flags());
-        ep.atomic(request, Arrays::base(list::<P>(iov, count)?).fetch(list::<P>(result, results)?))
+        ep.atomic(request, Arrays::base(list::<P, _>(iov, count)?).fetch(list::<P, _>(result, results)?))
     }
     readwritemsg: fn fi_fetch_atomicmsg(
         ep, msg: *const fi_msg_atomic, result: *mut fi_ioc, _: Descriptors, results: usize, flags: u64
     ) {
         let (request, arrays) = unpack::<P>(required(msg, "msg")?, flags)?;
-        ep.atomic(request, arrays.fetch(list::<P>(result, results)?))
+        ep.atomic(request, arrays.fetch(list::<P, _>(result, results)?))
     }
     compwrite: fn fi_compare_atomic(
         ep, buf: *const c_void, count: usize, _: Context, compare: *const c_void, _: Context,
@@ -86,16 +85,16 @@ entry_points! {
         key: u64, datatype: c_uint, op: c_uint, context: Context
     ) {
         let request = Request::new((to, at, key), (datatype, op), context, ep.send_flags());
-        let arrays = Arrays::base(list::<P>(iov, count)?).fetch(list::<P>(result, results)?);
-        ep.atomic(request, arrays.compare(list::<P>(compare, compares)?))
+        let arrays = Arrays::base(list::<P, _>(iov, count)?).fetch(list::<P, _>(result, results)?);
+        ep.atomic(request, arrays.compare(list::<P, _>(compare, compares)?))
     }
     compwritemsg: fn fi_compare_atomicmsg(
         ep, msg: *const fi_msg_atomic, compare: *const fi_ioc, _: Descriptors, compares: usize,
         result: *mut fi_ioc, _: Descriptors, results: usize, flags: u64
     ) {
         let (request, arrays) = unpack::<P>(required(msg, "msg")?, flags)?;
-        let arrays = arrays.fetch(list::<P>(result, results)?);
-        ep.atomic(request, arrays.compare(list::<P>(compare, compares)?))
+        let arrays = arrays.fetch(list::<P, _>(result, results)?);
+        ep.atomic(request, arrays.compare(list::<P, _>(compare, compares)?))
     }
 }
 
@@ -153,30 +152,17 @@ fn ioc(array: *const c_void, count: usize) -> fi_ioc {
 
 /// # Safety
 ///
-/// `iov` is null, or has `count` elements if that is within the limit.
-pub(super) unsafe fn list<'a, P: Provider>(
-    iov: *const fi_ioc,
-    count: usize,
-) -> Result<&'a [fi_ioc]> {
-    let limit = P::CAPABILITIES.iov_limit;
-    ensure!(count <= limit, INVAL, "{count} buffers exceed iov_limit, {limit}");
-    // SAFETY: as promised.
-    unsafe { array(iov, count, "iov") }
-}
-
-/// # Safety
-///
 /// `msg` is as the manual describes it.
 pub(super) unsafe fn unpack<P: Provider>(
     msg: &fi_msg_atomic,
     flags: u64,
 ) -> Result<(Request, Arrays<'_>)> {
     let &fi_msg_atomic { addr: peer, datatype, op, context, .. } = msg;
-    let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(msg.data);
+    let data = cq_data(flags, msg.data);
     // SAFETY: as promised. A read has no operands, whatever it names.
     let (target, operands) = unsafe {
         let count = if op == FI_ATOMIC_READ { 0 } else { msg.iov_count };
-        (segment(msg.rma_iov, msg.rma_iov_count)?, list::<P>(msg.msg_iov, count)?)
+        (segment(msg.rma_iov, msg.rma_iov_count)?, list::<P, _>(msg.msg_iov, count)?)
     };
     let request = Request { peer, target, datatype, op, context, flags, data, inject: false };
     Ok((request, Arrays::base(operands)))
@@ -237,10 +223,8 @@ impl<P: Provider> Ep<P> {
         ensure!(count <= limit, MSGSIZE, "{count} elements exceed the operation's limit, {limit}");
         ensure!(count <= target.count, INVAL, "rma_iov is shorter than {count} elements");
 
-        let (shape, mut room) = (
-            (count, atomic.size()),
-            [iovec { iov_base: Context::default(), iov_len: 0 }; 3 * MAX_IOV],
-        );
+        let shape = (count, atomic.size());
+        let mut room = [iovec { iov_base: Context::default(), iov_len: 0 }; 3 * MAX_IOV];
         let (input_room, result_room) = room.split_at_mut(2 * MAX_IOV);
         let operands = in_bytes(&inputs[..atomic.inputs()], shape, input_room)?;
         let result =

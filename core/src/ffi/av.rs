@@ -13,8 +13,7 @@ use super::object::{Class, Object};
 use super::{Out, array, counted, give, give_text, required, sockaddr, status, string, table};
 use crate::av::AddressVector;
 use crate::av::shared::SharedTable;
-use crate::error::{ensure, error};
-use crate::port::ensure_flags;
+use crate::error::{ensure, ensure_flags, error};
 use crate::{Provider, Result};
 
 pub(super) struct Av<P: Provider> {

@@ -9,8 +9,7 @@ use super::object::Object;
 use super::options::{Options, give_address};
 use super::passive::Handle;
 use super::{array, status};
-use crate::error::{ensure, error};
-use crate::port::ensure_flags;
+use crate::error::{ensure, ensure_flags, error};
 use crate::{CmStep, Provider, Purpose, Result};
 
 /// The data that goes with a request or an answer.

@@ -10,8 +10,7 @@ use super::object::{Class, Object};
 use super::waitable::WaitObject;
 use super::{Out, required, status, table, timeout};
 use crate::counter::{Counter, WeakCounter};
-use crate::error::ensure;
-use crate::port::ensure_flags;
+use crate::error::{ensure, ensure_flags};
 use crate::state::State;
 use crate::wait::{Signal, wait};
 use crate::{Errno, Provider, Result};
@@ -35,7 +34,7 @@ impl<P: Provider> Class for Cntr<P> {
 
     fn close(this: &Object<Self>) {
         this.domain.state.enter(|state| state.close_counter(this.counter.key));
-        this.wait.fd.iter().for_each(|fd| fd.rest(&this.domain.state));
+        this.wait.rest(&this.domain.state);
     }
 
     unsafe fn control(

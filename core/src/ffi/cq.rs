@@ -12,9 +12,8 @@ use super::object::{Class, Object};
 use super::waitable::WaitObject;
 use super::{Out, counted, give_text, required, sockaddr, status, string, table, timeout};
 use crate::cq::{Entry, Failure};
-use crate::error::ensure;
+use crate::error::{ensure, ensure_flags};
 use crate::negotiate::MAX_ERR_DATA;
-use crate::port::ensure_flags;
 use crate::wait::{Signal, wait};
 use crate::{Errno, Provider, Result};
 
@@ -39,9 +38,7 @@ impl<P: Provider> Class for Cq<P> {
 
     fn close(this: &Object<Self>) {
         this.domain.state.enter(|state| state.sinks.cqs.remove(this.key));
-        if let Some(wait_fd) = &this.wait.fd {
-            wait_fd.rest(&this.domain.state);
-        }
+        this.wait.rest(&this.domain.state);
     }
 
     unsafe fn control(

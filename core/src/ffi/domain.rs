@@ -14,9 +14,8 @@ use super::object::{Class, Object, unknown_command};
 use super::progress::ProgressThread;
 use super::sockaddr::Format;
 use super::{Out, atomic, av, cntr, cq, endpoint, mr, required, scalable, shared, status, table};
-use crate::error::{ensure, error};
+use crate::error::{ensure, ensure_flags, error};
 use crate::monitor::{Monitor, lock};
-use crate::port::ensure_flags;
 use crate::select::{Choice, select};
 use crate::state::State;
 use crate::{Domain as _, Errno, Provider, Result};
@@ -43,7 +42,9 @@ impl<P: Provider> Class for Domain<P> {
     }
 
     fn close(this: &Object<Self>) {
-        lock(&this.thread).take().into_iter().for_each(|thread| thread.join(&this.state));
+        if let Some(thread) = lock(&this.thread).take() {
+            thread.join(&this.state);
+        }
     }
 
     unsafe fn bind(this: &'static Object<Self>, other: *mut fid, flags: u64) -> Result<()> {
@@ -133,7 +134,7 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
         // SAFETY: by the caller's contract.
         let (fabric, info, out) = unsafe {
             let fabric = Object::<Fabric<P>>::of(fabric);
-            (fabric, Info::accept::<P>(info, fabric.api_version())?, Out::new(out, "domain")?)
+            (fabric, Info::accept(info, fabric)?, Out::new(out, "domain")?)
         };
         let (state, choice) = open_state::<P>(&info)?;
         let fi_domain_attr { threading, data_progress, .. } = info.attrs.domain;

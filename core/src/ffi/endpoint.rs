@@ -22,8 +22,8 @@ use super::transfer::Messages;
 use super::{Out, counted, required, status, table};
 use crate::av::AddressVector;
 use crate::counter::{EVENTS, events_of};
-use crate::error::{ensure, error};
-use crate::port::{BOTH, Port, ensure_flags};
+use crate::error::{ensure, ensure_flags, error};
+use crate::port::{BOTH, Port};
 use crate::{Caps, Domain as _, EndpointConfig, Provider, Purpose, Result};
 
 pub(super) struct Ep<P: Provider> {
@@ -82,7 +82,9 @@ impl<P: Provider> Class for Ep<P> {
             Role::Context(side) => state.close_side(this.key, side),
             Role::Alias => {}
         });
-        this.eq.get().into_iter().for_each(|eq| eq.detach(&this.domain.state, this.address()));
+        if let Some(eq) = this.eq.get() {
+            eq.detach(&this.domain.state, this.address());
+        }
     }
 
     unsafe fn bind(this: &'static Object<Self>, other: *mut fid, flags: u64) -> Result<()> {
@@ -202,7 +204,7 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
         // SAFETY: by the caller's contract.
         let (domain, info, out) = unsafe {
             let domain = Object::<Domain<P>>::of(domain);
-            (domain, Info::accept::<P>(info, domain.fabric.api_version())?, Out::new(out, "ep")?)
+            (domain, Info::accept(info, domain.fabric)?, Out::new(out, "ep")?)
         };
         let ((mut address, auth_key), attrs) = (domain.place(&info)?, info.attrs);
         let connected = attrs.ep.r#type == FI_EP_MSG;

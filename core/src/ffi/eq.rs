@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
 use std::ptr;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use weft_sys::*;
 
@@ -16,12 +16,11 @@ use super::passive::Pep;
 use super::waitable::WaitObject;
 use super::{Out, array, counted, cq, required, status, table, timeout};
 use crate::cm::{Event, Events, Tap};
-use crate::error::ensure;
+use crate::error::{ensure, ensure_flags};
 use crate::monitor::{Monitor, lock};
-use crate::port::ensure_flags;
 use crate::state::State;
 use crate::wait::WaitFd;
-use crate::{CmEvent, Errno, Provider, Result};
+use crate::{CmEvent, Errno, Error, Provider, Result};
 
 type Source<P> = &'static Monitor<State<P>>;
 
@@ -102,8 +101,8 @@ impl<P: Provider> EventQueue<P> {
     pub(super) fn detach(&self, domain: &Monitor<State<P>>, fid: usize) {
         lock(&self.sources).retain_mut(|(known, endpoints)| {
             *endpoints -= usize::from(ptr::eq(*known, domain));
-            if *endpoints == 0 {
-                self.wait.fd.iter().for_each(|fd| fd.forget(domain));
+            if let (0, Some(fd)) = (*endpoints, &self.wait.fd) {
+                fd.forget(domain);
             }
             *endpoints > 0
         });
@@ -220,31 +219,27 @@ impl<P: Provider> EventQueue<P> {
             let eq = unsafe { Object::<Self>::of(eq) };
             eq.wait.ensure_blocks()?;
             let deadline = timeout(milliseconds).map(|limit| Instant::now() + limit);
+            // SAFETY: by the caller's contract.
+            let take = || unsafe { eq.take(kind, buffer.cast(), room, flags) };
+            let again = |error: &Error| error.errno() == Errno::AGAIN;
             // From here on `arm` makes the progress, which does not wake the other sleepers in vain.
             eq.progress();
-            // SAFETY: by the caller's contract.
-            match unsafe { eq.take(kind, buffer.cast(), room, flags) } {
-                Err(error) if error.errno() == Errno::AGAIN => {}
-                result => return result,
+            let mut result = take();
+            if !result.as_ref().is_err_and(again) {
+                return result;
             }
             // A descriptor of its own, so that no other thread swallows its wake-up.
             let fd = WaitFd::new()?;
-            let result = loop {
-                let left =
-                    deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-                // SAFETY: by the caller's contract.
-                match unsafe { eq.take(kind, buffer.cast(), room, flags) } {
-                    Err(error)
-                        if error.errno() == Errno::AGAIN && left.is_none_or(|it| !it.is_zero()) => {
-                    }
-                    result => break result,
+            while result.as_ref().is_err_and(again) {
+                let left = deadline.map(|it| it.saturating_duration_since(Instant::now()));
+                if left == Some(Duration::ZERO) {
+                    break;
                 }
-                if let Err(error) = eq.arm(&fd).and_then(|()| Ok(fd.sleep(left)?))
-                    && error.errno() != Errno::AGAIN
-                {
-                    break Err(error);
-                }
-            };
+                result = match eq.arm(&fd).and_then(|()| Ok(fd.sleep(left)?)) {
+                    Err(error) if !again(&error) => Err(error),
+                    _ => take(),
+                };
+            }
             eq.rest(&fd);
             result
         })

@@ -49,9 +49,8 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
 ) -> c_int {
     status("fi_fabric", || {
         // SAFETY: by the caller's contract.
-        Object::open(Fabric::<P> { handles: Default::default() }, context, unsafe {
-            Out::new(out, "fabric")
-        }?);
+        let out = unsafe { Out::new(out, "fabric") }?;
+        Object::open(Fabric::<P> { handles: Default::default() }, context, out);
         Ok(())
     })
 }

@@ -7,7 +7,10 @@ use std::ptr;
 
 use weft_sys::*;
 
+use super::fabric::Fabric;
 use super::host::{c_string, host};
+use super::object::Object;
+use super::provider::version_of;
 use super::{Out, log, required, sockaddr, status, string};
 use crate::negotiate::{Attrs, negotiate};
 use crate::select::{Choice, Request, select};
@@ -95,8 +98,12 @@ impl Info {
     ///
     /// # Safety
     ///
-    /// `info` is null, or as for [`read`](Self::read).
-    pub(super) unsafe fn accept<P: Provider>(info: *const fi_info, version: u32) -> Result<Self> {
+    /// `info` is null, or as the program that opened `fabric` may make it.
+    pub(super) unsafe fn accept<P: Provider>(
+        info: *const fi_info,
+        fabric: &Object<Fabric<P>>,
+    ) -> Result<Self> {
+        let version = fabric.api_version();
         // SAFETY: as promised.
         let mut info = unsafe { Self::read::<P>(required(info, "info")?, version) }?;
         info.attrs = negotiate(&P::CAPABILITIES, &info.attrs, version).map_err(invalid)?;
@@ -175,7 +182,7 @@ pub(super) fn of_request<P: Provider>(
     unsafe {
         let fabric = &mut *(*list.0).fabric_attr;
         fabric.prov_name = copy(c_string(P::NAME).as_bytes_with_nul())?.0.cast();
-        fabric.prov_version = FI_VERSION(P::VERSION.0.into(), P::VERSION.1.into());
+        fabric.prov_version = version_of::<P>();
         fabric.api_version = api_version;
         (*list.0).handle = handle;
     }

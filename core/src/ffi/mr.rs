@@ -8,14 +8,13 @@ use weft_sys::*;
 use super::cntr::Cntr;
 use super::domain::Domain;
 use super::endpoint::Ep;
-use super::object::{Class, Object, unknown_command};
+use super::object::{Class, Object};
 use super::{Out, array, status};
 use crate::completions::UNBOUND;
-use crate::error::ensure;
-use crate::port::ensure_flags;
-use crate::{Provider, Result, region};
+use crate::error::{ensure, ensure_flags};
+use crate::region::{self, REMOTE};
+use crate::{Provider, Result};
 
-const REMOTE: u64 = FI_REMOTE_READ | FI_REMOTE_WRITE;
 /// Programs pass their capabilities as access rights too.
 const KINDS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_COLLECTIVE;
 
@@ -30,6 +29,8 @@ impl<P: Provider> Class for Region<P> {
     type Fid = fid_mr;
     const CLASS: usize = FI_CLASS_MR;
     const NAME: &'static str = "memory region";
+    /// A region is enabled from the start, and pins no pages.
+    const NO_OPS: &'static [c_int] = &[FI_ENABLE, FI_REFRESH];
 
     fn header(&self, fid: fid) -> fid_mr {
         fid_mr { fid, mem_desc: ptr::null_mut(), key: self.key }
@@ -63,18 +64,6 @@ impl<P: Provider> Class for Region<P> {
             this.uses(cntr);
             Ok(())
         })
-    }
-
-    unsafe fn control(
-        _: &'static Object<Self>,
-        command: c_int,
-        _argument: *mut c_void,
-    ) -> Result<()> {
-        // A region is enabled from the start, and pins no pages.
-        match command {
-            FI_ENABLE | FI_REFRESH => Ok(()),
-            _ => Err(unknown_command::<Self>(command)),
-        }
     }
 }
 

@@ -21,6 +21,8 @@ pub(super) trait Class: Sized + 'static {
     type Fid;
     const CLASS: usize;
     const NAME: &'static str;
+    /// The commands of `fi_control` that succeed with nothing to do.
+    const NO_OPS: &'static [c_int] = &[];
 
     /// Whether an object of this type can have that class.
     fn has_class(class: usize) -> bool {
@@ -52,7 +54,7 @@ pub(super) trait Class: Sized + 'static {
         command: c_int,
         _argument: *mut c_void,
     ) -> Result<()> {
-        Err(unknown_command::<Self>(command))
+        if Self::NO_OPS.contains(&command) { Ok(()) } else { Err(unknown_command::<Self>(command)) }
     }
 }
 
@@ -108,7 +110,7 @@ impl<T: Class> Object<T> {
         let object =
             Box::into_raw(Box::new(Self { header, inner, users, uses, owner: process::id() }));
         object.expose_provenance();
-        // SAFETY: it has just been allocated.
+        // SAFETY: the box lives until the object is closed.
         unsafe { &*object }
     }
 
@@ -185,7 +187,7 @@ struct Free<T: Class>(*mut Object<T>);
 
 impl<T: Class> Drop for Free<T> {
     fn drop(&mut self) {
-        // SAFETY: `open` made the box, the program has given it up, and no object refers to it.
+        // SAFETY: `create` made the box, the program has given it up, and no object refers to it.
         let mut place = unsafe { Box::from_raw(self.0.cast::<ManuallyDrop<Object<T>>>()) };
         // SAFETY: it is not used again. Its memory goes last, so that no new object has its address
         // while its parents still list that.

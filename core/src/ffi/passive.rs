@@ -13,7 +13,7 @@ use super::domain::open_state;
 use super::eq::EventQueue;
 use super::fabric::Fabric;
 use super::info::{self, Info};
-use super::object::{Class, Object, unknown_command};
+use super::object::{Class, Object};
 use super::options::{Configurable, Options};
 use super::sockaddr::Format;
 use super::{Out, status, table};
@@ -77,6 +77,8 @@ impl<P: Provider> Class for Pep<P> {
     type Fid = fid_pep;
     const CLASS: usize = FI_CLASS_PEP;
     const NAME: &'static str = "passive endpoint";
+    /// Requests wait in the event queue, which grows.
+    const NO_OPS: &'static [c_int] = &[FI_BACKLOG];
 
     fn header(&self, fid: fid) -> fid_pep {
         fid_pep { fid, ops: table(&Options::<Self>::OPS), cm: table(&Self::CM) }
@@ -84,7 +86,9 @@ impl<P: Provider> Class for Pep<P> {
 
     fn close(this: &Object<Self>) {
         this.state.enter(|state| state.close_port(PORT));
-        this.eq.get().into_iter().for_each(|eq| eq.detach(&this.state, this.address()));
+        if let Some(eq) = this.eq.get() {
+            eq.detach(&this.state, this.address());
+        }
         lock(&this.fabric.handles).retain(|_, handle| !ptr::eq(handle.pep, this));
     }
 
@@ -96,15 +100,6 @@ impl<P: Provider> Class for Pep<P> {
         eq.attach(&this.state, PORT, this.address());
         this.uses(eq);
         Ok(())
-    }
-
-    unsafe fn control(
-        _: &'static Object<Self>,
-        command: c_int,
-        _argument: *mut c_void,
-    ) -> Result<()> {
-        // Requests wait in the event queue, which grows.
-        if command == FI_BACKLOG { Ok(()) } else { Err(unknown_command::<Self>(command)) }
     }
 }
 
@@ -148,7 +143,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
         // SAFETY: by the caller's contract.
         let (fabric, info, out) = unsafe {
             let fabric = Object::<Fabric<P>>::of(fabric);
-            (fabric, Info::accept::<P>(info, fabric.api_version())?, Out::new(out, "pep")?)
+            (fabric, Info::accept(info, fabric)?, Out::new(out, "pep")?)
         };
         ensure!(info.attrs.ep.r#type == FI_EP_MSG, INVAL, "a passive endpoint is of FI_EP_MSG");
         let (mut state, choice) = open_state::<P>(&info)?;

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
-use std::{io, process, ptr};
+use std::{io, ptr};
 
 use crate::monitor::Monitor;
 use crate::state::State;
@@ -13,7 +13,6 @@ use crate::{Errno, Provider};
 pub(super) struct ProgressThread {
     handle: JoinHandle<()>,
     stop: Arc<Signal>,
-    process: u32,
 }
 
 impl ProgressThread {
@@ -28,14 +27,10 @@ impl ProgressThread {
         };
         let builder = thread::Builder::new().name(format!("{}-progress", P::NAME));
         let handle = without_signals(|| builder.spawn(run))?;
-        Ok(Self { handle, stop, process: process::id() })
+        Ok(Self { handle, stop })
     }
 
     pub(super) fn join<P: Provider>(self, domain: &Monitor<State<P>>) {
-        // A forked child has no such thread.
-        if self.process != process::id() {
-            return std::mem::forget(self);
-        }
         self.stop.raise(domain);
         // The panic hook has reported a panic.
         let _ = self.handle.join();

@@ -40,11 +40,16 @@ pub fn initialize<P: Provider>() -> *mut c_void {
     catch_unwind(register::<P>).ok().flatten().unwrap_or(ptr::null_mut()).cast()
 }
 
+/// The provider's version, packed.
+pub(super) fn version_of<P: Provider>() -> u32 {
+    FI_VERSION(P::VERSION.0.into(), P::VERSION.1.into())
+}
+
 fn register<P: Provider>() -> Option<*mut fi_provider> {
     // The host writes to it. Each call gets its own, since a host that finds this library twice
     // withdraws the variables of the second. There is no cleanup: at exit, threads may still poll.
     let provider = Box::into_raw(Box::new(fi_provider {
-        version: FI_VERSION(P::VERSION.0.into(), P::VERSION.1.into()),
+        version: version_of::<P>(),
         fi_version: API,
         name: c_string(P::NAME).into_raw(),
         getinfo: Some(info::getinfo::<P>),

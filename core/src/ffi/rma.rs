@@ -6,7 +6,7 @@ use weft_sys::*;
 
 use super::endpoint::Ep;
 use super::required;
-use super::transfer::{Context, Descriptors, Poster, call, entry_points, many, one};
+use super::transfer::{Context, Descriptors, Poster, call, cq_data, entry_points, many, one};
 use crate::error::ensure;
 use crate::rma::{Remote, Verb};
 use crate::transfer::Call;
@@ -117,7 +117,7 @@ pub(super) unsafe fn unpack<'a, P: Provider>(
     // SAFETY: as promised.
     unsafe {
         let fi_rma_iov { addr, len, key } = segment(msg.rma_iov, msg.rma_iov_count)?;
-        let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(msg.data);
+        let data = cq_data(flags, msg.data);
         let call = call(many::<P>(msg.msg_iov, msg.iov_count)?, msg.addr, msg.context, flags);
         Ok((call, Remote { room: Some(len), data, ..remote(verb, addr, key) }))
     }

@@ -15,6 +15,7 @@ use super::{Out, status};
 use crate::completions::UNBOUND;
 use crate::error::{ensure, error};
 use crate::port::Port;
+use crate::region::REMOTE;
 use crate::{Domain as _, EndpointConfig, Provider, Purpose, Result};
 
 pub(super) struct Sep<P: Provider> {
@@ -98,7 +99,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
         // SAFETY: by the caller's contract.
         let (domain, info, out) = unsafe {
             let domain = Object::<Domain<P>>::of(domain);
-            (domain, Info::accept::<P>(info, domain.fabric.api_version())?, Out::new(out, "sep")?)
+            (domain, Info::accept(info, domain.fabric)?, Out::new(out, "sep")?)
         };
         let ((address, auth_key), attrs) = (domain.place(&info)?, info.attrs);
         ensure!(attrs.domain.max_ep_tx_ctx > 1, NOSYS, "no endpoint of that type is scalable");
@@ -145,13 +146,8 @@ impl<P: Provider> Sep<P> {
         // SAFETY: by the caller's contract.
         status("fi_tx_context", || unsafe {
             let flags = attr.as_ref().map(|attr| attr.op_flags);
-            Object::<Self>::of(sep).context(
-                FI_TRANSMIT,
-                index,
-                flags,
-                Out::new(out, "tx_ep")?,
-                context,
-            )
+            let out = Out::new(out, "tx_ep")?;
+            Object::<Self>::of(sep).context(FI_TRANSMIT, index, flags, out, context)
         })
     }
 
@@ -165,7 +161,8 @@ impl<P: Provider> Sep<P> {
         // SAFETY: by the caller's contract.
         status("fi_rx_context", || unsafe {
             let flags = attr.as_ref().map(|attr| attr.op_flags);
-            Object::<Self>::of(sep).context(FI_RECV, index, flags, Out::new(out, "rx_ep")?, context)
+            let out = Out::new(out, "rx_ep")?;
+            Object::<Self>::of(sep).context(FI_RECV, index, flags, out, context)
         })
     }
 }
@@ -182,8 +179,8 @@ impl<P: Provider> Object<Sep<P>> {
     ) -> Result<()> {
         let count = self.counts[usize::from(side == FI_RECV)];
         let known = usize::try_from(index).ok().filter(|&index| index < count);
-        let key = self.keys
-            [known.ok_or_else(|| error!(INVAL, "index is {index}, of {count} contexts"))?];
+        let known = known.ok_or_else(|| error!(INVAL, "index is {index}, of {count} contexts"))?;
+        let key = self.keys[known];
         let ep = Ep::new(self.domain, key, Role::Context(side), self.defaults);
         flags.map_or(Ok(()), |flags| ep.set_defaults(flags | side))?;
         self.domain.state.enter(|state| {
@@ -191,7 +188,7 @@ impl<P: Provider> Object<Sep<P>> {
             ensure!(port.contexts & side == 0, BUSY, "context {index} is already open");
             port.contexts |= side;
             if side == FI_RECV {
-                port.outlet.rights = port.caps & (FI_REMOTE_READ | FI_REMOTE_WRITE);
+                port.outlet.rights = port.caps & REMOTE;
             }
             Ok(())
         })?;

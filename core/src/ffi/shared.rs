@@ -5,12 +5,11 @@ use std::ffi::{c_int, c_void};
 use weft_sys::*;
 
 use super::domain::Domain;
-use super::object::{Class, Object, unknown_command};
+use super::object::{Class, Object};
 use super::options::{Configurable, Options, bare_header};
 use super::transfer::{Messages, Poster};
 use super::{Out, counted, status, table};
-use crate::error::{ensure, error};
-use crate::port::ensure_flags;
+use crate::error::{ensure, ensure_flags, error};
 use crate::shared_rx::SharedRx;
 use crate::transfer::Call;
 use crate::{Caps, Filter, Header, Provider, Result};
@@ -52,6 +51,7 @@ impl<P: Provider> Class for Srx<P> {
     type Fid = fid_ep;
     const CLASS: usize = FI_CLASS_SRX_CTX;
     const NAME: &'static str = "shared receive context";
+    const NO_OPS: &'static [c_int] = &[FI_ENABLE];
 
     fn header(&self, fid: fid) -> fid_ep {
         let (msg, tagged) = Messages::<Self>::of(FI_RECV);
@@ -60,14 +60,6 @@ impl<P: Provider> Class for Srx<P> {
 
     fn close(this: &Object<Self>) {
         this.domain.state.enter(|state| state.close_shared(this.key));
-    }
-
-    unsafe fn control(
-        _: &'static Object<Self>,
-        command: c_int,
-        _argument: *mut c_void,
-    ) -> Result<()> {
-        if command == FI_ENABLE { Ok(()) } else { Err(unknown_command::<Self>(command)) }
     }
 }
 
@@ -138,7 +130,7 @@ impl<P: Provider> Srx<P> {
     /// Has its receives take the messages of `port`.
     pub(super) fn admit(&self, port: usize) -> Result<()> {
         self.domain.state.enter(|state| {
-            let bound = state.shared.iter().any(|(_, shared)| shared.members.contains(&port));
+            let bound = state.shares_receives(port);
             ensure!(!bound, INVAL, "the endpoint already has a shared receive context");
             state.shared[self.key].members.push(port);
             Ok(())

@@ -11,7 +11,7 @@ use super::object::Class;
 use super::{array, required, table};
 use crate::error::{cold, ensure};
 use crate::op::{Lent, Loan};
-use crate::transfer::{Call, plain_send_flags};
+use crate::transfer::{Call, ensure_injectable, plain_send_flags};
 use crate::{Filter, Header, Provider, Result};
 
 pub(super) type Context = *mut c_void;
@@ -29,8 +29,8 @@ macro_rules! entry_points {
             $(
                 unsafe extern "C" fn $name($ep: *mut fid_ep $(, $arg: $ty)*) -> isize {
                     super::counted(stringify!($name), #[inline(always)] move || {
-                        // SAFETY: by the caller's contract, which lends the buffers until the
-                        // operation ends.
+                        // SAFETY: by the caller's contract, which lends the buffers as
+                        // `Lent::new` requires.
                         unsafe {
                             let $ep = super::object::Object::<$class>::of($ep);
                             $body.map(|()| 0)
@@ -88,18 +88,18 @@ impl<T: Poster> Messages<T> {
 }
 
 /// The defaults that a receive of each kind heeds. The masks spare it the checks for other flags.
-const TAGGED: u64 = FI_COMPLETION | FI_TRIGGER;
-const UNTAGGED: u64 = TAGGED | FI_MULTI_RECV;
+const TAGGED_FLAGS: u64 = FI_COMPLETION | FI_TRIGGER;
+const MSG_FLAGS: u64 = TAGGED_FLAGS | FI_MULTI_RECV;
 
 entry_points! {
     impl[T: Poster] Messages<T>, T, MSG: fi_ops_msg = fi_ops_msg::ENOSYS;
 
     recv: fn fi_recv(ep, buf: *mut c_void, len: usize, _: Context, from: fi_addr_t, context: Context) {
-        ep.recv(call(one(buf, len), from, context, ep.recv_flags() & UNTAGGED), ANY_UNTAGGED)
+        ep.recv(call(one(buf, len), from, context, ep.recv_flags() & MSG_FLAGS), ANY_UNTAGGED)
     }
     recvv: fn fi_recvv(ep, iov: *const iovec, _: Descriptors, count: usize, from: fi_addr_t, context: Context) {
         let buffers = many::<T::Provider>(iov, count)?;
-        ep.recv(call(buffers, from, context, ep.recv_flags() & UNTAGGED), ANY_UNTAGGED)
+        ep.recv(call(buffers, from, context, ep.recv_flags() & MSG_FLAGS), ANY_UNTAGGED)
     }
     recvmsg: fn fi_recvmsg(ep, msg: *const fi_msg, flags: u64) {
         let msg = required(msg, "msg")?;
@@ -115,7 +115,7 @@ entry_points! {
     sendmsg: fn fi_sendmsg(ep, msg: *const fi_msg, flags: u64) {
         let msg = required(msg, "msg")?;
         let buffers = many::<T::Provider>(msg.msg_iov, msg.iov_count)?;
-        let header = untagged((flags & FI_REMOTE_CQ_DATA != 0).then_some(msg.data));
+        let header = untagged(cq_data(flags, msg.data));
         ep.send(call(buffers, msg.addr, msg.context, flags), header)
     }
     senddata: fn fi_senddata(
@@ -138,14 +138,15 @@ entry_points! {
         ep, buf: *mut c_void, len: usize, _: Context, from: fi_addr_t, tag: u64, ignore: u64,
         context: Context
     ) {
-        ep.recv(call(one(buf, len), from, context, ep.recv_flags() & TAGGED), matching(tag, ignore))
+        let flags = ep.recv_flags() & TAGGED_FLAGS;
+        ep.recv(call(one(buf, len), from, context, flags), matching(tag, ignore))
     }
     recvv: fn fi_trecvv(
         ep, iov: *const iovec, _: Descriptors, count: usize, from: fi_addr_t, tag: u64, ignore: u64,
         context: Context
     ) {
         let buffers = many::<T::Provider>(iov, count)?;
-        ep.recv(call(buffers, from, context, ep.recv_flags() & TAGGED), matching(tag, ignore))
+        ep.recv(call(buffers, from, context, ep.recv_flags() & TAGGED_FLAGS), matching(tag, ignore))
     }
     recvmsg: fn fi_trecvmsg(ep, msg: *const fi_msg_tagged, flags: u64) {
         let msg = required(msg, "msg")?;
@@ -167,7 +168,7 @@ entry_points! {
     sendmsg: fn fi_tsendmsg(ep, msg: *const fi_msg_tagged, flags: u64) {
         let msg = required(msg, "msg")?;
         let buffers = many::<T::Provider>(msg.msg_iov, msg.iov_count)?;
-        let header = tagged(msg.tag, (flags & FI_REMOTE_CQ_DATA != 0).then_some(msg.data));
+        let header = tagged(msg.tag, cq_data(flags, msg.data));
         ep.send(call(buffers, msg.addr, msg.context, flags), header)
     }
     senddata: fn fi_tsenddata(
@@ -262,11 +263,20 @@ pub(super) fn one<'a>(buf: *const c_void, len: usize) -> Loan<'a> {
 ///
 /// `iov` is null, or has `count` elements if that is within the limit.
 #[inline(always)]
-pub(super) unsafe fn many<'a, P: Provider>(iov: *const iovec, count: usize) -> Result<Loan<'a>> {
+pub(super) unsafe fn list<'a, P: Provider, T>(iov: *const T, count: usize) -> Result<&'a [T]> {
     let limit = P::CAPABILITIES.iov_limit;
     ensure!(count <= limit, INVAL, "{count} buffers exceed iov_limit, {limit}");
     // SAFETY: as promised.
-    unsafe { array(iov, count, "iov") }.map(Loan::Many)
+    unsafe { array(iov, count, "iov") }
+}
+
+/// # Safety
+///
+/// As for [`list`].
+#[inline(always)]
+pub(super) unsafe fn many<'a, P: Provider>(iov: *const iovec, count: usize) -> Result<Loan<'a>> {
+    // SAFETY: as promised.
+    unsafe { list::<P, _>(iov, count) }.map(Loan::Many)
 }
 
 /// # Safety
@@ -274,9 +284,15 @@ pub(super) unsafe fn many<'a, P: Provider>(iov: *const iovec, count: usize) -> R
 /// `buf` is null, or has `len` bytes if that is within the limit.
 #[inline(always)]
 unsafe fn payload<'a, P: Provider>(buf: *const c_void, len: usize) -> Result<&'a [u8]> {
-    crate::transfer::ensure_injectable::<P>(len)?;
+    ensure_injectable::<P>(len)?;
     // SAFETY: as promised.
     unsafe { array(buf.cast(), len, "buf") }
+}
+
+/// The remote CQ data of a message, which counts only if `flags` say so.
+#[inline(always)]
+pub(super) fn cq_data(flags: u64, data: u64) -> Option<u64> {
+    (flags & FI_REMOTE_CQ_DATA != 0).then_some(data)
 }
 
 #[inline(always)]

@@ -5,13 +5,12 @@ use std::ptr;
 
 use weft_sys::*;
 
-use super::atomic::{self, list};
 use super::cntr::Cntr;
 use super::domain::Domain;
 use super::endpoint::Ep;
 use super::object::Object;
-use super::transfer::{ANY_UNTAGGED, call, many, matching, tagged, untagged};
-use super::{required, rma};
+use super::transfer::{ANY_UNTAGGED, call, cq_data, list, many, matching, tagged, untagged};
+use super::{atomic, required, rma};
 use crate::counter::WeakCounter;
 use crate::error::{ensure, error};
 use crate::rma::Verb;
@@ -103,7 +102,6 @@ impl<P: Provider> Object<Domain<P>> {
         let deferred = Some(Deferred { request, counter: completion.transpose()? });
         let trigger =
             Trigger { counter: self.counter(work.triggering_cntr)?.key, threshold, deferred };
-        let data = |flags: u64, data| (flags & FI_REMOTE_CQ_DATA != 0).then_some(data);
         let send = |ep, call, header| {
             let key = self.endpoint(ep)?.key;
             self.state.enter(|state| state.send_slowly(key, call, header, Some(trigger)))
@@ -125,7 +123,7 @@ impl<P: Provider> Object<Domain<P>> {
                     let call =
                         call(many::<P>(msg.msg_iov, msg.iov_count)?, msg.addr, msg.context, flags);
                     match op_type {
-                        FI_OP_SEND => send(ep, call, untagged(data(flags, msg.data))),
+                        FI_OP_SEND => send(ep, call, untagged(cq_data(flags, msg.data))),
                         _ => recv(ep, call, ANY_UNTAGGED),
                     }
                 }
@@ -134,7 +132,7 @@ impl<P: Provider> Object<Domain<P>> {
                     let call =
                         call(many::<P>(msg.msg_iov, msg.iov_count)?, msg.addr, msg.context, flags);
                     match op_type {
-                        FI_OP_TSEND => send(ep, call, tagged(msg.tag, data(flags, msg.data))),
+                        FI_OP_TSEND => send(ep, call, tagged(msg.tag, cq_data(flags, msg.data))),
                         _ => recv(ep, call, matching(msg.tag, msg.ignore)),
                     }
                 }
@@ -152,15 +150,15 @@ impl<P: Provider> Object<Domain<P>> {
                 FI_OP_FETCH_ATOMIC => {
                     let fi_op_fetch_atomic { ep, msg, fetch, flags } = op!(fi_op_fetch_atomic);
                     let (request, arrays) = atomic::unpack::<P>(msg, *flags)?;
-                    let arrays = arrays.fetch(list::<P>(fetch.msg_iov, fetch.iov_count)?);
+                    let arrays = arrays.fetch(list::<P, _>(fetch.msg_iov, fetch.iov_count)?);
                     self.endpoint(*ep)?.atomic_when(request, arrays, Some(trigger))
                 }
                 FI_OP_COMPARE_ATOMIC => {
                     let fi_op_compare_atomic { ep, msg, fetch, compare, flags } =
                         op!(fi_op_compare_atomic);
                     let (request, arrays) = atomic::unpack::<P>(msg, *flags)?;
-                    let arrays = arrays.fetch(list::<P>(fetch.msg_iov, fetch.iov_count)?);
-                    let arrays = arrays.compare(list::<P>(compare.msg_iov, compare.iov_count)?);
+                    let arrays = arrays.fetch(list::<P, _>(fetch.msg_iov, fetch.iov_count)?);
+                    let arrays = arrays.compare(list::<P, _>(compare.msg_iov, compare.iov_count)?);
                     self.endpoint(*ep)?.atomic_when(request, arrays, Some(trigger))
                 }
                 FI_OP_CNTR_SET | FI_OP_CNTR_ADD => {

@@ -33,6 +33,13 @@ impl WaitObject {
         Ok(Self { kind, fd: (kind == FI_WAIT_FD).then(WaitFd::new).transpose()? })
     }
 
+    /// Stops listening to `monitor`, which outlives it.
+    pub(super) fn rest<T>(&self, monitor: &Monitor<T>) {
+        if let Some(fd) = &self.fd {
+            fd.rest(monitor);
+        }
+    }
+
     pub(super) fn ensure_blocks(&self) -> Result<()> {
         ensure!(self.kind != FI_WAIT_NONE, INVAL, "the queue was opened with FI_WAIT_NONE");
         Ok(())

@@ -10,10 +10,6 @@ constants! {
         FI_SYNC_ERR = 1 << 58,
         FI_SYMMETRIC = 1 << 59,
     }
-
-    c_uint {
-        FI_HMEM_SYSTEM = 0,
-    }
 }
 
 structs! {

@@ -12,7 +12,6 @@ constants! {
         FI_OPT_CM_DATA_SIZE = 1,
         FI_OPT_TX_SIZE = 6,
         FI_OPT_RX_SIZE = 7,
-        FI_OPT_FI_HMEM_P2P = 8,
         FI_OPT_CUDA_API_PERMITTED[1, 18] = 10,
         FI_OPT_SHARED_MEMORY_PERMITTED[1, 20] = 11,
         FI_OPT_MAX_MSG_SIZE[2, 0] = 12,

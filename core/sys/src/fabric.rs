@@ -45,7 +45,6 @@ constants! {
         FI_LOCAL_COMM = 1 << 51,
         FI_REMOTE_COMM = 1 << 52,
         FI_SHARED_AV = 1 << 53,
-        FI_PROV_ATTR_ONLY = 1 << 54,
         FI_NUMERICHOST = 1 << 55,
         FI_RMA_EVENT = 1 << 56,
         FI_SOURCE = 1 << 57,
@@ -70,7 +69,6 @@ constants! {
     }
 
     usize {
-        FI_NAME_MAX = 64,
         FI_SHARED_CONTEXT = usize::MAX,
     }
 
@@ -86,35 +84,26 @@ constants! {
         FI_CLASS_TX_CTX = 7,
         FI_CLASS_STX_CTX = 8,
         FI_CLASS_PEP = 9,
-        FI_CLASS_INTERFACE = 10,
         FI_CLASS_AV = 11,
         FI_CLASS_MR = 12,
         FI_CLASS_EQ = 13,
         FI_CLASS_CQ = 14,
         FI_CLASS_CNTR = 15,
-        FI_CLASS_WAIT = 16,
-        FI_CLASS_POLL = 17,
         FI_CLASS_CONNREQ = 18,
     }
 
     // Commands of `fi_control`.
     c_int {
-        FI_GETFIDFLAG = 0,
-        FI_SETFIDFLAG = 1,
         FI_GETOPSFLAG = 2,
         FI_SETOPSFLAG = 3,
         FI_ALIAS = 4,
         FI_GETWAIT = 5,
         FI_ENABLE = 6,
         FI_BACKLOG = 7,
-        FI_GET_RAW_MR = 8,
-        FI_MAP_RAW_MR = 9,
-        FI_UNMAP_KEY = 10,
         FI_QUEUE_WORK = 11,
         FI_CANCEL_WORK = 12,
         FI_FLUSH_WORK = 13,
         FI_REFRESH = 14,
-        FI_DUP = 15,
         FI_GETWAITOBJ = 16,
         FI_GET_VAL = 17,
         FI_SET_VAL = 18,

@@ -11,7 +11,6 @@ constants! {
         FI_SOCKADDR = 1,
         FI_SOCKADDR_IN = 2,
         FI_SOCKADDR_IN6 = 3,
-        FI_SOCKADDR_IB = 4,
         FI_ADDR_STR = 9,
         FI_SOCKADDR_IP[2, 6] = 17,
     }
@@ -28,14 +27,9 @@ constants! {
         FI_MR_BASIC = 1 << 0,
         FI_MR_SCALABLE = 1 << 1,
         FI_MR_LOCAL = 1 << 2,
-        FI_MR_RAW = 1 << 3,
         FI_MR_VIRT_ADDR = 1 << 4,
         FI_MR_ALLOCATED = 1 << 5,
         FI_MR_PROV_KEY = 1 << 6,
-        FI_MR_MMU_NOTIFY = 1 << 7,
-        FI_MR_RMA_EVENT = 1 << 8,
-        FI_MR_ENDPOINT = 1 << 9,
-        FI_MR_HMEM = 1 << 10,
     }
 
     c_uint {
@@ -92,7 +86,6 @@ constants! {
 
     u32 {
         FI_PROTO_UNSPEC = 0,
-        FI_TC_UNSPEC = 0,
     }
 
     // `mem_tag_format` values below the last name a layout and are no mask.
@@ -105,9 +98,7 @@ constants! {
     // Mode bits.
     u64 {
         FI_CONTEXT2 = 1 << 52,
-        FI_LOCAL_MR = 1 << 55,
         FI_RX_CQ_DATA = 1 << 56,
-        FI_ASYNC_IOV = 1 << 57,
         FI_MSG_PREFIX = 1 << 58,
         FI_CONTEXT = 1 << 59,
     }

@@ -1,8 +1,8 @@
 //! The C declarations of libfabric, under their C names.
 //!
-//! A module mirrors a header, and a test compares every constant, offset and type with the
-//! installed headers. The crate links to nothing, so that one binary can serve every libfabric
-//! from 1.17 on.
+//! A module has what is needed of a header, and a test compares every constant, offset and type
+//! with the installed headers. The crate links to nothing, so that one binary can serve every
+//! libfabric from 1.17 on.
 //!
 //! A C `enum` is a `c_uint` here, since the other side may pass any value. A field marked *since*
 //! is absent from the structures of older hosts and programs: reach such a structure through a raw

@@ -18,15 +18,11 @@ pub type fi_fabric_fn =
 constants! {
     c_uint {
         FI_PARAM_STRING = 0,
-        FI_PARAM_INT = 1,
-        FI_PARAM_BOOL = 2,
-        FI_PARAM_SIZE_T = 3,
     }
 
     // Levels.
     c_uint {
         FI_LOG_WARN = 0,
-        FI_LOG_TRACE = 1,
         FI_LOG_INFO = 2,
         FI_LOG_DEBUG = 3,
     }
@@ -34,15 +30,6 @@ constants! {
     // Subsystems.
     c_uint {
         FI_LOG_CORE = 0,
-        FI_LOG_FABRIC = 1,
-        FI_LOG_DOMAIN = 2,
-        FI_LOG_EP_CTRL = 3,
-        FI_LOG_EP_DATA = 4,
-        FI_LOG_AV = 5,
-        FI_LOG_CQ = 6,
-        FI_LOG_EQ = 7,
-        FI_LOG_MR = 8,
-        FI_LOG_CNTR = 9,
     }
 }
 

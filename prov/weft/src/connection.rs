@@ -7,7 +7,7 @@ use weft_transport::cm::{Call, Event, Manager, Message};
 use weft_transport::{Address, EpAddr};
 
 use crate::control::Handler;
-use crate::convert::{Context, Recv};
+use crate::convert::{Context, RecvBuf};
 use crate::errno;
 
 pub(crate) struct Connection {
@@ -23,8 +23,9 @@ fn call(ConnRequest { peer, id }: ConnRequest) -> Call {
 /// Has a context that has no manager turn callers away.
 pub(crate) fn decline_all(context: &mut Context) {
     context.register(Handler::Connection as u8, |token, message| {
-        let answer = Message::decode(message).and_then(|message| message.rebuff());
-        _ = answer.map(|answer| token.reply(answer.encode(Handler::Connection as u8)));
+        if let Some(answer) = Message::decode(message).and_then(|message| message.rebuff()) {
+            _ = token.reply(answer.encode(Handler::Connection as u8));
+        }
     });
 }
 
@@ -66,7 +67,7 @@ impl Connection {
             }
             // Every receive was for that peer.
             while let Event::Ended(Some(loss)) = event
-                && let Some(Recv(op)) = context.cancel(|_| true)
+                && let Some(RecvBuf(op)) = context.cancel(|_| true)
             {
                 done.recv_failed(op, errno::explain(loss));
             }

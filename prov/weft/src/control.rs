@@ -44,8 +44,9 @@ impl Control {
         if connection.is_some() {
             let sender = post.clone();
             context.register(Handler::Connection as u8, move |token, message| {
-                _ = Message::decode(message)
-                    .map(|it| sender.send(News::Connection(token.source(), it)));
+                if let Some(message) = Message::decode(message) {
+                    _ = sender.send(News::Connection(token.source(), message));
+                }
             });
         }
         Box::new(Self { directory: Directory::default(), connection, post, inbox })
@@ -66,10 +67,16 @@ impl Control {
                 News::Contexts(peer, addresses) => {
                     self.directory.learn(peer, &addresses, context, done)
                 }
-                News::Connection(from, message) => _ = manager.map(|it| it.received(from, message)),
+                News::Connection(from, message) => {
+                    if let Some(manager) = manager {
+                        manager.received(from, message);
+                    }
+                }
                 News::Departed(peer, loss) => {
                     self.directory.forget(peer, loss.unwrap_or(Error::Reset), done);
-                    _ = manager.map(|it| it.departed(peer, loss));
+                    if let Some(manager) = manager {
+                        manager.departed(peer, loss);
+                    }
                 }
             }
         }

@@ -8,11 +8,12 @@ use weft_transport::{self as transport, Access, Address, Label, Queue, Selector,
 use crate::control::Control;
 use crate::errno;
 
-pub(crate) type Context = transport::Context<Send, Recv>;
+pub(crate) type Context = transport::Context<SendBuf, RecvBuf>;
 
-pub(crate) struct Send(pub(crate) SendOp);
+/// The framework's operations are wrapped, so that they can have the transport's traits.
+pub(crate) struct SendBuf(pub(crate) SendOp);
 
-impl transport::SendBuffer for Send {
+impl transport::SendBuffer for SendBuf {
     #[inline(always)]
     fn size(&self) -> usize {
         self.0.len()
@@ -24,9 +25,9 @@ impl transport::SendBuffer for Send {
     }
 }
 
-pub(crate) struct Recv(pub(crate) RecvOp);
+pub(crate) struct RecvBuf(pub(crate) RecvOp);
 
-impl transport::RecvBuffer for Recv {
+impl transport::RecvBuffer for RecvBuf {
     #[inline(always)]
     fn capacity(&self) -> usize {
         self.0.len()
@@ -56,9 +57,9 @@ impl<'a, 'b> Done<'a, 'b> {
     }
 }
 
-impl transport::Completions<Send, Recv> for Done<'_, '_> {
+impl transport::Completions<SendBuf, RecvBuf> for Done<'_, '_> {
     #[inline(always)]
-    fn sent(&mut self, Send(op): Send, result: Result<(), transport::Error>) {
+    fn sent(&mut self, SendBuf(op): SendBuf, result: Result<(), transport::Error>) {
         match result {
             Ok(()) => self.0.sent(op),
             Err(cause) => self.0.send_failed(op, errno::explain(cause)),
@@ -66,7 +67,11 @@ impl transport::Completions<Send, Recv> for Done<'_, '_> {
     }
 
     #[inline(always)]
-    fn received(&mut self, Recv(op): Recv, result: Result<&transport::Envelope, transport::Error>) {
+    fn received(
+        &mut self,
+        RecvBuf(op): RecvBuf,
+        result: Result<&transport::Envelope, transport::Error>,
+    ) {
         match result {
             Ok(message) => self.0.received(op, envelope::<Address>(message)),
             Err(cause) => self.0.recv_failed(op, errno::explain(cause)),
@@ -74,12 +79,14 @@ impl transport::Completions<Send, Recv> for Done<'_, '_> {
     }
 
     #[inline]
-    fn fetched(&mut self, Recv(op): Recv, result: Result<(), transport::Error>) {
+    fn fetched(&mut self, RecvBuf(op): RecvBuf, result: Result<(), transport::Error>) {
         self.0.fetched(op, result.map_err(errno::explain));
     }
 
     fn departed(&mut self, peer: Address, loss: Option<transport::Error>) {
-        self.1.into_iter().for_each(|control| control.departed(peer, loss));
+        if let Some(control) = self.1 {
+            control.departed(peer, loss);
+        }
     }
 
     fn memory(&mut self) -> &mut dyn transport::Memory {
@@ -126,14 +133,14 @@ pub(crate) fn target(core::Target { key, offset }: core::Target) -> transport::T
 }
 
 #[inline(always)]
-pub(crate) fn rma(rma: core::Rma) -> transport::Rma<Send, Recv> {
+pub(crate) fn rma(rma: core::Rma) -> transport::Rma<SendBuf, RecvBuf> {
     match rma {
-        core::Rma::Write { op, data } => transport::Rma::Write { buffer: Send(op), data },
-        core::Rma::Read { op } => transport::Rma::Read { buffer: Recv(op) },
+        core::Rma::Write { op, data } => transport::Rma::Write { buffer: SendBuf(op), data },
+        core::Rma::Read { op } => transport::Rma::Read { buffer: RecvBuf(op) },
         core::Rma::Atomic { code, operands, result, data } => transport::Rma::Atomic {
             code,
-            operands: Send(operands),
-            result: result.map(Recv),
+            operands: SendBuf(operands),
+            result: result.map(RecvBuf),
             data,
         },
     }

@@ -10,7 +10,7 @@ use weft_core::{Completions, Errno, Peer, Result};
 use weft_transport::{ActiveMessage, Address, EpAddr, Error, Label, Level, Rma, Target};
 
 use crate::control::Handler;
-use crate::convert::{Context, Done, Recv, Send};
+use crate::convert::{Context, Done, RecvBuf, SendBuf};
 use crate::errno;
 
 /// The most operations that wait for one answer. A new connection has room for them all.
@@ -42,8 +42,8 @@ pub(crate) fn decode(first: Address, payload: &[u8]) -> Vec<Address> {
 
 /// An operation that can wait.
 pub(crate) enum Operation {
-    Send(Label, Send, Level),
-    Rma(Target, Rma<Send, Recv>),
+    Send(Label, SendBuf, Level),
+    Rma(Target, Rma<SendBuf, RecvBuf>),
     Fence,
 }
 
@@ -72,8 +72,12 @@ impl Operation {
             Self::Rma(_, Rma::Atomic { operands, result, .. }) => (Some(operands), result),
             Self::Fence => (None, None),
         };
-        input.into_iter().for_each(|Send(op)| done.send_failed(op, error.clone()));
-        output.into_iter().for_each(|Recv(op)| done.fetched(op, Err(error.clone())));
+        if let Some(SendBuf(op)) = input {
+            done.send_failed(op, error.clone());
+        }
+        if let Some(RecvBuf(op)) = output {
+            done.fetched(op, Err(error.clone()));
+        }
     }
 }
 

@@ -84,9 +84,9 @@ impl weft_core::Domain for Domain {
             0 => Disconnect::Force,
             1 => Disconnect::Notify,
             _ => {
-                return Err(
-                    Errno::INVAL.because(format_args!("FI_WEFT_VAL_DISCONNECT={value} is not valid: it accepts 1 (notify) or 0 (force)"))
-                );
+                let accepts = "it accepts 1 (notify) or 0 (force)";
+                let cause = format!("FI_WEFT_VAL_DISCONNECT={value} is not valid: {accepts}");
+                return Err(Errno::INVAL.because(cause));
             }
         };
         Ok(())

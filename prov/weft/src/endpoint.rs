@@ -11,7 +11,7 @@ use weft_transport::{self as transport, Claim, EpAddr};
 
 use crate::connection::{self, Connection};
 use crate::control::Control;
-use crate::convert::{self, Context, Done, Recv, Send};
+use crate::convert::{self, Context, Done, RecvBuf, SendBuf};
 use crate::directory::Operation;
 use crate::errno;
 
@@ -119,21 +119,21 @@ impl weft_core::Endpoint for Endpoint {
     ) -> Result<()> {
         let (label, level) = (convert::label(header), convert::level(level));
         if to.context != 0 {
-            return self.submit(to, Operation::Send(label, Send(op), level), done);
+            return self.submit(to, Operation::Send(label, SendBuf(op), level), done);
         }
         let sent =
-            self.context.send(self.routes.to(to), label, Send(op), level, &mut Done::new(done));
+            self.context.send(self.routes.to(to), label, SendBuf(op), level, &mut Done::new(done));
         sent.map_err(|error| self.refused(errno::explain(error), done))
     }
 
     #[inline(always)]
     fn recv(&mut self, filter: Filter<'_>, op: RecvOp, done: &mut Completions<'_>) -> Result<()> {
-        self.context.recv(convert::selector(filter), Recv(op), &mut Done::new(done));
+        self.context.recv(convert::selector(filter), RecvBuf(op), &mut Done::new(done));
         Ok(())
     }
 
     fn cancel(&mut self, wanted: impl Fn(&RecvOp) -> bool) -> Option<RecvOp> {
-        self.context.cancel(|Recv(op)| wanted(op)).map(|Recv(op)| op)
+        self.context.cancel(|RecvBuf(op)| wanted(op)).map(|RecvBuf(op)| op)
     }
 
     fn peek(&mut self, filter: Filter<'_>) -> Option<Envelope> {
@@ -147,7 +147,7 @@ impl weft_core::Endpoint for Endpoint {
     }
 
     fn recv_claimed(&mut self, claim: Claim, op: RecvOp, done: &mut Completions<'_>) {
-        self.context.recv_claimed(claim, Recv(op), &mut Done::new(done));
+        self.context.recv_claimed(claim, RecvBuf(op), &mut Done::new(done));
     }
 
     fn discard(&mut self, claim: Claim, done: &mut Completions<'_>) {
@@ -201,7 +201,9 @@ impl weft_core::Endpoint for Endpoint {
 
     /// A transfer cannot be stopped alone, so every peer is disconnected.
     fn abort(&mut self, done: &mut Completions<'_>) {
-        self.control.iter_mut().for_each(|control| control.directory.abort(done));
+        if let Some(control) = &mut self.control {
+            control.directory.abort(done);
+        }
         let peers = self.context.peers();
         peers.addresses().into_iter().for_each(|peer| _ = peers.disconnect(peer));
         // Progress after this does all its chores at once.
@@ -211,7 +213,9 @@ impl weft_core::Endpoint for Endpoint {
 
     /// The peer stays connected, so nothing that was accepted for it is dropped.
     fn forget(&mut self, index: usize) {
-        self.routes.0.get_mut(index).and_then(Option::take);
+        if let Some(route) = self.routes.0.get_mut(index) {
+            *route = None;
+        }
     }
 
     #[inline(always)]
