@@ -97,6 +97,9 @@ impl Completions<'_> {
     pub fn connection(&mut self, event: CmEvent) {
         if let Some(connection) = self.avs.get(self.outlet.av).and_then(|av| av.connection()) {
             match event {
+                CmEvent::Requested(..) => {
+                    return tracing::error!("only a passive endpoint can take a request");
+                }
                 CmEvent::Connected(peer, _) => _ = connection.peer.set(peer),
                 _ => connection.ended.set(true),
             }

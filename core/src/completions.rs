@@ -260,12 +260,14 @@ impl Completions<'_> {
     /// Ends `op`. The last part of a multi-receive buffer gives that back: by its own `entry`, or by
     /// the failure that is returned, which is to follow the entry.
     fn retire(&mut self, op: RecvOp, entry: &mut Entry) -> Option<Failure> {
-        let closed = op.is_multi().then(|| self.sinks.ledger.end(&op));
-        if !matches!(closed, Some(None)) {
+        // The provider is lent an endpoint's own buffer once, and a shared one piece by piece.
+        let lent_once = op.is_multi() && !self.sinks.ledger.is_shared(&op);
+        let closed = if op.is_multi() { self.sinks.ledger.end(&op) } else { None };
+        if !lent_once || closed.is_some() {
             self.outlet.hold(FI_RECV, -1);
         }
         self.outlet.pool.recycle(op.buffers);
-        let Account { withdrawn, .. } = closed??;
+        let Account { withdrawn, .. } = closed?;
         if withdrawn.is_none() {
             entry.flags |= FI_MULTI_RECV;
         }

@@ -44,6 +44,10 @@ impl Ledger {
         Ok(())
     }
 
+    pub(crate) fn is_shared(&self, part: &RecvOp) -> bool {
+        matches!(self.0[part.account as usize].owner, Owner::Shared(_))
+    }
+
     /// Keeps the failure of the rest of a buffer until its pieces have ended.
     pub(crate) fn withdraw(&mut self, rest: &RecvOp, failure: Failure) {
         self.0[rest.account as usize].withdrawn = Some(failure);

@@ -67,10 +67,12 @@ pub trait Domain: Sized + Send + 'static {
         Err(Errno::NOSYS.into())
     }
 
-    /// Closes an endpoint. Every operation that it holds must be dropped before this returns, since
-    /// the program may then free the buffers.
-    fn close_endpoint(&mut self, endpoint: Self::Endpoint) {
-        drop(endpoint);
+    /// Closes an endpoint, or all the [`contexts`](Self::contexts) of a scalable one.
+    ///
+    /// Every operation that they hold must be dropped before this returns, since the program may
+    /// then free the buffers. The compiler cannot check that.
+    fn close_endpoints(&mut self, endpoints: Vec<Self::Endpoint>) {
+        drop(endpoints);
     }
 
     /// `fi_set_val`, for a value that is a C `int`.

@@ -74,7 +74,8 @@ impl Region {
         Some(unsafe { run.as_mut() })
     }
 
-    /// Has `change` work on the element at `offset`, and leaves its earlier value in `old`.
+    /// Has `change` work on the element at `offset`, and leaves its earlier value in `old`. The access
+    /// must have been [permitted](Regions::permit).
     ///
     /// An aligned word is changed by the processor's own atomics, and so is safe from other domains
     /// and from the program's threads too. Any other has only the domain's lock.

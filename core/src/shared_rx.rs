@@ -142,7 +142,9 @@ impl<P: Provider> State<P> {
             posted.remove(posted.iter().position(|it| it.op.context == context)?)
         });
         if let Some(Posted { op, .. }) = posted {
-            self.done(port).recv_failed(op, Errno::CANCELED.into());
+            let mut done = self.done(port);
+            done.outlet.hold(FI_RECV, 1);
+            done.recv_failed(op, Errno::CANCELED.into());
         }
         Ok(())
     }

@@ -120,7 +120,7 @@ impl<P: Provider> State<P> {
         port.ensure_disabled(BOTH)?;
         if port.endpoint.address() != config.address {
             let renamed = self.domain.endpoint(config)?;
-            self.domain.close_endpoint(std::mem::replace(&mut port.endpoint, renamed));
+            self.domain.close_endpoints(vec![std::mem::replace(&mut port.endpoint, renamed)]);
         }
         Ok(())
     }
@@ -137,7 +137,13 @@ impl<P: Provider> State<P> {
         endpoint.manage(step, &mut done)
     }
 
-    pub(crate) fn close_port(&mut self, port: usize) {
+    /// Closes the port of an endpoint, or all those of a scalable one.
+    pub(crate) fn close_ports(&mut self, ports: &[usize]) {
+        let endpoints = ports.iter().map(|&port| self.remove_port(port)).collect();
+        self.domain.close_endpoints(endpoints);
+    }
+
+    fn remove_port(&mut self, port: usize) -> EndpointOf<P> {
         // The receives of a shared context outlive the endpoint, and so cannot end silently.
         if self.shares_receives(port) && *self.ports[port].outlet.held(FI_RECV) > 0 {
             self.close_side(port, FI_TRANSMIT);
@@ -152,7 +158,7 @@ impl<P: Provider> State<P> {
         if self.avs.get(outlet.av).is_some_and(|av| av.connection().is_some()) {
             self.avs.remove(outlet.av);
         }
-        self.domain.close_endpoint(endpoint);
+        endpoint
     }
 
     /// Closes one context of a scalable endpoint. Its twin goes on with the provider's endpoint, so

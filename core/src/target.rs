@@ -72,7 +72,9 @@ impl Completions<'_> {
         let (size, fetches, writes) =
             (atomic.size(), atomic.form != Form::Base, atomic.inputs() > 0);
         let len = if fetches { result.len() } else { operands.len() };
-        if len % size != 0 || operands.len() != len * atomic.inputs() || result.len() > len {
+        let whole = len % size == 0 && operands.len() == len * atomic.inputs();
+        // Only a fetch needs the right to read, so nothing else may have a result.
+        if !whole || !(fetches || result.is_empty()) {
             return false;
         }
         let right = |needed, bit| if needed { bit } else { 0 };

@@ -78,7 +78,7 @@ impl<P: Provider> Class for Ep<P> {
 
     fn close(this: &Object<Self>) {
         this.domain.state.enter(|state| match this.role {
-            Role::Whole(_) => state.close_port(this.key),
+            Role::Whole(_) => state.close_ports(&[this.key]),
             Role::Context(side) => state.close_side(this.key, side),
             Role::Alias => {}
         });
@@ -237,7 +237,7 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
             Ok((key, state.address(key)))
         })?;
         let referred = handle.map_or(Ok(()), |handle| handle.refer(address));
-        referred.inspect_err(|_| domain.state.enter(|state| state.close_port(key)))?;
+        referred.inspect_err(|_| domain.state.enter(|state| state.close_ports(&[key])))?;
         let ep = Ep::new(domain, key, Role::Whole(purpose), [attrs.tx.op_flags, attrs.rx.op_flags]);
         Object::open(Ep { auth_key, ..ep }, context, out).uses(domain);
         Ok(())

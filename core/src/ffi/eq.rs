@@ -159,7 +159,8 @@ impl<P: Provider> EventQueue<P> {
                 Event::Written(code, bytes) => (*code, bytes.clone(), &[][..]),
                 Event::Cm { fid, event, info } => {
                     if let (CmEvent::Requested(request, _), 0) = (&*event, *info) {
-                        // SAFETY: only a passive endpoint has requests, and they go when it closes.
+                        // SAFETY: `Completions::connection` lets only a passive endpoint raise
+                        // requests, and they go when it closes.
                         let pep = unsafe {
                             Object::<Pep<P>>::of(ptr::with_exposed_provenance_mut::<fid>(*fid))
                         };

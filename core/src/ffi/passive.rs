@@ -85,7 +85,7 @@ impl<P: Provider> Class for Pep<P> {
     }
 
     fn close(this: &Object<Self>) {
-        this.state.enter(|state| state.close_port(PORT));
+        this.state.enter(|state| state.close_ports(&[PORT]));
         if let Some(eq) = this.eq.get() {
             eq.detach(&this.state, this.address());
         }

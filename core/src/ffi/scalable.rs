@@ -37,10 +37,7 @@ impl<P: Provider> Class for Sep<P> {
     }
 
     fn close(this: &Object<Self>) {
-        // The first goes last: to a peer, its departure is that of the whole.
-        this.domain
-            .state
-            .enter(|state| this.keys.iter().rev().for_each(|&key| state.close_port(key)));
+        this.domain.state.enter(|state| state.close_ports(&this.keys));
     }
 
     unsafe fn bind(this: &'static Object<Self>, other: *mut fid, _flags: u64) -> Result<()> {

@@ -4,17 +4,27 @@
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use super::*;
+use crate::atomic::{Atomic, Form};
+use crate::cm::{Events, Tap};
 use crate::counter::Counter;
 use crate::cq::Entry;
 use crate::op::Loan;
-use crate::{Capabilities, Caps, Domain, EndpointConfig, Envelope, Interface, Params, Wait};
+use crate::region::Region;
+use crate::shared_rx::SharedRx;
+use crate::{
+    Capabilities, Caps, CmEvent, ConnRequest, Domain, EndpointConfig, Envelope, Interface, Params,
+    Target, Visit, Wait,
+};
 
 #[derive(Default)]
 struct Holder {
     sends: Vec<(SendOp, Level)>,
     recvs: Vec<RecvOp>,
+    /// The lengths of its unexpected messages.
+    unexpected: Vec<usize>,
 }
 
 impl Provider for Holder {
@@ -77,6 +87,24 @@ impl Endpoint for Holder {
         self.recvs.iter().position(wanted).map(|index| self.recvs.remove(index))
     }
 
+    fn peek(&mut self, _: Filter) -> Option<Envelope> {
+        let &len = self.unexpected.last()?;
+        Some(Envelope { source: self.address(), tag: 0, data: None, len })
+    }
+
+    fn claim(&mut self, filter: Filter) -> Option<((), Envelope)> {
+        let envelope = self.peek(filter)?;
+        self.unexpected.pop().map(|_| ((), envelope))
+    }
+
+    fn recv_claimed(&mut self, (): (), op: RecvOp, _: &mut Completions) {
+        self.recvs.push(op);
+    }
+
+    fn abort(&mut self, done: &mut Completions) {
+        self.recvs.drain(..).for_each(|op| done.recv_failed(op, Errno::CONNRESET.into()));
+    }
+
     fn progress(&mut self, _: &mut Completions) -> bool {
         false
     }
@@ -115,6 +143,14 @@ impl Rig {
         Self { state, memory: (0..64).collect() }
     }
 
+    /// The same, with its receives posted to a shared context.
+    fn sharing() -> Self {
+        let (mut rig, mut shared) = (Self::new(), SharedRx::new());
+        (shared.members, shared.min_multi_recv) = (vec![0], 16);
+        rig.state.shared.insert(shared);
+        rig
+    }
+
     /// Sends or receives with these `(start, len)` pieces of the memory.
     fn post(&mut self, pieces: &[(usize, usize)], flags: u64) -> Result<(), Errno> {
         let base = self.memory.as_mut_ptr();
@@ -125,6 +161,7 @@ impl Rig {
         let buffers = unsafe { Lent::new(Loan::Many(&iov)) };
         let call = Call { buffers, peer: 0, context: 1, flags };
         let posted = match flags & FI_SEND {
+            0 if self.state.shares_receives(0) => self.state.recv_shared(0, call, FILTER),
             0 => self.state.recv(0, call, FILTER),
             _ => self.state.send_slowly(0, call, HEADER, None),
         };
@@ -265,4 +302,58 @@ fn a_cancellation_waits_for_the_pieces_in_flight() {
     assert_eq!(rig.receipts(), []);
     rig.deliver(piece, 8);
     assert_eq!(rig.receipts(), [(0, 8, None, false), (8, 0, Some(Errno::CANCELED), true)]);
+}
+
+#[test]
+fn a_shared_receive_under_way_fails_at_close_though_another_was_cancelled() {
+    let mut rig = Rig::sharing();
+    rig.post(&[(0, 8)], FI_RECV).unwrap();
+    rig.state.cancel_shared(0, 1).unwrap();
+    rig.held().unexpected.push(8);
+    rig.post(&[(8, 8)], FI_RECV).unwrap();
+    rig.state.close_ports(&[0]);
+    let failed = |at, errno| (at, 0, Some(errno), false);
+    assert_eq!(rig.receipts(), [failed(0, Errno::CANCELED), failed(8, Errno::CONNRESET)]);
+}
+
+/// If any seemed to be under way, its close would first disconnect every peer.
+#[test]
+fn an_endpoint_holds_no_shared_piece_that_has_ended() {
+    let mut rig = Rig::sharing();
+    rig.held().unexpected = vec![8; 2];
+    rig.post(&[(0, 64)], FI_MULTI_RECV).unwrap();
+    for held in [2, 1] {
+        assert_eq!(*rig.done().outlet.held(FI_RECV), held);
+        let piece = rig.held().recvs.remove(0);
+        rig.deliver(piece, 8);
+    }
+    assert_eq!(*rig.done().outlet.held(FI_RECV), 0);
+}
+
+#[test]
+fn an_atomic_that_does_not_fetch_gives_nothing_back() {
+    let mut rig = Rig::new();
+    let iov = iovec { iov_base: rig.memory.as_mut_ptr().cast(), iov_len: 8 };
+    // SAFETY: the memory outlives the state.
+    let region = unsafe { Region::new(&[iov], FI_REMOTE_WRITE, false) }.unwrap();
+    let key = rig.state.sinks.regions.insert(region, None).unwrap();
+    rig.done().outlet.rights = FI_REMOTE_WRITE;
+    let visit =
+        Visit { source: rig.held().address(), target: Target { key, offset: 5 }, data: None };
+    let (sum, mut result) = (Atomic::new(Form::Base, FI_UINT8, FI_SUM).unwrap().code(), [0]);
+    assert!(!rig.done().atomic(visit, sum, &[1], &mut result));
+    assert!(rig.done().atomic(visit, sum, &[1], &mut []));
+    assert_eq!((result, rig.memory[5]), ([0], 6));
+}
+
+/// An event queue takes the owner of a request for a passive endpoint.
+#[test]
+fn a_connected_endpoint_raises_no_request() {
+    let (mut rig, events) = (Rig::new(), Arc::new(Events::new(Default::default())));
+    rig.state.avs[0] = AddressVector::for_connection();
+    rig.done().outlet.tap = Some(Tap(events.clone(), 0));
+    let peer = rig.held().address();
+    rig.done().connection(CmEvent::Requested(ConnRequest { peer, id: 0 }, vec![]));
+    rig.done().connection(CmEvent::Connected(peer, vec![]));
+    assert_eq!(events.enter(|events| events.len()), 1);
 }

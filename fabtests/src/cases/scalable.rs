@@ -1,6 +1,6 @@
 //! Scalable endpoints.
 
-use weft_client::{Cq, Endpoint, rx_addr};
+use weft_client::{Cq, Endpoint, Object, rx_addr};
 
 use crate::harness::*;
 
@@ -30,6 +30,16 @@ fn context(address: fi_addr_t, index: usize) -> fi_addr_t {
     rx_addr(address, index, BITS)
 }
 
+/// Opens a transmit or a receive context, binds it to `queue`, and enables it.
+fn open_context(whole: &Endpoint, side: u64, index: usize, queue: &impl Object) -> Endpoint {
+    let context = match side {
+        FI_TRANSMIT => whole.tx_context(index, None).unwrap(),
+        _ => whole.rx_context(index, None).unwrap(),
+    };
+    context.bind(queue, side).and(context.enable()).unwrap();
+    context
+}
+
 /// A scalable endpoint in a node's domain, whose contexts report to the node's queue.
 struct Scalable {
     tx: Vec<Endpoint>,
@@ -49,13 +59,8 @@ impl Scalable {
 
     fn open(node: &Node) -> Self {
         let whole = Self::bare(node, CONTEXTS);
-        let ready = |context: Endpoint, side| {
-            context.bind(&node.cq, side).and(context.enable()).map(|()| context).unwrap()
-        };
-        let tx =
-            (0..CONTEXTS).map(|n| ready(whole.tx_context(n, None).unwrap(), FI_TRANSMIT)).collect();
-        let rx =
-            (0..CONTEXTS).map(|n| ready(whole.rx_context(n, None).unwrap(), FI_RECV)).collect();
+        let all = |side| (0..CONTEXTS).map(|n| open_context(&whole, side, n, &node.cq)).collect();
+        let (tx, rx) = (all(FI_TRANSMIT), all(FI_RECV));
         whole.enable().unwrap();
         Self { tx, rx, whole }
     }
@@ -119,8 +124,8 @@ fn the_last_of_the_most_contexts_is_reached() {
     let most = node.info.domain().max_ep_rx_ctx;
     assert_eq!((most, node.info.domain().max_ep_tx_ctx), (1 << BITS, most));
     let whole = Scalable::bare(&node, most);
-    let last = whole.rx_context(most - 1, None).unwrap();
-    last.bind(&node.cq, FI_RECV).and(last.enable()).and(whole.enable()).unwrap();
+    let last = open_context(&whole, FI_RECV, most - 1, &node.cq);
+    whole.enable().unwrap();
     node.send(context(node.insert(&whole.name().unwrap()), most - 1), b"last").done();
     assert_eq!(node.recv(4).via(&last).done().bytes, b"last");
 }
@@ -130,13 +135,8 @@ fn each_context_has_its_own_queue() {
     let queues = [(); 2 * CONTEXTS]
         .map(|()| Cq::<fi_cq_msg_entry>::open(&node.domain, Default::default()).unwrap());
     let whole = Scalable::bare(&node, CONTEXTS);
-    let open = |(n, queue): (usize, &Cq<_>)| {
-        let (context, side) = match n % 2 {
-            0 => (whole.tx_context(n / 2, None).unwrap(), FI_TRANSMIT),
-            _ => (whole.rx_context(n / 2, None).unwrap(), FI_RECV),
-        };
-        context.bind(queue, side).and(context.enable()).map(|()| context).unwrap()
-    };
+    let open =
+        |(n, queue): (usize, _)| open_context(&whole, [FI_TRANSMIT, FI_RECV][n % 2], n / 2, queue);
     let contexts: Vec<_> = queues.iter().enumerate().map(open).collect();
     whole.enable().unwrap();
     let myself = node.insert(&whole.name().unwrap());
@@ -237,10 +237,9 @@ fn first_contact_arrives_after_its_sender_has_gone() {
     });
     node.until("the sender", || sender.is_ready());
     sender.join();
-    ours.rx
-        .iter()
-        .enumerate()
-        .for_each(|(n, rx)| node.recv(500).via(rx).done().assert_pattern(n, 500));
+    for (n, rx) in ours.rx.iter().enumerate() {
+        node.recv(500).via(rx).done().assert_pattern(n, 500);
+    }
 }
 
 /// If it has never polled, the sends are still waiting to learn of its contexts.

@@ -69,11 +69,14 @@ impl weft_core::Domain for Domain {
         Ok(contexts.into_iter().map(|context| Endpoint::new(context, wanted.purpose)).collect())
     }
 
-    fn close_endpoint(&mut self, endpoint: Endpoint) {
-        let stats = endpoint.context.close(self.settings.disconnect);
+    fn close_endpoints(&mut self, endpoints: Vec<Endpoint>) {
+        // The first goes last: to a peer, its departure is that of the whole.
+        let close = |endpoint: Endpoint| endpoint.context.close(self.settings.disconnect);
+        let stats: Vec<_> = endpoints.into_iter().rev().map(close).collect();
         if self.settings.stats {
             // One write, so that the lines of many ranks do not mix.
-            let lines = stats.iter().map(|(link, counters)| format!("weft {link} {counters}\n"));
+            let lines =
+                stats.iter().flatten().map(|(link, counters)| format!("weft {link} {counters}\n"));
             _ = io::stderr().write_all(lines.collect::<String>().as_bytes());
         }
     }
