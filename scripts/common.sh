@@ -81,13 +81,14 @@ listens() {
 # pingpong_pair JOB COMMAND...: runs fi_pingpong's two sides, into $scratch/server and client.
 pingpong_pair() {
     local job=$1 port=29592 server logs=("$scratch/server" "$scratch/client")
+    local side=(bounded "${PINGPONG_SECONDS:-120}" "${@:2}")
     while listens $port; do ((port++)); done
-    bounded "${PINGPONG_SECONDS:-120}" "${@:2}" -B $port &>"${logs[0]}" &
+    "${side[@]}" -B $port &>"${logs[0]}" &
     server=$!
     until listens $port; do
         kill -0 $server 2>/dev/null || die "$job: the server ended before it listened" "${logs[0]}"
         sleep 0.02
     done
-    bounded "${PINGPONG_SECONDS:-120}" "${@:2}" -P $port 127.0.0.1 &>"${logs[1]}" || die "$job: the client failed" "${logs[@]}"
+    "${side[@]}" -P $port 127.0.0.1 &>"${logs[1]}" || die "$job: the client failed" "${logs[@]}"
     wait $server || die "$job: the server failed" "${logs[@]}"
 }
