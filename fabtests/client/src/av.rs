@@ -36,7 +36,8 @@ impl Av {
     /// `fi_av_insert` of one packed address for each of `indices`. Returns how many were taken.
     pub fn insert_many(&self, packed: &[u8], indices: &mut [fi_addr_t]) -> Result<usize> {
         let (count, out) = (indices.len(), indices.as_mut_ptr());
-        // SAFETY: `out` has room for `count` indices, and `packed` holds as many addresses.
+        // SAFETY: `out` has room for `count` indices. Nothing here can tell that `packed` holds as
+        // many whole addresses: that is the type's contract.
         unsafe {
             call!(self.as_raw() => ops.insert(packed.as_ptr().cast(), count, out, 0, null_mut()))
         }

@@ -79,7 +79,7 @@ impl EventQueue {
 
 impl Event {
     fn of(flags: u64, read: impl FnOnce(*mut u32, *mut Buffer) -> Result<usize>) -> Result<Self> {
-        let (mut kind, mut buffer) = (0, Buffer { head: Default::default(), rest: [0; _] });
+        let (mut kind, mut buffer) = (0, Buffer { head: Default::default(), rest: [0; REST] });
         let len = read(&raw mut kind, &raw mut buffer)?;
         let fi_eq_cm_entry { fid, info } = buffer.head;
         // SAFETY: a request that has left the queue comes with an info, which is the reader's.
@@ -90,8 +90,10 @@ impl Event {
     }
 }
 
+const REST: usize = EVENT_MAX - size_of::<fi_eq_cm_entry>();
+
 #[repr(C)]
 struct Buffer {
     head: fi_eq_cm_entry,
-    rest: [u8; EVENT_MAX - size_of::<fi_eq_cm_entry>()],
+    rest: [u8; REST],
 }

@@ -16,8 +16,7 @@ use crate::{Error, Result};
 #[derive(Debug)]
 pub struct Info {
     raw: NonNull<fi_info>,
-    // An older host's `fi_domain_attr` is too short for a reference, so this is a copy of it.
-    domain: Box<fi_domain_attr>,
+    /// An older host's is too short for a reference, so `raw` points at a boxed copy of it.
     host_domain: *mut fi_domain_attr,
 }
 
@@ -65,11 +64,10 @@ impl Info {
             || info.fabric_attr.is_null();
         assert!(!lacking, "the provider left an attribute out of its fi_info");
 
-        let mut domain = Box::<fi_domain_attr>::default();
-        let host_domain = std::mem::replace(&mut info.domain_attr, &raw mut *domain);
+        let host_domain = std::mem::replace(&mut info.domain_attr, Box::into_raw(Box::default()));
         // SAFETY: both structures have the common part.
         unsafe { copy_common(host_domain, info.domain_attr) };
-        Self { raw, domain, host_domain }
+        Self { raw, host_domain }
     }
 
     /// # Safety
@@ -142,11 +140,6 @@ impl Info {
         self.src_addrlen = replace(&mut self.src_addr, address);
     }
 
-    /// Sets the destination address.
-    pub fn set_destination(&mut self, address: &[u8]) {
-        self.dest_addrlen = replace(&mut self.dest_addr, address);
-    }
-
     /// Sets the endpoint's authorization key.
     pub fn set_auth_key(&mut self, key: &[u8]) {
         let ep = self.ep_mut();
@@ -179,10 +172,12 @@ impl DerefMut for Info {
 
 impl Drop for Info {
     fn drop(&mut self) {
-        self.domain_attr = self.host_domain;
-        // SAFETY: the host's structure takes back the pointers in ours, and all is the host's to free.
+        let host_domain = self.host_domain;
+        let ours = std::mem::replace(&mut self.domain_attr, host_domain);
+        // SAFETY: `copy` boxed ours. The host's takes back its pointers, and the host frees the rest.
         unsafe {
-            copy_common(&raw const *self.domain, self.host_domain);
+            copy_common(ours, host_domain);
+            drop(Box::from_raw(ours));
             fi_freeinfo(self.as_raw());
         }
     }

@@ -21,11 +21,6 @@ pub struct Stack {
 impl Stack {
     /// Opens the objects that a result of `fi_getinfo` describes.
     pub fn open(info: Info, cq: fi_cq_attr) -> Result<Self> {
-        Self::open_with(info, cq, FI_TRANSMIT | FI_RECV)
-    }
-
-    /// As [`Stack::open`], with the flags by which the queue is bound.
-    pub fn open_with(info: Info, cq: fi_cq_attr, bind_flags: u64) -> Result<Self> {
         let fabric = Fabric::open(&info)?;
         let domain = Domain::open(&fabric, &info)?;
         let av = fi_av_attr { r#type: info.domain().av_type, ..Default::default() };
@@ -33,7 +28,7 @@ impl Stack {
         let cq = Cq::open(&domain, cq)?;
         let endpoint = Endpoint::open(&domain, &info)?;
         endpoint.bind(&av, 0)?;
-        endpoint.bind(&cq, bind_flags)?;
+        endpoint.bind(&cq, FI_TRANSMIT | FI_RECV)?;
         endpoint.enable()?;
         Ok(Self { endpoint, cq, av, domain, fabric, info })
     }
