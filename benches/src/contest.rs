@@ -100,7 +100,7 @@ fn alternate(
 fn outcome(result: &Result<Vec<Vec<f64>>>, metric: usize) -> Outcome {
     match result {
         Ok(turns) => Outcome::measured(turns.iter().map(|figures| figures[metric]).collect()),
-        Err(error) if error.is::<Missing>() => Outcome::Missing,
+        Err(error) if error.is::<Missing>() => Outcome::Missing { reason: error.to_string() },
         Err(error) => Outcome::Failed { reason: format!("{error:#}") },
     }
 }
@@ -158,7 +158,7 @@ mod tests {
         let trial = Trial::new(None, [Metric::new("time", Unit::Microseconds)], |contestant| {
             turns.borrow_mut().push_str(&contestant.provider);
             match (contestant.provider.as_str(), turns.borrow().len()) {
-                ("m", _) => bail!(Missing),
+                ("m", _) => bail!(Missing("absent".into())),
                 ("f", 5..) => bail!("broken"),
                 (_, turn) => Ok(vec![turn as f64]),
             }
@@ -169,7 +169,7 @@ mod tests {
         assert_eq!(*turns.borrow(), "amfbbfaab");
         let expected = [
             Outcome::measured(vec![1., 7., 8.]),
-            Outcome::Missing,
+            Outcome::Missing { reason: "absent".into() },
             Outcome::Failed { reason: "broken".into() },
             Outcome::measured(vec![4., 5., 9.]),
         ];

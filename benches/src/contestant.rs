@@ -62,13 +62,13 @@ impl fmt::Display for Contestant {
     }
 }
 
-/// The error of a contestant that this machine does not have.
+/// The error of a contestant that this machine does not have, with what is lacking.
 #[derive(Debug)]
-pub(crate) struct Missing;
+pub(crate) struct Missing(pub(crate) String);
 
 impl fmt::Display for Missing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("missing")
+        f.write_str(&self.0)
     }
 }
 

@@ -7,7 +7,10 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 pub(crate) fn allowed() -> Result<Vec<usize>> {
     let set = sched_getaffinity(None)?;
     let cpus: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect();
-    ensure!(cpus.len() >= 2, "measuring needs two processors");
+    ensure!(
+        cpus.len() >= 2,
+        "measuring needs two processors; allow more, as with `taskset -c 0,1`"
+    );
     Ok(cpus)
 }
 

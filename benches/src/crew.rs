@@ -6,6 +6,7 @@ use std::io::BufReader;
 use std::net::Shutdown;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
 use std::time::Duration;
@@ -27,6 +28,8 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Memory that a growing crew leaves to the rest of the machine.
 const MEMORY_RESERVE: f64 = 1e9;
+
+const DIED: &str = "a worker has died, or did not start; look above for what it printed";
 
 struct Worker {
     process: Child,
@@ -128,7 +131,10 @@ impl<'a> Crew<'a> {
     pub(crate) fn hire(&mut self, count: usize) -> Result<Range<usize>> {
         let available = procfs::bytes("/proc/meminfo", "MemAvailable")?;
         let hired = self.workers.len();
-        ensure!(hired < 2 || available > MEMORY_RESERVE, "out of memory at {hired} processes");
+        ensure!(
+            hired < 2 || available > MEMORY_RESERVE,
+            "out of memory at {hired} processes; ask for fewer with --peers"
+        );
 
         let cpus = cpu::allowed()?;
         let ranks = hired..hired + count;
@@ -163,8 +169,9 @@ impl<'a> Crew<'a> {
         control.set_read_timeout(Some(PATIENCE))?;
         let theirs = OwnedFd::from(theirs);
         let process = command.stdin(theirs.try_clone()?).stdout(theirs).spawn();
-        let process =
-            process.with_context(|| format!("starting {}", command.get_program().display()))?;
+        let process = process.with_context(|| {
+            format!("cannot start {}; check --wrap or --remote", command.get_program().display())
+        })?;
         Ok(Worker { process, control, address: Address::new() })
     }
 
@@ -180,16 +187,19 @@ impl<'a> Crew<'a> {
     /// A launcher need not pass on the environment, and may hand its words to a shell.
     fn remote_command(&self, launcher: &str) -> Result<Command> {
         let mut words = launcher.split_whitespace();
-        let mut command = Command::new(words.next().context("--remote is empty")?);
-        let inherited =
-            env::vars().filter(|(name, _)| name.starts_with("FI_") || name == "LD_LIBRARY_PATH");
+        let mut command = Command::new(
+            words.next().context("--remote is empty; give it a command, such as 'ssh HOST'")?,
+        );
+        let inherited = env::vars_os()
+            .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
+            .filter(|(name, _)| name.starts_with("FI_") || name == "LD_LIBRARY_PATH");
         let variables = inherited.chain(self.contestant.environment(false));
         command
             .args(words)
             .arg("env")
             .args(variables.map(|(name, value)| format!("{name}={value}")));
         command.arg(format!("{WORKER_VARIABLE}=1")).arg(env::current_exe()?);
-        command.args(env::args().skip(1).take_while(|word| !word.starts_with('-')));
+        command.args(env::args_os().skip(1).take_while(|word| !word.as_bytes().starts_with(b"-")));
         Ok(command)
     }
 
@@ -203,9 +213,9 @@ impl<'a> Crew<'a> {
 
     /// Sends a request, whose replies the caller collects.
     pub(crate) fn tell(&self, ranks: Range<usize>, request: &Request) -> Result<()> {
-        self.workers[ranks].iter().try_for_each(|worker| {
-            protocol::write(&worker.control, request).context("a worker has died")
-        })
+        self.workers[ranks]
+            .iter()
+            .try_for_each(|worker| protocol::write(&worker.control, request).context(DIED))
     }
 
     /// Sends a request, and returns the figures of all replies.
@@ -221,12 +231,12 @@ impl<'a> Crew<'a> {
         while !awaited.is_empty() {
             let rank = awaited.swap_remove(self.first_ready(&awaited)?);
             let worker = &mut self.workers[rank];
-            match protocol::read(BufReader::new(&worker.control)).context("a worker has died")? {
+            match protocol::read(BufReader::new(&worker.control)).context(DIED)? {
                 Some(Reply::Opened(address)) => worker.address = address,
                 Some(Reply::Figures(more)) => figures.extend(more),
-                Some(Reply::Missing) => bail!(Missing),
+                Some(Reply::Missing(reason)) => bail!(Missing(reason)),
                 Some(Reply::Failed(reason)) => bail!(reason),
-                None => bail!("a worker has died"),
+                None => bail!(DIED),
             }
         }
         Ok(figures)

@@ -20,6 +20,8 @@ mod stats;
 mod strace;
 mod worker;
 
+use std::io::{Write, stdout};
+
 use anyhow::{Result, bail, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -53,12 +55,12 @@ pub fn run(options: &Options) -> Result<()> {
     let mut progress = Progress::new(contests.iter().map(|contest| contest.trials.len()).sum());
     let mut report = Report::new(options.rounds.get());
     if !options.json {
-        println!("{}", report.heading());
+        writeln!(stdout(), "{}", report.heading())?;
     }
     for contest in &contests {
         let table = contest.hold(options.rounds.get(), &mut progress);
         if !options.json {
-            println!("{table}");
+            writeln!(stdout(), "{table}")?;
         }
         report.tables.push(table);
         if let Some(directory) = &options.out {
@@ -66,8 +68,8 @@ pub fn run(options: &Options) -> Result<()> {
         }
     }
     if options.json {
-        println!("{}", report.json());
+        writeln!(stdout(), "{}", report.json())?;
     }
-    ensure!(!report.has_failed_subject(), "a measurement failed");
+    ensure!(!report.has_failed_subject(), "a measurement failed; the results say which, and why");
     Ok(())
 }

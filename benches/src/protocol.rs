@@ -108,7 +108,7 @@ pub(crate) enum Buffers {
 pub(crate) enum Reply {
     Opened(Address),
     Figures(Vec<f64>),
-    Missing,
+    Missing(String),
     Failed(String),
 }
 

@@ -24,7 +24,10 @@ impl Trace {
         let trace = Self(NamedTempFile::new()?);
         let [strace, arguments @ ..] = trace.command();
         let trial = Command::new(strace).args(arguments).arg("true").stderr(Stdio::null()).status();
-        ensure!(trial.is_ok_and(|status| status.success()), Missing);
+        ensure!(
+            trial.is_ok_and(|status| status.success()),
+            Missing("strace is not installed, or may not trace here".into())
+        );
         Ok(trace)
     }
 

@@ -53,11 +53,17 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     };
     if let Some(device) = mpich_device(program).filter(|device| !device.contains("ofi")) {
-        eprintln!("weft: warning: this MPICH is built for {device}, and weft needs ch4:ofi");
+        eprintln!(
+            "weft: warning: this MPICH is built for {device}; use one for ch4:ofi to run on weft"
+        );
     }
     let error = Command::new(program).args(arguments).envs(additions).exec();
-    eprintln!("weft: cannot run {}: {error}", program.display());
-    Ok(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_RUNNABLE }.into())
+    let (status, remedy) = match error.kind() {
+        ErrorKind::NotFound => (NOT_FOUND, "add its folder to PATH, or give its whole path"),
+        _ => (NOT_RUNNABLE, "check that it is a program that you may execute"),
+    };
+    eprintln!("weft: cannot run {}: {error}; {remedy}", program.display());
+    Ok(status.into())
 }
 
 /// What MPICH was built on, if `program` is its launcher. Some devices ignore all our settings.

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use std::rc::Rc;
 use std::{env, fs};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use crate::contest::Trial;
@@ -62,7 +62,11 @@ impl OpenMpi<'_> {
     /// Debian installs each MPI's commands under a suffix, and lets either own the plain names.
     fn tool(&self, name: &str) -> Result<PathBuf> {
         let paths = [".openmpi", ""].map(|end| self.options.mpi.join(format!("bin/{name}{end}")));
-        paths.into_iter().find(|path| path.exists()).ok_or_else(|| Missing.into())
+        let found = paths.into_iter().find(|path| path.exists());
+        let prefix = self.options.mpi.display();
+        found.context(Missing(format!(
+            "{prefix}/bin has no {name}; give Open MPI's prefix with --mpi"
+        )))
     }
 
     fn directory(&self) -> Result<&TempDir> {
@@ -85,9 +89,10 @@ impl OpenMpi<'_> {
             "sm" => vec![("pml", "ob1"), ("btl", "self,vader")],
             "ucx" => {
                 let components = output(&mut Command::new(self.tool("ompi_info")?))?;
-                if !components.contains("pml: ucx") {
-                    bail!(Missing);
-                }
+                ensure!(
+                    components.contains("pml: ucx"),
+                    Missing("this Open MPI has no UCX".into())
+                );
                 let any = [("pml_ucx_tls", "any"), ("pml_ucx_devices", "any")];
                 [("pml", "ucx"), ("btl", "self")].into_iter().chain(any).collect()
             }

@@ -58,7 +58,7 @@ pub(crate) fn quiet(options: &Options, peers: usize) -> Trial<'_> {
 /// Both sides have the idle peer. No other provider can be told to reach just one peer by TCP.
 pub(crate) fn mixed(options: &Options) -> Trial<'_> {
     Trial::new(Scale::Peers(1), crowd_metrics(), |contestant| {
-        ensure!(contestant.provider == "weft", Missing);
+        ensure!(contestant.provider == "weft", Missing("only weft can mix its links".into()));
         let distant = contestant.clone().with("FI_WEFT_LINKS", "tcp");
         let pair = || Crew::new(options, contestant).start(1);
         crowd_figures(options, pair()?.joined_by(&distant)?, pair()?)

@@ -58,7 +58,12 @@ impl Report {
     pub(crate) fn write(&self, directory: &Path) -> Result<()> {
         let write = |name: &str, text: String| {
             let written = fs::create_dir_all(directory).and(fs::write(directory.join(name), text));
-            written.with_context(|| format!("writing {name} in {}", directory.display()))
+            written.with_context(|| {
+                format!(
+                    "cannot write {name} in {}; give --out a folder that you may write",
+                    directory.display()
+                )
+            })
         };
         let tables = self.tables.iter().map(|table| format!("\n{table}"));
         write("results.txt", self.heading() + &tables.collect::<String>())?;
@@ -142,7 +147,9 @@ pub(crate) enum Outcome {
         /// In the order of the rounds.
         samples: Vec<f64>,
     },
-    Missing,
+    Missing {
+        reason: String,
+    },
     Failed {
         reason: String,
     },
@@ -163,14 +170,14 @@ impl Outcome {
     fn summary(&self) -> Option<&Summary> {
         match self {
             Self::Measured { summary, .. } => Some(summary),
-            Self::Missing | Self::Failed { .. } => None,
+            Self::Missing { .. } | Self::Failed { .. } => None,
         }
     }
 
     fn samples(&self) -> &[f64] {
         match self {
             Self::Measured { samples, .. } => samples,
-            Self::Missing | Self::Failed { .. } => &[],
+            Self::Missing { .. } | Self::Failed { .. } => &[],
         }
     }
 }

@@ -7,6 +7,10 @@ fn measured(samples: &[f64]) -> Outcome {
     Outcome::measured(samples.to_vec())
 }
 
+fn missing() -> Outcome {
+    Outcome::Missing { reason: "absent".into() }
+}
+
 fn failed(reason: &str) -> Outcome {
     Outcome::Failed { reason: reason.into() }
 }
@@ -24,7 +28,7 @@ fn table(metric: Metric, rows: Vec<(usize, [Outcome; 3])>) -> Table {
 fn latencies() -> Table {
     let rows = vec![
         (8, [measured(&[1e-6, 2e-6, 3e-6]), measured(&[8e-6; 3]), measured(&[4e-6; 3])]),
-        (1024, [measured(&[5e-6]), measured(&[1e-5]), Outcome::Missing]),
+        (1024, [measured(&[5e-6]), measured(&[1e-5]), missing()]),
         (1 << 20, [measured(&[2e-3]), failed("hung"), failed("hung")]),
     ];
     table(Metric::new("one way", Unit::Microseconds), rows)
@@ -38,11 +42,12 @@ fn report(table: Table) -> Report {
 fn text_shows_medians_ratios_and_absences() {
     let expected = "\
 Test
-                          a            b            c              ratio   to
-  one way: 8 B    µs   2.00         8.00         4.00   0.50 (0.38-0.62)    c
-  one way: 1 KiB  µs   5.00         10.0      missing   0.50 (0.50-0.50)    b
-  one way: 1 MiB  µs   2000   failed [1]   failed [1]                  -    -
-  [1] hung
+                          a            b             c              ratio   to
+  one way: 8 B    µs   2.00         8.00          4.00   0.50 (0.38-0.62)    c
+  one way: 1 KiB  µs   5.00         10.0   missing [1]   0.50 (0.50-0.50)    b
+  one way: 1 MiB  µs   2000   failed [2]    failed [2]                  -    -
+  [1] absent
+  [2] hung
 ";
     assert_eq!(latencies().to_string(), expected);
 }
@@ -57,7 +62,7 @@ fn the_best_peer_of_a_rate_is_the_highest() {
 
 #[test]
 fn the_worst_time_is_shown_where_asked_for() {
-    let outcomes = [measured(&[1e-3, 9e-3, 2e-3]), Outcome::Missing, Outcome::Missing];
+    let outcomes = [measured(&[1e-3, 9e-3, 2e-3]), missing(), missing()];
     let table = table(Metric::new("close", Unit::Milliseconds).with_worst(), vec![(0, outcomes)]);
     assert!(table.to_string().contains("2.00 / 9.00"), "{table}");
 }
@@ -69,14 +74,14 @@ fn json_keeps_every_sample() {
     assert_eq!((&rows[0]["bytes"], &rows[0]["unit"]), (&json!(8), &json!("µs")));
     assert_eq!(rows[0]["outcomes"][0]["samples"], json!([1.0, 2.0, 3.0]));
     assert_eq!(rows[0]["ratios"][0]["median"], json!(0.5));
-    assert_eq!(rows[1]["outcomes"][2], json!({"status": "missing"}));
+    assert_eq!(rows[1]["outcomes"][2], json!({"status": "missing", "reason": "absent"}));
     assert_eq!(rows[2]["outcomes"][1], json!({"status": "failed", "reason": "hung"}));
 }
 
 #[test]
 fn only_a_failed_subject_fails_the_report() {
     assert!(!report(latencies()).has_failed_subject());
-    let outcomes = [failed("hung"), measured(&[1.0]), Outcome::Missing];
+    let outcomes = [failed("hung"), measured(&[1.0]), missing()];
     let table = table(Metric::new("one way", Unit::Microseconds), vec![(8, outcomes)]);
     assert!(report(table).has_failed_subject());
 }

@@ -30,21 +30,22 @@ impl Table {
         cells
     }
 
-    /// Adds each new reason for a failure to `notes`.
+    /// Adds each new reason for an absent figure to `notes`.
     fn cells<'a>(&self, row: &'a Row, notes: &mut Vec<&'a str>) -> Vec<String> {
         let scale = row.scale.map(|scale| format!(": {scale}")).unwrap_or_default();
         let mut cells = vec![row.metric.name.clone() + &scale, row.metric.unit.symbol().into()];
+        let mut noted = |word, reason: &'a str| {
+            let known = notes.iter().position(|&note| note == reason);
+            notes.extend(known.is_none().then_some(reason));
+            format!("{word} [{}]", known.map_or(notes.len(), |index| index + 1))
+        };
         cells.extend(row.outcomes.iter().map(|outcome| match outcome {
             Outcome::Measured { summary, .. } if row.metric.shows_worst => {
                 format!("{} / {}", figure(summary.median), figure(summary.max))
             }
             Outcome::Measured { summary, .. } => figure(summary.median),
-            Outcome::Missing => "missing".into(),
-            Outcome::Failed { reason } => {
-                let known = notes.iter().position(|note| note == reason);
-                notes.extend(known.is_none().then_some(reason.as_str()));
-                format!("failed [{}]", known.map_or(notes.len(), |index| index + 1))
-            }
+            Outcome::Missing { reason } => noted("missing", reason),
+            Outcome::Failed { reason } => noted("failed", reason),
         }));
         if self.has_peers() {
             cells.extend(row.ratios.iter().map(|ratios| ratios.map_or("-".into(), ratio)));

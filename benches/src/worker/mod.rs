@@ -3,7 +3,6 @@
 mod patterns;
 mod port;
 mod probes;
-mod variables;
 
 use std::io::{stdin, stdout};
 use std::thread;
@@ -26,7 +25,7 @@ pub(crate) fn serve() -> Result<()> {
     let reply = match open().and_then(work) {
         Ok(None) => return Ok(()),
         Ok(Some(figures)) => Reply::Figures(figures),
-        Err(error) if error.is::<Missing>() => Reply::Missing,
+        Err(error) if error.is::<Missing>() => Reply::Missing(error.to_string()),
         Err(error) => Reply::Failed(format!("{error:#}")),
     };
     protocol::write(stdout(), &reply)
@@ -37,7 +36,11 @@ fn open() -> Result<Port> {
     let port = Port::open(&open.provider, open.waitable, open.access)?;
     // A setting that nobody reads would put another contestant's figures under this one's name.
     for name in &open.variables {
-        ensure!(variables::declared()?.contains(name), Missing);
+        let is_known = weft_client::variables().context("fi_getparams")?.contains(name);
+        ensure!(
+            is_known,
+            Missing(format!("nothing reads {name}; `fi_info -e` lists the variables"))
+        );
     }
     cpu::pin(open.cpu)?;
     protocol::write(stdout(), &Reply::Opened(port.stack.endpoint.name()?))?;

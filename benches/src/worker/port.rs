@@ -81,7 +81,9 @@ impl Port {
         hints.rx_mut().msg_order = FI_ORDER_SAS;
         hints.domain_mut().threading = FI_THREAD_DOMAIN;
         let info = match hints.query().get() {
-            Err(Error(FI_ENODATA)) => bail!(Missing),
+            Err(Error(FI_ENODATA)) => bail!(Missing(format!(
+                "libfabric has no {provider} for this; FI_LOG_LEVEL=info tells why"
+            ))),
             result => result.context("fi_getinfo")?,
         };
 

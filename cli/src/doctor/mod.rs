@@ -10,6 +10,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
+use weft_client::sys::{FI_MAJOR, FI_MINOR};
 
 use self::finding::{Finding, Status};
 use self::trial::{Environment, Outcome};
@@ -58,7 +59,7 @@ fn examine() -> Result<Vec<Finding>> {
 
 fn libfabric() -> Finding {
     let version = weft_client::version();
-    let (major, minor) = (version >> 16, version & 0xffff);
+    let (major, minor) = (FI_MAJOR(version), FI_MINOR(version));
     let file = library::loaded_libfabric().unwrap_or_else(|| "an unknown file".into());
     let detail = format!("{major}.{minor}, from {}", file.display());
     if (major, minor) < (1, 17) {

@@ -39,8 +39,10 @@ pub(crate) fn serve() -> Result<()> {
     println!("{}", serde_json::to_string(&report)?);
     let stack = stack?;
     let Some(line) = io::stdin().lines().next() else { return Ok(()) };
-    let peer =
-        stack.av.insert(&serde_json::from_str::<Vec<u8>>(&line?)?).context("fi_av_insert")?;
+    let peer: Vec<u8> = serde_json::from_str(&line?)?;
+    // libfabric takes an address without its length.
+    ensure!(report.address.is_some_and(|own| own.len() == peer.len()), "that is no address");
+    let peer = stack.av.insert(&peer).context("fi_av_insert")?;
 
     for (message, room) in messages.iter().zip(&mut rooms) {
         #[allow(unsafe_code, reason = "libfabric borrows the buffers")]
