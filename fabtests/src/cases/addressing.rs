@@ -57,7 +57,7 @@ fn a_source_address_in_the_hints_is_kept() {
 
 fn a_port_in_use_is_refused_and_free_after_close() {
     let vacancy = Vacancy::new();
-    let setup = Setup { listen: Some(vacancy.address()), ..Setup::default() };
+    let setup = vacancy.setup();
     for _ in 0..3 {
         let server = setup.open();
         let (second, log) = Log::of(|| setup.try_open());
@@ -87,7 +87,7 @@ fn a_send_to_where_nothing_listens_is_refused() {
     });
     log.assert_mentions(&[&vacancy.address().to_string()]);
 
-    let latecomer = Setup { listen: Some(vacancy.address()), ..Setup::default() };
+    let latecomer = vacancy.setup();
     let server =
         node.spawn_with(latecomer, |node, _| assert_eq!(node.recv(3).done().bytes, b"now"));
     node.send(nobody, b"now").done();

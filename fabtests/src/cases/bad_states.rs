@@ -57,7 +57,7 @@ fn objects_of_another_domain_cannot_be_bound() {
         let ep = Endpoint::open(&node.domain, &node.info).unwrap();
         assert_refused(FI_EINVAL, "domain", || ep.bind(&other.av, 0));
         assert_refused(FI_EINVAL, "domain", || ep.bind(&other.cq, FI_RECV));
-        assert_refused(FI_EINVAL, "", || ep.bind(&node.fabric, 0));
+        assert_refused(FI_EINVAL, "bound to", || ep.bind(&node.fabric, 0));
         other.close();
         ep.close().unwrap();
     });

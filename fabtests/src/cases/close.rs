@@ -103,7 +103,7 @@ fn one_deadline_covers_stopped_and_dead_peers() {
 
 /// Everything accepted has left, and the sends that are left await replies that will not come.
 fn it_waits_for_no_reply() {
-    sandbox::set_variable("FI_WEFT_TIMEOUT", &(2 * patience().as_secs()).to_string());
+    sandbox::forbid_close_timeout();
     for mode in Disconnect::BOTH {
         let node = Node::open();
         node.set_disconnect(mode);
@@ -113,9 +113,7 @@ fn it_waits_for_no_reply() {
             node.send(peer.addr, &pattern(0, LARGE)).post();
             node.send(peer.addr, b"word").flags(FI_DELIVERY_COMPLETE).post();
         }
-        let deadline = Deadline::start();
-        node.close();
-        deadline.check("close");
+        node.close_promptly();
     }
 }
 
@@ -141,7 +139,7 @@ fn giving_up_on_unsent_bytes_is_logged() {
 
 /// Each side's unsent bytes can leave only if the other drains its input while it closes.
 fn both_sides_close_with_full_queues() {
-    sandbox::set_variable("FI_WEFT_TIMEOUT", &(2 * patience().as_secs()).to_string());
+    sandbox::forbid_close_timeout();
     group(2, |rank| {
         for modes in [[0, 0], [0, 1], [1, 1]] {
             let node = Node::open();
@@ -153,9 +151,7 @@ fn both_sides_close_with_full_queues() {
             while node.endpoint.inject(&[0; 4 * KIB], other).is_ok() {}
             (0..50).for_each(|_| _ = node.send(other, &[0; 16 * KIB]).try_post());
             rank.gather(&[]);
-            let deadline = Deadline::start();
-            node.close();
-            deadline.check("close");
+            node.close_promptly();
         }
     });
 }
@@ -227,7 +223,7 @@ fn nothing_read_afterwards_is_delivered() {
 fn reopening_leaks_nothing_and_hears_no_old_message() {
     const ROUNDS: usize = 1000;
     let vacancy = Vacancy::new();
-    let setup = Setup { listen: Some(vacancy.address()), ..Setup::default() };
+    let setup = vacancy.setup();
     let partner = Child::spawn(|parent| {
         let node = Node::open();
         parent.send(&node.name());

@@ -18,9 +18,6 @@ cases! {
     a_connection_outlives_its_listener [Weft],
 }
 
-/// A connected endpoint ignores the address that a call gives.
-const PEER: fi_addr_t = FI_ADDR_UNSPEC;
-
 fn serve() -> (Node, Listener) {
     let node = Setup::connected().open();
     let listener = node.listener();
@@ -214,7 +211,7 @@ fn a_sleeping_listener_is_woken() {
     let (listener, eq) = (node.listener(), node.eq());
     let by_sread = || {
         let deadline = Deadline::start();
-        (eq.sread(patience().as_millis() as _), deadline.check("a wakeup")).0.unwrap()
+        (eq.sread(patience_ms()), deadline.check("a wakeup")).0.unwrap()
     };
     let by_descriptor = || {
         let wakeups = node.wait_by_descriptor(eq, || eq.read(FI_PEEK).is_ok());

@@ -14,8 +14,6 @@ cases! {
     connections_leak_nothing [Weft],
 }
 
-const PEER: fi_addr_t = FI_ADDR_UNSPEC;
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Ending {
     Shutdown,
@@ -207,7 +205,7 @@ fn a_listener_goes_before_it_answers() {
 }
 
 fn close_waits_for_no_reply() {
-    sandbox::set_variable("FI_WEFT_TIMEOUT", &(2 * patience().as_secs()).to_string());
+    sandbox::forbid_close_timeout();
     for mode in Disconnect::BOTH {
         let node = Setup::connected().open();
         node.set_disconnect(mode);

@@ -116,7 +116,7 @@ fn a_server_out_of_descriptors_sleeps_and_recovers() {
     sandbox::load_providers();
     let server = Child::spawn(|parent| {
         sandbox::limit_descriptors(Some(64));
-        let node = Setup { wait_obj: FI_WAIT_UNSPEC, ..Setup::default() }.open();
+        let node = Setup::blocking().open();
         parent.send(&node.name());
         Log::of(|| {
             node.listen(&parent);
@@ -132,7 +132,7 @@ fn a_server_out_of_descriptors_sleeps_and_recovers() {
     let name = server.recv();
     let client = |index| {
         let client = Child::spawn(|parent| {
-            let node = Setup { wait_obj: FI_WAIT_UNSPEC, ..Setup::default() }.open();
+            let node = Setup::blocking().open();
             let send =
                 node.send(node.insert(&name), &[]).tag(index).flags(FI_DELIVERY_COMPLETE).post();
             parent.barrier();

@@ -1,7 +1,6 @@
 //! Counters: their values, what they count, and waiting on them.
 
 use std::thread;
-use std::time::Instant;
 
 use weft_client::Counter;
 
@@ -20,10 +19,6 @@ cases! {
     a_wait_sleeps_and_misses_no_wakeup [Weft],
     the_wait_descriptor_is_quiet_until_a_write_comes [Weft],
     a_bound_counter_stays_open [Weft],
-}
-
-fn limit() -> i32 {
-    patience().as_millis() as i32
 }
 
 fn values(node: &Node) -> Vec<u64> {
@@ -48,11 +43,7 @@ fn a_wait_ends_at_its_threshold_or_its_limit() {
     let counter = Counter::open(&node.domain, FI_WAIT_UNSPEC).unwrap();
     counter.set(5).unwrap();
     assert_eq!([0, 5].map(|threshold| counter.wait(threshold, -1)), [Ok(()); 2]);
-    for limit in [0, 50] {
-        let start = Instant::now();
-        assert_eq!(counter.wait(6, limit), Err(Error(FI_ETIMEDOUT)));
-        assert!(start.elapsed().as_millis() + 1 >= limit as u128);
-    }
+    assert_waits_out_its_limit(|ms| assert_eq!(counter.wait(6, ms), Err(Error(FI_ETIMEDOUT))));
     assert_eq!((counter.read(), counter.read_errors()), (5, 0));
 }
 
@@ -127,7 +118,7 @@ fn a_write_counts_only_once_it_is_placed() {
     node.atomic(host.at(0), SUM, &[1; 8]).form(Form::Inject).post();
     assert_eq!(counter.wait(1, 20), Err(Error(FI_ETIMEDOUT)));
     host.resume();
-    assert_eq!((counter.wait(3, limit()), counter.read()), (Ok(()), 3));
+    assert_eq!((counter.wait(3, patience_ms()), counter.read()), (Ok(()), 3));
 }
 
 fn a_target_counts_accesses() {
@@ -148,7 +139,7 @@ fn a_target_counts_accesses() {
         |node, peer| {
             let region = node.expose(&[0; LARGE]);
             peer.send(&[]);
-            node.counters[0].wait(1, limit()).unwrap();
+            node.counters[0].wait(1, patience_ms()).unwrap();
             assert!(region.contents() == pattern(0, LARGE));
             peer.send(&[]);
             node.await_mark();
@@ -169,7 +160,7 @@ fn a_region_counts_its_own_writes() {
         node.write(parent.at(0), &[1; 8]).done();
         node.atomic(parent.at(0), SUM, &[1; 8]).done();
     });
-    counter.wait(2, limit()).unwrap();
+    counter.wait(2, patience_ms()).unwrap();
     assert_eq!(counted.contents(), [2; 8]);
     initiator.join();
     assert_eq!((counter.read(), counter.read_errors()), (2, 0));
@@ -180,7 +171,7 @@ fn failures_count_as_errors_and_end_a_wait() {
     let node = Setup { counters: &[FI_WRITE | FI_RECV], ..Setup::with(FI_RMA) }.open();
     let (host, counter) = (node.spawn_host(&[0; 8]), &node.counters[0]);
     let denied = node.write(host.at(8), &[1; 8]).post();
-    assert_eq!(counter.wait(1, limit()), Err(Error(FI_EAVAIL)));
+    assert_eq!(counter.wait(1, patience_ms()), Err(Error(FI_EAVAIL)));
     assert_eq!(node.outcome(&denied).error, FI_EACCES);
 
     let cancelled = node.recv(8).post();
@@ -190,7 +181,7 @@ fn failures_count_as_errors_and_end_a_wait() {
     host.stop();
     node.write(host.at(0), &[1; 8]).form(Form::Inject).post();
     host.kill();
-    assert_eq!(counter.wait(1, limit()), Err(Error(FI_EAVAIL)));
+    assert_eq!(counter.wait(1, patience_ms()), Err(Error(FI_EAVAIL)));
     assert_eq!((counter.read(), counter.read_errors()), (0, 3));
 }
 
@@ -202,12 +193,12 @@ fn a_wait_sleeps_and_misses_no_wakeup() {
             node.barrier(peer);
             for round in 1..=500 {
                 let deadline = Deadline::start();
-                counter.wait(round - u64::from(first), limit()).unwrap();
+                counter.wait(round - u64::from(first), patience_ms()).unwrap();
                 deadline.check("a wakeup");
                 straddle_sleep(&mut random);
                 node.write(peer.at(0), &[1; 8]).form(Form::Inject).post();
             }
-            counter.wait(500, limit()).unwrap();
+            counter.wait(500, patience_ms()).unwrap();
             assert_sleeps(|nap| assert_eq!(counter.wait(501, nap), Err(Error(FI_ETIMEDOUT))));
         }
     };

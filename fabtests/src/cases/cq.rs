@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use weft_client::{Cq, Endpoint, Entry};
+use weft_client::{Cq, Entry};
 
 use crate::harness::*;
 
@@ -25,11 +25,7 @@ fn received_as<E: Entry>() -> [E; 2] {
     let node = Node::open();
     let mut buffers = [[0_u8; 16]; 2];
     let cq = Cq::<E>::open(&node.domain, fi_cq_attr::default()).unwrap();
-    let endpoint = Endpoint::open(&node.domain, &node.info).unwrap();
-    endpoint.bind(&node.av, 0).unwrap();
-    endpoint.bind(&node.cq, FI_TRANSMIT).unwrap();
-    endpoint.bind(&cq, FI_RECV).unwrap();
-    endpoint.enable().unwrap();
+    let endpoint = node.sibling(&node.cq, &cq);
     let dest = node.insert(&endpoint.name().unwrap());
     node.insert(&node.name());
 
@@ -68,11 +64,7 @@ fn every_format_holds_its_fields() {
 fn each_direction_has_its_own_queue() {
     let node = Node::open();
     let sends = <Cq>::open(&node.domain, fi_cq_attr::default()).unwrap();
-    let endpoint = Endpoint::open(&node.domain, &node.info).unwrap();
-    endpoint.bind(&node.av, 0).unwrap();
-    endpoint.bind(&sends, FI_TRANSMIT).unwrap();
-    endpoint.bind(&node.cq, FI_RECV).unwrap();
-    endpoint.enable().unwrap();
+    let endpoint = node.sibling(&sends, &node.cq);
 
     let (dest, arrival) = (node.insert(&node.name()), node.recv(5).post());
     // SAFETY: the payload is static. Its context is null, as that of Open MPI's acknowledgements.

@@ -157,7 +157,7 @@ fn one_of_eight_clients_dies_alone() {
 /// Each life answers what it hears first, and dies with later messages unread.
 fn a_restarted_peer_is_reached_without_removal() {
     let (vacancy, node) = (Vacancy::new(), Node::open());
-    let setup = Setup { listen: Some(vacancy.address()), ..Setup::default() };
+    let setup = vacancy.setup();
     let server = node.insert(&vacancy.name);
     for life in 0..6 {
         let process = node.spawn_with(setup, |node, parent| {
@@ -184,7 +184,7 @@ fn a_restarted_peer_is_reached_without_removal() {
 fn survivors_lose_nothing_while_a_rank_restarts() {
     const NOISE: u64 = 1 << 40;
     let vacancy = Vacancy::new();
-    let setup = Setup { listen: Some(vacancy.address()), ..Setup::default() };
+    let setup = vacancy.setup();
     group(4, |rank| {
         for _ in 0..20 {
             let node = Node::open();
@@ -216,10 +216,9 @@ fn survivors_lose_nothing_while_a_rank_restarts() {
 /// be free for the next four.
 fn killed_ranks_leave_no_port() {
     let vacancies = [(); 4].map(|()| Vacancy::new());
-    let setup = |vacancy: &Vacancy| Setup { listen: Some(vacancy.address()), ..Setup::default() };
-    let rank = |vacancy| {
+    let rank = |vacancy: &Vacancy| {
         Child::spawn(|_| {
-            let node = setup(vacancy).open();
+            let node = vacancy.setup().open();
             let all = vacancies.each_ref().map(|other| node.insert(&other.name));
             for dest in all.into_iter().cycle() {
                 node.recv(LARGE).post();
@@ -233,7 +232,7 @@ fn killed_ranks_leave_no_port() {
         std::thread::sleep(Duration::from_micros(10 * moment * moment));
         ranks.into_iter().for_each(Child::kill);
     }
-    vacancies.iter().for_each(|vacancy| setup(vacancy).open().close());
+    vacancies.iter().for_each(|vacancy| vacancy.setup().open().close());
 }
 
 fn killed_ranks_leave_no_file_or_segment() {

@@ -104,7 +104,7 @@ fn every_peer_gets_one_notice() {
 
 fn a_receive_survives_notify_for_a_restart() {
     let (vacancy, node) = (Vacancy::new(), Node::open());
-    let setup = Setup { listen: Some(vacancy.address()), ..Setup::default() };
+    let setup = vacancy.setup();
     let source = node.insert(&vacancy.name);
     let receives = [(); 3].map(|()| node.recv(8).from(source).post());
     for (life, receive) in receives.iter().enumerate() {

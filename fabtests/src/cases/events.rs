@@ -1,7 +1,6 @@
 //! Event queues, apart from connections.
 
 use std::thread;
-use std::time::Instant;
 
 use weft_client::{EventQueue, Waitable};
 
@@ -36,11 +35,7 @@ fn written_events_are_read_in_order() {
 fn sread_times_out() {
     let node = Node::open();
     let eq = EventQueue::open(&node.fabric, FI_WAIT_UNSPEC, 0).unwrap();
-    for limit in [0, 50] {
-        let start = Instant::now();
-        assert_eq!(eq.sread(limit).err(), Some(Error(FI_EAGAIN)));
-        assert!(start.elapsed().as_millis() + 1 >= limit as u128);
-    }
+    assert_waits_out_its_limit(|ms| assert_eq!(eq.sread(ms).err(), Some(Error(FI_EAGAIN))));
 }
 
 fn sread_sleeps_until_another_thread_writes() {

@@ -44,7 +44,7 @@ fn signals_and_threads_are_left_alone() {
 
 /// The peer dies asleep, so that the next send to it would ring its doorbell.
 fn a_dead_peer_raises_no_sigpipe() {
-    let node = Setup { wait_obj: FI_WAIT_UNSPEC, ..Setup::default() }.open();
+    let node = Setup::blocking().open();
     let [first, second] = [(); 2].map(|()| {
         let peer = node.spawn(|node, _| _ = node.block(&node.recv(8).tag(9).post()));
         node.send(peer.addr, b"hello").flags(FI_DELIVERY_COMPLETE).done();
@@ -62,7 +62,7 @@ fn a_dead_peer_raises_no_sigpipe() {
 fn descriptors_close_on_exec() {
     sandbox::load_providers();
     let before = usage::descriptors();
-    let node = Setup { wait_obj: FI_WAIT_UNSPEC, ..Setup::default() }.open();
+    let node = Setup::blocking().open();
     let (callee, caller) = (
         node.spawn_echo(),
         node.spawn(|node, parent| {

@@ -69,7 +69,7 @@ fn a_sleeping_sender_of_4_gib() {
 fn a_thousand_peers() {
     const PEERS: usize = 1000;
     sandbox::set_variable("FI_WEFT_STATS", "1");
-    let setup = Setup { wait_obj: FI_WAIT_UNSPEC, ..Setup::default() };
+    let setup = Setup::blocking();
     let hub = setup.open();
     sandbox::set_variable("FI_WEFT_STATS", "0");
     let peer = |index: usize| {
@@ -131,7 +131,7 @@ fn endpoints_512_all_communicate() {
 /// Serves `count` clients. Every other one is killed, with a send to it unmatched.
 fn serve(server: &Node, count: usize) {
     const LANES: usize = 4;
-    let (name, setup) = (server.name(), Setup { wait_obj: FI_WAIT_UNSPEC, ..Setup::default() });
+    let (name, setup) = (server.name(), Setup::blocking());
     let client = |killed: bool| {
         let node = setup.open();
         let (server, answer) = (node.insert(&name), node.recv(8).post());
@@ -169,7 +169,7 @@ fn serve(server: &Node, count: usize) {
 
 fn a_server_outlives_10000_clients() {
     sandbox::unset_variable("FI_LOG_LEVEL");
-    let server = Setup { wait_obj: FI_WAIT_UNSPEC, ..Setup::default() }.open();
+    let server = Setup::blocking().open();
     serve(&server, 200);
     let before = usage::Holdings::now();
     serve(&server, 10_000);

@@ -67,10 +67,7 @@ fn an_endpoint_closes_before_it_is_enabled() {
 fn one_of_several_endpoints_closes_alone() {
     let node = Node::open();
     let echo = node.spawn_echo();
-    let sibling = Endpoint::open(&node.domain, &node.info).unwrap();
-    sibling.bind(&node.av, 0).unwrap();
-    sibling.bind(&node.cq, FI_TRANSMIT | FI_RECV).unwrap();
-    sibling.enable().unwrap();
+    let sibling = node.sibling(&node.cq, &node.cq);
     assert_ne!(sibling.name().unwrap(), node.name());
 
     let (myself, greeting) = (node.insert(&node.name()), node.recv(8).post());

@@ -6,6 +6,7 @@ macro_rules! modules {
     };
 }
 
+// The macro could declare these too, but rustfmt would not find them there.
 mod addressing;
 mod atomics;
 mod av;

@@ -10,7 +10,7 @@ cases! {
     the_thread_sleeps_when_idle [Weft],
     the_thread_takes_no_signal [Weft],
     a_target_needs_no_call [Weft],
-    aninitiator_needs_no_call [Weft],
+    an_initiator_needs_no_call [Weft],
     no_wakeup_is_missed [Weft],
     a_sleeper_gets_what_the_thread_completed [Weft],
     it_shares_the_domain_with_a_busy_program [Weft],
@@ -114,7 +114,7 @@ fn a_target_needs_no_call() {
 }
 
 /// Each post finds the thread asleep, and leaves it all the work, a triggered send too.
-fn aninitiator_needs_no_call() {
+fn an_initiator_needs_no_call() {
     const LEN: usize = 8 * MIB;
     let node = manual().open();
     let region = node.expose(&vec![0; LEN]);

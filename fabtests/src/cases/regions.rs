@@ -102,8 +102,7 @@ fn the_whole_address_space_is_reached_by_address() {
 fn every_endpoint_of_the_domain_serves_it() {
     let node = Setup::with(FI_RMA).open();
     let _region = node.expose(&pattern(0, 64));
-    let later = weft_client::Endpoint::open(&node.domain, &node.info).unwrap();
-    node.adopt(&later).unwrap();
+    let later = node.sibling(&node.cq, &node.cq);
     let start = Remote { peer: node.insert(&later.name().unwrap()), addr: 0, key: KEY };
     node.read(start, 64).done().assert_pattern(0, 64);
 }

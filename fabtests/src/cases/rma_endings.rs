@@ -342,7 +342,7 @@ fn a_closed_target_is_not_written() {
 }
 
 fn close_waits_for_no_reply() {
-    sandbox::set_variable("FI_WEFT_TIMEOUT", &(2 * patience().as_secs()).to_string());
+    sandbox::forbid_close_timeout();
     for mode in Disconnect::BOTH {
         let node = open();
         node.set_disconnect(mode);
@@ -352,8 +352,6 @@ fn close_waits_for_no_reply() {
         node.write(host.at(0), &[1; 8]).post();
         node.read(host.at(0), LARGE).post();
         node.fetch(host.at(0), SUM, &[1; 8]).post();
-        let deadline = Deadline::start();
-        node.close();
-        deadline.check("close");
+        node.close_promptly();
     }
 }

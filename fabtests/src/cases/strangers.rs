@@ -13,6 +13,7 @@ cases! {
     silence_and_half_a_greeting_block_nobody [Weft],
     a_corrupt_ring_costs_that_peer_alone [Shm],
     another_user_is_refused_both_ways [Shm, Root],
+    only_the_same_auth_key_is_let_in [Weft],
 }
 
 /// Opens a node, and finds the addresses at which it listens among this process's own sockets.
@@ -136,4 +137,21 @@ fn another_user_is_refused_both_ways() {
     });
     assert_barred(&Node::open(), &stranger);
     stranger.join();
+}
+
+fn only_the_same_auth_key_is_let_in() {
+    let node = Setup { auth_key: Some(b"ours"), ..Setup::default() }.open();
+    let receive = node.recv(8).post();
+    for auth_key in [None, Some(&b"theirs"[..])] {
+        let stranger = node.spawn_with(Setup { auth_key, ..Setup::default() }, |node, parent| {
+            let send = node.send(parent.addr, b"stranger").flags(FI_DELIVERY_COMPLETE);
+            assert_eq!(send.error(), FI_EACCES);
+        });
+        node.until("the stranger", || stranger.is_ready());
+        stranger.join();
+    }
+    let _peer = node.spawn(|node, parent| {
+        node.send(parent.addr, b"peer").flags(FI_DELIVERY_COMPLETE).done();
+    });
+    assert_eq!(node.wait(&receive).bytes, b"peer");
 }

@@ -103,9 +103,7 @@ fn threads_with_an_endpoint_each_share_a_domain() {
         let node = Setup { threading, ..Setup::default() }.open();
         let lanes = [(); THREADS as usize].map(|()| {
             let cq = Cq::open(&node.domain, Default::default()).unwrap();
-            let endpoint = Endpoint::open(&node.domain, &node.info).unwrap();
-            endpoint.bind(&node.av, 0).and(endpoint.bind(&cq, FI_TRANSMIT | FI_RECV)).unwrap();
-            endpoint.enable().map(|()| (endpoint, cq)).unwrap()
+            (node.sibling(&cq, &cq), cq)
         });
         let addresses =
             lanes.each_ref().map(|(endpoint, _)| node.insert(&endpoint.name().unwrap()));
@@ -151,12 +149,12 @@ fn a_sleeper_carries_the_send_of_another_thread() {
             let (stack, dest, payload): (&Stack, _, _) = (node, peer.addr, pattern(0, LEN));
             thread::scope(|scope| {
                 scope.spawn(|| {
-                    thread::sleep(std::time::Duration::from_millis(50));
+                    let_it_fall_asleep();
                     // SAFETY: the payload outlives the wait for its completion.
                     unsafe { stack.endpoint.send(&payload[..], dest, 7) }.unwrap();
                 });
                 let mut entry = [fi_cq_tagged_entry::default()];
-                assert_eq!(stack.cq.sread(&mut entry, patience().as_millis() as _), Ok(1));
+                assert_eq!(stack.cq.sread(&mut entry, patience_ms()), Ok(1));
                 assert_eq!(entry[0].op_context as usize, 7);
             });
         },

@@ -1,9 +1,5 @@
 //! weft's environment variables.
 
-#![allow(unsafe_code)]
-
-use std::ffi::{CStr, c_char, c_int};
-
 use crate::harness::*;
 
 cases! {
@@ -15,30 +11,8 @@ cases! {
     nothing_is_printed_by_default [Weft],
 }
 
-#[repr(C)]
-struct Param {
-    name: *const c_char,
-    kind: c_int,
-    help: *const c_char,
-    value: *const c_char,
-}
-
-unsafe extern "C" {
-    fn fi_getparams(params: *mut *mut Param, count: *mut c_int) -> c_int;
-    fn fi_freeparams(params: *mut Param);
-}
-
 fn libfabric_lists_them() {
-    let (mut params, mut count) = (std::ptr::null_mut(), 0);
-    // SAFETY: the call gives `count` parameters, whose names are C strings until they are freed.
-    let names: Vec<_> = unsafe {
-        assert_eq!(fi_getparams(&raw mut params, &raw mut count), 0);
-        let listed = std::slice::from_raw_parts(params, count as usize);
-        let names = listed.iter().map(|p| CStr::from_ptr(p.name).to_string_lossy().into_owned());
-        let names = names.collect();
-        fi_freeparams(params);
-        names
-    };
+    let names = weft_client::variables().unwrap();
     for name in ["DISCONNECT", "TIMEOUT", "LINKS", "IFACE", "STATS"] {
         assert!(names.contains(&format!("FI_WEFT_{name}")), "{name} is not listed");
     }

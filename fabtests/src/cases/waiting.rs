@@ -1,7 +1,5 @@
 //! Blocking: `fi_cq_sread`, `fi_cq_signal` and the wait descriptor.
 
-use std::time::Instant;
-
 use crate::harness::*;
 
 cases! {
@@ -19,17 +17,13 @@ cases! {
 }
 
 fn blocking() -> Setup {
-    Setup { wait_obj: FI_WAIT_UNSPEC, threading: FI_THREAD_SAFE, ..Setup::default() }
+    Setup { threading: FI_THREAD_SAFE, ..Setup::blocking() }
 }
 
 fn sread_times_out() {
     let node = blocking().open();
-    for limit in [0, 100] {
-        let start = Instant::now();
-        assert_eq!(node.cq.sread(&mut [Default::default()], limit), Err(Error(FI_EAGAIN)));
-        // The manual counts in whole milliseconds.
-        assert!(start.elapsed().as_millis() + 1 >= limit as u128);
-    }
+    let sread = |ms| node.cq.sread(&mut [Default::default()], ms);
+    assert_waits_out_its_limit(|ms| assert_eq!(sread(ms), Err(Error(FI_EAGAIN))));
 }
 
 fn sread_is_woken_by_a_signal() {
@@ -108,7 +102,7 @@ fn no_wakeup_is_missed() {
 
 fn every_object_can_wait_by_yielding() {
     let node = Setup { wait_obj: FI_WAIT_YIELD, counters: &[FI_RECV], ..Setup::connected() }.open();
-    let (listener, limit) = (node.listener(), patience().as_millis() as _);
+    let (listener, limit) = (node.listener(), patience_ms());
     let _client = node.spawn_client(&listener, |node, server, parent| {
         node.connect(server);
         assert_eq!((node.recv(4).post(), node.counters[0].wait(1, limit)).1, Ok(()));

@@ -82,8 +82,12 @@ impl Buffer {
         self.bytes(start..start + len).to_vec()
     }
 
+    /// For watching a transfer arrive, so the provider's own thread may be writing it.
     pub(super) fn first_word(&self) -> u64 {
-        u64::from_ne_bytes(*self.bytes(self.pieces[0].clone()).first_chunk().expect("a word"))
+        let piece = self.range(self.pieces[0].clone());
+        assert!(piece.len() >= size_of::<u64>());
+        // SAFETY: the piece has these bytes, any value of them is valid, and no reference is made.
+        u64::from_ne_bytes(unsafe { piece.cast::<[u8; 8]>().read_volatile() })
     }
 
     /// Whether the first word has been written.
@@ -114,7 +118,7 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        // SAFETY: the memory came from a box, and its operation has ended.
+        // SAFETY: the memory came from a box, and its operation has ended or its endpoint closed.
         drop(unsafe { Box::from_raw(self.memory) });
     }
 }

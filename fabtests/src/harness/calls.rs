@@ -134,6 +134,8 @@ impl Post<'_> {
         }
     }
 
+    /// # Safety
+    /// The buffers last until the operation ends or the endpoint closes.
     unsafe fn call_message(
         &self,
         buf: *mut [u8],
@@ -175,6 +177,8 @@ impl Post<'_> {
         }
     }
 
+    /// # Safety
+    /// The buffers last until the operation ends or the endpoint closes.
     unsafe fn call_rma(&self, buf: *mut [u8], lists: &Lists, context: usize, flags: u64) -> Result {
         let (ep, at, message) = (self.endpoint, self.remote, self.rma_message(lists, context));
         // SAFETY: the caller answers for the buffers.
@@ -194,6 +198,8 @@ impl Post<'_> {
         }
     }
 
+    /// # Safety
+    /// The buffers last until the operation ends or the endpoint closes.
     unsafe fn call_atomic(
         &self,
         what: Atomic,

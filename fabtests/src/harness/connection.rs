@@ -7,6 +7,9 @@ use weft_client::{Endpoint, Error, Event, Info, Listener, Object};
 
 use super::{Child, Node, Pipe, Setup, until};
 
+/// A connected endpoint ignores the address that a call gives.
+pub(crate) const PEER: fi_addr_t = FI_ADDR_UNSPEC;
+
 impl Setup {
     /// A node of `FI_EP_MSG`. Its own endpoint can connect, and others can accept beside it.
     pub(crate) fn connected() -> Self {

@@ -33,6 +33,7 @@ pub(crate) use weft_client::{Atomic, Error, Object, Remote};
 pub(crate) use buffer::piece;
 pub(crate) use case::Need::*;
 pub(crate) use case::{Case, cases};
+pub(crate) use connection::PEER;
 pub(crate) use element::{SUM, element_size};
 pub(crate) use group::{all_to_all, group};
 pub(crate) use log::Log;
@@ -51,7 +52,8 @@ pub(crate) use target::target;
 pub(crate) use ticket::{Done, Ticket};
 pub(crate) use vacancy::Vacancy;
 pub(crate) use wait::{
-    Deadline, assert_sleeps, let_it_fall_asleep, patience, straddle_sleep, until,
+    Deadline, assert_sleeps, assert_waits_out_its_limit, let_it_fall_asleep, patience, patience_ms,
+    straddle_sleep, until,
 };
 
 pub(crate) const KIB: usize = 1 << 10;

@@ -62,6 +62,15 @@ impl Node {
         endpoint.enable()
     }
 
+    /// Opens and enables another endpoint on the node's vector, which reports to these queues.
+    #[track_caller]
+    pub(crate) fn sibling(&self, sends: &impl Object, receives: &impl Object) -> Endpoint {
+        let endpoint = Endpoint::open(&self.domain, &self.info).expect("fi_endpoint");
+        endpoint.bind(&self.av, 0).expect("binding the vector");
+        endpoint.bind(sends, FI_TRANSMIT).and(endpoint.bind(receives, FI_RECV)).expect("binding");
+        endpoint.enable().map(|()| endpoint).expect("fi_enable")
+    }
+
     pub(crate) fn eq(&self) -> &EventQueue {
         self.eq.as_ref().expect("the node is of FI_EP_MSG")
     }
@@ -256,6 +265,14 @@ impl Node {
     pub(crate) fn close(mut self) {
         assert!(self.unsolicited.borrow().is_empty(), "unexpected: {:?}", self.unsolicited);
         self.close_objects().expect("closing");
+    }
+
+    /// Closes every object, in less time than counts as a hang.
+    #[track_caller]
+    pub(crate) fn close_promptly(self) {
+        let deadline = Deadline::start();
+        self.close();
+        deadline.check("close");
     }
 
     fn close_objects(&mut self) -> Result {

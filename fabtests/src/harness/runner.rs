@@ -1,5 +1,6 @@
 //! Runs each case in a process group of its own, and leaves none of it behind.
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Failed, Trial};
@@ -41,6 +42,8 @@ pub(crate) fn run(modules: &[&'static [Case]]) -> ExitCode {
 }
 
 fn run_case(case: &Case) -> Result<(), Failed> {
+    // The case would print what we left in the buffer, as its own.
+    std::io::stdout().flush()?;
     let (stdout, stderr) = (Capture::new(), Capture::new());
     let mut leader = Child::fork(|_| {
         process::setpgid(None, None).expect("making a process group");

@@ -8,20 +8,27 @@ use rustix::mount::{self, MountFlags, MountPropagationFlags};
 use rustix::process::{self, DumpableBehavior, Gid, Resource, Rlimit, Signal, Uid};
 use rustix::thread::{self, CpuSet, UnshareFlags};
 
-use super::target;
+use super::{patience, target, usage};
 
 const NOBODY: u32 = 65534;
 
-/// Sets a variable. The caller has one thread.
+/// Sets a variable.
 pub(crate) fn set_variable(name: &str, value: &str) {
-    // SAFETY: no other thread reads the environment.
+    assert_eq!(usage::threads(), 1);
+    // SAFETY: there is no other thread to read the environment.
     unsafe { std::env::set_var(name, value) }
 }
 
-/// Removes a variable. The caller has one thread.
+/// Removes a variable.
 pub(crate) fn unset_variable(name: &str) {
-    // SAFETY: no other thread reads the environment.
+    assert_eq!(usage::threads(), 1);
+    // SAFETY: there is no other thread to read the environment.
     unsafe { std::env::remove_var(name) }
+}
+
+/// Puts weft's deadline for a close beyond the suite's, so that a close which waits for it fails.
+pub(crate) fn forbid_close_timeout() {
+    set_variable("FI_WEFT_TIMEOUT", &(2 * patience().as_secs()).to_string());
 }
 
 /// Has libfabric load its providers now, once for all children, and while their files are in reach.
@@ -116,7 +123,7 @@ pub(crate) fn deny_cross_memory_attach() {
 pub(crate) fn fix_receive_buffers() {
     let size: libc::c_int = 64 << 10;
     let (value, len) = (std::ptr::from_ref(&size).cast(), size_of_val(&size) as libc::socklen_t);
-    for fd in super::usage::descriptors() {
+    for fd in usage::descriptors() {
         // SAFETY: the value has that length. What is no socket refuses, and is left as it is.
         unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVBUF, value, len) };
     }

@@ -30,6 +30,7 @@ pub(crate) struct Setup {
     pub(crate) bind_flags: u64,
     pub(crate) cq_size: usize,
     pub(crate) wait_obj: c_uint,
+    pub(crate) auth_key: Option<&'static [u8]>,
     pub(crate) listen: Option<SocketAddr>,
 }
 
@@ -49,6 +50,7 @@ impl Default for Setup {
             bind_flags: 0,
             cq_size: 0,
             wait_obj: FI_WAIT_NONE,
+            auth_key: None,
             listen: None,
         }
     }
@@ -58,6 +60,11 @@ impl Setup {
     /// The usual capabilities, and these.
     pub(crate) fn with(caps: u64) -> Self {
         Self { caps: target().caps | caps, order: order_for(caps), ..Self::default() }
+    }
+
+    /// With a queue that can block.
+    pub(crate) fn blocking() -> Self {
+        Self { wait_obj: FI_WAIT_UNSPEC, ..Self::default() }
     }
 
     #[track_caller]
@@ -72,6 +79,7 @@ impl Setup {
         hints.rx_mut().msg_order = self.order;
         hints.tx_mut().op_flags = self.op_flags;
         hints.rx_mut().op_flags = self.op_flags & FI_COMPLETION;
+        self.auth_key.inspect(|key| hints.set_auth_key(key));
         let Some(address) = self.listen else { return hints.query().get().expect("fi_getinfo") };
         let (node, service) = (address.ip().to_string(), address.port().to_string());
         let (node, service) = (Some(&*node), Some(&*service));

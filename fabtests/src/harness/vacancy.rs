@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 
 use rustix::net::{self, AddressFamily, SocketType, sockopt};
 
-use super::{Node, socket_address};
+use super::{Node, Setup, socket_address};
 
 /// Holds a port on the provider's interface. The kernel gives it to no other program that asks for
 /// any port, yet an endpoint that names it can listen there.
@@ -26,6 +26,11 @@ impl Vacancy {
         let bound = SocketAddr::try_from(net::getsockname(&holder).expect("getsockname")).unwrap();
         name[2..4].copy_from_slice(&bound.port().to_be_bytes());
         Self { name, _holder: holder }
+    }
+
+    /// For a node that listens here.
+    pub(crate) fn setup(&self) -> Setup {
+        Setup { listen: Some(self.address()), ..Setup::default() }
     }
 
     pub(crate) fn address(&self) -> SocketAddr {

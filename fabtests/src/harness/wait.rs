@@ -14,6 +14,11 @@ pub(crate) fn patience() -> Duration {
     Duration::from_secs(*PATIENCE)
 }
 
+/// The same, for the calls that block.
+pub(crate) fn patience_ms() -> i32 {
+    patience().as_millis() as i32
+}
+
 /// The limit of a whole case, and so of a process that waits for its turn in one.
 pub(super) fn case_limit() -> Duration {
     10 * patience()
@@ -53,6 +58,17 @@ pub(crate) fn straddle_sleep(random: &mut Random) {
     let pause = random.pick(&[10, 100, 400]);
     let end = Instant::now() + Duration::from_micros(random.below(pause) as u64);
     while Instant::now() < end {}
+}
+
+/// Checks that `wait`, with nothing to end it, takes at least the milliseconds that it is given.
+#[track_caller]
+pub(crate) fn assert_waits_out_its_limit(wait: impl Fn(i32)) {
+    for limit in [0, 50] {
+        let start = Instant::now();
+        wait(limit);
+        // The manual counts in whole milliseconds.
+        assert!(start.elapsed().as_millis() + 1 >= limit as u128);
+    }
 }
 
 /// Checks that no thread uses the processor while `sleep` waits for the milliseconds it is given.
