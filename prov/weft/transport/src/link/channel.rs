@@ -112,6 +112,11 @@ impl Channel for AnyChannel {
     }
 
     #[inline(always)]
+    fn shares_cache(&mut self) -> bool {
+        forward!(self.shares_cache())
+    }
+
+    #[inline(always)]
     fn pull(&mut self, location: u64, into: &mut [u8]) -> bool {
         forward!(self.pull(location, into))
     }

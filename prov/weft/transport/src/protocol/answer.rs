@@ -15,10 +15,12 @@ pub(super) enum Answer<R> {
         offer: u64,
         key: Key,
         wanted: usize,
+        expected: bool,
     },
     /// The receive completes only once this is written, since its program may then close at once.
     Done {
         offer: u64,
+        expected: bool,
         receive: Option<(R, Envelope)>,
     },
     Ack {
@@ -87,15 +89,20 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         answer: &mut Answer<R>,
         cq: &mut impl Completions<S, R>,
     ) -> Result<(), Full> {
-        let mut write = |opcode, args, payload: &[u8]| {
-            self.write_frame(Header::new(opcode, 0, args, payload.len()), payload)
+        let mut write = |opcode, flag: bool, args, payload: &[u8]| {
+            self.write_frame(Header::new(opcode, flag.into(), args, payload.len()), payload)
         };
         match answer {
-            Answer::Cts { offer, key, wanted } => {
-                write(Opcode::Cts, [*offer, key.to_bits()], U64::new(*wanted as u64).as_bytes())
+            Answer::Cts { offer, key, wanted, expected } => {
+                let wanted = U64::new(*wanted as u64);
+                write(Opcode::Cts, *expected, [*offer, key.to_bits()], wanted.as_bytes())
             }
-            Answer::Done { offer, .. } => write(Opcode::Done, [*offer, 0], &[]),
-            Answer::Ack { count, denied } => write(Opcode::Ack, [*count, u64::from(*denied)], &[]),
+            Answer::Done { offer, expected, .. } => {
+                write(Opcode::Done, *expected, [*offer, 0], &[])
+            }
+            Answer::Ack { count, denied } => {
+                write(Opcode::Ack, false, [*count, u64::from(*denied)], &[])
+            }
             Answer::Read(read) => {
                 if !self.stream_read(read, cq.memory())? {
                     return Ok(());

@@ -42,8 +42,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         self.inbound.heard();
         let mut emptied = false;
         for _ in 0..BATCH {
-            if header.is(Opcode::Eager) {
-                self.on_eager(&header, mailbox, cq)?;
+            if header.is(Opcode::Eager) && self.on_expected(&header, mailbox, cq)? {
                 self.channel.consume();
             } else {
                 let next =
@@ -78,7 +77,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         cq: &mut impl Completions<S, R>,
     ) -> Result<Next, End> {
         match header.opcode().ok_or(Violation("it sent an unknown opcode"))? {
-            Opcode::Eager => unreachable!("`drain` takes it"),
+            Opcode::Eager => self.on_eager(header, mailbox, cq)?,
             Opcode::Rts => self.on_rts(header, mailbox, cq)?,
             Opcode::Cts => self.on_cts(header)?,
             Opcode::Data => {
@@ -87,6 +86,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
                         Flow::Message => self.on_data(header, cq)?,
                         Flow::Write => self.on_write_data(header, cq)?,
                         Flow::Fetch => self.on_fetched(header, cq)?,
+                        Flow::Lead => self.on_lead(header, cq)?,
                     },
                 );
             }

@@ -101,6 +101,11 @@ pub(crate) trait Channel {
     /// Whether [`pull`](Self::pull) may work, in either direction.
     fn can_pull(&self) -> bool;
 
+    /// Whether a copy through the channel goes from cache to cache, for now.
+    fn shares_cache(&mut self) -> bool {
+        false
+    }
+
     /// Copies from `location` in the peer's memory. Returns whether that worked, and the peer was
     /// still connected afterwards.
     fn pull(&mut self, location: u64, into: &mut [u8]) -> bool;

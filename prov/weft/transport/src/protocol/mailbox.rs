@@ -7,7 +7,7 @@ use super::matching::{Posted, Unexpected};
 use super::pool::{Block, Pool};
 use super::table::Key;
 use super::wire::Offer;
-use crate::{Envelope, Queue};
+use crate::{Envelope, Queue, RecvBuffer};
 
 /// What arrived of a message before its receive.
 #[derive(Debug)]
@@ -56,8 +56,10 @@ pub(crate) struct Mailbox<R> {
     pub(crate) queues: [MatchedQueue<R>; 2],
     pub(crate) budget: Budget,
     pub(crate) pool: Pool,
-    /// Whether long messages are better pulled than streamed.
+    /// Whether polls are too far apart for a stream to flow.
     pub(crate) crowded: bool,
+    /// The connection of the latest offer to meet its receive.
+    partner: Option<Key>,
     warned: bool,
 }
 
@@ -66,12 +68,37 @@ impl<R> Mailbox<R> {
         let queue =
             || MatchedQueue { posted: Posted::default(), unexpected: Unexpected::default() };
         let (budget, pool) = (Budget::new(budget), Pool::default());
-        Self { queues: [queue(), queue()], budget, pool, crowded: false, warned: false }
+        Self {
+            queues: [queue(), queue()],
+            budget,
+            pool,
+            crowded: false,
+            partner: None,
+            warned: false,
+        }
     }
 
     #[inline]
     pub(crate) fn queue(&mut self, queue: Queue) -> &mut MatchedQueue<R> {
         &mut self.queues[queue as usize]
+    }
+
+    /// The receive that takes a message: the oldest that matches, or what is carved from it.
+    #[inline]
+    pub(crate) fn take_receive(&mut self, queue: Queue, message: &Envelope) -> Option<R>
+    where
+        R: RecvBuffer,
+    {
+        let posted = &mut self.queue(queue).posted;
+        posted.take(message.tag, &message.source, |buffer| buffer.carve(message.len))
+    }
+
+    /// Whether the next long message on `connection` is better streamed than pulled.
+    ///
+    /// A stream pays between two sides that attend to each other. Among many, every processor has
+    /// its own copying to do, and streams would touch a data area for each pair.
+    pub(crate) fn streams_from(&mut self, connection: Key) -> bool {
+        self.partner.replace(connection).is_none_or(|last| last == connection) && !self.crowded
     }
 
     /// Keeps a message for a later receive, on the account of its sender.

@@ -5,6 +5,7 @@ use super::answer::Answer;
 use super::connection::{Connection, Output};
 use super::link::{Channel, Link};
 use super::mailbox::{Arrival, Body, Claim, Mailbox};
+use super::rendezvous::Occasion;
 use super::wire::{Header, MAX_EAGER, Offer, Violation};
 use crate::buffer::scatter;
 use crate::{Completions, Envelope, Error, Queue, RecvBuffer, Selector, SendBuffer};
@@ -75,10 +76,12 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
                 self.mailbox.pool.put(block);
             }
             (Body::Offer(offer), Some(buffer), Some(sender)) => {
-                sender.clear(offer, envelope, buffer, self.mailbox.crowded, cq)
+                let streams = self.mailbox.streams_from(sender.key);
+                sender.clear(offer, envelope, buffer, Occasion { expected: false, streams }, cq);
             }
             (Body::Offer(offer), None, Some(sender)) => {
-                sender.answer(Answer::Done { offer: offer.key.get(), receive: None }, cq);
+                let offer = offer.key.get();
+                sender.answer(Answer::Done { offer, expected: false, receive: None }, cq);
             }
             (Body::Offer(_), Some(buffer), None) => cq.received(buffer, Err(Error::Reset)),
             (Body::Offer(_), None, None) => {}
@@ -103,58 +106,67 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
 }
 
 impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
+    /// The common case of [`on_eager`](Self::on_eager), in a straight line: the oldest receive takes
+    /// the message, in one run. Returns whether that is so.
     #[inline(always)]
+    pub(super) fn on_expected(
+        &mut self,
+        header: &Header,
+        mailbox: &mut Mailbox<R>,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<bool, Violation> {
+        let (len, posted) = (header.len(), &mut mailbox.queue(header.queue()).posted);
+        let Some(buffer) = posted.oldest(header.args()[0], &self.source) else { return Ok(false) };
+        if let Some(piece) = buffer.carve(len) {
+            self.account(len)?;
+            self.deliver(piece, header.envelope(self.source, len), cq);
+            return Ok(true);
+        }
+        let Some(run) = buffer.run_mut(0).get_mut(..len) else { return Ok(false) };
+        self.account(len)?;
+        self.channel.read(run);
+        if let Some(buffer) = posted.take_oldest() {
+            cq.received(buffer, Ok(&header.envelope(self.source, len)));
+        }
+        Ok(true)
+    }
+
     pub(super) fn on_eager(
         &mut self,
         header: &Header,
         mailbox: &mut Mailbox<R>,
         cq: &mut impl Completions<S, R>,
     ) -> Result<(), Violation> {
-        let len = header.len();
-        if len > MAX_EAGER {
-            return Err(Violation("an eager message is too long"));
-        }
-        self.inflow.charge(len)?;
-        self.counters.count_received(len);
-        match self.matching(header, len, mailbox) {
-            Some(mut buffer) => {
-                match buffer.run_mut(0).get_mut(..len) {
-                    Some(run) => _ = self.channel.read(run),
-                    None => buffer = self.read_scattered(buffer, len),
-                }
-                cq.received(buffer, Ok(&header.envelope(self.source, len)));
+        let envelope = header.envelope(self.source, header.len());
+        self.account(envelope.len)?;
+        match mailbox.take_receive(header.queue(), &envelope) {
+            Some(buffer) => self.deliver(buffer, envelope, cq),
+            None => {
+                let mut block = mailbox.pool.take(envelope.len);
+                self.channel.read(&mut block[..envelope.len]);
+                let arrival = Arrival { connection: self.key, body: Body::Payload(block) };
+                mailbox.keep(header.queue(), envelope, arrival, &mut self.inflow);
             }
-            None => self.keep_payload(Header::from_words(header.words()), mailbox),
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn read_scattered(&mut self, mut buffer: R, len: usize) -> R {
-        let fits = len.min(buffer.capacity());
+    fn deliver(&mut self, mut buffer: R, envelope: Envelope, cq: &mut impl Completions<S, R>) {
+        let fits = envelope.len.min(buffer.capacity());
         scatter(&mut buffer, 0, fits, |_, run| self.channel.read(run));
-        buffer
+        cq.received(buffer, Ok(&envelope));
     }
 
-    /// The receive that takes a message of `len` bytes.
+    /// Checks and counts an eager message of `len` bytes.
     #[inline(always)]
-    fn matching(&self, header: &Header, len: usize, mailbox: &mut Mailbox<R>) -> Option<R> {
-        let posted = &mut mailbox.queue(header.queue()).posted;
-        posted.take(
-            header.args()[0],
-            &self.source,
-            #[inline(always)]
-            |buffer| buffer.carve(len),
-        )
-    }
-
-    #[inline(never)]
-    fn keep_payload(&mut self, header: Header, mailbox: &mut Mailbox<R>) {
-        let envelope = header.envelope(self.source, header.len());
-        let mut block = mailbox.pool.take(envelope.len);
-        self.channel.read(&mut block[..envelope.len]);
-        let arrival = Arrival { connection: self.key, body: Body::Payload(block) };
-        mailbox.keep(header.queue(), envelope, arrival, &mut self.inflow);
+    fn account(&mut self, len: usize) -> Result<(), Violation> {
+        if len > MAX_EAGER {
+            return Err(Violation("an eager message is too long"));
+        }
+        self.inflow.charge(len)?;
+        self.counters.count_received(len);
+        Ok(())
     }
 
     pub(super) fn on_rts(
@@ -167,10 +179,14 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         let len = isize::try_from(offer.len.get());
         let len = len.map_err(|_| Violation("it offered an impossible length"))?.unsigned_abs();
         self.inflow.charge(0)?;
+        self.inbound.offered();
         self.counters.count_received(len);
         let envelope = header.envelope(self.source, len);
-        match self.matching(header, len, mailbox) {
-            Some(buffer) => self.clear(offer, envelope, buffer, mailbox.crowded, cq),
+        match mailbox.take_receive(header.queue(), &envelope) {
+            Some(buffer) => {
+                let streams = mailbox.streams_from(self.key);
+                self.clear(offer, envelope, buffer, Occasion { expected: true, streams }, cq);
+            }
             None => {
                 let arrival = Arrival { connection: self.key, body: Body::Offer(offer) };
                 mailbox.keep(header.queue(), envelope, arrival, &mut self.inflow);

@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use crate::{Address, Envelope, Label, Queue, Target, Visit};
 
 /// Changes with any change to the frames, the greetings or the layout of shared memory.
-pub(crate) const VERSION: u16 = 1;
+pub(crate) const VERSION: u16 = 2;
 
 /// The longest payload of an inject or of a program's active message.
 pub const MAX_INJECT: usize = 4096;
@@ -23,10 +23,11 @@ pub(crate) enum Opcode {
     /// Request to send. Arguments: tag, data. Payload: an [`Offer`].
     Rts,
     /// Clear to send. Arguments: the sender's key, the receiver's key. Payload: the length wanted.
+    /// The flags are 1 if the offer's lead is taken.
     Cts,
     /// The next bytes of a [`Flow`]. Arguments, for a message: the receiver's key, and whether more follow.
     Data,
-    /// The receiver needs no more of a message. Argument: the sender's key.
+    /// The receiver needs no more of a message. Argument: the sender's key. Flags: as for `Cts`.
     Done,
     /// Arguments: the credit added, and whether payloads may be eager.
     Credit,
@@ -62,6 +63,8 @@ pub(crate) enum Flow {
     Write,
     /// The answer to the oldest `Read` or `Atomic`.
     Fetch,
+    /// The latest offer, which is not cleared yet.
+    Lead,
 }
 
 const TAGGED: u8 = 1 << 0;
@@ -141,7 +144,9 @@ impl Header {
 
     #[inline]
     pub(crate) fn flow(&self) -> Option<Flow> {
-        [Flow::Message, Flow::Write, Flow::Fetch].get(usize::from(self.flags())).copied()
+        [Flow::Message, Flow::Write, Flow::Fetch, Flow::Lead]
+            .get(usize::from(self.flags()))
+            .copied()
     }
 
     #[inline]
@@ -200,6 +205,8 @@ pub(crate) struct Offer {
     pub(crate) location: U64,
     /// The key to that place, on a link that has keys.
     pub(crate) region: U32,
+    /// How many of its bytes will follow at once, if they find room.
+    pub(crate) lead: U32,
 }
 
 /// How a peer broke the protocol. It costs that connection alone.

@@ -193,6 +193,10 @@ impl Channel for SimChannel {
         self.local
     }
 
+    fn shares_cache(&mut self) -> bool {
+        self.net.borrow_mut().one_in(2)
+    }
+
     fn pull(&mut self, location: u64, into: &mut [u8]) -> bool {
         let net = &mut *self.net.borrow_mut();
         // A real copy may end just before the hang-up, which here is a step of the past.

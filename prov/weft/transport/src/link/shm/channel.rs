@@ -11,7 +11,7 @@ use super::attention::{Attention, GRACE, News, needs_doorbell};
 use super::layout::{INCARNATION, MAX_PAYLOAD};
 use super::process::Process;
 use super::ring::{Reader, Writer};
-use super::segment::{Lane, Segment};
+use super::segment::Segment;
 use super::socket::Socket;
 use crate::protocol::link::{Channel, End, Full, Incarnation, Parked, Receipt};
 use crate::protocol::wire::{Header, Opcode, Violation};
@@ -31,8 +31,6 @@ pub(crate) struct ShmChannel {
     writer: Writer,
     reader: Reader,
     pub(super) segment: Segment,
-    /// Whether this side accepted the channel, and so writes the second lane.
-    accepted: bool,
     /// Until it is done, nothing is written, since nothing would be sure to arrive.
     pub(super) dial: Option<Dial>,
     pub(super) socket: Socket,
@@ -63,8 +61,7 @@ impl ShmChannel {
         let channel = Self {
             writer: Writer::default(),
             reader: Reader::default(),
-            segment,
-            accepted: dial.is_none(),
+            segment: if dial.is_some() { segment } else { segment.turned() },
             dial,
             socket,
             peer,
@@ -76,23 +73,13 @@ impl ShmChannel {
             grace_ends: None,
             pull_denied: false,
         };
-        channel.inbound().word(INCARNATION).store(ours, Relaxed);
+        channel.segment.inbound().word(INCARNATION).store(ours, Relaxed);
         channel
     }
 
     #[inline(always)]
-    fn outbound(&self) -> Lane<'_> {
-        self.segment.lane(self.accepted)
-    }
-
-    #[inline(always)]
-    fn inbound(&self) -> Lane<'_> {
-        self.segment.lane(!self.accepted)
-    }
-
-    #[inline(always)]
     fn announce(&self, news: News) {
-        if needs_doorbell(self.outbound(), news) {
+        if needs_doorbell(self.segment.outbound(), news) {
             self.socket.ring();
         }
     }
@@ -126,7 +113,7 @@ impl ShmChannel {
 
     /// Logs the loss if the peer has gone before it read all our messages.
     pub(super) fn report_unread(&mut self) {
-        self.writer.catch_up(self.segment.lane(self.accepted));
+        self.writer.catch_up(self.segment.outbound());
         if self.promised > self.writer.tail {
             warn!(
                 "{} was disconnected with up to {} messages unread",
@@ -143,7 +130,7 @@ impl Channel for ShmChannel {
     }
 
     fn incarnation(&self) -> Option<Incarnation> {
-        Some(self.outbound().word(INCARNATION).load(Relaxed)).filter(|&theirs| theirs != 0)
+        Some(self.segment.outbound().word(INCARNATION).load(Relaxed)).filter(|&theirs| theirs != 0)
     }
 
     fn chunk(&self) -> usize {
@@ -159,7 +146,7 @@ impl Channel for ShmChannel {
     ) -> Result<Option<Receipt>, Full> {
         // One slot is kept for the disconnect message.
         if self.dial.is_some()
-            || self.writer.write(self.segment.lane(self.accepted), &header, payload, 1).is_err()
+            || self.writer.write(self.segment.outbound(), &header, payload, 1).is_err()
         {
             return Err(self.starve());
         }
@@ -179,13 +166,13 @@ impl Channel for ShmChannel {
             return Err(Full);
         }
         // The hang-up that follows is its doorbell.
-        self.writer.write(self.segment.lane(self.accepted), &header, &[][..], 0)
+        self.writer.write(self.segment.outbound(), &header, &[][..], 0)
     }
 
     #[inline]
     fn reached(&mut self, Receipt(frames): Receipt) -> bool {
         if self.writer.tail < frames {
-            self.writer.catch_up(self.segment.lane(self.accepted));
+            self.writer.catch_up(self.segment.outbound());
         }
         self.writer.tail >= frames || {
             self.starve();
@@ -195,12 +182,12 @@ impl Channel for ShmChannel {
 
     #[inline(always)]
     fn is_idle(&self) -> bool {
-        self.reader.is_empty(self.inbound()) && self.end.is_none()
+        self.reader.is_empty(self.segment.inbound()) && self.end.is_none()
     }
 
     #[inline(always)]
     fn peek(&mut self) -> Result<Option<Header>, End> {
-        match self.reader.peek(self.segment.lane(!self.accepted))? {
+        match self.reader.peek(self.segment.inbound())? {
             None => self.end.map_or(Ok(None), Err),
             header => Ok(header),
         }
@@ -208,7 +195,7 @@ impl Channel for ShmChannel {
 
     #[inline(always)]
     fn read(&mut self, into: &mut [u8]) -> usize {
-        self.reader.read(self.segment.lane(!self.accepted), into);
+        self.reader.read(self.segment.inbound(), into);
         into.len()
     }
 
@@ -219,18 +206,22 @@ impl Channel for ShmChannel {
 
     #[inline(always)]
     fn release(&mut self) {
-        self.reader.release(self.inbound());
+        self.reader.release(self.segment.inbound());
         self.announce(News::Room);
         if self.streak > 0 {
             self.streak -= 1;
             if self.streak == 0 {
-                Attention::Polling.publish(self.inbound());
+                Attention::Polling.publish(self.segment.inbound());
             }
         }
     }
 
     fn can_pull(&self) -> bool {
         true
+    }
+
+    fn shares_cache(&mut self) -> bool {
+        !self.writer.is_far(self.segment.outbound())
     }
 
     fn pull(&mut self, location: u64, into: &mut [u8]) -> bool {
@@ -262,10 +253,10 @@ impl Channel for ShmChannel {
         }
         let attention =
             if self.starved_at.is_some() { Attention::Starved } else { Attention::Parked };
-        attention.publish(self.inbound());
-        self.writer.catch_up(self.segment.lane(self.accepted));
+        attention.publish(self.segment.inbound());
+        self.writer.catch_up(self.segment.outbound());
         let room = self.starved_at.take_if(|&mut tail| tail != self.writer.tail).is_some();
-        if room || self.end.is_some() || !self.reader.is_empty(self.inbound()) {
+        if room || self.end.is_some() || !self.reader.is_empty(self.segment.inbound()) {
             return Parked::No;
         }
         self.grace_ends.take_if(|&mut end| end <= now);
@@ -273,6 +264,6 @@ impl Channel for ShmChannel {
     }
 
     fn unpark(&mut self) {
-        Attention::Awake.publish(self.inbound());
+        Attention::Awake.publish(self.segment.inbound());
     }
 }

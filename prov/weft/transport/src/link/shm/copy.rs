@@ -4,6 +4,13 @@
 
 use std::ptr;
 
+/// From this length on, libc's copy may be `rep movsb`. On lines that another core holds, some
+/// processors run that at half the speed of a loop.
+const LONG: usize = 2 << 10;
+
+/// From this length on, the halves of a copy are in pages of their own.
+const TWO_STREAMS: usize = 8 << 10;
+
 /// `copy_nonoverlapping`, with no call for the lengths that fit in a slot.
 ///
 /// # Safety
@@ -27,67 +34,91 @@ pub(super) unsafe fn plain(from: *const u8, to: *mut u8, len: usize) {
         1 => ends(1),
         0 => {}
         // SAFETY: the caller's.
-        _ => unsafe { ptr::copy_nonoverlapping(from, to, len) },
+        _ => unsafe { long(from, to, len) },
     }
 }
 
-/// Writes straight to memory, past the caches.
-///
-/// # Safety
-///
-/// `to` has room for `lines`, and is aligned to a line unless there are none.
-#[cfg(target_arch = "x86_64")]
-pub(super) unsafe fn to_memory(lines: &[[u8; 64]], to: *mut u8) {
-    use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-    // SAFETY: the caller's. Every x86-64 has SSE2, and the fence orders these stores like others.
-    unsafe {
-        for (n, line) in lines.iter().enumerate() {
-            let (from, to) = (line.as_ptr().cast::<__m128i>(), to.add(n * 64).cast::<__m128i>());
-            let parts = [0, 1, 2, 3].map(|part| _mm_loadu_si128(from.add(part)));
-            (0..4).for_each(|part| _mm_stream_si128(to.add(part), parts[part]));
-        }
-        _mm_sfence();
-    }
-}
-
-/// # Safety
-///
-/// `to` has room for `lines`.
-#[cfg(not(target_arch = "x86_64"))]
-pub(super) unsafe fn to_memory(lines: &[[u8; 64]], to: *mut u8) {
-    // SAFETY: the caller's.
-    unsafe { plain(lines.as_ptr().cast(), to, lines.len() * 64) }
-}
-
-/// Copies bytes that are in no cache. Two halves at once keep more reads in flight.
-///
 /// # Safety
 ///
 /// As for `copy_nonoverlapping`.
-pub(super) unsafe fn from_memory(from: *const u8, to: *mut u8, len: usize) {
-    #[inline(always)]
-    unsafe fn halves(from: *const u8, to: *mut u8, len: usize) {
-        let half = len / 128 * 64;
-        // SAFETY: the caller's, and every move ends within `len`.
-        unsafe {
-            for at in (0..half).step_by(64) {
-                ptr::copy_nonoverlapping(from.add(at), to.add(at), 64);
-                ptr::copy_nonoverlapping(from.add(half + at), to.add(half + at), 64);
-            }
-            ptr::copy_nonoverlapping(from.add(2 * half), to.add(2 * half), len - 2 * half);
-        }
-    }
-
+#[inline(never)]
+unsafe fn long(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        #[target_feature(enable = "avx2")]
-        unsafe fn wide(from: *const u8, to: *mut u8, len: usize) {
-            // SAFETY: the caller's.
-            unsafe { halves(from, to, len) }
-        }
+    if len >= LONG && is_x86_feature_detected!("avx2") {
         // SAFETY: the caller's, and the processor has the feature.
         return unsafe { wide(from, to, len) };
     }
     // SAFETY: the caller's.
-    unsafe { halves(from, to, len) }
+    unsafe { ptr::copy_nonoverlapping(from, to, len) }
+}
+
+/// Copies by whole lines of the destination. Two halves at once keep more of them in flight.
+///
+/// # Safety
+///
+/// As for `copy_nonoverlapping`, and `len` is at least [`LONG`].
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+unsafe fn wide(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: the caller's, and each line below ends within `len`.
+    let line = |at: usize| unsafe { ptr::copy_nonoverlapping(from.add(at), to.add(at), 64) };
+    let first = to.addr().wrapping_neg() % 64;
+    let pairs = (len - first) / 128;
+    let (step, apart) = if len < TWO_STREAMS { (128, 64) } else { (64, pairs * 64) };
+    line(0);
+    for at in (0..pairs).map(|pair| first + pair * step) {
+        line(at);
+        line(at + apart);
+    }
+    line(len - 128);
+    line(len - 64);
+}
+
+/// Writes straight to memory, past the caches, where the processor can.
+///
+/// # Safety
+///
+/// `to` has room for `lines`, and is aligned to a line unless there are none.
+pub(super) unsafe fn to_memory(lines: &[[u8; 64]], to: *mut u8) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        // SAFETY: the caller's, and the processor has the feature.
+        return unsafe { stream(lines, to) };
+    }
+    // SAFETY: the caller's.
+    unsafe { plain(lines.as_ptr().cast(), to, lines.len() * 64) }
+}
+
+/// # Safety
+///
+/// As for [`to_memory`].
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+unsafe fn stream(lines: &[[u8; 64]], to: *mut u8) {
+    use std::arch::x86_64::{_mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
+    for (n, half) in lines.as_flattened().as_chunks::<32>().0.iter().enumerate() {
+        // SAFETY: the caller's, and the fence below orders these stores like any others.
+        unsafe {
+            _mm256_stream_si256(to.add(n * 32).cast(), _mm256_loadu_si256(half.as_ptr().cast()));
+        }
+    }
+    _mm_sfence();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_length_and_alignment_is_copied_exactly() {
+        let from: Vec<u8> = (0..2 * TWO_STREAMS).map(|n| (n % 251) as u8 + 1).collect();
+        for len in [0, LONG - 1, TWO_STREAMS - 1].into_iter().flat_map(|least| least..least + 130) {
+            for start in 0..64 {
+                let mut to = vec![0; len + 128];
+                // SAFETY: both have `len` bytes from there.
+                unsafe { plain(from.as_ptr(), to[start..].as_mut_ptr(), len) };
+                assert_eq!(to, [&[0; 64][..start], &from[..len], &[0; 128][start..]].concat());
+            }
+        }
+    }
 }

@@ -24,6 +24,6 @@ pub(super) const MAX_INLINE: usize = SLOT - INLINE;
 /// The longer payloads. They have an area of their own, so none can ever pass for a stamp.
 pub(super) const DATA: usize = LANE - DATA_SIZE;
 pub(super) const DATA_SIZE: usize = if cfg!(loom) { 256 } else { 512 << 10 };
-pub(super) const MAX_PAYLOAD: usize = if cfg!(loom) { 128 } else { 32 << 10 };
+pub(super) const MAX_PAYLOAD: usize = if cfg!(loom) { 128 } else { 64 << 10 };
 
 const _: () = assert!(SLOTS + SLOT * SLOT_COUNT as usize <= DATA && 2 * MAX_PAYLOAD <= DATA_SIZE);

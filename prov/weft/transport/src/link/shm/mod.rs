@@ -5,10 +5,10 @@
 //! segment in the accept queue.
 
 mod attention;
-mod bypass;
 mod channel;
 #[cfg(not(loom))]
 mod copy;
+mod distance;
 mod door;
 mod layout;
 #[cfg(all(test, loom))]

@@ -6,7 +6,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::bypass::{self, Bypass};
+use super::distance::Distance;
 use super::layout::*;
 use super::segment::Lane;
 use crate::SendBuffer;
@@ -25,11 +25,8 @@ const AHEAD: u64 = 8;
 /// How far ahead the reader asks for a slot, so that in a burst it has come when its turn does.
 const READ_AHEAD: u64 = 4;
 
-/// Set in a payload's position if it was written around the caches.
-const AROUND: u32 = 1;
-
-/// From this length on, such a payload is worth a copy of its own kind.
-const LONG_READ: usize = 16 << 10;
+/// Below this length, the fence after stores around the cache costs more than they could save.
+const LONG: usize = 2 << 10;
 
 #[inline(always)]
 fn slot(sequence: u64) -> usize {
@@ -63,7 +60,7 @@ pub(super) struct Writer {
     data_tail: u32,
     /// Whether the reader published a cursor that cannot be.
     pub(super) corrupt: bool,
-    bypass: Bypass,
+    distance: Distance,
 }
 
 impl Writer {
@@ -92,9 +89,7 @@ impl Writer {
         }
         lane.word(slot).store(pack(lap(self.head), position), Release);
         self.head += 1;
-        if self.head - self.tail + AHEAD < SLOT_COUNT {
-            lane.claim(self::slot(self.head + AHEAD));
-        }
+        lane.claim(self::slot(self.head + AHEAD));
         Ok(())
     }
 
@@ -120,17 +115,21 @@ impl Writer {
             return Err(Full);
         }
         let start = DATA + position as usize % DATA_SIZE;
-        let copy = |bypass| match bypass {
-            true => gather(payload, |at, run| lane.write_around(start + at, run)),
-            false => gather(payload, |at, run| lane.write(start + at, run)),
-        };
-        self.data_head = position.wrapping_add(len as u32);
-        if len < bypass::MIN_LEN {
-            copy(false);
-        } else if self.bypass.run(len, copy) {
-            return Ok(position | AROUND);
+        if len >= LONG && self.is_far(lane) {
+            gather(payload, |at, run| lane.write_around(start + at, run));
+        } else {
+            gather(payload, |at, run| lane.write(start + at, run));
         }
+        self.data_head = position.wrapping_add(len as u32);
         Ok(position)
+    }
+
+    /// Whether the reader's core shares no cache with ours. It is asked for each long payload.
+    pub(super) fn is_far(&mut self, lane: Lane<'_>) -> bool {
+        if self.distance.ask() {
+            self.catch_up(lane);
+        }
+        self.distance.is_far()
     }
 
     fn has_room(&mut self, lane: Lane<'_>, position: u32, len: usize) -> bool {
@@ -142,7 +141,8 @@ impl Writer {
     /// Reads the reader's cursor. Returns whether it has moved.
     #[inline(never)]
     pub(super) fn catch_up(&mut self, lane: Lane<'_>) -> bool {
-        let (slots, bytes) = unpack(lane.word(CURSOR).load(Acquire));
+        let known = pack(self.tail as u32, self.data_tail);
+        let (slots, bytes) = unpack(self.distance.watch(known, || lane.word(CURSOR).load(Acquire)));
         let read = u64::from(slots.wrapping_sub(self.tail as u32));
         let unread_bytes = self.data_head.wrapping_sub(self.data_tail);
         if read > self.head - self.tail || bytes.wrapping_sub(self.data_tail) > unread_bytes {
@@ -163,8 +163,6 @@ pub(super) struct Reader {
     data_consumed: u32,
     /// Where in the lane the unread part of the shown frame's payload is.
     offset: usize,
-    /// Whether the latest payload in the data area was written around the caches.
-    around: bool,
 }
 
 impl Reader {
@@ -188,13 +186,11 @@ impl Reader {
         let header = Header::from_words([word(0), word(1), word(2)]);
         self.offset = slot + INLINE;
         if header.len() > MAX_INLINE {
-            self.around = position & AROUND != 0;
-            let position = position & !AROUND;
             let offset = position as usize % DATA_SIZE;
             if header.len() > MAX_PAYLOAD.min(DATA_SIZE - offset) {
                 return Err(Violation("its ring has a payload that is out of bounds"));
             }
-            // The copy will hide the wait for the next slot.
+            // Outside a burst too, since the copy hides the wait for it.
             lane.prefetch(self::slot(self.sequence + 1));
             self.offset = DATA + offset;
             self.data_shown = position.wrapping_add(header.len().next_multiple_of(SLOT) as u32);
@@ -204,11 +200,7 @@ impl Reader {
 
     #[inline(always)]
     pub(super) fn read(&mut self, lane: Lane<'_>, into: &mut [u8]) {
-        if into.len() >= LONG_READ && self.around {
-            lane.read_around(self.offset, into);
-        } else {
-            lane.read(self.offset, into);
-        }
+        lane.read(self.offset, into);
         self.offset += into.len();
     }
 

@@ -79,7 +79,14 @@ impl Place {
 }
 
 /// A mapped segment. If it is dropped, the mapping goes with its reservation.
-pub(super) struct Segment(Place);
+pub(super) struct Segment {
+    /// Where the lane that this side writes starts, and the one that it reads.
+    lanes: [NonNull<u8>; 2],
+    place: Place,
+}
+
+// SAFETY: the lanes are within the place.
+unsafe impl Send for Segment {}
 
 #[derive(Default)]
 pub(super) struct Arena {
@@ -99,7 +106,10 @@ impl Arena {
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
         // SAFETY: the place is ours alone, and nothing refers into it.
         match unsafe { mm::mmap(place.base.as_ptr().cast(), SEGMENT, access, flags, file, 0) } {
-            Ok(_) => Ok(Segment(place)),
+            // SAFETY: a segment has two lanes.
+            Ok(_) => {
+                Ok(Segment { lanes: [0, LANE].map(|at| unsafe { place.base.add(at) }), place })
+            }
             Err(errno) => {
                 place.abandon();
                 Err(errno)
@@ -108,7 +118,7 @@ impl Arena {
     }
 
     /// Frees one segment's memory, and keeps its place for another.
-    pub(super) fn unmap(&mut self, Segment(place): Segment) {
+    pub(super) fn unmap(&mut self, Segment { place, .. }: Segment) {
         let (base, flags) = (place.base.as_ptr().cast(), UNUSED | MapFlags::FIXED);
         // SAFETY: the place is ours alone, and no lane outlives the segment that was given up.
         if unsafe { mm::mmap_anonymous(base, SEGMENT, ProtFlags::empty(), flags) }.is_ok() {
@@ -132,12 +142,20 @@ impl Arena {
 }
 
 impl Segment {
-    /// The first lane, or the second.
+    /// The same for the side that accepted it, which writes the second lane.
+    pub(super) fn turned(mut self) -> Self {
+        self.lanes.reverse();
+        self
+    }
+
     #[inline(always)]
-    pub(super) fn lane(&self, second: bool) -> Lane<'_> {
-        // SAFETY: a segment has two lanes.
-        let base = unsafe { self.0.base.add(if second { LANE } else { 0 }) };
-        Lane { base, segment: PhantomData }
+    pub(super) fn outbound(&self) -> Lane<'_> {
+        Lane { base: self.lanes[0], segment: PhantomData }
+    }
+
+    #[inline(always)]
+    pub(super) fn inbound(&self) -> Lane<'_> {
+        Lane { base: self.lanes[1], segment: PhantomData }
     }
 }
 
@@ -180,12 +198,6 @@ impl<'a> Lane<'a> {
             copy::to_memory(lines, self.span(offset + head.len(), lines.as_flattened().len()))
         };
         self.write(offset + bytes.len() - tail.len(), tail);
-    }
-
-    /// Reads what was written around the caches.
-    pub(super) fn read_around(self, offset: usize, into: &mut [u8]) {
-        // SAFETY: as for `read`.
-        unsafe { copy::from_memory(self.span(offset, into.len()), into.as_mut_ptr(), into.len()) }
     }
 
     /// Hints that the line at `offset` will soon be read.

@@ -75,7 +75,7 @@ impl Scene {
 
     /// The lane that the context reads.
     fn lane(&self) -> Lane<'_> {
-        self.channel.segment.lane(false)
+        self.channel.segment.outbound()
     }
 
     fn write(&mut self, header: Header, payload: &[u8]) {
@@ -120,7 +120,7 @@ fn a_payload_out_of_bounds() {
 fn a_cursor_ahead_of_the_writer() {
     for cursor in [2, 64 << 32] {
         let mut scene = Scene::new();
-        scene.channel.segment.lane(true).word(CURSOR).store(cursor, Release);
+        scene.channel.segment.inbound().word(CURSOR).store(cursor, Release);
         let to = &mut EpAddr::new(scene.links.address());
         scene.context.send(to, LABEL, vec![1], Level::Delivery, &mut scene.ended).unwrap();
         assert_eq!(scene.outcome(), [Err(Error::Protocol), Err(Error::Protocol)]);
@@ -151,7 +151,8 @@ fn a_segment_full_of_noise() {
     for seed in 0..32 {
         let (mut scene, mut noise) = (Scene::new(), vec![0; LANE]);
         fastrand::Rng::with_seed(seed).fill(&mut noise);
-        [false, true].iter().for_each(|&lane| scene.channel.segment.lane(lane).write(0, &noise));
+        scene.channel.segment.outbound().write(0, &noise);
+        scene.channel.segment.inbound().write(0, &noise);
         // Half of the time the first stamp is good, and the noise is taken for a frame.
         scene.lane().word(SLOTS).store(1 + seed % 2, Release);
         assert_eq!(scene.outcome(), [Err(Error::Protocol)]);

@@ -44,8 +44,19 @@ impl<R> Posted<R> {
         self.fifo.unpush()
     }
 
-    /// Takes from the oldest receive that matches: what `carve` splits off it, or else all of it.
+    /// The oldest receive of all, if it matches.
     #[inline(always)]
+    pub(crate) fn oldest(&mut self, tag: u64, source: &Address) -> Option<&mut R> {
+        let (selector, receive) = self.fifo.front_mut()?;
+        selector.takes(tag, source).then_some(receive)
+    }
+
+    #[inline(always)]
+    pub(crate) fn take_oldest(&mut self) -> Option<R> {
+        Some(self.fifo.pop_front()?.1)
+    }
+
+    /// Takes from the oldest receive that matches: what `carve` splits off it, or else all of it.
     pub(crate) fn take(
         &mut self,
         tag: u64,
@@ -60,7 +71,6 @@ impl<R> Posted<R> {
         }
     }
 
-    #[inline(never)]
     fn search(&mut self, tag: u64, source: &Address) -> Option<usize> {
         if self.fifo.span() <= SCAN {
             return self.fifo.position(|(selector, _)| selector.takes(tag, source));

@@ -28,13 +28,13 @@ fn pass_through_the_ring(lengths: &'static [usize]) {
             let mut writer = Writer::default();
             for (number, &len) in lengths.iter().enumerate() {
                 let (header, payload) = (header(number, len), vec![number as u8 + 1; len]);
-                while writer.write(theirs.lane(false), &header, &payload, 0).is_err() {
+                while writer.write(theirs.outbound(), &header, &payload, 0).is_err() {
                     thread::yield_now();
                 }
             }
             assert!(!writer.corrupt);
         });
-        let (mut reader, lane) = (Reader::default(), ours.lane(false));
+        let (mut reader, lane) = (Reader::default(), ours.outbound());
         for (number, &len) in lengths.iter().enumerate() {
             let header = loop {
                 match reader.peek(lane).unwrap() {

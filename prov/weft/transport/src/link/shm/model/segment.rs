@@ -50,11 +50,20 @@ impl Default for Memory {
 
 /// A clone is the peer's mapping.
 #[derive(Clone, Default)]
-pub(super) struct Segment(Arc<[Memory; 2]>);
+pub(super) struct Segment([Arc<Memory>; 2]);
 
 impl Segment {
-    pub(super) fn lane(&self, second: bool) -> Lane<'_> {
-        Lane(&self.0[usize::from(second)])
+    pub(super) fn turned(mut self) -> Self {
+        self.0.reverse();
+        self
+    }
+
+    pub(super) fn outbound(&self) -> Lane<'_> {
+        Lane(&self.0[0])
+    }
+
+    pub(super) fn inbound(&self) -> Lane<'_> {
+        Lane(&self.0[1])
     }
 }
 
@@ -83,10 +92,6 @@ impl<'a> Lane<'a> {
 
     pub(super) fn write_around(self, offset: usize, bytes: &[u8]) {
         self.write(offset, bytes);
-    }
-
-    pub(super) fn read_around(self, offset: usize, into: &mut [u8]) {
-        self.read(offset, into);
     }
 
     pub(super) fn prefetch(self, _: usize) {}

@@ -1,0 +1,104 @@
+//! Whether the two sides' cores share a cache.
+//!
+//! If they do, plain stores are the fastest. If not, each must first take its line from the reader,
+//! and stores straight to memory are three times as fast. Threads move, and so do virtual
+//! processors, so the writer keeps timing how long a line takes to come from the reader.
+//!
+//! Timing the copies themselves would not do: each way leaves the lines where the other is slow.
+
+use std::time::{Duration, Instant};
+
+/// A line that takes this long has come from about as far as memory.
+const FAR: Duration = Duration::from_nanos(90);
+
+/// The questions that one look answers, once 16 have been taken.
+const PERIOD: u8 = 16;
+
+/// It is far if this many of the last 16 looks say so. An interrupt seldom slows one, but a prefetch
+/// often spares one the journey.
+const QUORUM: u32 = 5;
+
+#[derive(Default)]
+pub(super) struct Distance {
+    /// The questions until the next look.
+    countdown: u8,
+    wanted: bool,
+    /// The looks so far, up to 16.
+    taken: u8,
+    /// A bit for each look, set if it was slow.
+    looks: u16,
+}
+
+impl Distance {
+    #[inline]
+    pub(super) fn is_far(&self) -> bool {
+        self.looks.count_ones() >= QUORUM
+    }
+
+    /// Counts a question, and says whether it is time for a look.
+    #[inline]
+    pub(super) fn ask(&mut self) -> bool {
+        self.wanted |= self.countdown == 0;
+        self.countdown = self.countdown.saturating_sub(1);
+        self.wanted
+    }
+
+    /// Loads a word that the reader writes. If it is no longer `known`, its line has made the journey.
+    #[inline]
+    pub(super) fn watch(&mut self, known: u64, load: impl FnOnce() -> u64) -> u64 {
+        if !self.wanted {
+            return load();
+        }
+        let (before, start, word, end) = (now(), now(), load(), now());
+        if word != known {
+            self.learn((end - start).saturating_sub(start - before));
+        }
+        word
+    }
+
+    fn learn(&mut self, journey: Duration) {
+        self.looks = self.looks << 1 | u16::from(journey >= FAR);
+        self.taken = PERIOD.min(self.taken + 1);
+        (self.wanted, self.countdown) = (false, if self.taken == PERIOD { PERIOD } else { 0 });
+    }
+}
+
+/// Reads the clock, and keeps the processor from starting on what follows until it has.
+#[inline]
+fn now() -> Instant {
+    let now = Instant::now();
+    #[cfg(target_arch = "x86_64")]
+    #[allow(unsafe_code)]
+    // SAFETY: every x86-64 has SSE2.
+    unsafe {
+        std::arch::x86_64::_mm_lfence();
+    }
+    now
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether it seems far after 16 looks that repeat these journeys, in nanoseconds.
+    fn verdict(distance: &mut Distance, journeys: &[u64]) -> bool {
+        let looks = journeys.iter().cycle().take(16);
+        looks.for_each(|&journey| distance.learn(Duration::from_nanos(journey)));
+        distance.is_far()
+    }
+
+    #[test]
+    fn it_follows_the_cores_as_they_move() {
+        let distance = &mut Distance::default();
+        assert_eq!(
+            [30, 130, 30, 130].map(|ns| verdict(distance, &[ns])),
+            [false, true, false, true]
+        );
+    }
+
+    #[test]
+    fn interrupted_and_prefetched_loads_do_not_mislead() {
+        assert!(!verdict(&mut Distance::default(), &[30, 1_000_000, 30, 30, 30]));
+        assert!(verdict(&mut Distance::default(), &[2, 130, 2]));
+    }
+}
