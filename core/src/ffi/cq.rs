@@ -116,6 +116,14 @@ impl<P: Provider> Cq<P> {
         })
     }
 
+    /// What has come meanwhile is read at once: a program that is told of nothing may yield again.
+    #[cold]
+    #[inline(never)]
+    fn read_after_yield(&self, count: usize, write: impl Fn(usize, &Entry)) -> Result<usize, Errno> {
+        crate::backoff::hand_over();
+        self.domain.state.enter(|state| state.read(self.key, count, write))
+    }
+
     const fn ops<F>() -> fi_ops_cq {
         fi_ops_cq {
             read: Some(Self::read::<F>),
@@ -158,9 +166,7 @@ impl<P: Provider> Cq<P> {
                         (read, state.backoff.polled(read == Err(Errno::AGAIN)))
                     },
                 );
-                if idle {
-                    crate::backoff::hand_over();
-                }
+                let read = if idle { cq.read_after_yield(count, write) } else { read };
                 // An empty queue is the common case, and takes no detour through the log.
                 Ok(read.unwrap_or_else(|errno| -errno.raw() as usize))
             },

@@ -11,11 +11,14 @@ use std::time::{Duration, Instant};
 /// A line that takes this long has come from about as far as memory.
 const FAR: Duration = Duration::from_nanos(90);
 
+/// One that takes less than this was here already: the processor had guessed at the load.
+const HIT: Duration = Duration::from_nanos(15);
+
 /// The questions that one look answers, once 16 have been taken.
 const PERIOD: u8 = 16;
 
 /// It is far if this many of the last 16 looks say so. An interrupt seldom slows one, but a prefetch
-/// often spares one the journey.
+/// often shortens one.
 const QUORUM: u32 = 5;
 
 #[derive(Default)]
@@ -57,6 +60,9 @@ impl Distance {
     }
 
     fn learn(&mut self, journey: Duration) {
+        if journey < HIT {
+            return;
+        }
         self.looks = self.looks << 1 | u16::from(journey >= FAR);
         self.taken = PERIOD.min(self.taken + 1);
         (self.wanted, self.countdown) = (false, if self.taken == PERIOD { PERIOD } else { 0 });
@@ -99,6 +105,6 @@ mod tests {
     #[test]
     fn interrupted_and_prefetched_loads_do_not_mislead() {
         assert!(!verdict(&mut Distance::default(), &[30, 1_000_000, 30, 30, 30]));
-        assert!(verdict(&mut Distance::default(), &[2, 130, 2]));
+        assert!(verdict(&mut Distance::default(), &[2, 130, 2, 40, 130]));
     }
 }

@@ -12,8 +12,8 @@ use crate::protocol::table::{Key, Table};
 use crate::protocol::wire::{Header, Offer, Violation};
 use crate::{Completions, Envelope, RecvBuffer, SendBuffer};
 
-/// How long a sender may be silent before it counts as not polling.
-const PATIENCE: Duration = Duration::from_micros(10);
+/// How long a sender may be silent before it counts as not polling. A frame can take 10 µs to write.
+const PATIENCE: Duration = Duration::from_micros(16);
 
 /// The bounds of what is pulled before the channel is looked at again.
 const MIN_PULL: usize = 64 << 10;
