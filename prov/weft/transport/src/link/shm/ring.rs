@@ -115,7 +115,11 @@ impl Writer {
             return Err(Full);
         }
         let start = DATA + position as usize % DATA_SIZE;
-        if len >= LONG && self.is_far(lane) {
+        if len < LONG {
+            gather(payload, |at, run| lane.write(start + at, run));
+            let ahead = position as usize + len.max(AHEAD as usize * SLOT);
+            (ahead..ahead + len).step_by(SLOT).for_each(|at| lane.claim(DATA + at % DATA_SIZE));
+        } else if self.is_far(lane) {
             gather(payload, |at, run| lane.write_around(start + at, run));
         } else {
             gather(payload, |at, run| lane.write(start + at, run));
