@@ -206,6 +206,8 @@ impl Channel for ShmChannel {
 
     #[inline(always)]
     fn release(&mut self) {
+        // A reply is likely, and its wait for the line can pass while the program sees to it.
+        self.writer.prepare(self.segment.outbound());
         self.reader.release(self.segment.inbound());
         self.announce(News::Room);
         if self.streak > 0 {

@@ -93,6 +93,12 @@ impl Writer {
         Ok(())
     }
 
+    /// Starts to take the next slot's line from the reader, which is polling it.
+    #[inline(always)]
+    pub(super) fn prepare(&self, lane: Lane<'_>) {
+        lane.claim(slot(self.head));
+    }
+
     #[inline(never)]
     fn write_data<B: SendBuffer + ?Sized>(
         &mut self,
