@@ -195,6 +195,8 @@ impl Channel for ShmChannel {
 
     #[inline(always)]
     fn read(&mut self, into: &mut [u8]) -> usize {
+        // A reply is likely, and its wait for lines can pass while the program sees to this frame.
+        self.writer.claim_payload(self.segment.outbound());
         self.reader.read(self.segment.inbound(), into);
         into.len()
     }
@@ -206,8 +208,8 @@ impl Channel for ShmChannel {
 
     #[inline(always)]
     fn release(&mut self) {
-        // A reply is likely, and its wait for the line can pass while the program sees to it.
-        self.writer.prepare(self.segment.outbound());
+        // Any sooner, and the peer's next poll would take it back.
+        self.writer.claim_slot(self.segment.outbound());
         self.reader.release(self.segment.inbound());
         self.announce(News::Room);
         if self.streak > 0 {

@@ -49,6 +49,11 @@ fn unpack(word: u64) -> (u32, u32) {
     (word as u32, (word >> 32) as u32)
 }
 
+#[inline(never)]
+fn claim_data(lane: Lane<'_>, position: usize, len: usize) {
+    (position..position + len).step_by(SLOT).for_each(|at| lane.claim(DATA + at % DATA_SIZE));
+}
+
 #[derive(Default)]
 pub(super) struct Writer {
     /// The frames written.
@@ -60,6 +65,8 @@ pub(super) struct Writer {
     data_tail: u32,
     /// Whether the reader published a cursor that cannot be.
     pub(super) corrupt: bool,
+    /// What [`claim_payload`](Self::claim_payload) has to do.
+    unclaimed: usize,
     distance: Distance,
 }
 
@@ -95,8 +102,16 @@ impl Writer {
 
     /// Starts to take the next slot's line from the reader, which is polling it.
     #[inline(always)]
-    pub(super) fn prepare(&self, lane: Lane<'_>) {
+    pub(super) fn claim_slot(&self, lane: Lane<'_>) {
         lane.claim(slot(self.head));
+    }
+
+    /// The same for the lines of a payload like the last, which the reader's prefetcher has run into.
+    #[inline(always)]
+    pub(super) fn claim_payload(&mut self, lane: Lane<'_>) {
+        if self.unclaimed > 0 {
+            claim_data(lane, self.data_head as usize, std::mem::take(&mut self.unclaimed));
+        }
     }
 
     #[inline(never)]
@@ -121,14 +136,14 @@ impl Writer {
             return Err(Full);
         }
         let start = DATA + position as usize % DATA_SIZE;
-        if len < LONG {
-            gather(payload, |at, run| lane.write(start + at, run));
-            let ahead = position as usize + len.max(AHEAD as usize * SLOT);
-            (ahead..ahead + len).step_by(SLOT).for_each(|at| lane.claim(DATA + at % DATA_SIZE));
-        } else if self.is_far(lane) {
+        if len >= LONG && self.is_far(lane) {
             gather(payload, |at, run| lane.write_around(start + at, run));
         } else {
             gather(payload, |at, run| lane.write(start + at, run));
+            self.unclaimed = len.min(LONG);
+        }
+        if len < LONG {
+            claim_data(lane, position as usize + len.max(AHEAD as usize * SLOT), len);
         }
         self.data_head = position.wrapping_add(len as u32);
         Ok(position)
