@@ -82,10 +82,11 @@ fn the_thread_sleeps_when_idle() {
         node.recv(4).post();
         peer.barrier();
         let_it_fall_asleep();
-        let before = usage::sleeps();
+        let (before, start) = (usage::sleeps(), std::time::Instant::now());
         assert_sleeps(|nap| std::thread::sleep(Duration::from_millis(nap as u64)));
-        let wakeups = usage::sleeps() - before;
-        assert!(wakeups <= 20, "it woke {wakeups} times");
+        let (wakeups, took) = (usage::sleeps() - before, start.elapsed());
+        // It looks for dead peers every 50 ms.
+        assert!(wakeups as u128 <= took.as_millis() / 25, "it woke {wakeups} times in {took:?}");
     };
     pair(automatic(), side, side);
 }
