@@ -15,6 +15,7 @@ cases! {
     first_contact_arrives_after_its_sender_has_gone [Weft],
     a_killed_one_fails_the_sends_of_every_context [Weft],
     a_context_closes_alone [Weft],
+    one_deadline_covers_all_contexts [Tcp],
     reopening_leaks_nothing [Weft],
 }
 
@@ -291,6 +292,31 @@ fn a_context_closes_alone() {
 
     node.send(context(whole, 2), b"others").via(&scalable.tx[1]).done();
     assert_eq!(node.recv(6).via(&scalable.rx[1]).done().bytes, b"others");
+}
+
+fn one_deadline_covers_all_contexts() {
+    const MANY: usize = 12;
+    let deadline = patience() / 60;
+    sandbox::set_variable("FI_WEFT_TIMEOUT", &format!("{}ms", deadline.as_millis()));
+    let node = setup().open();
+    let peer = node.spawn(|node, parent| {
+        (0..MANY).for_each(|_| _ = node.recv(0).done());
+        // The kernel might otherwise grow one until it held all that weft accepts.
+        sandbox::fix_receive_buffers();
+        parent.send(&[]);
+        parent.await_death();
+    });
+    let whole = Scalable::bare(&node, MANY);
+    let all: Vec<_> = (0..MANY).map(|n| open_context(&whole, FI_TRANSMIT, n, &node.cq)).collect();
+    all.iter().for_each(|tx| _ = node.send(peer.addr, &[]).via(tx).done());
+    node.listen(&peer);
+    for tx in &all {
+        let full = || tx.inject(&[0; 4 * KIB], peer.addr) == Err(Error(FI_EAGAIN));
+        node.until("the link to fill", || full() && (node.settle(), full()).1);
+    }
+    let start = std::time::Instant::now();
+    all.into_iter().chain([whole]).for_each(|part| part.close().unwrap());
+    assert!(start.elapsed() < deadline * MANY as u32 / 2, "it took {:?}", start.elapsed());
 }
 
 fn reopening_leaks_nothing() {

@@ -1,5 +1,7 @@
 //! Closes, deaths and failures, with frames and reads on the queue pair.
 
+use weft_client::Endpoint;
+
 use crate::harness::*;
 use crate::machine::*;
 
@@ -11,6 +13,8 @@ cases! {
     no_read_succeeds_after_the_sender_closes,
     a_peer_killed_amid_reads_dies_alone,
     a_failed_work_request_ends_one_peers_operations,
+    a_silent_peer_holds_up_a_disconnect_only_for_a_lent_buffer,
+    a_silent_peer_keeps_no_socket_from_draining,
     a_forked_child_leaves_the_queue_pairs_alone,
     departed_peers_leave_nothing,
 }
@@ -147,16 +151,17 @@ fn a_peer_killed_amid_reads_dies_alone() {
     node.assert_echoes(&bystander);
 }
 
-/// The victim's port loses its address, while its socket stays up.
+/// Starts a peer whose port loses its address once `spawn` returns, while its socket stays up.
+fn silenced<T>(spawn: impl FnOnce() -> T) -> T {
+    let _address = SpareAddress::add();
+    with_variables(&[("FI_WEFT_DEVICE", "rxe0:1:2")], spawn)
+}
+
 fn a_failed_work_request_ends_one_peers_operations() {
     sandbox::set_variable("FI_WEFT_DEVICE", "rxe0:1:1");
     let node = Node::open();
     let bystander = spawn_met_echo(&node);
-    let address = SpareAddress::add();
-    let victim = with_variables(&[("FI_WEFT_DEVICE", "rxe0:1:2")], || {
-        spawn_met(&node, |_node, parent| parent.await_death())
-    });
-    drop(address);
+    let victim = silenced(|| spawn_met(&node, |_node, parent| parent.await_death()));
 
     let post = |len| node.send(victim.addr, &pattern(0, len)).flags(FI_TRANSMIT_COMPLETE).post();
     let doomed = [post(8), post(16 * KIB), post(LARGE), node.recv(8).from(victim.addr).post()];
@@ -166,6 +171,71 @@ fn a_failed_work_request_ends_one_peers_operations() {
     });
     log.assert_mentions(&["queue pair", &socket_address(&victim.name).to_string(), "failed"]);
     node.assert_echoes(&bystander);
+}
+
+/// A context that closes amid a send disconnects its peers. The queue pair of a silent one lives on
+/// until its retries are spent, which takes seconds.
+fn a_silent_peer_holds_up_a_disconnect_only_for_a_lent_buffer() {
+    sandbox::forbid_close_timeout();
+    sandbox::set_variable("FI_WEFT_DEVICE", "rxe0:1:1");
+    for (len, lent) in [(20 * KIB, false), (LARGE, true)] {
+        let node = Node::open();
+        let mut hints = node.info.clone();
+        (hints.ep_mut().tx_ctx_cnt, hints.ep_mut().rx_ctx_cnt) = (2, 2);
+        let whole = Endpoint::open_scalable(&node.domain, &hints.query().get().unwrap()).unwrap();
+        whole.bind(&node.av, 0).unwrap();
+        let (tx, rx) = (whole.tx_context(0, None).unwrap(), whole.rx_context(0, None).unwrap());
+        tx.bind(&node.cq, FI_TRANSMIT).and(tx.enable()).unwrap();
+        rx.bind(&node.cq, FI_RECV).and(rx.enable()).unwrap();
+        let victim = silenced(|| {
+            let victim = node.spawn(|node, parent| {
+                node.listen(&parent);
+                parent.send(&[]);
+                parent.await_death();
+            });
+            until("the switch to verbs", || {
+                let before = socket_bytes();
+                node.send(victim.addr, b"?").flags(FI_DELIVERY_COMPLETE).via(&tx).done();
+                socket_bytes() == before
+            });
+            node.barrier(&victim);
+            victim
+        });
+        let pairs = resources("qp");
+        // Neither can complete, but only the longer is exposed.
+        node.send(victim.addr, &pattern(0, len)).via(&tx).post();
+        tx.close().unwrap();
+        assert_eq!(resources("qp"), pairs - usize::from(lent));
+        node.until("the queue pair to go", || resources("qp") == pairs - 1);
+    }
+}
+
+fn a_silent_peer_keeps_no_socket_from_draining() {
+    sandbox::forbid_close_timeout();
+    sandbox::set_variable("FI_WEFT_LINKS", "verbs,tcp");
+    sandbox::set_variable("FI_WEFT_DEVICE", "rxe0:1:1");
+    let node = Node::open();
+    let victim = silenced(|| spawn_met(&node, |_node, parent| parent.await_death()));
+    let read = |node: Node, parent: Peer| {
+        node.await_mark();
+        sandbox::fix_receive_buffers();
+        let pairs = resources("qp");
+        parent.send(&[]);
+        let count = parent.recv_number();
+        let_it_fall_asleep();
+        (0..count).for_each(|_| _ = node.recv(4 * KIB).done());
+        assert_eq!(resources("qp"), pairs, "the last bytes waited for the silent peer");
+    };
+    let reader = with_variables(&[("FI_WEFT_LINKS", "tcp")], || node.spawn(read));
+    node.mark(reader.addr);
+    node.listen(&reader);
+    node.settle();
+    let inject = |dest| node.endpoint.inject(&[0; 4 * KIB], dest);
+    let count = std::iter::from_fn(|| inject(reader.addr).ok()).count();
+    inject(victim.addr).unwrap();
+    reader.send_number(count as u64);
+    node.close();
+    reader.join();
 }
 
 fn a_forked_child_leaves_the_queue_pairs_alone() {

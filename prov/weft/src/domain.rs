@@ -71,8 +71,8 @@ impl weft_core::Domain for Domain {
 
     fn close_endpoints(&mut self, endpoints: Vec<Endpoint>) {
         // The first goes last: to a peer, its departure is that of the whole.
-        let close = |endpoint: Endpoint| endpoint.context.close(self.settings.disconnect);
-        let stats: Vec<_> = endpoints.into_iter().rev().map(close).collect();
+        let contexts = endpoints.into_iter().rev().map(|endpoint| endpoint.context).collect();
+        let stats = Context::close_all(contexts, self.settings.disconnect);
         if self.settings.stats {
             // One write, so that the lines of many ranks do not mix.
             let lines =

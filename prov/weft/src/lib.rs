@@ -43,7 +43,7 @@ impl Provider for Weft {
         level: Level::Match,
         max_msg_size: isize::MAX as usize,
         // A longer message waits for its receive, which a datagram must not.
-        max_dgram_size: 16 << 10,
+        max_dgram_size: weft_transport::MAX_EAGER,
         inject_size: weft_transport::MAX_INJECT,
         max_atomic_size: weft_transport::MAX_ATOMIC,
         iov_limit: weft_core::MAX_IOV,

@@ -151,7 +151,7 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
     }
 
     /// Moves operations on, and runs handlers. It says whether anything happened. It waits only to
-    /// disconnect a verbs peer whose device has yet to acknowledge what was sent.
+    /// disconnect a verbs peer amid a long message, if its device has yet to acknowledge the others.
     #[inline(always)]
     pub fn progress(&mut self, cq: &mut impl Completions<S, R>) -> bool {
         let moved = self.engine.poll(&self.pace.now, cq);
@@ -180,9 +180,21 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         self.shut(how)
     }
 
+    /// Closes several, in their order, and says what each carried. They wait together, so it takes
+    /// no longer than the slowest, and none keeps another from sending its last bytes.
+    pub fn close_all(mut contexts: Vec<Self>, how: Disconnect) -> Vec<Stats> {
+        let mut engines: Vec<_> = contexts.iter_mut().filter_map(Self::disown).collect();
+        Engine::close_all(&mut engines, how)
+    }
+
     fn shut(&mut self, how: Disconnect) -> Stats {
-        // A child shares the parent's sockets and rings, and must only let go of them.
-        if self.owner.take() == Some(process::id()) { self.engine.close(how) } else { Stats::new() }
+        self.disown().map_or_else(Stats::new, |engine| engine.close(how))
+    }
+
+    /// The engine, if this process has yet to close it. A child shares the parent's sockets and
+    /// rings, and must only let go of them.
+    fn disown(&mut self) -> Option<&mut Engine<Links, S, R>> {
+        (self.owner.take() == Some(process::id())).then_some(&mut self.engine)
     }
 }
 

@@ -41,3 +41,6 @@ pub use protocol::mailbox::Claim;
 pub use protocol::peers::PeerList;
 pub use protocol::wire::MAX_INJECT;
 pub use stats::{Counters, LinkKind, Stats};
+
+/// The longest message that is sent without waiting for its receive.
+pub const MAX_EAGER: usize = protocol::wire::MAX_EAGER;

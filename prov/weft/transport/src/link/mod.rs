@@ -5,6 +5,7 @@ mod door;
 mod fork;
 pub(crate) mod greeting;
 pub(crate) mod interface;
+mod parting;
 mod poller;
 mod shm;
 mod tcp;
@@ -30,7 +31,11 @@ use self::tcp::{TcpChannel, TcpLink};
 use self::verbs::VerbsLink;
 use crate::protocol::link::{Incarnation, Link};
 use crate::protocol::table::Key;
+use crate::protocol::wire::Header;
 use crate::{Address, Config, Disconnect, Error, LinkKind};
+
+/// The length of a frame's header on a network.
+const HEADER: usize = size_of::<Header>();
 
 /// How many free ports are tried for one whose name is free too.
 const ATTEMPTS: usize = 64;
@@ -140,6 +145,11 @@ fn open_verbs(config: &Config, poller: &Arc<Poller>) -> Result<(Verbs, Option<Ve
     }
 }
 
+/// Why the latest call of a C library failed.
+fn last_errno() -> Errno {
+    Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)
+}
+
 /// Never 0, which in shared memory means that none is known yet.
 fn incarnation() -> io::Result<Incarnation> {
     let mut bytes = [0; 8];
@@ -177,7 +187,7 @@ impl Link for Links {
         });
         self.shm.tick(ready, &self.poller);
         self.tcp.tick();
-        self.verbs.iter_mut().for_each(|verbs| verbs.tick(ready));
+        self.verbs.iter_mut().for_each(|verbs| verbs.tick(ready, &mut self.tcp));
     }
 
     fn accept(&mut self, key: Key) -> Option<(AnyChannel, Address)> {
@@ -213,7 +223,8 @@ impl Link for Links {
         if self.verbs.as_ref().is_some_and(VerbsLink::arm) {
             return Some(Duration::ZERO);
         }
-        let next = self.shm.deadline().into_iter().chain(self.tcp.deadline()).min()?;
+        let deadlines = [self.shm.deadline(), self.tcp.deadline(), self.parting_deadline()];
+        let next = deadlines.into_iter().flatten().min()?;
         Some(next - Instant::now())
     }
 
@@ -230,6 +241,8 @@ impl Link for Links {
                 if let Some(verbs) = &mut self.verbs {
                     verbs.detach(*channel, &mut self.tcp);
                 }
+                let lends = |links: &Self| links.verbs.as_ref().is_some_and(VerbsLink::lends);
+                parting::wait(&mut [self], lends);
             }
         }
     }
@@ -243,12 +256,17 @@ impl Link for Links {
                 AnyChannel::Network(Network::Verbs(channel)) => verbs.push(*channel),
             }
         }
-        // Local peers do not wait for the network.
         self.shm.detach_all(shm);
-        match &mut self.verbs {
-            Some(link) => link.detach_all(verbs, tcp, &mut self.tcp, how),
-            None => self.tcp.detach_all(tcp, how, Instant::now()),
+        let deadline = self.tcp.detach_all(tcp, how);
+        if let Some(link) = &mut self.verbs {
+            link.detach_all(verbs, deadline, &mut self.tcp);
         }
+    }
+
+    fn finish(all: &mut [&mut Self]) {
+        parting::wait(all, |links| links.parting_deadline().is_some());
+        // A peer that closes too waits for our device or for our hang-up, so the device goes last.
+        all.iter_mut().for_each(|links| links.verbs = None);
     }
 }
 

@@ -6,7 +6,7 @@ use tracing::{debug, info, warn};
 
 use super::Engine;
 use super::answer::Answer;
-use super::connection::Connection;
+use super::connection::{Connection, Unfinished};
 use super::link::{Channel, End, Full, Link};
 use super::table::Key;
 use super::wire::{Header, Opcode};
@@ -22,8 +22,20 @@ impl<S, R> Completions<S, R> for Silence {
 }
 
 impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
-    /// Stops intake, takes leave of the peers as `how` says, and frees their channels in bulk.
     pub(crate) fn close(&mut self, how: Disconnect) -> Stats {
+        Self::close_all(&mut [self], how).remove(0)
+    }
+
+    /// All take their leave before any waits, so that their deadlines run together.
+    pub(crate) fn close_all(engines: &mut [&mut Self], how: Disconnect) -> Vec<Stats> {
+        let unfinished: Vec<_> = engines.iter_mut().map(|engine| engine.leave(how)).collect();
+        L::finish(&mut engines.iter_mut().map(|engine| &mut engine.link).collect::<Vec<_>>());
+        drop(unfinished);
+        engines.iter_mut().map(|engine| mem::take(&mut engine.stats)).collect()
+    }
+
+    /// Stops intake, takes leave of the peers as `how` says, and detaches their channels in bulk.
+    fn leave(&mut self, how: Disconnect) -> Vec<Unfinished<S, R>> {
         self.link.stop_listening();
         if how == Disconnect::Notify {
             // Those still in the accept queue are peers too, and are owed their notice.
@@ -44,22 +56,19 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         let (channels, unfinished): (_, Vec<_>) =
             connections.map(|c| c.dismantle(&mut Silence)).unzip();
         self.link.detach_all(channels, how);
-        drop(unfinished);
         let unread: usize = self.mailbox.queues.iter().map(|queue| queue.unexpected.len()).sum();
         if unread > 0 {
             info!("closing with {unread} messages that no receive took");
         }
-        mem::take(&mut self.stats)
+        unfinished
     }
 
     /// Runs the disconnects that handlers and other threads have queued.
     pub(super) fn evict_doomed(&mut self, cq: &mut impl Completions<S, R>) {
-        for connections in self.peers.take_doomed() {
-            self.notify(&connections, cq);
-            for key in connections {
-                self.retire(key, End::Evicted, cq);
-            }
-        }
+        let doomed = self.peers.take_doomed();
+        // All are told first, so that their deadlines run together.
+        doomed.iter().for_each(|connections| self.notify(connections, cq));
+        doomed.into_iter().flatten().for_each(|key| self.retire(key, End::Evicted, cq));
     }
 
     /// Sends a peer its disconnect message. A second channel gets a copy: it may end first, or be

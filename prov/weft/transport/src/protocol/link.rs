@@ -160,10 +160,14 @@ pub(crate) trait Link {
     /// Refuses new channels. Those already opened can still be accepted.
     fn stop_listening(&mut self);
 
-    /// Closes one channel, while the link lives on. Only verbs may wait here, for its device.
+    /// Closes one channel, while the link lives on. It waits only for a device that has been lent
+    /// a buffer, by [`Channel::expose`] or [`Channel::fetch`].
     fn detach(&mut self, channel: Self::Channel);
 
-    /// Closes all channels at once. It may block: with `Notify`, until the bytes that were
-    /// accepted have left, or the link's one deadline has passed.
+    /// Begins to close all channels at once, and starts the link's one deadline. It does not wait.
     fn detach_all(&mut self, channels: Vec<Self::Channel>, how: Disconnect);
+
+    /// Waits for links whose channels are all detached, until the bytes that they accepted have
+    /// left or their deadlines have passed. Only then is no buffer lent any more.
+    fn finish(_links: &mut [&mut Self]) {}
 }

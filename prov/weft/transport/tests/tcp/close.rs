@@ -83,6 +83,27 @@ fn one_deadline_covers_all_who_do_not_read_and_each_is_logged() {
 }
 
 #[test]
+fn contexts_that_stall_keep_no_other_from_its_peer() {
+    let timeout = Duration::from_secs(1);
+    let (deaf, mut reader) = (Node::new(), Node::new());
+    let mut closers = [(); 9].map(|()| closing_within(timeout));
+    let peers = (0..).map(|n| if n == 4 { reader.address } else { deaf.address });
+    let counts: Vec<_> = closers.iter_mut().zip(peers).map(|(from, to)| flood(from, to)).collect();
+    let start = Instant::now();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            thread::sleep(Duration::from_millis(50));
+            expect_flood(&mut reader, counts[4]);
+        });
+        Context::close_all(closers.map(|node| node.context).into(), Disconnect::Notify);
+        assert!((timeout..4 * timeout).contains(&start.elapsed()));
+    });
+    let lines = log::take();
+    let names_deaf = |line: &String| line.contains(&format!("bytes for {}:", deaf.address));
+    assert!(lines.len() == 8 && lines.iter().all(names_deaf), "{lines:?}");
+}
+
+#[test]
 fn force_does_not_wait_and_says_what_it_drops() {
     let (mut a, b) = (closing_within(2 * HANG), Node::new());
     flood(&mut a, b.address);
@@ -94,17 +115,22 @@ fn force_does_not_wait_and_says_what_it_drops() {
 
 #[test]
 fn close_does_not_wait_for_a_send_that_has_not_completed() {
-    let (mut a, mut b) = (closing_within(2 * HANG), Node::new());
-    a.send(b.address, payload(64 << 20), Level::Inject);
-    b.recv(None, 64 << 20);
-    until([&mut b], |[b]| b.progress());
-    until([&mut a], |[a]| a.progress());
-    while a.progress() {}
-    let start = Instant::now();
-    a.context.close(Disconnect::Notify);
-    assert!(start.elapsed() < HANG);
-    b.sleep_until(|b| !b.done.received.is_empty());
-    assert_eq!(b.done.received, [Err(Error::Reset)]);
+    // The sender's kernel takes all of the second, and the receiver's does not.
+    for (len, level) in [(64 << 20, Level::Inject), (512 << 10, Level::Delivery)] {
+        let (mut a, mut b) = (closing_within(2 * HANG), Node::new());
+        a.send(b.address, payload(len), level);
+        b.recv(None, len);
+        until([&mut b], |[b]| b.progress());
+        until([&mut a], |[a]| a.progress());
+        while a.progress() {}
+        let start = Instant::now();
+        a.context.close(Disconnect::Notify);
+        assert!(start.elapsed() < HANG);
+        b.sleep_until(|b| !b.done.received.is_empty());
+        // The kernel may still send it all.
+        let whole = level == Level::Delivery && b.done.received == [Ok(payload(len))];
+        assert!(whole || b.done.received == [Err(Error::Reset)]);
+    }
 }
 
 #[test]

@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use rustix::process::{self, Pid, PidfdFlags};
 
 use crate::Error;
+use crate::link::last_errno;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Process(Pid);
@@ -57,8 +58,4 @@ impl Process {
             _ => Err(Errno::FAULT),
         }
     }
-}
-
-fn last_errno() -> Errno {
-    Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)
 }

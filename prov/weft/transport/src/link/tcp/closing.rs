@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use rustix::event::epoll::EventFlags;
+use rustix::event::{PollFd, PollFlags};
 use rustix::io;
 
 use super::stream::{Dialled, Stream};
@@ -18,11 +19,13 @@ const EDGES: EventFlags = EventFlags::IN.union(EventFlags::OUT).union(EventFlags
 const RECHECK: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-pub(super) struct Closing {
+pub(in crate::link) struct Closing {
     /// With the time at which each is given up.
     streams: HashMap<RawFd, (Stream, Instant)>,
     /// Theirs alone, so that a wait is for nothing else. It comes with the first channel.
     poller: Option<Poller>,
+    /// When all are next looked at, news or none.
+    recheck: Option<Instant>,
     scratch: Vec<u8>,
 }
 
@@ -46,23 +49,38 @@ impl Closing {
         self.keep(stream, deadline, false);
     }
 
-    pub(super) fn deadline(&self) -> Option<Instant> {
-        self.streams.values().map(|&(_, deadline)| deadline).min()
+    /// Gives up on all by `deadline` at the latest.
+    pub(super) fn hasten(&mut self, deadline: Instant) {
+        self.streams.values_mut().for_each(|(_, own)| *own = deadline.min(*own));
     }
 
-    /// Acts on the news, for which it waits no longer than `patience`, and on the deadlines.
-    pub(super) fn poll(&mut self, patience: Duration) {
-        let Some(poller) = self.poller.as_ref().filter(|_| !self.streams.is_empty()) else {
-            return;
-        };
+    /// When [`poll`](Self::poll) is due, unless all are closed.
+    pub(in crate::link) fn deadline(&self) -> Option<Instant> {
+        let first = self.streams.values().map(|&(_, deadline)| deadline).min()?;
+        Some(self.recheck.map_or(first, |recheck| recheck.min(first)))
+    }
+
+    /// What tells of news, unless all are closed.
+    pub(in crate::link) fn descriptor(&self) -> Option<PollFd<'_>> {
+        self.busy_poller().map(|poller| PollFd::new(poller, PollFlags::IN))
+    }
+
+    fn busy_poller(&self) -> Option<&Poller> {
+        self.poller.as_ref().filter(|_| !self.streams.is_empty())
+    }
+
+    /// Acts on the news, and on the deadlines.
+    pub(in crate::link) fn poll(&mut self) {
+        let Some(poller) = self.busy_poller() else { return };
         let mut due = Vec::new();
-        poller.poll(patience, |owner| {
+        poller.poll(Duration::ZERO, |owner| {
             if let Owner::Link(_, fd) = owner {
                 due.push(fd);
             }
         });
-        let (now, quiet) = (Instant::now(), due.is_empty() && !patience.is_zero());
-        let late = self.streams.iter().filter(|(_, (_, deadline))| quiet || *deadline <= now);
+        let now = Instant::now();
+        let all = self.recheck.take_if(|recheck| *recheck <= now).is_some();
+        let late = self.streams.iter().filter(|(_, (_, deadline))| all || *deadline <= now);
         due.extend(late.map(|(fd, _)| fd));
         for fd in due {
             if let Some((stream, deadline)) = self.streams.remove(&fd)
@@ -70,14 +88,6 @@ impl Closing {
             {
                 self.keep(stream, deadline, dialled != Dialled::Anew);
             }
-        }
-    }
-
-    /// Blocks until all are closed, which is by `deadline` at the latest.
-    pub(super) fn finish(&mut self, deadline: Instant) {
-        self.streams.values_mut().for_each(|(_, own)| *own = deadline.min(*own));
-        while let Some(next) = self.deadline() {
-            self.poll(RECHECK.min(next - Instant::now()));
         }
     }
 
@@ -108,6 +118,7 @@ impl Closing {
         if !watched && let Err(errno) = self.poller.as_ref().map_or(Err(io::Errno::MFILE), watch) {
             return stream.abandon(&crate::Error::from(errno).to_string());
         }
+        self.recheck.get_or_insert_with(|| Instant::now() + RECHECK);
         self.streams.insert(socket.as_fd().as_raw_fd(), (stream, deadline));
     }
 }

@@ -5,8 +5,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::protocol::wire::Header;
 
-pub(super) const HEADER: usize = size_of::<Header>();
-
 /// The longest payload of any frame but `Data`.
 pub(super) const MAX_WHOLE: usize = 32 << 10;
 

@@ -5,8 +5,9 @@ use std::convert::Infallible;
 use arbitrary::{Result, Unstructured};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::frame::{Cursor, HEADER, MAX_WHOLE};
+use super::frame::{Cursor, MAX_WHOLE};
 use super::inbox::{Inbox, Item};
+use crate::link::HEADER;
 use crate::link::greeting::Greeting;
 use crate::protocol::wire::{Header, Opcode};
 

@@ -2,7 +2,8 @@
 
 use zerocopy::FromBytes;
 
-use super::frame::{Cursor, HEADER, MAX_WHOLE, WANTS_CURSOR};
+use super::frame::{Cursor, MAX_WHOLE, WANTS_CURSOR};
+use crate::link::HEADER;
 use crate::protocol::wire::{Header, Opcode, Violation};
 
 /// The buffer is allocated once, but used only as far as reads fill it, so a quiet peer costs little.

@@ -47,10 +47,12 @@ struct Shared {
 
 pub(super) struct TcpLink {
     door: Door<Socket>,
-    closing: Closing,
+    pub(super) closing: Closing,
     shared: Arc<Shared>,
     connect_timeout: Duration,
     close_timeout: Duration,
+    /// The one deadline, once the whole link is closing.
+    closes_by: Option<Instant>,
 }
 
 /// Takes a port, and says which.
@@ -67,6 +69,7 @@ impl TcpLink {
             shared: Arc::new(Shared { us, poller: poller.clone(), peer_timeout, turns: 0.into() }),
             connect_timeout,
             close_timeout,
+            closes_by: None,
         }
     }
 
@@ -104,11 +107,11 @@ impl TcpLink {
     /// Does what is due by the clock, and for the channels that are detached.
     pub(super) fn tick(&mut self) {
         self.door.tick(&self.shared.poller);
-        self.closing.poll(Duration::ZERO);
+        self.closing.poll();
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.door.deadline().into_iter().chain(self.closing.deadline()).min()
+        self.door.deadline()
     }
 
     pub(super) fn stop_listening(&mut self) {
@@ -120,30 +123,16 @@ impl TcpLink {
     pub(super) fn detach(&mut self, mut channel: TcpChannel) {
         channel.unwatch();
         if let Some(stream) = channel.leave() {
-            self.closing.add(stream, Instant::now() + self.close_timeout, &self.shared.poller);
+            let deadline = self.closes_by.unwrap_or_else(|| Instant::now() + self.close_timeout);
+            self.closing.add(stream, deadline, &self.shared.poller);
         }
     }
 
-    /// The deadline counts from when the close `began`.
-    pub(super) fn detach_all(
-        &mut self,
-        channels: Vec<TcpChannel>,
-        how: Disconnect,
-        began: Instant,
-    ) {
-        let deadline = self.begin_closing(channels, how, began);
-        self.closing.finish(deadline);
-    }
-
-    /// The part of [`detach_all`](Self::detach_all) that does not wait. Returns the deadline.
-    pub(super) fn begin_closing(
-        &mut self,
-        channels: Vec<TcpChannel>,
-        how: Disconnect,
-        began: Instant,
-    ) -> Instant {
+    /// Returns the deadline, which holds for channels that are detached earlier or later too.
+    pub(super) fn detach_all(&mut self, channels: Vec<TcpChannel>, how: Disconnect) -> Instant {
         let patience = if how == Disconnect::Notify { self.close_timeout } else { Duration::ZERO };
-        let deadline = began + patience;
+        let deadline = *self.closes_by.insert(Instant::now() + patience);
+        self.closing.hasten(deadline);
         // Dropping them tells them of a reset, which is what a forced close is to look like.
         if how == Disconnect::Notify {
             self.door.turn_away(Error::Refused);

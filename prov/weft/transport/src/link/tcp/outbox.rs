@@ -5,9 +5,9 @@ use std::io::IoSlice;
 use rustix::net::SendFlags;
 use zerocopy::IntoBytes;
 
-use super::frame::HEADER;
 use super::socket::Socket;
 use crate::buffer::gather;
+use crate::link::HEADER;
 use crate::protocol::link::Full;
 use crate::protocol::wire::Header;
 use crate::{Error, SendBuffer};

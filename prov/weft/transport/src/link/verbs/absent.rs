@@ -1,7 +1,9 @@
 //! What stands for the verbs link in a build without it.
 
 use std::sync::Arc;
+use std::time::Instant;
 
+use rustix::event::PollFd;
 use rustix::io::Errno;
 use tracing::{info, warn};
 
@@ -9,7 +11,7 @@ use super::greeting::Verbs;
 use super::poller::Poller;
 use super::tcp::{TcpChannel, TcpLink};
 use crate::protocol::table::Key;
-use crate::{Address, Config, Disconnect, Error};
+use crate::{Address, Config, Error};
 
 const CAUSE: &str = "this library was built without it";
 
@@ -34,7 +36,7 @@ impl VerbsLink {
 
     pub(super) fn knock(&mut self) {}
 
-    pub(super) fn tick(&mut self, _: &mut Vec<Key>) {}
+    pub(super) fn tick(&mut self, _: &mut Vec<Key>, _: &mut TcpLink) {}
 
     pub(super) fn arm(&self) -> bool {
         match *self {}
@@ -42,12 +44,19 @@ impl VerbsLink {
 
     pub(super) fn detach(&mut self, _: VerbsChannel, _: &mut TcpLink) {}
 
-    pub(super) fn detach_all(
-        &mut self,
-        _: Vec<VerbsChannel>,
-        _: Vec<TcpChannel>,
-        _: &mut TcpLink,
-        _: Disconnect,
-    ) {
+    pub(super) fn detach_all(&mut self, _: Vec<VerbsChannel>, _: Instant, _: &mut TcpLink) {}
+
+    pub(super) fn lends(&self) -> bool {
+        match *self {}
+    }
+
+    pub(super) fn part(&mut self, _: &mut TcpLink) {}
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        match *self {}
+    }
+
+    pub(super) fn descriptors(&self) -> impl Iterator<Item = PollFd<'_>> {
+        std::iter::empty()
     }
 }

@@ -42,6 +42,10 @@ impl Fetches {
         self.longest > 0
     }
 
+    pub(super) fn are_under_way(&self) -> bool {
+        self.completed < self.started
+    }
+
     /// Queues a message, on the terms of `Channel::fetch`, and gives its number.
     pub(super) fn start(
         &mut self,
@@ -76,7 +80,8 @@ impl Fetches {
             let address = landing.from.address.wrapping_add(range.start as u64);
             landing.requested = range.end;
             // SAFETY: the protocol leaves a receive's buffer alone until its receipt is reached,
-            // which is after this read, or until the channel is detached, which drops `pair`.
+            // which is after this read, or until the channel is detached, which waits for the
+            // read or drops `pair`.
             unsafe { pair.read(&landing.region, range, address, landing.from.key) }?;
             let done = landing.requested == landing.region.len;
             self.reading.push_back((pair.posted(), done));

@@ -190,7 +190,7 @@ impl Hub {
 
     /// They announce completions, once armed, and the device's other events.
     pub(super) fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
-        [self.queues.as_fd(), self.domain.device.as_fd()]
+        [self.queues.channel.as_fd(), self.domain.device.as_fd()]
     }
 
     /// Acts on what the descriptors announce.
@@ -238,16 +238,14 @@ impl Hub {
         self.poll();
     }
 
-    /// Sleeps, once [armed](Self::arm), until a completion, a hang-up of one of `sockets`, or
-    /// `deadline`. Says which have hung up, unless the time is over.
-    pub(super) fn sleep(&self, sockets: &[BorrowedFd<'_>], deadline: Instant) -> Option<Vec<bool>> {
-        let left = Timespec::try_from(deadline.checked_duration_since(Instant::now())?).ok();
-        let mut watched: Vec<_> =
-            sockets.iter().map(|fd| PollFd::new(fd, PollFlags::RDHUP)).collect();
-        watched.push(PollFd::new(&self.queues, PollFlags::IN));
+    /// Sleeps, once [armed](Self::arm), until a completion or `deadline`. Returns false if the time
+    /// is over.
+    pub(super) fn sleep(&self, deadline: Instant) -> bool {
+        let Some(left) = deadline.checked_duration_since(Instant::now()) else { return false };
+        let mut watched = [PollFd::new(&self.queues.channel, PollFlags::IN)];
         // An interruption is as good as news.
-        _ = poll(&mut watched, left.as_ref());
-        Some(watched[..sockets.len()].iter().map(|fd| !fd.revents().is_empty()).collect())
+        _ = poll(&mut watched, Timespec::try_from(left).ok().as_ref());
+        true
     }
 }
 

@@ -8,9 +8,8 @@ use zerocopy::FromBytes;
 
 use super::credit::MAX_SEGMENTS;
 use super::ibv::{BUFFER, Buffer};
+use crate::link::HEADER;
 use crate::protocol::wire::{Header, Violation};
-
-pub(super) const HEADER: usize = size_of::<Header>();
 
 pub(super) struct Segment {
     pub(super) buffer: Buffer,

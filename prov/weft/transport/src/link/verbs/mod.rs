@@ -11,20 +11,23 @@ mod fetch;
 mod hub;
 mod ibv;
 mod inbox;
+mod lingering;
 mod milestone;
 mod obstacle;
 mod select;
 mod stream;
 
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rustix::event::PollFd;
 use spin::mutex::SpinMutex;
 use tracing::{info, warn};
 
 pub(super) use self::channel::VerbsChannel;
 use self::hub::{Hub, SharedHub};
+use self::lingering::Lingering;
 use self::obstacle::Obstacle;
 use self::select::Criteria;
 use self::stream::Stream;
@@ -32,11 +35,12 @@ use super::greeting::Verbs;
 use super::poller::{Owner, Poller};
 use super::tcp::{TcpChannel, TcpLink};
 use crate::protocol::table::Key;
-use crate::{Address, Config, Disconnect, Error, LinkKind};
+use crate::{Address, Config, Error, LinkKind};
 
 pub(super) struct VerbsLink {
     /// It is opened for the first peer that no better link reaches.
     hub: Option<Result<SharedHub, Error>>,
+    lingering: Lingering,
     criteria: Criteria,
     required: bool,
     poller: Arc<Poller>,
@@ -60,6 +64,7 @@ impl VerbsLink {
         let ip = Some(config.listen.ip()).filter(|ip| !ip.is_unspecified());
         let mut link = Self {
             hub: None,
+            lingering: Lingering::new(poller),
             criteria: Criteria {
                 ip: ip.unwrap_or(config.interface),
                 named: config.rdma_device.clone(),
@@ -81,12 +86,13 @@ impl VerbsLink {
         self.hub.insert(hub).clone()
     }
 
-    fn open_hub(&self) -> Result<SharedHub, Obstacle> {
+    fn open_hub(&mut self) -> Result<SharedHub, Obstacle> {
         let hub = Hub::open(self.criteria.clone())?;
         for fd in hub.descriptors() {
             let watched = self.poller.watch(fd, Owner::Link(LinkKind::Verbs, fd.as_raw_fd()));
             watched.map_err(|errno| Obstacle::Call("epoll_ctl", errno))?;
         }
+        self.lingering.completions = Some(hub.queues.channel.clone());
         Ok(Arc::new(SpinMutex::new(hub)))
     }
 
@@ -125,13 +131,15 @@ impl VerbsLink {
         }
     }
 
-    /// Lists the parked channels that have completions.
-    pub(super) fn tick(&mut self, ready: &mut Vec<Key>) {
+    /// Lists the parked channels that have completions, and sees off the detached that are done.
+    pub(super) fn tick(&mut self, ready: &mut Vec<Key>, tcp: &mut TcpLink) {
         if let Some(hub) = self.opened() {
             let mut hub = hub.lock();
             hub.poll();
             ready.append(&mut hub.woken);
         }
+        // Last, so that a completion which it does not see keeps the context awake.
+        self.lingering.poll(tcp);
     }
 
     /// Has the device interrupt a sleep, which it does only if asked before each. Returns whether
@@ -144,58 +152,49 @@ impl VerbsLink {
         })
     }
 
-    /// The queue pair is destroyed before this returns, and the operations get their buffers back.
-    pub(super) fn detach(&mut self, mut channel: VerbsChannel, tcp: &mut TcpLink) {
-        if !channel.is_leaving() {
+    /// The channel may linger, and its operations may not end while the link [`lends`](Self::lends).
+    pub(super) fn detach(&mut self, channel: VerbsChannel, tcp: &mut TcpLink) {
+        let began = channel.leaving_since().unwrap_or_else(|| {
             channel.report_unread("was disconnected");
-        }
-        self.linger(vec![&mut channel], Instant::now() + self.close_timeout);
-        let (socket, stream) = channel.leave();
-        tcp.detach(*socket);
-        stream.into_iter().for_each(Stream::retire);
+            Instant::now()
+        });
+        self.lingering.add(channel, began + self.close_timeout, tcp);
     }
 
-    /// Closes `channels`, and the plain `sockets` with them, by one deadline.
+    /// From now on, queue pairs are destroyed only with the link.
     pub(super) fn detach_all(
         &mut self,
-        mut channels: Vec<VerbsChannel>,
-        mut sockets: Vec<TcpChannel>,
+        channels: Vec<VerbsChannel>,
+        deadline: Instant,
         tcp: &mut TcpLink,
-        how: Disconnect,
     ) {
-        let began = Instant::now();
-        let mut streams = Vec::new();
-        let mut leave = |channel: VerbsChannel| {
-            let (socket, stream) = channel.leave();
-            streams.extend(stream);
-            *socket
-        };
-        // A silent host must not keep the others from their last bytes and their notices.
-        let settled = channels.extract_if(.., |channel| !channel.is_lingering());
-        sockets.extend(settled.map(&mut leave));
-        tcp.begin_closing(sockets, how, began);
-        self.linger(channels.iter_mut().collect(), began + self.close_timeout);
-        let sockets = channels.into_iter().map(leave).collect();
-        // A peer that closes too waits for our device or for our hang-up, so the device goes last.
-        tcp.detach_all(sockets, how, began);
-        drop(streams);
+        self.lingering.close_by(deadline);
+        channels.into_iter().for_each(|channel| self.lingering.add(channel, deadline, tcp));
     }
 
-    /// Waits for the peers' devices to acknowledge what was sent. Their programs have no part in it.
-    fn linger(&self, mut channels: Vec<&mut VerbsChannel>, deadline: Instant) {
-        channels.retain_mut(|channel| channel.is_lingering());
-        let Some(hub) = self.opened() else { return };
-        while !channels.is_empty() {
-            hub.lock().arm();
-            channels.retain_mut(|channel| channel.is_lingering());
-            let sockets: Vec<_> = channels.iter().map(AsFd::as_fd).collect();
-            if sockets.is_empty() {
+    /// Whether the device may still use a buffer of a detached channel's operations.
+    pub(super) fn lends(&self) -> bool {
+        self.lingering.lends()
+    }
+
+    /// Sees off the detached channels that are done, and has the device announce news of the rest.
+    pub(super) fn part(&mut self, tcp: &mut TcpLink) {
+        // The flush of a queue pair that is done swallows the announcements for the others.
+        while self.deadline().is_some() {
+            self.arm();
+            if !self.lingering.poll(tcp) {
                 return;
             }
-            let Some(hung_up) = hub.lock().sleep(&sockets, deadline) else { break };
-            let mut hung_up = hung_up.into_iter();
-            channels.retain(|_| hung_up.next() == Some(false));
         }
-        channels.iter().for_each(|channel| channel.report_unread("is given up"));
+    }
+
+    /// When the first detached channel is given up.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.lingering.deadline()
+    }
+
+    /// What tells of news for the detached channels.
+    pub(super) fn descriptors(&self) -> impl Iterator<Item = PollFd<'_>> {
+        self.lingering.descriptors()
     }
 }

@@ -14,8 +14,9 @@ use super::credit::{Credits, MAX_SEGMENTS, Purpose};
 use super::fetch::{Fetches, MAX_READS};
 use super::hub::SharedHub;
 use super::ibv::{BUFFER, Completion, Port, QueuePair, Region};
-use super::inbox::{HEADER, Inbox, Segment};
+use super::inbox::{Inbox, Segment};
 use super::milestone::Milestone;
+use crate::link::HEADER;
 use crate::protocol::link::{Full, Remote};
 use crate::protocol::table::Key;
 use crate::protocol::wire::{Header, MAX_EAGER, Opcode, Violation};
@@ -120,9 +121,11 @@ impl Stream {
         }
     }
 
-    /// Whether all that was sent has reached the peer's memory, or never will.
+    /// Whether all that was sent has reached the peer's memory, or never will. If not, the next
+    /// completion keeps the context from sleeping.
     pub(super) fn is_settled(&mut self) -> bool {
         self.absorb();
+        self.park(false);
         !self.live || self.fault.is_some() || self.succeeded == self.pair.posted()
     }
 
@@ -146,7 +149,7 @@ impl Stream {
             self.hub.lock().arm();
             self.absorb();
             let done = self.pair.finished() == self.pair.posted();
-            if done || self.hub.lock().sleep(&[], deadline).is_none() {
+            if done || !self.hub.lock().sleep(deadline) {
                 return true;
             }
         }
@@ -337,6 +340,12 @@ impl Stream {
         let key = region.remote_key();
         self.exposed.insert(key, region);
         Some(Remote { address: bytes.as_ptr().addr() as u64, key })
+    }
+
+    /// Whether the device has any of the program's buffers. Only the queue pair's end takes them
+    /// back for sure: the key of a region that is dropped may be given out again.
+    pub(super) fn lends(&self) -> bool {
+        !self.exposed.is_empty() || self.fetches.are_under_way()
     }
 
     pub(super) fn conceal(&mut self, remote: Remote) {

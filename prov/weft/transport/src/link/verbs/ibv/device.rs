@@ -9,7 +9,8 @@ use std::sync::Arc;
 use rdma_sys::*;
 
 use super::library::Library;
-use super::{Handle, Obstacle, check, errno};
+use super::{Handle, Obstacle, check};
+use crate::link::last_errno;
 
 /// `IBV_LINK_LAYER_ETHERNET` and `IBV_QPF_GRH_REQUIRED`, which `rdma-sys` lacks.
 const ETHERNET: u8 = 2;
@@ -67,7 +68,7 @@ impl Device {
         let opened: Vec<_> = unsafe {
             let list = (library.ibv_get_device_list)(&mut count);
             if list.is_null() {
-                return Err(Obstacle::Call("ibv_get_device_list", errno()));
+                return Err(Obstacle::Call("ibv_get_device_list", last_errno()));
             }
             let devices = std::slice::from_raw_parts(list, count as usize).iter();
             let opened = devices

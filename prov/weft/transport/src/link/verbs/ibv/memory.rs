@@ -112,7 +112,8 @@ impl Deref for Buffer {
     type Target = [u8; BUFFER];
 
     fn deref(&self) -> &Self::Target {
-        // SAFETY: the bytes are mapped, and are neither posted nor any other buffer's.
+        // SAFETY: the bytes are neither posted nor any other buffer's. They are mapped, but for a
+        // forked child, which only drops them.
         unsafe { self.bytes.as_ref() }
     }
 }
@@ -139,7 +140,7 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     fn new(len: usize) -> Result<Self, Obstacle> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks the place, and the advice is for that place alone.
+        // SAFETY: the kernel picks the place, never 0, and the advice is for that place alone.
         unsafe {
             let start = mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE)
                 .map_err(|errno| Obstacle::Call("mmap", errno))?;

@@ -13,9 +13,9 @@ mod queues;
 
 use std::any::Any;
 use std::ffi::c_int;
+use std::process;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::{io, process};
 
 use rustix::io::Errno;
 use tracing::warn;
@@ -24,8 +24,9 @@ pub(super) use self::device::{Device, Event, Fabric, Port};
 pub(super) use self::library::has_devices;
 pub(super) use self::memory::{BUFFER, Buffer, Domain, Region};
 pub(super) use self::pair::{Path, QueuePair};
-pub(super) use self::queues::{Completion, Queues};
+pub(super) use self::queues::{Completion, CompletionChannel, Queues};
 use super::Obstacle;
+use crate::link::last_errno;
 
 type Parent = Arc<dyn Any + Send + Sync>;
 
@@ -54,7 +55,7 @@ impl<T> Handle<T> {
         destroy: unsafe extern "C" fn(*mut T) -> c_int,
         parents: &[&dyn AsParent],
     ) -> Result<Self, Obstacle> {
-        let object = NonNull::new(object).ok_or_else(|| Obstacle::Call(call, errno()))?;
+        let object = NonNull::new(object).ok_or_else(|| Obstacle::Call(call, last_errno()))?;
         let _parents = parents.iter().map(|parent| parent.as_parent()).collect();
         Ok(Self { object, destroy, owner: process::id(), _parents })
     }
@@ -66,9 +67,12 @@ impl<T> Handle<T> {
 
 impl<T> Drop for Handle<T> {
     fn drop(&mut self) {
+        if self.owner != process::id() {
+            return;
+        }
         // SAFETY: the object is ours, and its children, which hold it, are gone.
-        if self.owner == process::id() && unsafe { (self.destroy)(self.as_ptr()) } != 0 {
-            warn!("cannot destroy a {}: {}", std::any::type_name::<T>(), errno());
+        if let Err(why) = check("its destruction", unsafe { (self.destroy)(self.as_ptr()) }) {
+            warn!("an {} is left: {why}", std::any::type_name::<T>());
         }
     }
 }
@@ -83,15 +87,11 @@ impl<T: Any + Send + Sync> AsParent for Arc<T> {
     }
 }
 
-fn errno() -> Errno {
-    Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)
-}
-
 /// Most calls return an error number, some its negative, and some -1 with `errno` set.
 fn check(call: &'static str, status: c_int) -> Result<(), Obstacle> {
     match status {
         0 => Ok(()),
-        -1 => Err(Obstacle::Call(call, errno())),
+        -1 => Err(Obstacle::Call(call, last_errno())),
         _ => Err(Obstacle::Call(call, Errno::from_raw_os_error(status.abs()))),
     }
 }

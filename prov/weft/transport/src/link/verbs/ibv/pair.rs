@@ -239,7 +239,8 @@ impl QueuePair {
         }
         // To some devices, an element of length 0 means 2 GiB.
         (request.sg_list, request.num_sge) = (&raw mut element, i32::from(element.length > 0));
-        // SAFETY: inline bytes are copied during the call, and any others are held until it ends.
+        // SAFETY: the call copies the request and any inline bytes. Others are held until the
+        // request has finished.
         let status =
             unsafe { ibv_post_send(self.handle.as_ptr(), &mut request, &mut ptr::null_mut()) };
         check("ibv_post_send", status)?;

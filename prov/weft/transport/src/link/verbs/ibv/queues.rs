@@ -43,11 +43,15 @@ impl Completion {
     }
 }
 
+/// Readable once a completion has come to a queue that was [armed](Queues::arm).
+#[derive(Clone)]
+pub(crate) struct CompletionChannel(Arc<Handle<ibv_comp_channel>>);
+
 pub(crate) struct Queues {
     library: &'static Library,
     pub(super) receives: Arc<Handle<ibv_srq>>,
     pub(super) completions: Arc<Handle<ibv_cq>>,
-    channel: Arc<Handle<ibv_comp_channel>>,
+    pub(crate) channel: CompletionChannel,
     /// Each with its turn, which is the number of those posted before it.
     posted: Slab<(u64, Buffer)>,
     /// The buffers that have been posted, and one more than the latest turn that has completed.
@@ -82,7 +86,7 @@ impl Queues {
             let made = (library.ibv_create_srq)(domain.handle.as_ptr(), &mut attributes);
             let receives =
                 Handle::new("ibv_create_srq", made, library.ibv_destroy_srq, &[&domain.handle])?;
-            (channel, Arc::new(completions), Arc::new(receives))
+            (CompletionChannel(channel), Arc::new(completions), Arc::new(receives))
         };
         let (posted, spare) = Default::default();
         let queues = Self {
@@ -97,7 +101,8 @@ impl Queues {
             max_receives,
             max_entries,
         };
-        rustix::io::ioctl_fionbio(&queues, true).map_err(|errno| Obstacle::Call("ioctl", errno))?;
+        rustix::io::ioctl_fionbio(&queues.channel, true)
+            .map_err(|errno| Obstacle::Call("ioctl", errno))?;
         Ok(queues)
     }
 
@@ -225,7 +230,7 @@ impl Queues {
         let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is alive, and so is its one queue.
         unsafe {
-            while (self.library.ibv_get_cq_event)(self.channel.as_ptr(), &mut queue, &mut context)
+            while (self.library.ibv_get_cq_event)(self.channel.0.as_ptr(), &mut queue, &mut context)
                 == 0
             {
                 (self.library.ibv_ack_cq_events)(queue, 1);
@@ -234,9 +239,9 @@ impl Queues {
     }
 }
 
-impl AsFd for Queues {
+impl AsFd for CompletionChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the descriptor is open for as long as the channel.
-        unsafe { BorrowedFd::borrow_raw((*self.channel.as_ptr()).fd) }
+        unsafe { BorrowedFd::borrow_raw((*self.0.as_ptr()).fd) }
     }
 }

@@ -1,5 +1,7 @@
 //! A channel over one TCP connection.
 
+mod setup;
+
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -8,13 +10,13 @@ use rustix::net::SendFlags;
 use tracing::warn;
 use zerocopy::IntoBytes;
 
-use super::frame::{Cursor, WANTS_CURSOR, WELCOME};
+use super::frame::{Cursor, WANTS_CURSOR};
 use super::inbox::{Inbox, Item};
 use super::nagle::Nagle;
-use super::stream::{Dialled, Stream};
+use super::stream::Stream;
 use super::watch::Watch;
 use super::{Shared, sys};
-use crate::link::greeting::{self, Greeting, Role, Verbs};
+use crate::link::greeting::Verbs;
 use crate::protocol::link::{Channel, End, Full, Incarnation, Parked, Receipt};
 use crate::protocol::table::Key;
 use crate::protocol::wire::{Flow, Header, Opcode, Violation};
@@ -73,36 +75,6 @@ impl TcpChannel {
         }
     }
 
-    pub(super) fn call(stream: Stream, key: Key, shared: &Arc<Shared>) -> Result<Self, Error> {
-        let mut channel = Self::new(stream, key, shared);
-        channel.stream.outbox.push(shared.us.greet(channel.stream.peer, Role::Call).as_bytes());
-        // A near host has answered already.
-        channel.dial().inspect_err(|_| channel.unwatch())?;
-        channel.flush();
-        Ok(channel)
-    }
-
-    pub(super) fn answer(stream: Stream, call: &Greeting, key: Key, shared: &Arc<Shared>) -> Self {
-        let mut channel = Self::new(stream, key, shared);
-        channel.incarnation = Some(call.incarnation());
-        channel.peer_verbs = Some(call.verbs());
-        channel.inbox.offset = size_of::<Greeting>() as u64;
-        channel.stream.socket.keep_alive(shared.peer_timeout);
-        channel.stream.outbox.push(&[WELCOME]);
-        channel.stream.outbox.push(shared.us.greet(call.from, Role::Answer).as_bytes());
-        channel.flush();
-        channel
-    }
-
-    fn dial(&mut self) -> Result<(), Error> {
-        match self.stream.dial(|old| self.watch.stop(old))? {
-            Dialled::Pending => {}
-            Dialled::Done => self.stream.socket.keep_alive(self.watch.shared.peer_timeout),
-            Dialled::Anew => self.watch.report(&self.stream.socket, false)?,
-        }
-        Ok(())
-    }
-
     /// Moves the connect and the spill on.
     fn flush(&mut self) {
         if self.stream.is_dialling() && self.end.is_none() {
@@ -134,7 +106,7 @@ impl TcpChannel {
         self.end.is_none()
     }
 
-    pub(super) fn unwatch(&mut self) {
+    pub(in crate::link) fn unwatch(&mut self) {
         self.watch.stop(&self.stream.socket);
     }
 
@@ -167,18 +139,6 @@ impl TcpChannel {
             self.stream.outbox.push(Cursor::new(self.inbox.offset).as_bytes());
             self.stream.needed = self.stream.outbox.offset();
         }
-    }
-
-    /// Reads the callee's answer. Returns whether it was all there.
-    fn hear_answer(&mut self) -> Result<bool, Error> {
-        let Some((&verdict, rest)) = self.inbox.unread().split_first() else { return Ok(false) };
-        greeting::refusal(verdict).map_or(Ok(()), Err)?;
-        let Some(answer) = Greeting::parse(rest)? else { return Ok(false) };
-        self.watch.shared.us.check(&answer, Role::Answer)?;
-        self.incarnation = Some(answer.incarnation());
-        self.peer_verbs = Some(answer.verbs());
-        self.inbox.skip(size_of_val(&WELCOME) + size_of::<Greeting>());
-        Ok(true)
     }
 
     /// The next frame of those that have been read.
@@ -293,16 +253,17 @@ impl Channel for TcpChannel {
         self.watch.warm();
 
         let offset = self.stream.outbox.offset();
+        // What is spilled leaves only if we are polled, so its send must not complete yet.
+        let pending = confirmed || self.stream.outbox.spilled() > 0;
         match opcode {
             Some(Cts) => self.inbox.expects_data = true,
             // These belong to operations that have yet to complete.
             Some(Rts | Credit | Read | Alias | Card) => {}
             Some(Data) if header.args()[1] != 0 || header.flow() == Some(Flow::Write) => {}
+            Some(Data) if pending && header.flow() == Some(Flow::Message) => {}
             Some(Eager | Request) => (self.promised, self.stream.needed) = (offset, offset),
             _ => self.stream.needed = offset,
         }
-        // What is spilled leaves only if we are polled, so its send must not complete yet.
-        let pending = confirmed || self.stream.outbox.spilled() > 0;
         Ok(pending.then_some(Receipt(offset << 1 | u64::from(confirmed))))
     }
 
@@ -320,6 +281,10 @@ impl Channel for TcpChannel {
     #[inline(never)]
     fn reached(&mut self, receipt: Receipt) -> bool {
         self.awaited = Some(receipt).filter(|&receipt| !self.is_due(receipt));
+        if self.awaited.is_none() {
+            // Its operation completes now.
+            self.stream.needed = self.stream.needed.max(receipt.0 >> 1);
+        }
         self.awaited.is_none()
     }
 

@@ -1,47 +1,23 @@
 //! A channel that begins on a socket and moves to a queue pair.
 //!
-//! To connect queue pairs takes an answer from the peer's program, and a first message may not
-//! wait for that. So frames go by the socket while the two ends exchange `Card`s. The caller then
-//! probes the path, and writes `Switch`: its later frames are on the queue pair. The callee answers
-//! in kind. If anything fails before that, the socket simply goes on.
-//!
 //! The socket stays open, since only it tells of the peer's end. The last frame goes by it too.
+
+mod setup;
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
 
 use tracing::warn;
-use zerocopy::{FromZeros, IntoBytes};
 
-use super::Obstacle;
+use self::setup::Stage;
 use super::card::Card;
 use super::milestone::Milestone;
 use super::stream::{CHUNK, Fault, Stream};
-use crate::link::greeting::Verbs;
 use crate::link::tcp::TcpChannel;
 use crate::protocol::link::{Channel, End, Full, Incarnation, Parked, Receipt, Remote};
 use crate::protocol::wire::{Header, Opcode, Violation};
 use crate::{Address, Error, Level, LinkKind, SendBuffer};
-
-/// How far this end's frames are on their way to the queue pair.
-#[derive(Clone, Copy, Debug)]
-enum Stage {
-    /// The caller has sent its card.
-    Offered,
-    /// The callee has yet to get it.
-    Expecting,
-    /// The caller waits for its device's word that the path works.
-    Probing(Milestone),
-    /// The callee waits for the caller to switch.
-    Connected,
-    /// `Switch` waits for room in the socket.
-    Switching,
-    Switched,
-    /// They stay on the socket.
-    Declined,
-    /// They may not, so the channel ends.
-    Refused(Error),
-}
 
 pub(crate) struct VerbsChannel {
     socket: Box<TcpChannel>,
@@ -57,139 +33,11 @@ pub(crate) struct VerbsChannel {
     reading_stream: bool,
     /// Whether the socket needs a look, which costs a system call.
     socket_has_news: bool,
-    /// The last frame, which waits until what went by the queue pair has arrived.
-    last: Option<Header>,
+    /// The last frame, which waits until what went by the queue pair has arrived, and since when.
+    last: Option<(Header, Instant)>,
 }
 
-/// The setup.
 impl VerbsChannel {
-    /// A channel with no `stream` tells its peer so, and then is only its socket.
-    pub(super) fn new(
-        socket: Box<TcpChannel>,
-        peer: Address,
-        stream: Result<Stream, Error>,
-        required: bool,
-    ) -> Self {
-        // A caller has yet to hear the peer's greeting.
-        let calling = socket.peer_verbs.is_none();
-        let mut channel = Self {
-            socket,
-            stream: None,
-            peer,
-            stage: if calling { Stage::Offered } else { Stage::Expecting },
-            required,
-            owed: VecDeque::new(),
-            peer_switched: false,
-            reading_stream: false,
-            socket_has_news: true,
-            last: None,
-        };
-        match stream {
-            Ok(stream) => {
-                channel.owed.extend(calling.then_some((Opcode::Card, Some(stream.card))));
-                channel.stream = Some(stream);
-            }
-            Err(error) => channel.fall_back(error, true),
-        }
-        channel.advance();
-        channel
-    }
-
-    /// Does what the setup can do without a frame from the peer.
-    fn advance(&mut self) {
-        if let Some(stream) = &mut self.stream {
-            stream.absorb();
-            match (self.stage, stream.fault) {
-                (Stage::Offered, _) if self.socket.peer_verbs == Some(Verbs::Off) => {
-                    self.give_up(&Obstacle::Declined);
-                }
-                (Stage::Probing(_) | Stage::Connected, Some(Fault::Device(cause))) => {
-                    self.give_up(&Obstacle::NoPath(cause));
-                }
-                (Stage::Probing(probe), _) if stream.has_reached(probe) => self.switch(),
-                _ => {}
-            }
-        }
-        while let Some((opcode, card)) = self.owed.front() {
-            let payload = card.as_ref().map_or(&[][..], Card::as_bytes);
-            let header = Header::new(*opcode, 0, [0; 2], payload.len());
-            if self.socket.write(header, payload, Level::Inject).is_err() {
-                return;
-            }
-            if *opcode == Opcode::Switch {
-                self.stage = Stage::Switched;
-            }
-            self.owed.pop_front();
-        }
-    }
-
-    fn switch(&mut self) {
-        self.stage = Stage::Switching;
-        self.owed.push_back((Opcode::Switch, None));
-    }
-
-    fn give_up(&mut self, obstacle: &Obstacle) {
-        if let Some(stream) = self.stream.take() {
-            stream.retire();
-            warn!("cannot reach {} over verbs: {obstacle}", self.peer);
-        }
-        self.fall_back(obstacle.error(), *obstacle != Obstacle::Declined);
-    }
-
-    fn fall_back(&mut self, error: Error, tell: bool) {
-        self.owed.extend(tell.then_some((Opcode::Card, None)));
-        self.stage = match self.socket.peer_verbs {
-            _ if self.required => Stage::Refused(error),
-            Some(Verbs::Required) => Stage::Refused(Error::NoLink),
-            _ => Stage::Declined,
-        };
-    }
-
-    /// A `Card` with no payload declines.
-    fn on_card(&mut self, header: &Header) -> Result<(), End> {
-        let mut card = Card::new_zeroed();
-        let len = self.socket.read(card.as_mut_bytes());
-        let (stream, calling) = match (self.stage, &mut self.stream) {
-            // Its queue pair failed as ours began to carry frames.
-            (Stage::Switching | Stage::Switched, _) if len == 0 => {
-                return Err(End::Lost(Error::Reset));
-            }
-            _ if len == 0 => {
-                self.give_up(&Obstacle::Declined);
-                return Ok(());
-            }
-            // It crossed our own word.
-            (_, None) => return Ok(()),
-            (Stage::Offered | Stage::Expecting, Some(stream))
-                if header.len() == size_of::<Card>() =>
-            {
-                (stream, matches!(self.stage, Stage::Offered))
-            }
-            _ => return Err(Violation("it sent a card out of turn, or of the wrong length").into()),
-        };
-        let connected = stream.connect(&card.validate()?);
-        match connected.and_then(|()| calling.then(|| stream.probe()).transpose()) {
-            Ok(Some(probe)) => self.stage = Stage::Probing(probe),
-            Ok(None) => {
-                self.owed.push_back((Opcode::Card, Some(stream.card)));
-                self.stage = Stage::Connected;
-            }
-            Err(obstacle) => self.give_up(&obstacle),
-        }
-        Ok(())
-    }
-
-    fn on_switch(&mut self) -> Result<(), End> {
-        match self.stage {
-            Stage::Connected => self.switch(),
-            Stage::Switched if !self.peer_switched => {}
-            Stage::Declined => return Err(End::Lost(Error::Reset)),
-            _ => return Err(Violation("it switched out of turn").into()),
-        }
-        self.peer_switched = true;
-        Ok(())
-    }
-
     /// The stream, if this end's frames go by it.
     fn outgoing(&mut self) -> Option<&mut Stream> {
         if !matches!(self.stage, Stage::Switched) {
@@ -205,6 +53,18 @@ impl VerbsChannel {
 
     fn fault(&self) -> Option<Fault> {
         self.stream.as_ref()?.fault
+    }
+
+    #[cold]
+    fn failure(&self) -> End {
+        match self.fault() {
+            Some(Fault::Peer(violation)) => return violation.into(),
+            Some(Fault::Device(cause)) => {
+                warn!("the queue pair to {} has failed: {cause}", self.peer)
+            }
+            None => {}
+        }
+        End::Lost(Error::Reset)
     }
 }
 
@@ -228,7 +88,7 @@ impl VerbsChannel {
 
     /// Writes the last frame, and gives its parts.
     pub(super) fn leave(mut self) -> (Box<TcpChannel>, Option<Stream>) {
-        if let Some(header) = self.last {
+        if let Some((header, _)) = self.last {
             // If there is no room, it is because the peer is gone.
             _ = self.socket.write_last(header);
         }
@@ -242,8 +102,16 @@ impl VerbsChannel {
         }
     }
 
-    pub(super) fn is_leaving(&self) -> bool {
-        self.last.is_some()
+    pub(super) fn leaving_since(&self) -> Option<Instant> {
+        self.last.map(|(_, since)| since)
+    }
+
+    pub(super) fn lends(&self) -> bool {
+        self.stream.as_ref().is_some_and(Stream::lends)
+    }
+
+    pub(super) fn unwatch(&mut self) {
+        self.socket.unwatch();
     }
 }
 
@@ -289,7 +157,7 @@ impl Channel for VerbsChannel {
         match &mut self.stream {
             Some(stream) if self.peer_switched || matches!(self.stage, Stage::Switched) => {
                 stream.sign_off();
-                self.last = Some(header);
+                self.last = Some((header, Instant::now()));
                 Ok(())
             }
             _ => self.socket.write_last(header),
@@ -408,19 +276,5 @@ impl Channel for VerbsChannel {
     #[inline(never)]
     fn unpark(&mut self) {
         self.stream.iter_mut().for_each(Stream::unpark);
-    }
-}
-
-impl VerbsChannel {
-    #[cold]
-    fn failure(&self) -> End {
-        match self.fault() {
-            Some(Fault::Peer(violation)) => return violation.into(),
-            Some(Fault::Device(cause)) => {
-                warn!("the queue pair to {} has failed: {cause}", self.peer)
-            }
-            None => {}
-        }
-        End::Lost(Error::Reset)
     }
 }

@@ -1,0 +1,100 @@
+//! Detached channels, whose last frame waits until the peer's device has acknowledged the others.
+//! The peer's program has no part in that.
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::time::Instant;
+
+use rustix::event::epoll::EventFlags;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::VerbsChannel;
+use super::ibv::CompletionChannel;
+use super::stream::Stream;
+use crate::LinkKind;
+use crate::link::poller::{Owner, Poller};
+use crate::link::tcp::TcpLink;
+
+pub(super) struct Lingering {
+    /// With the time at which each is given up.
+    channels: Vec<(VerbsChannel, Instant)>,
+    /// Once the whole link is closing: the streams that are done, which go with it.
+    spent: Option<Vec<Stream>>,
+    pub(super) completions: Option<CompletionChannel>,
+    poller: Arc<Poller>,
+}
+
+impl Lingering {
+    pub(super) fn new(poller: &Arc<Poller>) -> Self {
+        Self { channels: Vec::new(), spent: None, completions: None, poller: poller.clone() }
+    }
+
+    /// Gives the channel's socket to `tcp`, by `deadline` at the latest.
+    pub(super) fn add(&mut self, mut channel: VerbsChannel, deadline: Instant, tcp: &mut TcpLink) {
+        if !channel.is_lingering() {
+            return self.release(channel, tcp);
+        }
+        // Nobody reads the socket now. If this fails, a sleeper learns of a hang-up only later.
+        channel.unwatch();
+        let owner = Owner::Link(LinkKind::Verbs, channel.as_fd().as_raw_fd());
+        _ = self.poller.watch_for(&channel, owner, EventFlags::RDHUP);
+        self.channels.push((channel, deadline));
+    }
+
+    /// Says that the whole link is closing.
+    pub(super) fn close_by(&mut self, deadline: Instant) {
+        self.channels.iter_mut().for_each(|(_, own)| *own = deadline.min(*own));
+        self.spent = Some(Vec::new());
+    }
+
+    /// Releases those that are acknowledged, hung up or late. Returns whether there were any.
+    pub(super) fn poll(&mut self, tcp: &mut TcpLink) -> bool {
+        if self.channels.is_empty() {
+            return false;
+        }
+        let mut sockets: Vec<_> = self.hang_ups().collect();
+        _ = poll(&mut sockets, Some(&Timespec::default()));
+        let hung_up: Vec<_> = sockets.iter().map(|socket| !socket.revents().is_empty()).collect();
+        let (now, channels) = (Instant::now(), std::mem::take(&mut self.channels));
+        let count = channels.len();
+        for ((mut channel, deadline), hung_up) in channels.into_iter().zip(hung_up) {
+            if !hung_up && channel.is_lingering() {
+                if now < deadline {
+                    self.channels.push((channel, deadline));
+                    continue;
+                }
+                channel.report_unread("is given up");
+            }
+            self.poller.unwatch(&channel);
+            self.release(channel, tcp);
+        }
+        self.channels.len() < count
+    }
+
+    fn release(&mut self, channel: VerbsChannel, tcp: &mut TcpLink) {
+        let (socket, stream) = channel.leave();
+        tcp.detach(*socket);
+        match &mut self.spent {
+            Some(spent) => spent.extend(stream),
+            None => stream.into_iter().for_each(Stream::retire),
+        }
+    }
+
+    pub(super) fn lends(&self) -> bool {
+        self.channels.iter().any(|(channel, _)| channel.lends())
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.channels.iter().map(|&(_, deadline)| deadline).min()
+    }
+
+    /// They tell of hang-ups and, if the device is armed, of acknowledgements.
+    pub(super) fn descriptors(&self) -> impl Iterator<Item = PollFd<'_>> {
+        let completions = self.completions.as_ref().filter(|_| !self.channels.is_empty());
+        self.hang_ups().chain(completions.map(|fd| PollFd::new(fd, PollFlags::IN)))
+    }
+
+    fn hang_ups(&self) -> impl Iterator<Item = PollFd<'_>> {
+        self.channels.iter().map(|(channel, _)| PollFd::new(channel, PollFlags::RDHUP))
+    }
+}
