@@ -11,13 +11,14 @@ const LONG: usize = 2 << 10;
 /// From this length on, the halves of a copy are in pages of their own.
 const TWO_STREAMS: usize = 8 << 10;
 
-/// `copy_nonoverlapping`, with no call for the lengths that fit in a slot.
+/// `copy_nonoverlapping`, with no call for the lengths that fit in a slot. `READS` says that it is
+/// the source whose lines are elsewhere.
 ///
 /// # Safety
 ///
 /// As for `copy_nonoverlapping`.
 #[inline(always)]
-pub(super) unsafe fn plain(from: *const u8, to: *mut u8, len: usize) {
+pub(super) unsafe fn plain<const READS: bool>(from: *const u8, to: *mut u8, len: usize) {
     // Two moves of `N` bytes, which may overlap, cover any length from `N` to twice that.
     let ends = |n: usize| {
         // SAFETY: `n <= len`, so both moves are within the caller's ranges.
@@ -34,7 +35,7 @@ pub(super) unsafe fn plain(from: *const u8, to: *mut u8, len: usize) {
         1 => ends(1),
         0 => {}
         // SAFETY: the caller's.
-        _ => unsafe { long(from, to, len) },
+        _ => unsafe { long::<READS>(from, to, len) },
     }
 }
 
@@ -42,29 +43,29 @@ pub(super) unsafe fn plain(from: *const u8, to: *mut u8, len: usize) {
 ///
 /// As for `copy_nonoverlapping`.
 #[inline(never)]
-unsafe fn long(from: *const u8, to: *mut u8, len: usize) {
+unsafe fn long<const READS: bool>(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
     if len >= LONG && is_x86_feature_detected!("avx2") {
         // SAFETY: the caller's, and the processor has the feature.
-        return unsafe { wide(from, to, len) };
+        return unsafe { wide(from, to, len, READS && len >= TWO_STREAMS) };
     }
     // SAFETY: the caller's.
     unsafe { ptr::copy_nonoverlapping(from, to, len) }
 }
 
-/// Copies by whole lines of the destination. Two halves at once keep more of them in flight.
+/// Copies by whole lines of the destination. Two halves at once keep more reads in flight.
 ///
 /// # Safety
 ///
 /// As for `copy_nonoverlapping`, and `len` is at least [`LONG`].
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
-unsafe fn wide(from: *const u8, to: *mut u8, len: usize) {
+unsafe fn wide(from: *const u8, to: *mut u8, len: usize, halves: bool) {
     // SAFETY: the caller's, and each line below ends within `len`.
     let line = |at: usize| unsafe { ptr::copy_nonoverlapping(from.add(at), to.add(at), 64) };
     let first = to.addr().wrapping_neg() % 64;
     let pairs = (len - first) / 128;
-    let (step, apart) = if len < TWO_STREAMS { (128, 64) } else { (64, pairs * 64) };
+    let (step, apart) = if halves { (64, pairs * 64) } else { (128, 64) };
     line(0);
     for at in (0..pairs).map(|pair| first + pair * step) {
         line(at);
@@ -86,7 +87,7 @@ pub(super) unsafe fn to_memory(lines: &[[u8; 64]], to: *mut u8) {
         return unsafe { stream(lines, to) };
     }
     // SAFETY: the caller's.
-    unsafe { plain(lines.as_ptr().cast(), to, lines.len() * 64) }
+    unsafe { plain::<false>(lines.as_ptr().cast(), to, lines.len() * 64) }
 }
 
 /// # Safety
@@ -116,7 +117,7 @@ mod tests {
             for start in 0..64 {
                 let mut to = vec![0; len + 128];
                 // SAFETY: both have `len` bytes from there.
-                unsafe { plain(from.as_ptr(), to[start..].as_mut_ptr(), len) };
+                unsafe { plain::<true>(from.as_ptr(), to[start..].as_mut_ptr(), len) };
                 assert_eq!(to, [&[0; 64][..start], &from[..len], &[0; 128][start..]].concat());
             }
         }

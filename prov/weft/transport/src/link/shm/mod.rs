@@ -8,6 +8,7 @@ mod attention;
 mod channel;
 #[cfg(not(loom))]
 mod copy;
+mod depth;
 mod distance;
 mod door;
 mod layout;

@@ -5,7 +5,9 @@
 //! or awaits an acknowledgement.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Instant;
 
+use super::depth::Depth;
 use super::distance::Distance;
 use super::layout::*;
 use super::segment::Lane;
@@ -13,11 +15,6 @@ use crate::SendBuffer;
 use crate::buffer::gather;
 use crate::protocol::link::Full;
 use crate::protocol::wire::{Header, Violation};
-
-/// Payloads go back to the start of the data area after about this many, but not within these
-/// bytes, so that short ones touch few pages.
-const DEPTH: usize = 16;
-const SHALLOW: usize = 16 << 10;
 
 /// How far ahead a free slot's cache line is taken from the reader, so that stores do not wait.
 const AHEAD: u64 = 8;
@@ -67,6 +64,7 @@ pub(super) struct Writer {
     pub(super) corrupt: bool,
     /// What [`claim_payload`](Self::claim_payload) has to do.
     unclaimed: usize,
+    depth: Depth,
     distance: Distance,
 }
 
@@ -122,16 +120,10 @@ impl Writer {
     ) -> Result<u32, Full> {
         let len = payload.size().next_multiple_of(SLOT);
         let offset = self.data_head as usize % DATA_SIZE;
-        let restart = self.data_head.wrapping_add((DATA_SIZE - offset) as u32);
-        let depth = (len * DEPTH).max(SHALLOW);
-        let position = if offset + len > DATA_SIZE {
-            restart
-        } else if offset + len > depth && self.has_room(lane, restart, depth / 2) {
-            // The reader keeps up, so the pages that are warm will do.
-            restart
-        } else {
-            self.data_head
-        };
+        let mut position = self.data_head;
+        if offset + len > DATA_SIZE || self.depth.is_reached(offset, len) && self.is_read(lane) {
+            position = position.wrapping_add((DATA_SIZE - offset) as u32);
+        }
         if !self.has_room(lane, position, len) {
             return Err(Full);
         }
@@ -145,6 +137,9 @@ impl Writer {
         if len < LONG {
             claim_data(lane, position as usize + len.max(AHEAD as usize * SLOT), len);
         }
+        if position != self.data_head {
+            self.depth.start_again(Instant::now());
+        }
         self.data_head = position.wrapping_add(len as u32);
         Ok(position)
     }
@@ -155,6 +150,11 @@ impl Writer {
             self.catch_up(lane);
         }
         self.distance.is_far()
+    }
+
+    fn is_read(&mut self, lane: Lane<'_>) -> bool {
+        self.catch_up(lane);
+        self.data_tail == self.data_head
     }
 
     fn has_room(&mut self, lane: Lane<'_>, position: u32, len: usize) -> bool {
@@ -239,5 +239,46 @@ impl Reader {
     #[inline(always)]
     pub(super) fn release(&self, lane: Lane<'_>) {
         lane.word(CURSOR).store(pack(self.sequence as u32, self.data_consumed), Release);
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::super::segment::{Arena, create};
+    use super::*;
+    use crate::protocol::wire::Opcode;
+
+    fn length() -> impl Strategy<Value = usize> {
+        (0..=MAX_PAYLOAD.ilog2()).prop_flat_map(|order| 0..=1usize << order)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::with_cases(64) })]
+
+        #[test]
+        fn bursts_arrive_whole_and_a_ring_that_is_read_has_room(
+            bursts in prop::collection::vec(prop::collection::vec(length(), 1..40), 1..40),
+        ) {
+            let segment = Arena::default().map(create().unwrap()).unwrap();
+            let (lane, mut writer, mut reader) = (segment.outbound(), Writer::default(), Reader::default());
+            for burst in bursts {
+                let payloads = (1..).zip(burst).map(|(byte, len)| vec![byte; len]);
+                let write = |payload: &Vec<u8>| {
+                    let header = Header::new(Opcode::Data, 0, [0; 2], payload.len());
+                    writer.write(lane, &header, payload, 0).is_ok()
+                };
+                let written: Vec<_> = payloads.take_while(write).collect();
+                prop_assert!(!written.is_empty());
+                for payload in written {
+                    let mut read = vec![0; reader.peek(lane).unwrap().unwrap().len()];
+                    reader.read(lane, &mut read);
+                    reader.consume();
+                    prop_assert!(read == payload);
+                }
+                reader.release(lane);
+            }
+        }
     }
 }

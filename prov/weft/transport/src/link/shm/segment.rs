@@ -185,7 +185,7 @@ impl<'a> Lane<'a> {
     #[inline(always)]
     pub(super) fn write(self, offset: usize, bytes: &[u8]) {
         // SAFETY: the span is mapped, and no slice refers to shared memory.
-        unsafe { copy::plain(bytes.as_ptr(), self.span(offset, bytes.len()), bytes.len()) }
+        unsafe { copy::plain::<false>(bytes.as_ptr(), self.span(offset, bytes.len()), bytes.len()) }
     }
 
     /// Writes straight to memory, past the caches, where the processor can.
@@ -225,6 +225,6 @@ impl<'a> Lane<'a> {
     #[inline(always)]
     pub(super) fn read(self, offset: usize, into: &mut [u8]) {
         // SAFETY: as for `write`. Whatever the peer writes meanwhile, any bytes are valid bytes.
-        unsafe { copy::plain(self.span(offset, into.len()), into.as_mut_ptr(), into.len()) }
+        unsafe { copy::plain::<true>(self.span(offset, into.len()), into.as_mut_ptr(), into.len()) }
     }
 }
