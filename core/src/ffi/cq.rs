@@ -119,7 +119,11 @@ impl<P: Provider> Cq<P> {
     /// What has come meanwhile is read at once: a program that is told of nothing may yield again.
     #[cold]
     #[inline(never)]
-    fn read_after_yield(&self, count: usize, write: impl Fn(usize, &Entry)) -> Result<usize, Errno> {
+    fn read_after_yield(
+        &self,
+        count: usize,
+        write: impl Fn(usize, &Entry),
+    ) -> Result<usize, Errno> {
         crate::backoff::hand_over();
         self.domain.state.enter(|state| state.read(self.key, count, write))
     }

@@ -75,16 +75,19 @@ unsafe fn wide(from: *const u8, to: *mut u8, len: usize, halves: bool) {
     line(len - 64);
 }
 
-/// Writes straight to memory, past the caches, where the processor can.
+/// Writes straight to memory, past the caches, where the processor can. It may call `midway` before
+/// the line with the number `part`.
 ///
 /// # Safety
 ///
-/// `to` has room for `lines`, and is aligned to a line unless there are none.
-pub(super) unsafe fn to_memory(lines: &[[u8; 64]], to: *mut u8) {
+/// `to` has room for `lines`, and is aligned to a line unless there are none. `midway` leaves that
+/// room alone.
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub(super) unsafe fn to_memory(lines: &[[u8; 64]], to: *mut u8, part: usize, midway: impl Fn()) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
         // SAFETY: the caller's, and the processor has the feature.
-        return unsafe { stream(lines, to) };
+        return unsafe { stream(lines, to, part, midway) };
     }
     // SAFETY: the caller's.
     unsafe { plain::<false>(lines.as_ptr().cast(), to, lines.len() * 64) }
@@ -95,12 +98,18 @@ pub(super) unsafe fn to_memory(lines: &[[u8; 64]], to: *mut u8) {
 /// As for [`to_memory`].
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
-unsafe fn stream(lines: &[[u8; 64]], to: *mut u8) {
+unsafe fn stream(lines: &[[u8; 64]], to: *mut u8, part: usize, midway: impl Fn()) {
     use std::arch::x86_64::{_mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
-    for (n, half) in lines.as_flattened().as_chunks::<32>().0.iter().enumerate() {
-        // SAFETY: the caller's, and the fence below orders these stores like any others.
-        unsafe {
-            _mm256_stream_si256(to.add(n * 32).cast(), _mm256_loadu_si256(half.as_ptr().cast()));
+    for (n, line) in lines.iter().enumerate() {
+        if n == part {
+            midway();
+        }
+        for half in [0, 32] {
+            // SAFETY: the caller's, and the fence below orders these stores like any others.
+            unsafe {
+                let bytes = _mm256_loadu_si256(line[half..].as_ptr().cast());
+                _mm256_stream_si256(to.add(n * 64 + half).cast(), bytes);
+            }
         }
     }
     _mm_sfence();

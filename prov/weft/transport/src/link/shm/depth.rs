@@ -31,7 +31,8 @@ impl Depth {
     }
 
     pub(super) fn start_again(&mut self, now: Instant) {
-        let busy = self.began.replace(now).is_some_and(|then| now - then < BUSY * (1 << self.order));
+        let busy =
+            self.began.replace(now).is_some_and(|then| now - then < BUSY * (1 << self.order));
         self.order = if busy { DEEPEST.min(self.order + 1) } else { self.order.saturating_sub(1) };
     }
 }

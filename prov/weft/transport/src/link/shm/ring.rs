@@ -25,6 +25,12 @@ const READ_AHEAD: u64 = 4;
 /// Below this length, the fence after stores around the cache costs more than they could save.
 const LONG: usize = 2 << 10;
 
+/// Such a payload is heralded once this much is written, so that the reader can start to fetch it.
+const HERALDED: usize = 8 << 10;
+
+/// Set in the position of a slot that is heralded, but not yet published.
+const HERALD: u32 = 1;
+
 #[inline(always)]
 fn slot(sequence: u64) -> usize {
     SLOTS + (sequence % SLOT_COUNT) as usize * SLOT
@@ -49,6 +55,15 @@ fn unpack(word: u64) -> (u32, u32) {
 #[inline(never)]
 fn claim_data(lane: Lane<'_>, position: usize, len: usize) {
     (position..position + len).step_by(SLOT).for_each(|at| lane.claim(DATA + at % DATA_SIZE));
+}
+
+/// What it loads is not used, so a false herald does no harm. Prefetches would do no good: they do
+/// not start the processor's own.
+#[inline(never)]
+fn fetch_heralded(lane: Lane<'_>, position: u32) {
+    let start =
+        (position as usize % DATA_SIZE / SLOT * SLOT).min(DATA_SIZE.saturating_sub(HERALDED));
+    (start..start + HERALDED).step_by(SLOT).for_each(|offset| lane.touch(DATA + offset));
 }
 
 #[derive(Default)]
@@ -129,7 +144,9 @@ impl Writer {
         }
         let start = DATA + position as usize % DATA_SIZE;
         if len >= LONG && self.is_far(lane) {
-            gather(payload, |at, run| lane.write_around(start + at, run));
+            let herald = pack(lap(self.head).wrapping_sub(1), position | HERALD);
+            let herald = || lane.word(slot(self.head)).store(herald, Relaxed);
+            gather(payload, |at, run| lane.write_around(start + at, run, HERALDED, herald));
         } else {
             gather(payload, |at, run| lane.write(start + at, run));
             self.unclaimed = len.min(LONG);
@@ -197,13 +214,24 @@ impl Reader {
         unpack(lane.word(slot(self.sequence)).load(Acquire)).0 == lap(self.sequence).wrapping_sub(1)
     }
 
+    /// The same, and it would have nothing to fetch.
+    #[inline(always)]
+    pub(super) fn is_idle(&self, lane: Lane<'_>) -> bool {
+        let word = lane.word(slot(self.sequence)).load(Relaxed);
+        word & pack(u32::MAX, HERALD) == pack(lap(self.sequence).wrapping_sub(1), 0)
+    }
+
     #[inline(always)]
     pub(super) fn peek(&mut self, lane: Lane<'_>) -> Result<Option<Header>, Violation> {
         let slot = slot(self.sequence);
         let (stamp, position) = unpack(lane.word(slot).load(Acquire));
         match lap(self.sequence).wrapping_sub(stamp) {
             0 => {}
-            1 => return Ok(None),
+            1 if position & HERALD == 0 => return Ok(None),
+            1 => {
+                fetch_heralded(lane, position);
+                return Ok(None);
+            }
             _ => return Err(Violation("its ring has a stamp that is out of turn")),
         }
         lane.prefetch(self::slot(self.sequence + READ_AHEAD));

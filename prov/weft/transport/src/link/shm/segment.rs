@@ -188,16 +188,23 @@ impl<'a> Lane<'a> {
         unsafe { copy::plain::<false>(bytes.as_ptr(), self.span(offset, bytes.len()), bytes.len()) }
     }
 
-    /// Writes straight to memory, past the caches, where the processor can.
-    pub(super) fn write_around(self, offset: usize, bytes: &[u8]) {
+    /// Writes straight to memory, past the caches, where the processor can. If there is more than
+    /// `part`, `midway` may be called when that much is on its way. It must not reach these bytes.
+    pub(super) fn write_around(self, offset: usize, bytes: &[u8], part: usize, midway: impl Fn()) {
         let (head, rest) = bytes.split_at(bytes.len().min(offset.wrapping_neg() % 64));
         let (lines, tail) = rest.as_chunks::<64>();
         self.write(offset, head);
+        let to = self.span(offset + head.len(), lines.as_flattened().len());
         // SAFETY: as for `write`, and a lane starts on a line.
-        unsafe {
-            copy::to_memory(lines, self.span(offset + head.len(), lines.as_flattened().len()))
-        };
+        unsafe { copy::to_memory(lines, to, part / 64, midway) };
         self.write(offset + bytes.len() - tail.len(), tail);
+    }
+
+    /// Loads the line at `offset`.
+    #[inline(always)]
+    pub(super) fn touch(self, offset: usize) {
+        // SAFETY: as for `read`.
+        unsafe { self.span(offset, 1).read_volatile() };
     }
 
     /// Hints that the line at `offset` will soon be read.

@@ -75,24 +75,26 @@ impl<'a> Lane<'a> {
         &self.0.words[&offset]
     }
 
-    fn touch(self, offset: usize, len: usize, each: impl Fn(&UnsafeCell<()>)) {
+    fn visit(self, offset: usize, len: usize, each: impl Fn(&UnsafeCell<()>)) {
         let lines = self.0.lines.lock().unwrap();
         lines[offset / SLOT..(offset + len).div_ceil(SLOT)].iter().for_each(each);
     }
 
     pub(super) fn write(self, offset: usize, bytes: &[u8]) {
-        self.touch(offset, bytes.len(), |line| line.with_mut(drop));
+        self.visit(offset, bytes.len(), |line| line.with_mut(drop));
         self.0.bytes.lock().unwrap()[offset..][..bytes.len()].copy_from_slice(bytes);
     }
 
     pub(super) fn read(self, offset: usize, into: &mut [u8]) {
-        self.touch(offset, into.len(), |line| line.with(drop));
+        self.visit(offset, into.len(), |line| line.with(drop));
         into.copy_from_slice(&self.0.bytes.lock().unwrap()[offset..][..into.len()]);
     }
 
-    pub(super) fn write_around(self, offset: usize, bytes: &[u8]) {
+    pub(super) fn write_around(self, offset: usize, bytes: &[u8], _: usize, _: impl FnOnce()) {
         self.write(offset, bytes);
     }
+
+    pub(super) fn touch(self, _: usize) {}
 
     pub(super) fn prefetch(self, _: usize) {}
 
