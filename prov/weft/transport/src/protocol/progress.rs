@@ -173,7 +173,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             Some(header) => (true, self.drain(header, mailbox, handlers, cq)?),
             None => (false, true),
         };
-        moved |= emptied && self.inbound.may_pull() && self.pull(*now, cq);
+        moved |= emptied && self.inbound.may_pull() && self.pull(*now, cq)?;
         if self.output != Output::Idle && self.flush(mailbox.budget.pressure(), cq) {
             (moved, self.quiet) = (true, 0);
             self.unpark();

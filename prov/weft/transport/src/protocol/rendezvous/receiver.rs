@@ -7,7 +7,7 @@ use crate::buffer::scatter;
 use crate::protocol::answer::Answer;
 use crate::protocol::connection::{Connection, Output};
 use crate::protocol::dispatch::Next;
-use crate::protocol::link::{Channel, Receipt, Remote};
+use crate::protocol::link::{Channel, End, Receipt, Remote};
 use crate::protocol::table::{Key, Table};
 use crate::protocol::wire::{Header, Offer, Violation};
 use crate::{Completions, Envelope, RecvBuffer, SendBuffer};
@@ -220,19 +220,29 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         &mut self,
         now: Instant,
         cq: &mut impl Completions<S, R>,
-    ) -> bool {
-        // A sender has its buffer back only after its last frame. Since that was not in the
-        // channel even after the copy, what was copied is the message.
-        if let Some((key, offset)) = self.inbound.pulled.take()
-            && let Some(transfer) = self.inbound.transfers.get_mut(key)
-        {
-            self.counters.pulled_bytes += (transfer.back - offset) as u64;
-            transfer.back = offset;
-            if transfer.front >= transfer.back {
-                self.finish(key, cq);
-                return true;
-            }
+    ) -> Result<bool, End> {
+        let moved = self.confirm_pull(cq) | self.copy_tail(now, cq);
+        // A program that is told of nothing may yield its core, so the next poll is too late.
+        if self.inbound.pulled.is_some() && self.channel.peek()?.is_none() {
+            self.confirm_pull(cq);
         }
+        Ok(moved)
+    }
+
+    /// A sender has its buffer back only after its last frame. Since that is not in the channel even
+    /// after the copy, what was copied is the message.
+    fn confirm_pull(&mut self, cq: &mut impl Completions<S, R>) -> bool {
+        let Some((key, offset)) = self.inbound.pulled.take() else { return false };
+        let Some(transfer) = self.inbound.transfers.get_mut(key) else { return false };
+        self.counters.pulled_bytes += (transfer.back - offset) as u64;
+        transfer.back = offset;
+        if transfer.front >= transfer.back {
+            self.finish(key, cq);
+        }
+        true
+    }
+
+    fn copy_tail(&mut self, now: Instant, cq: &mut impl Completions<S, R>) -> bool {
         let Some(&key) = self.inbound.pullable.front() else { return false };
         let Some(transfer) = self.inbound.transfers.get_mut(key) else { return false };
         // The lead is left to the last, since it is most likely on its way.
