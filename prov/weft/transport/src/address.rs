@@ -17,11 +17,12 @@ pub struct Address {
 impl From<SocketAddr> for Address {
     #[inline]
     fn from(address: SocketAddr) -> Self {
+        // As one number, so that it is stored in whole words.
         let ip = match address.ip() {
-            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
-            IpAddr::V6(ip) => ip,
+            IpAddr::V4(ip) => 0xffff << 32 | u128::from(ip.to_bits()),
+            IpAddr::V6(ip) => ip.to_bits(),
         };
-        Self { ip: ip.octets(), port: address.port().to_be_bytes() }
+        Self { ip: ip.to_be_bytes(), port: address.port().to_be_bytes() }
     }
 }
 
