@@ -4,13 +4,6 @@
 
 use std::ptr;
 
-/// From this length on, libc's copy may be `rep movsb`. On lines that another core holds, some
-/// processors run that at half the speed of a loop.
-const LONG: usize = 2 << 10;
-
-/// From this length on, the halves of a copy are in pages of their own.
-const TWO_STREAMS: usize = 8 << 10;
-
 /// `copy_nonoverlapping`, with no call for the lengths that fit in a slot. `READS` says that it is
 /// the source whose lines are elsewhere.
 ///
@@ -45,34 +38,12 @@ pub(super) unsafe fn plain<const READS: bool>(from: *const u8, to: *mut u8, len:
 #[inline(never)]
 unsafe fn long<const READS: bool>(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len >= LONG && is_x86_feature_detected!("avx2") {
+    if len >= avx2::LONG && is_x86_feature_detected!("avx2") {
         // SAFETY: the caller's, and the processor has the feature.
-        return unsafe { wide(from, to, len, READS && len >= TWO_STREAMS) };
+        return unsafe { avx2::copy(from, to, len, READS && len >= avx2::HALVES) };
     }
     // SAFETY: the caller's.
     unsafe { ptr::copy_nonoverlapping(from, to, len) }
-}
-
-/// Copies by whole lines of the destination. Two halves at once keep more reads in flight.
-///
-/// # Safety
-///
-/// As for `copy_nonoverlapping`, and `len` is at least [`LONG`].
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2")]
-unsafe fn wide(from: *const u8, to: *mut u8, len: usize, halves: bool) {
-    // SAFETY: the caller's, and each line below ends within `len`.
-    let line = |at: usize| unsafe { ptr::copy_nonoverlapping(from.add(at), to.add(at), 64) };
-    let first = to.addr().wrapping_neg() % 64;
-    let pairs = (len - first) / 128;
-    let (step, apart) = if halves { (64, pairs * 64) } else { (128, 64) };
-    line(0);
-    for at in (0..pairs).map(|pair| first + pair * step) {
-        line(at);
-        line(at + apart);
-    }
-    line(len - 128);
-    line(len - 64);
 }
 
 /// Writes straight to memory, past the caches, where the processor can. It may call `midway` before
@@ -87,32 +58,69 @@ pub(super) unsafe fn to_memory(lines: &[[u8; 64]], to: *mut u8, part: usize, mid
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
         // SAFETY: the caller's, and the processor has the feature.
-        return unsafe { stream(lines, to, part, midway) };
+        return unsafe { avx2::to_memory(lines, to, part, midway) };
     }
     // SAFETY: the caller's.
     unsafe { plain::<false>(lines.as_ptr().cast(), to, lines.len() * 64) }
 }
 
-/// # Safety
-///
-/// As for [`to_memory`].
 #[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2")]
-unsafe fn stream(lines: &[[u8; 64]], to: *mut u8, part: usize, midway: impl Fn()) {
+mod avx2 {
     use std::arch::x86_64::{_mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
-    for (n, line) in lines.iter().enumerate() {
-        if n == part {
-            midway();
+    use std::ptr;
+
+    /// From this length on, libc's copy may be `rep movsb`. On lines that another core holds, some
+    /// processors run that at half the speed of a loop.
+    pub(super) const LONG: usize = 2 << 10;
+
+    /// From this length on, the halves of a copy are in pages of their own.
+    pub(super) const HALVES: usize = 8 << 10;
+
+    /// Copies by whole lines of the destination. Two `halves` at once keep more reads in flight.
+    ///
+    /// # Safety
+    ///
+    /// As for `copy_nonoverlapping`, and `len` is at least [`LONG`].
+    #[target_feature(enable = "avx2")]
+    pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize, halves: bool) {
+        // SAFETY: the caller's, and each line below ends within `len`.
+        let line = |at: usize| unsafe { ptr::copy_nonoverlapping(from.add(at), to.add(at), 64) };
+        let first = to.addr().wrapping_neg() % 64;
+        let pairs = (len - first) / 128;
+        let (step, apart) = if halves { (64, pairs * 64) } else { (128, 64) };
+        line(0);
+        for at in (0..pairs).map(|pair| first + pair * step) {
+            line(at);
+            line(at + apart);
         }
-        for half in [0, 32] {
-            // SAFETY: the caller's, and the fence below orders these stores like any others.
-            unsafe {
-                let bytes = _mm256_loadu_si256(line[half..].as_ptr().cast());
-                _mm256_stream_si256(to.add(n * 64 + half).cast(), bytes);
+        line(len - 128);
+        line(len - 64);
+    }
+
+    /// # Safety
+    ///
+    /// As for [`super::to_memory`].
+    #[target_feature(enable = "avx2")]
+    pub(super) unsafe fn to_memory(
+        lines: &[[u8; 64]],
+        to: *mut u8,
+        part: usize,
+        midway: impl Fn(),
+    ) {
+        for (n, line) in lines.iter().enumerate() {
+            if n == part {
+                midway();
+            }
+            for half in [0, 32] {
+                // SAFETY: the caller's, and the fence below orders these stores like any others.
+                unsafe {
+                    let bytes = _mm256_loadu_si256(line[half..].as_ptr().cast());
+                    _mm256_stream_si256(to.add(n * 64 + half).cast(), bytes);
+                }
             }
         }
+        _mm_sfence();
     }
-    _mm_sfence();
 }
 
 #[cfg(test)]
@@ -121,8 +129,8 @@ mod tests {
 
     #[test]
     fn every_length_and_alignment_is_copied_exactly() {
-        let from: Vec<u8> = (0..2 * TWO_STREAMS).map(|n| (n % 251) as u8 + 1).collect();
-        for len in [0, LONG - 1, TWO_STREAMS - 1].into_iter().flat_map(|least| least..least + 130) {
+        let from: Vec<u8> = (0..9000).map(|n| (n % 251) as u8 + 1).collect();
+        for len in [0, 2047, 8191].into_iter().flat_map(|least| least..least + 130) {
             for start in 0..64 {
                 let mut to = vec![0; len + 128];
                 // SAFETY: both have `len` bytes from there.

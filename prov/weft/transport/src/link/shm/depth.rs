@@ -22,12 +22,11 @@ pub(super) struct Depth {
 }
 
 impl Depth {
-    /// Whether a payload at `offset` would end a round, or a multiple of one. The bytes that are
-    /// skipped count as unread, so it must also fit in those before `offset`.
+    /// Whether a payload at `offset` would end a round, or a multiple of one.
     #[inline]
     pub(super) fn is_reached(&self, offset: usize, len: usize) -> bool {
         let round = len.max(SHORTEST).next_power_of_two() << self.order;
-        offset >= len && (offset - 1) ^ (offset + len - 1) >= round
+        offset > 0 && (offset - 1) ^ (offset + len - 1) >= round
     }
 
     pub(super) fn start_again(&mut self, now: Instant) {

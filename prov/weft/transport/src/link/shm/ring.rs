@@ -75,6 +75,8 @@ pub(super) struct Writer {
     /// The same in bytes of the data area, counting those that were skipped. They wrap.
     data_head: u32,
     data_tail: u32,
+    /// The reader's cursor, as last seen.
+    cursor: u64,
     /// Whether the reader published a cursor that cannot be.
     pub(super) corrupt: bool,
     /// What [`claim_payload`](Self::claim_payload) has to do.
@@ -135,14 +137,18 @@ impl Writer {
     ) -> Result<u32, Full> {
         let len = payload.size().next_multiple_of(SLOT);
         let offset = self.data_head as usize % DATA_SIZE;
-        let mut position = self.data_head;
-        if offset + len > DATA_SIZE || self.depth.is_reached(offset, len) && self.is_read(lane) {
-            position = position.wrapping_add((DATA_SIZE - offset) as u32);
+        let restart = self.data_head.wrapping_add((DATA_SIZE - offset) as u32);
+        let early = self.depth.is_reached(offset, len) && self.is_read(lane);
+        let position = if early || offset + len > DATA_SIZE { restart } else { self.data_head };
+        if early {
+            // What is skipped takes no room, since nothing waits before it.
+            (self.data_head, self.data_tail) = (restart, restart);
         }
         if !self.has_room(lane, position, len) {
             return Err(Full);
         }
         let start = DATA + position as usize % DATA_SIZE;
+        self.data_head = position.wrapping_add(len as u32);
         if len >= LONG && self.is_far(lane) {
             let herald = pack(lap(self.head).wrapping_sub(1), position | HERALD);
             let herald = || lane.word(slot(self.head)).store(herald, Relaxed);
@@ -154,10 +160,9 @@ impl Writer {
         if len < LONG {
             claim_data(lane, position as usize + len.max(AHEAD as usize * SLOT), len);
         }
-        if position != self.data_head {
+        if position == restart {
             self.depth.start_again(Instant::now());
         }
-        self.data_head = position.wrapping_add(len as u32);
         Ok(position)
     }
 
@@ -183,15 +188,19 @@ impl Writer {
     /// Reads the reader's cursor. Returns whether it has moved.
     #[inline(never)]
     pub(super) fn catch_up(&mut self, lane: Lane<'_>) -> bool {
-        let known = pack(self.tail as u32, self.data_tail);
-        let (slots, bytes) = unpack(self.distance.watch(known, || lane.word(CURSOR).load(Acquire)));
+        let cursor = self.distance.watch(self.cursor, || lane.word(CURSOR).load(Acquire));
+        let (slots, mut bytes) = unpack(cursor);
+        if bytes == unpack(self.cursor).1 {
+            // The tail may have skipped ahead of it.
+            bytes = self.data_tail;
+        }
         let read = u64::from(slots.wrapping_sub(self.tail as u32));
         let unread_bytes = self.data_head.wrapping_sub(self.data_tail);
         if read > self.head - self.tail || bytes.wrapping_sub(self.data_tail) > unread_bytes {
             self.corrupt = true;
             return false;
         }
-        (self.tail, self.data_tail) = (self.tail + read, bytes);
+        (self.cursor, self.tail, self.data_tail) = (cursor, self.tail + read, bytes);
         read > 0
     }
 }
@@ -286,19 +295,21 @@ mod tests {
         #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::with_cases(64) })]
 
         #[test]
-        fn bursts_arrive_whole_and_a_ring_that_is_read_has_room(
+        fn bursts_arrive_whole_and_a_ring_that_is_read_has_all_its_room(
             bursts in prop::collection::vec(prop::collection::vec(length(), 1..40), 1..40),
         ) {
             let segment = Arena::default().map(create().unwrap()).unwrap();
             let (lane, mut writer, mut reader) = (segment.outbound(), Writer::default(), Reader::default());
             for burst in bursts {
+                let count = burst.len();
                 let payloads = (1..).zip(burst).map(|(byte, len)| vec![byte; len]);
                 let write = |payload: &Vec<u8>| {
                     let header = Header::new(Opcode::Data, 0, [0; 2], payload.len());
                     writer.write(lane, &header, payload, 0).is_ok()
                 };
                 let written: Vec<_> = payloads.take_while(write).collect();
-                prop_assert!(!written.is_empty());
+                let taken: usize = written.iter().map(|payload| payload.len().next_multiple_of(SLOT)).sum();
+                prop_assert!(written.len() == count || taken > DATA_SIZE - 2 * MAX_PAYLOAD);
                 for payload in written {
                     let mut read = vec![0; reader.peek(lane).unwrap().unwrap().len()];
                     reader.read(lane, &mut read);

@@ -106,9 +106,10 @@ impl Arena {
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
         // SAFETY: the place is ours alone, and nothing refers into it.
         match unsafe { mm::mmap(place.base.as_ptr().cast(), SEGMENT, access, flags, file, 0) } {
-            // SAFETY: a segment has two lanes.
             Ok(_) => {
-                Ok(Segment { lanes: [0, LANE].map(|at| unsafe { place.base.add(at) }), place })
+                // SAFETY: a segment has two lanes.
+                let second = unsafe { place.base.add(LANE) };
+                Ok(Segment { lanes: [place.base, second], place })
             }
             Err(errno) => {
                 place.abandon();

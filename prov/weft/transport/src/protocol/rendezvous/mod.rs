@@ -10,6 +10,8 @@
 
 mod receiver;
 mod sender;
+#[cfg(all(test, not(loom)))]
+mod tests;
 
 pub(super) use self::receiver::{Inbound, Occasion};
 pub(super) use self::sender::Outbound;
