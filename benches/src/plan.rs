@@ -113,7 +113,10 @@ fn trials(options: &Options, measurement: Measurement) -> (&'static str, Vec<Tri
         }
         Measurement::Overlap => {
             let trials = sizes(&[64 * K, M, 16 * M]).map(|size| transfer::overlap(options, size));
-            ("A sender that computes for 2 ms", trials.collect())
+            (
+                "A sender that computes for 2 ms",
+                trials.chain([transfer::last_burst(options)]).collect(),
+            )
         }
         Measurement::Matching => {
             ("Matching", [false, true].map(|kind| scaling::matching(options, kind)).into())

@@ -72,8 +72,8 @@ pub(crate) enum Pattern {
     PingPong { size: usize },
     /// An iteration is a window of messages, one way or both, and its reply.
     Stream { size: usize, buffers: Buffers, duplex: bool },
-    /// An iteration is a message to the leader, whose sender computes before it polls.
-    Overlap { size: usize },
+    /// An iteration is `count` messages to the leader, whose sender computes before it polls.
+    Overlap { size: usize, count: usize },
     /// An iteration matches `MATCH_BATCH` of `depth` waiting receives or messages.
     Match { depth: u64, unexpected: bool },
     /// An iteration is one operation of the leader on 8 bytes of its peer, to its completion there.

@@ -46,15 +46,27 @@ pub(crate) fn bandwidth(
 }
 
 pub(crate) fn overlap(options: &Options, size: usize) -> Trial<'_> {
-    // The computation, which is not counted, sets the length of the turn.
-    const ITERATIONS: u64 = 16;
     let metric = Metric::new("until received", Unit::Microseconds);
     Trial::new(Scale::Bytes(size), [metric], move |contestant| {
-        let mut crew = Crew::new(options, contestant).start(1)?;
-        play(&mut crew, Pattern::Overlap { size }, 2)?;
-        let seconds = play(&mut crew, Pattern::Overlap { size }, ITERATIONS)?;
-        crew.finish().map(|()| vec![seconds / ITERATIONS as f64])
+        Ok(vec![unattended(options, contestant, Pattern::Overlap { size, count: 1 })?])
     })
+}
+
+/// Short messages, which a provider may hold back to send them together.
+pub(crate) fn last_burst(options: &Options) -> Trial<'_> {
+    let metric = Metric::new("until 16 of 8 B are received", Unit::Microseconds).with_worst();
+    Trial::new(None, [metric], move |contestant| {
+        Ok(vec![unattended(options, contestant, Pattern::Overlap { size: 8, count: 16 })?])
+    })
+}
+
+fn unattended(options: &Options, contestant: &Contestant, pattern: Pattern) -> Result<f64> {
+    // The computation, which is not counted, sets the length of the turn.
+    const ITERATIONS: u64 = 16;
+    let mut crew = Crew::new(options, contestant).start(1)?;
+    play(&mut crew, pattern, 2)?;
+    let seconds = play(&mut crew, pattern, ITERATIONS)?;
+    crew.finish().map(|()| seconds / ITERATIONS as f64)
 }
 
 pub(crate) fn remote(options: &Options, access: Access) -> Trial<'_> {

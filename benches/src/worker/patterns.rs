@@ -73,7 +73,7 @@ impl Player {
         let (size, buffers, receives) = match pattern {
             Pattern::PingPong { size } => (size, Buffers::Reused, true),
             Pattern::Stream { size, buffers, duplex } => (size, buffers, duplex || !leads),
-            Pattern::Overlap { size } => (size, Buffers::Reused, leads),
+            Pattern::Overlap { size, .. } => (size, Buffers::Reused, leads),
             Pattern::Match { .. } => (8, Buffers::Reused, leads),
             Pattern::Remote(_) => (8, Buffers::Reused, true),
         };
@@ -92,7 +92,7 @@ impl Player {
         let time = match pattern {
             Pattern::PingPong { .. } => side.ping_pong(),
             Pattern::Stream { duplex, .. } => side.stream(size, buffers, duplex),
-            Pattern::Overlap { .. } => side.overlap(),
+            Pattern::Overlap { count, .. } => side.overlap(count),
             Pattern::Match { depth, unexpected: false } => side.match_posted(depth),
             Pattern::Match { depth, unexpected: true } => side.match_unexpected(depth),
             Pattern::Remote(access) => return side.remote(access),
@@ -193,12 +193,12 @@ impl Side<'_> {
         })
     }
 
-    /// Counts only the time from the leader's request until it has the message.
-    fn overlap(&mut self) -> Result<Duration> {
+    /// Counts only the time from the leader's request until it has the messages.
+    fn overlap(&mut self, count: usize) -> Result<Duration> {
         let mut waited = Duration::ZERO;
         self.timed(0, |side| {
             if side.leads {
-                side.port.receive(side.incoming.first(), DATA)?;
+                (0..count).try_for_each(|_| side.port.receive(side.incoming.first(), DATA))?;
                 let start = Instant::now();
                 side.signal()?;
                 side.port.wait(0)?;
@@ -207,7 +207,7 @@ impl Side<'_> {
             }
             side.await_signal(0)?;
             let start = Instant::now();
-            side.port.send(side.outgoing.first(), side.peer, DATA)?;
+            (0..count).try_for_each(|_| side.port.send(side.outgoing.first(), side.peer, DATA))?;
             while start.elapsed() < COMPUTATION {}
             side.port.wait(0)?;
             side.signal()
