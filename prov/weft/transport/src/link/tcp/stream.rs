@@ -60,17 +60,18 @@ impl Stream {
     pub(super) fn dial(&mut self, retire: impl FnOnce(&Socket)) -> Result<Dialled, Error> {
         let Some(dial) = &mut self.dial else { return Ok(Dialled::Done) };
         let now = Instant::now();
+        let attentive = now - dial.looked < dial.timeout / 2;
         match self.socket.connected()? {
             Connect::Pending if now - dial.began >= dial.timeout => return Err(Error::TimedOut),
             Connect::Pending => {
                 dial.looked = now;
                 return Ok(Dialled::Pending);
             }
-            Connect::Done if now - dial.looked < dial.timeout / 2 => {
+            Connect::Done if attentive => {
                 self.dial = None;
                 return Ok(Dialled::Done);
             }
-            Connect::Dropped if dial.repeated => return Err(Error::Refused),
+            Connect::Dropped if attentive && dial.repeated => return Err(Error::Refused),
             // A callee drops those who do not greet, and we were busy elsewhere. Nothing is sent
             // yet, so nothing is lost by calling again.
             state => dial.repeated = state == Connect::Dropped,
@@ -116,5 +117,29 @@ impl Stream {
         if bytes > 0 {
             warn!("giving up on {bytes} unsent bytes for {}: {why}", self.peer);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use rustix::event::{PollFd, PollFlags, poll};
+
+    use super::*;
+
+    #[test]
+    fn hang_ups_refuse_only_a_caller_that_was_there_to_greet() {
+        let timeout = Duration::from_secs(60);
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut stream = Stream::connect(listener.local_addr().unwrap().into(), timeout).unwrap();
+        let mut dropped_while_away = |away| {
+            drop(listener.accept().unwrap());
+            poll(&mut [PollFd::new(&stream.socket, PollFlags::RDHUP)], None).unwrap();
+            stream.dial.as_mut().unwrap().looked -= away;
+            stream.dial(|_| {})
+        };
+        assert!((0..3).all(|_| dropped_while_away(timeout) == Ok(Dialled::Anew)));
+        assert!(dropped_while_away(Duration::ZERO) == Err(Error::Refused));
     }
 }
