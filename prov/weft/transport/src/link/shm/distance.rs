@@ -14,8 +14,8 @@ const FAR: Duration = Duration::from_nanos(90);
 /// One that takes less than this was here already: the processor had guessed at the load.
 const HIT: Duration = Duration::from_nanos(15);
 
-/// The questions that one look answers, once 16 have been taken.
-const PERIOD: u8 = 16;
+/// The questions that one look answers, once there have been enough for a quorum.
+const PERIOD: u8 = 48;
 
 /// It is far if this many of the last 16 looks say so. An interrupt seldom slows one, but a prefetch
 /// often shortens one.
@@ -26,7 +26,7 @@ pub(super) struct Distance {
     /// The questions until the next look.
     countdown: u8,
     wanted: bool,
-    /// The looks so far, up to 16.
+    /// The looks so far.
     taken: u8,
     /// A bit for each look, set if it was slow.
     looks: u16,
@@ -64,8 +64,8 @@ impl Distance {
             return;
         }
         self.looks = self.looks << 1 | u16::from(journey >= FAR);
-        self.taken = PERIOD.min(self.taken + 1);
-        (self.wanted, self.countdown) = (false, if self.taken == PERIOD { PERIOD } else { 0 });
+        self.taken = self.taken.saturating_add(1);
+        (self.wanted, self.countdown) = (false, if u32::from(self.taken) > QUORUM { PERIOD } else { 0 });
     }
 }
 

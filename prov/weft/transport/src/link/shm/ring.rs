@@ -155,9 +155,9 @@ impl Writer {
             gather(payload, |at, run| lane.write_around(start + at, run, HERALDED, herald));
         } else {
             gather(payload, |at, run| lane.write(start + at, run));
-            self.unclaimed = len.min(LONG);
         }
         if len < LONG {
+            self.unclaimed = len;
             claim_data(lane, position as usize + len.max(AHEAD as usize * SLOT), len);
         }
         if position == restart {
