@@ -165,8 +165,6 @@ fn delivery_is_acknowledged_by_a_receiver_that_closes_at_once() {
                 let error = node.send(peer.addr, &pattern(0, len)).flags(level).error();
                 assert_eq!(error, 0, "{mode:?}, level {level:#x}, {len} bytes");
                 peer.join();
-                // The next may get the same port, and a send would take this one's channel.
-                node.settle();
             }
         }
     }

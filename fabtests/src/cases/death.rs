@@ -11,6 +11,7 @@ cases! {
     what_had_arrived_is_delivered [Shm],
     one_of_eight_clients_dies_alone [Weft],
     a_restarted_peer_is_reached_without_removal [Weft],
+    a_port_that_is_inserted_again_reaches_its_new_owner [Weft],
     survivors_lose_nothing_while_a_rank_restarts [Weft],
     killed_ranks_leave_no_port [Weft],
     killed_ranks_leave_no_file_or_segment [Weft, Mounts],
@@ -176,6 +177,25 @@ fn a_restarted_peer_is_reached_without_removal() {
         process.kill();
         if life % 2 == 1 {
             assert_eq!(node.outcome(&unmatched).error, FI_ECONNRESET);
+        }
+    }
+}
+
+/// There is no progress between one owner's end and the first send to the next.
+fn a_port_that_is_inserted_again_reaches_its_new_owner() {
+    let (vacancy, node) = (Vacancy::new(), Node::open());
+    for life in 0..6 {
+        let owner = node.spawn_with(vacancy.setup(), |node, parent| {
+            node.recv(8).done().assert_pattern(life, 8);
+            node.listen(&parent);
+        });
+        let error = node.send(owner.addr, &pattern(life, 8)).flags(FI_DELIVERY_COMPLETE).error();
+        assert_eq!(error, 0, "life {life}");
+        if life % 2 == 0 {
+            owner.send(&[]);
+            owner.join();
+        } else {
+            owner.kill();
         }
     }
 }

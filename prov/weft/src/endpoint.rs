@@ -17,34 +17,40 @@ use crate::errno;
 
 pub(crate) struct Endpoint {
     pub(crate) context: Context,
-    routes: Routes,
+    /// By index in the address vector. An entry is made by the first send.
+    routes: Vec<Option<EpAddr>>,
     control: Option<Box<Control>>,
 }
 
-/// By index in the address vector. An entry is made by the first send.
-#[derive(Default)]
-struct Routes(Vec<Option<EpAddr>>);
-
-impl Routes {
-    #[inline(always)]
-    fn to(&mut self, peer: Peer<'_>) -> &mut EpAddr {
-        if peer.index >= self.0.len() {
-            self.grow(peer.index);
-        }
-        self.0[peer.index].get_or_insert_with(|| EpAddr::new(*peer.address))
-    }
-
-    #[cold]
-    fn grow(&mut self, index: usize) {
-        self.0.resize(index + 1, None);
-    }
-}
+/// The most polls that are spent on reading an address's earlier owner to its end.
+const FAREWELL: usize = 8;
 
 impl Endpoint {
     pub(crate) fn new(mut context: Context, purpose: Purpose) -> Self {
         connection::decline_all(&mut context);
         let control = Connection::new(purpose).map(|it| Control::new(&mut context, Some(it)));
-        Self { context, routes: Routes::default(), control }
+        Self { context, routes: Vec::new(), control }
+    }
+
+    /// The context, and its way to a peer's first receive context.
+    #[inline(always)]
+    fn route(&mut self, to: Peer<'_>, done: &mut Completions<'_>) -> (&mut Context, &mut EpAddr) {
+        if !matches!(self.routes.get(to.index), Some(Some(_))) {
+            self.meet(to.index, EpAddr::new(*to.address), done);
+        }
+        (&mut self.context, self.routes[to.index].as_mut().expect("it has been met"))
+    }
+
+    /// A new address may be that of a peer that has just left, whose channel the send must not take.
+    #[cold]
+    fn meet(&mut self, index: usize, route: EpAddr, done: &mut Completions<'_>) {
+        let connected = self.control.as_ref().is_some_and(|control| control.connection.is_some());
+        if !connected && self.context.peers().contains(route.address()) {
+            self.context.hurry();
+            _ = (0..FAREWELL).all(|_| weft_core::Endpoint::progress(self, done));
+        }
+        self.routes.resize(self.routes.len().max(index + 1), None);
+        self.routes[index] = Some(route);
     }
 
     /// Some programs retry without reading a queue, so a refusal makes the progress that ends it.
@@ -104,7 +110,8 @@ impl weft_core::Endpoint for Endpoint {
             return self
                 .submit_now(to, done, move |context, to| context.inject(to, label, payload));
         }
-        let injected = self.context.inject(self.routes.to(to), label, payload);
+        let (context, route) = self.route(to, done);
+        let injected = context.inject(route, label, payload);
         injected.map_err(|error| self.refused(errno::explain(error), done))
     }
 
@@ -121,8 +128,8 @@ impl weft_core::Endpoint for Endpoint {
         if to.context != 0 {
             return self.submit(to, Operation::Send(label, SendBuf(op), level), done);
         }
-        let sent =
-            self.context.send(self.routes.to(to), label, SendBuf(op), level, &mut Done::new(done));
+        let (context, route) = self.route(to, done);
+        let sent = context.send(route, label, SendBuf(op), level, &mut Done::new(done));
         sent.map_err(|error| self.refused(errno::explain(error), done))
     }
 
@@ -164,14 +171,16 @@ impl weft_core::Endpoint for Endpoint {
         done: &mut Completions<'_>,
     ) -> Result<()> {
         let (target, rma) = (convert::target(target), convert::rma(rma));
-        let started = match (to.context, inject) {
-            (0, true) => self.context.inject_rma(self.routes.to(to), target, rma),
-            (0, false) => self.context.rma(self.routes.to(to), target, rma, &mut Done::new(done)),
-            (_, true) => {
-                return self
-                    .submit_now(to, done, |context, to| context.inject_rma(to, target, rma));
-            }
-            (_, false) => return self.submit(to, Operation::Rma(target, rma), done),
+        if to.context != 0 {
+            return match inject {
+                true => self.submit_now(to, done, |it, to| it.inject_rma(to, target, rma)),
+                false => self.submit(to, Operation::Rma(target, rma), done),
+            };
+        }
+        let (context, route) = self.route(to, done);
+        let started = match inject {
+            true => context.inject_rma(route, target, rma),
+            false => context.rma(route, target, rma, &mut Done::new(done)),
         };
         started.map_err(|error| self.refused(errno::explain(error), done))
     }
@@ -180,9 +189,8 @@ impl weft_core::Endpoint for Endpoint {
         if to.context != 0 {
             return self.submit(to, Operation::Fence, done);
         }
-        self.context
-            .fence(self.routes.to(to))
-            .map_err(|error| self.refused(errno::explain(error), done))
+        let (context, route) = self.route(to, done);
+        context.fence(route).map_err(|error| self.refused(errno::explain(error), done))
     }
 
     fn manage(&mut self, step: CmStep<'_>, done: &mut Completions<'_>) -> Result<()> {
@@ -206,14 +214,13 @@ impl weft_core::Endpoint for Endpoint {
         }
         let peers = self.context.peers();
         peers.addresses().into_iter().for_each(|peer| _ = peers.disconnect(peer));
-        // Progress after this does all its chores at once.
-        self.context.arm();
+        self.context.hurry();
         self.progress(done);
     }
 
     /// The peer stays connected, so nothing that was accepted for it is dropped.
     fn forget(&mut self, index: usize) {
-        if let Some(route) = self.routes.0.get_mut(index) {
+        if let Some(route) = self.routes.get_mut(index) {
             *route = None;
         }
     }

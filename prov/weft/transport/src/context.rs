@@ -168,9 +168,15 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         moved
     }
 
+    /// Has the next [`progress`](Self::progress) do at once what it otherwise does now and then: it
+    /// looks for new, parked and departed peers, and runs the disconnects that are queued.
+    pub fn hurry(&mut self) {
+        self.pace.hurry();
+    }
+
     /// Prepares for a sleep on the context's [descriptor](AsFd). Any other call undoes it.
     pub fn arm(&mut self) -> Wait {
-        self.pace.hurry();
+        self.hurry();
         self.engine.arm(Instant::now())
     }
 

@@ -39,8 +39,5 @@ pub use message::{Completions, Envelope, Label, Level, Queue, Selector, Wait};
 pub use protocol::am::{ActiveMessage, Token};
 pub use protocol::mailbox::Claim;
 pub use protocol::peers::PeerList;
-pub use protocol::wire::MAX_INJECT;
+pub use protocol::wire::{MAX_EAGER, MAX_INJECT};
 pub use stats::{Counters, LinkKind, Stats};
-
-/// The longest message that is sent without waiting for its receive.
-pub const MAX_EAGER: usize = protocol::wire::MAX_EAGER;

@@ -179,7 +179,7 @@ impl Link for Links {
     }
 
     fn poll(&mut self, ready: &mut Vec<Key>) {
-        self.poller.poll(Duration::ZERO, |owner| match owner {
+        self.poller.poll(|owner| match owner {
             Owner::Channel(key) => ready.push(key),
             Owner::Link(LinkKind::Shm, fd) => self.shm.knock(fd, &self.poller),
             Owner::Link(LinkKind::Verbs, _) => self.verbs.iter_mut().for_each(VerbsLink::knock),

@@ -2,7 +2,6 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
-use std::time::Duration;
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
@@ -69,16 +68,16 @@ impl Poller {
         _ = epoll::delete(&self.epoll, fd);
     }
 
-    /// Shows `each` the owners of all descriptors that have news, some perhaps twice. It waits for
-    /// the first no longer than `patience`.
-    pub(super) fn poll(&self, mut patience: Duration, mut each: impl FnMut(Owner)) {
+    /// Shows `each` the owners of all descriptors that have news, some perhaps twice.
+    pub(super) fn poll(&self, mut each: impl FnMut(Owner)) {
         let (mut few, mut many) = ([MaybeUninit::uninit(); 64], Vec::new());
         let mut room = &mut few[..];
         loop {
             let len = room.len();
-            let timeout = Timespec::try_from(std::mem::take(&mut patience)).ok();
             // An interrupted wait is one that found nothing.
-            let Ok((events, _)) = epoll::wait(&self.epoll, room, timeout.as_ref()) else { return };
+            let Ok((events, _)) = epoll::wait(&self.epoll, room, Some(&Timespec::default())) else {
+                return;
+            };
             events.iter().map(Owner::of).for_each(&mut each);
             if events.len() < len {
                 return;

@@ -55,6 +55,11 @@ impl PeerList {
         self.0.peers.lock().keys().copied().collect()
     }
 
+    /// Whether `peer` is in the list.
+    pub fn contains(&self, peer: Address) -> bool {
+        self.0.peers.lock().contains_key(&peer)
+    }
+
     /// Queues a disconnect of `peer`, for the context's owner to run in the course of its progress.
     /// To the peer it is as if the context had closed. Returns whether the peer was in the list.
     pub fn disconnect(&self, peer: Address) -> bool {

@@ -13,7 +13,7 @@ pub(crate) const VERSION: u16 = 2;
 pub const MAX_INJECT: usize = 4096;
 
 /// The longest message that is sent without waiting for its receive.
-pub(crate) const MAX_EAGER: usize = 16 << 10;
+pub const MAX_EAGER: usize = 16 << 10;
 
 /// The built-in handlers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -65,7 +65,8 @@ impl Distance {
         }
         self.looks = self.looks << 1 | u16::from(journey >= FAR);
         self.taken = self.taken.saturating_add(1);
-        (self.wanted, self.countdown) = (false, if u32::from(self.taken) > QUORUM { PERIOD } else { 0 });
+        (self.wanted, self.countdown) =
+            (false, if u32::from(self.taken) > QUORUM { PERIOD } else { 0 });
     }
 }
 

@@ -73,7 +73,7 @@ impl Closing {
     pub(in crate::link) fn poll(&mut self) {
         let Some(poller) = self.busy_poller() else { return };
         let mut due = Vec::new();
-        poller.poll(Duration::ZERO, |owner| {
+        poller.poll(|owner| {
             if let Owner::Link(_, fd) = owner {
                 due.push(fd);
             }
