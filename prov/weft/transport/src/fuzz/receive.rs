@@ -1,6 +1,8 @@
 //! The receive path: a peer sends any frames, while the program goes about its business.
 
+use std::cell::Cell;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use arbitrary::{Result, Unstructured};
@@ -11,7 +13,7 @@ use crate::protocol::Engine;
 use crate::protocol::wire::{Header, MAX_EAGER, Opcode};
 use crate::{
     Access, ActiveMessage, Address, Completions, Config, Disconnect, Envelope, EpAddr, Error,
-    Label, Level, Memory, Queue, Rma, Selector, Target, Token, Visit,
+    Label, Level, Memory, Queue, RecvBuffer, Rma, Selector, Target, Token, Visit,
 };
 
 const REGION: usize = 2 * MAX_EAGER;
@@ -25,25 +27,54 @@ fn any_message(queue: Queue) -> Selector {
     Selector { queue, tag: 0, ignore: u64::MAX, source: None }
 }
 
+/// A receive buffer, which gives the first few messages pieces of their own.
+struct Room {
+    bytes: Vec<u8>,
+    pieces: usize,
+    lent: Rc<Cell<usize>>,
+}
+
+impl Room {
+    fn lend(lent: &Rc<Cell<usize>>, len: usize, pieces: usize) -> Self {
+        lent.update(|count| count + 1);
+        Self { bytes: vec![0; len], pieces, lent: Rc::clone(lent) }
+    }
+}
+
+impl RecvBuffer for Room {
+    fn capacity(&self) -> usize {
+        self.bytes.len()
+    }
+
+    fn run_mut(&mut self, offset: usize) -> &mut [u8] {
+        &mut self.bytes[offset..]
+    }
+
+    fn carve(&mut self, len: usize) -> Option<Self> {
+        self.pieces = self.pieces.checked_sub(1)?;
+        Some(Self::lend(&self.lent, len.min(self.bytes.len()), 0))
+    }
+}
+
 /// Counts the buffers that the engine has, and lends it one region.
 struct Program {
-    lent: usize,
+    lent: Rc<Cell<usize>>,
     last: Option<(Envelope, Vec<u8>)>,
     region: Vec<u8>,
 }
 
-impl Completions<Vec<u8>, Vec<u8>> for Program {
+impl Completions<Vec<u8>, Room> for Program {
     fn sent(&mut self, _: Vec<u8>, _: Result<(), Error>) {
-        self.lent -= 1;
+        self.lent.update(|count| count - 1);
     }
 
-    fn received(&mut self, buffer: Vec<u8>, result: Result<&Envelope, Error>) {
-        self.lent -= 1;
-        self.last = result.ok().map(|&envelope| (envelope, buffer));
+    fn received(&mut self, buffer: Room, result: Result<&Envelope, Error>) {
+        self.lent.update(|count| count - 1);
+        self.last = result.ok().map(|&envelope| (envelope, buffer.bytes));
     }
 
-    fn fetched(&mut self, _: Vec<u8>, _: Result<(), Error>) {
-        self.lent -= 1;
+    fn fetched(&mut self, _: Room, _: Result<(), Error>) {
+        self.lent.update(|count| count - 1);
     }
 
     fn memory(&mut self) -> &mut dyn Memory {
@@ -101,7 +132,7 @@ fn frame(input: &mut Unstructured<'_>) -> Result<(Header, Vec<u8>)> {
 }
 
 struct Scene {
-    engine: Engine<Deck, Vec<u8>, Vec<u8>>,
+    engine: Engine<Deck, Vec<u8>, Room>,
     program: Program,
     rogue: Tape,
     now: Instant,
@@ -114,9 +145,9 @@ impl Scene {
         self.engine.poll(&self.now, &mut self.program);
     }
 
-    fn recv(&mut self, queue: Queue, len: usize) {
-        self.program.lent += 1;
-        self.engine.recv(any_message(queue), vec![0; len], &mut self.program);
+    fn recv(&mut self, queue: Queue, len: usize, pieces: usize) {
+        let room = Room::lend(&self.program.lent, len, pieces);
+        self.engine.recv(any_message(queue), room, &mut self.program);
     }
 
     fn step(&mut self, input: &mut Unstructured<'_>) -> Result<()> {
@@ -128,19 +159,23 @@ impl Scene {
         }
         let (to, program) = (&mut EpAddr::new(address(1)), &mut self.program);
         match input.int_in_range(0..=9)? {
-            0 => self.recv(*input.choose(&[Queue::Untagged, Queue::Tagged])?, length(input)?),
+            0 => {
+                let queue = *input.choose(&[Queue::Untagged, Queue::Tagged])?;
+                self.recv(queue, length(input)?, input.int_in_range(0..=2)?);
+            }
             1 => {
                 let level = *input.choose(&[Level::Inject, Level::Delivery, Level::Match])?;
                 let buffer = vec![0; length(input)?];
-                program.lent += 1;
+                program.lent.update(|count| count + 1);
                 self.engine.send(to, LABEL, buffer, level, program).unwrap();
             }
             2 => {
-                let (buffer, target) = (vec![0; length(input)?], Target { key: 0, offset: 0 });
-                let read = input.arbitrary()?;
-                let rma =
-                    if read { Rma::Read { buffer } } else { Rma::Write { buffer, data: None } };
-                program.lent += 1;
+                let (read, target) = (input.arbitrary()?, Target { key: 0, offset: 0 });
+                let buffer = Room::lend(&program.lent, length(input)?, 0);
+                let rma = match read {
+                    true => Rma::Read { buffer },
+                    false => Rma::Write { buffer: buffer.bytes, data: None },
+                };
                 self.engine.rma(to, target, rma, program).unwrap();
             }
             3 => self.rogue.0.borrow_mut().full = input.ratio(1, 3)?,
@@ -157,7 +192,7 @@ pub fn receive(input: &[u8]) {
     config.unexpected_budget = MAX_EAGER;
     let (rogue, sound) = <(Tape, Tape)>::default();
     let deck = Deck(vec![(rogue.clone(), address(1)), (sound.clone(), address(2))]);
-    let program = Program { lent: 0, last: None, region: vec![0; REGION] };
+    let program = Program { lent: Rc::default(), last: None, region: vec![0; REGION] };
     let mut scene = Scene { engine: Engine::new(deck, &config, now), program, rogue, now };
     let echo = |token: &mut Token, message: ActiveMessage<'_>| _ = token.reply(message);
     scene.engine.handlers.register(0, Box::new(echo));
@@ -172,15 +207,15 @@ pub fn receive(input: &[u8]) {
 
     for queue in [Queue::Untagged, Queue::Tagged] {
         while scene.engine.peek(&any_message(queue)).is_some() {
-            scene.recv(queue, 8);
+            scene.recv(queue, 8, 0);
         }
     }
     let unmatched = std::iter::from_fn(|| scene.engine.cancel(|_| true)).count();
-    assert_eq!(scene.program.lent, unmatched, "an operation has not ended");
+    assert_eq!(scene.program.lent.get(), unmatched, "an operation has not ended");
 
     let header = Header::labelled(Opcode::Eager, &LABEL, 5);
     sound.0.borrow_mut().frames.push_back((header, b"sound".into()));
-    scene.recv(LABEL.queue, 5);
+    scene.recv(LABEL.queue, 5, 0);
     scene.progress();
     assert_eq!(scene.program.last, Some((header.envelope(address(2), 5), b"sound".into())));
     scene.engine.close(Disconnect::Notify);

@@ -107,7 +107,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
 
 impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     /// The common case of [`on_eager`](Self::on_eager), in a straight line: the oldest receive takes
-    /// the message, in one run. Returns whether that is so.
+    /// the message. Returns whether that is so.
     #[inline(always)]
     pub(super) fn on_expected(
         &mut self,
@@ -117,16 +117,17 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     ) -> Result<bool, Violation> {
         let (len, posted) = (header.len(), &mut mailbox.queue(header.queue()).posted);
         let Some(buffer) = posted.oldest(header.args()[0], &self.source) else { return Ok(false) };
-        if let Some(piece) = buffer.carve(len) {
-            self.account(len)?;
-            self.deliver(piece, header.envelope(self.source, len), cq);
-            return Ok(true);
-        }
-        let Some(run) = buffer.run_mut(0).get_mut(..len) else { return Ok(false) };
         self.account(len)?;
-        self.channel.read(run);
-        if let Some(buffer) = posted.take_oldest() {
-            cq.received(buffer, Ok(&header.envelope(self.source, len)));
+        let piece = buffer.carve(len);
+        if piece.is_none()
+            && let Some(run) = buffer.run_mut(0).get_mut(..len)
+        {
+            self.channel.read(run);
+            if let Some(buffer) = posted.take_oldest() {
+                cq.received(buffer, Ok(&header.envelope(self.source, len)));
+            }
+        } else if let Some(buffer) = piece.or_else(|| posted.take_oldest()) {
+            self.deliver(buffer, header.envelope(self.source, len), cq);
         }
         Ok(true)
     }
