@@ -12,7 +12,7 @@ pub(crate) const VERSION: u16 = 2;
 /// The longest payload of an inject or of a program's active message.
 pub const MAX_INJECT: usize = 4096;
 
-/// The longest message that is sent without waiting for its receive.
+/// The longest message whose send can complete before it has met its receive.
 pub const MAX_EAGER: usize = 16 << 10;
 
 /// The built-in handlers.
@@ -23,7 +23,7 @@ pub(crate) enum Opcode {
     /// Request to send. Arguments: tag, data. Payload: an [`Offer`].
     Rts,
     /// Clear to send. Arguments: the sender's key, the receiver's key. Payload: the length wanted.
-    /// The flags are 1 if the offer's lead is taken.
+    /// The flags are 1 if the offer's lead is taken, or would have been had it had one.
     Cts,
     /// The next bytes of a [`Flow`]. Arguments, for a message: the receiver's key, and whether more follow.
     Data,

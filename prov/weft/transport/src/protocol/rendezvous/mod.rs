@@ -6,7 +6,7 @@
 //! Where the link can fetch what the sender exposes, that and `Done` take the place of the stream.
 //!
 //! While a local receiver has its receives posted in time, the stream's first bytes follow the offer
-//! at once, as its *lead*. A lead that finds no receive is dropped, and streamed again.
+//! at once, as its *lead*. A lead that finds no receive is dropped, and its bytes travel again.
 
 mod receiver;
 mod sender;

@@ -9,7 +9,7 @@ use crate::protocol::connection::{Connection, Output};
 use crate::protocol::dispatch::Next;
 use crate::protocol::link::{Channel, End, Receipt, Remote};
 use crate::protocol::table::{Key, Table};
-use crate::protocol::wire::{Header, Offer, Violation};
+use crate::protocol::wire::{Flow, Header, Offer, Violation};
 use crate::{Completions, Envelope, RecvBuffer, SendBuffer};
 
 /// How long a sender may be silent before it counts as not polling. A frame can take 10 µs to write.
@@ -41,6 +41,8 @@ struct Transfer<R> {
     cleared: bool,
     /// Whether it takes the offer's lead.
     expected: bool,
+    /// Since when it has waited in vain for more of that. A lead is cut short if the channel is full.
+    stalled_since: Option<Instant>,
 }
 
 impl<R> Transfer<R> {
@@ -60,7 +62,7 @@ impl<R> Transfer<R> {
     }
 }
 
-/// The messages that are cleared to come from one peer.
+/// One peer's offered messages that have met their receives.
 pub(in crate::protocol) struct Inbound<R> {
     transfers: Table<Transfer<R>>,
     /// Those that can be pulled, oldest first. The first is never one that has ended.
@@ -138,9 +140,17 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         let expected = occasion.expected && streams && pullable && wanted == envelope.len;
         let whole = expected && offer.lead.get() as usize >= wanted;
         let cleared = !pullable || streams && !whole;
-        let buffer = Box::new(buffer);
-        let mut transfer =
-            Transfer { buffer, envelope, offer, front: 0, back: wanted, wanted, cleared, expected };
+        let mut transfer = Transfer {
+            buffer: Box::new(buffer),
+            envelope,
+            offer,
+            front: 0,
+            back: wanted,
+            wanted,
+            cleared,
+            expected,
+            stalled_since: None,
+        };
         if wanted == 0 {
             return self.answer(transfer.done(), cq);
         }
@@ -202,14 +212,20 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         if header.len() > transfer.wanted - transfer.front {
             return Err(Violation("it sent more of a message than was cleared"));
         }
+        transfer.stalled_since = None;
         let end = transfer.front + header.len();
         transfer.front =
             scatter(&mut *transfer.buffer, transfer.front, end, |_, run| self.channel.read(run));
         if transfer.front < end {
             return Ok(Next::Stall);
         }
-        if transfer.front >= transfer.back {
-            self.finish(key, cq);
+        // Only the end of a stream tells the sender that its message has met a receive.
+        if transfer.front == transfer.wanted && header.flow() == Some(Flow::Message) {
+            if let Some(transfer) = self.inbound.remove(key) {
+                cq.received(*transfer.buffer, Ok(&transfer.envelope));
+            }
+        } else {
+            self.finish_if_whole(key, cq);
         }
         Ok(Next::Release)
     }
@@ -236,9 +252,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         let Some(transfer) = self.inbound.transfers.get_mut(key) else { return false };
         self.counters.pulled_bytes += (transfer.back - offset) as u64;
         transfer.back = offset;
-        if transfer.front >= transfer.back {
-            self.finish(key, cq);
-        }
+        self.finish_if_whole(key, cq);
         true
     }
 
@@ -249,7 +263,12 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         let only_lead = transfer.back <= transfer.lead();
         let floor = if only_lead { transfer.front } else { transfer.front.max(transfer.lead()) };
         let awaited = only_lead || transfer.cleared && self.inbound.reach.is_none();
-        if awaited && now - *self.inbound.silent_since.get_or_insert(now) < PATIENCE {
+        // A sender that is heard will see a `Cts`, but it will not take up a lead again.
+        let since = match transfer.cleared {
+            true => &mut self.inbound.silent_since,
+            false => &mut transfer.stalled_since,
+        };
+        if awaited && now - *since.get_or_insert(now) < PATIENCE {
             return false;
         }
         let mut reach = MAX_PULL;
@@ -292,12 +311,10 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         }
     }
 
-    fn finish(&mut self, key: Key, cq: &mut impl Completions<S, R>) {
-        let Some(transfer) = self.inbound.remove(key) else { return };
-        // Only the end of a stream tells the sender that its message has met a receive.
-        if transfer.front == transfer.wanted && transfer.lead() < transfer.wanted {
-            cq.received(*transfer.buffer, Ok(&transfer.envelope));
-        } else {
+    fn finish_if_whole(&mut self, key: Key, cq: &mut impl Completions<S, R>) {
+        if self.inbound.transfers.get_mut(key).is_some_and(|it| it.front >= it.back)
+            && let Some(transfer) = self.inbound.remove(key)
+        {
             self.answer(transfer.done(), cq);
         }
     }

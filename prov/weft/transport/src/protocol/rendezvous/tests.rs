@@ -1,7 +1,7 @@
-//! Which way a long message takes over shared memory. Time stands still, so no sender seems silent.
+//! Which way a long message takes over shared memory. Time stands still unless a test moves it.
 
 use std::net::Ipv4Addr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::link::Links;
 use crate::protocol::Engine;
@@ -127,6 +127,23 @@ fn a_lead_that_finds_no_receive_or_too_little_room_is_sent_again() {
         receiver.finish(&mut sender, len, 30 * KIB);
     }
     assert_eq!(receiver.pulled(), 0);
+}
+
+#[test]
+fn a_lead_that_is_cut_short_ends_though_its_sender_never_falls_silent() {
+    let (mut sender, mut receiver) = (Node::open(), Node::open());
+    receiver.expect(&mut sender, 20 * KIB);
+    for len in [16 * KIB; 28].into_iter().chain([128 * KIB]) {
+        receiver.recv(len);
+        sender.send(&receiver, len);
+    }
+    for _ in 0..8 {
+        receiver.now += Duration::from_micros(5);
+        receiver.poll();
+        sender.send(&receiver, 8);
+    }
+    assert!(receiver.ended.receives.last() == Some(&message(128 * KIB)));
+    assert!((1..128 * KIB).contains(&receiver.pulled()));
 }
 
 #[test]
