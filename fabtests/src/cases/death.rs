@@ -12,6 +12,7 @@ cases! {
     one_of_eight_clients_dies_alone [Weft],
     a_restarted_peer_is_reached_without_removal [Weft],
     a_port_that_is_inserted_again_reaches_its_new_owner [Weft],
+    so_does_one_whose_old_owners_call_is_yet_to_be_accepted [Weft],
     survivors_lose_nothing_while_a_rank_restarts [Weft],
     killed_ranks_leave_no_port [Weft],
     killed_ranks_leave_no_file_or_segment [Weft, Mounts],
@@ -197,6 +198,31 @@ fn a_port_that_is_inserted_again_reaches_its_new_owner() {
         } else {
             owner.kill();
         }
+    }
+}
+
+fn so_does_one_whose_old_owners_call_is_yet_to_be_accepted() {
+    for killed in [false, true] {
+        let (vacancy, node) = (Vacancy::new(), Node::open());
+        let old = node.spawn_with(vacancy.setup(), |node, parent| {
+            node.send(parent.addr, b"farewell").flags(FI_INJECT_COMPLETE).done();
+            parent.send(&[]);
+            parent.recv();
+        });
+        old.recv();
+        if killed {
+            old.kill();
+        } else {
+            old.send(&[]);
+            old.join();
+        }
+        let new = node.spawn_with(vacancy.setup(), |node, parent| {
+            node.recv(8).done().assert_pattern(1, 8);
+            node.listen(&parent);
+        });
+        node.send(new.addr, &pattern(1, 8)).flags(FI_DELIVERY_COMPLETE).done();
+        new.send(&[]);
+        new.join();
     }
 }
 

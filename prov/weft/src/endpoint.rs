@@ -45,9 +45,12 @@ impl Endpoint {
     #[cold]
     fn meet(&mut self, index: usize, route: EpAddr, done: &mut Completions<'_>) {
         let connected = self.control.as_ref().is_some_and(|control| control.connection.is_some());
-        if !connected && self.context.peers().contains(route.address()) {
+        for _ in 0..if connected { 0 } else { FAREWELL } {
             self.context.hurry();
-            _ = (0..FAREWELL).all(|_| weft_core::Endpoint::progress(self, done));
+            let moved = weft_core::Endpoint::progress(self, done);
+            if !moved || !self.context.peers().contains(route.address()) {
+                break;
+            }
         }
         self.routes.resize(self.routes.len().max(index + 1), None);
         self.routes[index] = Some(route);
