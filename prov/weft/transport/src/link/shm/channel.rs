@@ -260,7 +260,8 @@ impl Channel for ShmChannel {
         attention.publish(self.segment.inbound());
         self.writer.catch_up(self.segment.outbound());
         let room = self.starved_at.take_if(|&mut tail| tail != self.writer.tail).is_some();
-        if room || self.end.is_some() || !self.reader.is_empty(self.segment.inbound()) {
+        let ends = self.end.is_some() || self.writer.corrupt && self.starved_at.is_some();
+        if room || ends || !self.reader.is_empty(self.segment.inbound()) {
             return Parked::No;
         }
         self.grace_ends.take_if(|&mut end| end <= now);

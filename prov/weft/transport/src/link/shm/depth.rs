@@ -6,10 +6,10 @@
 use std::time::{Duration, Instant};
 
 /// The most payloads in a round, as a power of two.
-const DEEPEST: u32 = 4;
+const DEEPEST: u32 = if cfg!(loom) { 0 } else { 4 };
 
 /// Shorter payloads count as this long.
-const SHORTEST: usize = 1 << 10;
+const SHORTEST: usize = if cfg!(loom) { 64 } else { 1 << 10 };
 
 /// A channel is busy if its payloads are closer together than this.
 const BUSY: Duration = Duration::from_micros(10);
@@ -36,7 +36,7 @@ impl Depth {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
 

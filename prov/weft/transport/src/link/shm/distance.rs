@@ -14,6 +14,9 @@ const FAR: Duration = Duration::from_nanos(90);
 /// One that takes less than this was here already: the processor had guessed at the load.
 const HIT: Duration = Duration::from_nanos(15);
 
+/// This many of those in a row are no guess: the two threads have come to share a core.
+const HITS: u8 = 16;
+
 /// The questions that one look answers, once there have been enough for a quorum.
 const PERIOD: u8 = 48;
 
@@ -26,6 +29,7 @@ pub(super) struct Distance {
     /// The questions until the next look.
     countdown: u8,
     wanted: bool,
+    hits: u8,
     /// The looks so far.
     taken: u8,
     /// A bit for each look, set if it was slow.
@@ -33,6 +37,11 @@ pub(super) struct Distance {
 }
 
 impl Distance {
+    #[cfg(all(test, not(loom)))]
+    pub(super) fn far() -> Self {
+        Self { looks: u16::MAX, taken: u8::MAX, ..Self::default() }
+    }
+
     #[inline]
     pub(super) fn is_far(&self) -> bool {
         self.looks.count_ones() >= QUORUM
@@ -60,7 +69,8 @@ impl Distance {
     }
 
     fn learn(&mut self, journey: Duration) {
-        if journey < HIT {
+        self.hits = if journey < HIT { (self.hits + 1) % HITS } else { 0 };
+        if self.hits > 0 {
             return;
         }
         self.looks = self.looks << 1 | u16::from(journey >= FAR);
@@ -101,6 +111,13 @@ mod tests {
             [30, 130, 30, 130].map(|ns| verdict(distance, &[ns])),
             [false, true, false, true]
         );
+    }
+
+    #[test]
+    fn threads_that_come_to_share_a_core_are_near() {
+        let distance = &mut Distance::default();
+        assert!(verdict(distance, &[130]));
+        assert!(!(0..HITS).all(|_| verdict(distance, &[2])));
     }
 
     #[test]

@@ -16,7 +16,7 @@ use crate::buffer::gather;
 use crate::protocol::link::Full;
 use crate::protocol::wire::{Header, Violation};
 
-/// How far ahead a free slot's cache line is taken from the reader, so that stores do not wait.
+/// How far ahead a slot's cache line is taken from the reader, so that stores do not wait.
 const AHEAD: u64 = 8;
 
 /// How far ahead the reader asks for a slot, so that in a burst it has come when its turn does.
@@ -121,7 +121,7 @@ impl Writer {
         lane.claim(slot(self.head));
     }
 
-    /// The same for the lines of a payload like the last, which the reader's prefetcher has run into.
+    /// The same for the lines behind the last short payload, which the reader's prefetcher has run into.
     #[inline(always)]
     pub(super) fn claim_payload(&mut self, lane: Lane<'_>) {
         if self.unclaimed > 0 {
@@ -150,8 +150,7 @@ impl Writer {
         let start = DATA + position as usize % DATA_SIZE;
         self.data_head = position.wrapping_add(len as u32);
         if len >= LONG && self.is_far(lane) {
-            let herald = pack(lap(self.head).wrapping_sub(1), position | HERALD);
-            let herald = || lane.word(slot(self.head)).store(herald, Relaxed);
+            let herald = (slot(self.head), pack(lap(self.head).wrapping_sub(1), position | HERALD));
             gather(payload, |at, run| lane.write_around(start + at, run, HERALDED, herald));
         } else {
             gather(payload, |at, run| lane.write(start + at, run));
@@ -297,10 +296,14 @@ mod tests {
         #[test]
         fn bursts_arrive_whole_and_a_ring_that_is_read_has_all_its_room(
             bursts in prop::collection::vec(prop::collection::vec(length(), 1..40), 1..40),
+            far: bool,
         ) {
             let segment = Arena::default().map(create().unwrap()).unwrap();
             let (lane, mut writer, mut reader) = (segment.outbound(), Writer::default(), Reader::default());
             for burst in bursts {
+                if far {
+                    writer.distance = Distance::far();
+                }
                 let count = burst.len();
                 let payloads = (1..).zip(burst).map(|(byte, len)| vec![byte; len]);
                 let write = |payload: &Vec<u8>| {

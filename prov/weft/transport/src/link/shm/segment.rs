@@ -2,7 +2,7 @@
 //! that close frees many with one `munmap`.
 //!
 //! The peer can write any byte at any time. So no reference to plain bytes is ever made: words are
-//! atomic, and the rest is copied in or out once, within bounds that the peer has no say in.
+//! atomic, and the rest is only copied in or out, within bounds that the peer has no say in.
 
 #![allow(unsafe_code)]
 
@@ -11,6 +11,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::{self, Errno};
@@ -178,8 +179,8 @@ impl<'a> Lane<'a> {
     #[inline(always)]
     pub(super) fn word(self, offset: usize) -> &'a AtomicU64 {
         assert!(offset.is_multiple_of(8));
-        // SAFETY: it is aligned, and mapped for `'a`. A lane cannot leave its thread, so in this
-        // process no copy runs beside an atomic access.
+        // SAFETY: it is aligned, and mapped for `'a`. The layout keeps words apart from the bytes
+        // that are copied.
         unsafe { AtomicU64::from_ptr(self.span(offset, 8).cast()) }
     }
 
@@ -190,13 +191,21 @@ impl<'a> Lane<'a> {
     }
 
     /// Writes straight to memory, past the caches, where the processor can. If there is more than
-    /// `part`, `midway` may be called when that much is on its way. It must not reach these bytes.
-    pub(super) fn write_around(self, offset: usize, bytes: &[u8], part: usize, midway: impl Fn()) {
+    /// `part`, then once that much is on its way, `value` may be stored in an earlier `word`.
+    pub(super) fn write_around(
+        self,
+        offset: usize,
+        bytes: &[u8],
+        part: usize,
+        (word, value): (usize, u64),
+    ) {
+        assert!(word + 8 <= offset);
+        let midway = || self.word(word).store(value, Relaxed);
         let (head, rest) = bytes.split_at(bytes.len().min(offset.wrapping_neg() % 64));
         let (lines, tail) = rest.as_chunks::<64>();
         self.write(offset, head);
         let to = self.span(offset + head.len(), lines.as_flattened().len());
-        // SAFETY: as for `write`, and a lane starts on a line.
+        // SAFETY: as for `write`. A lane starts on a line, and the word is before the span.
         unsafe { copy::to_memory(lines, to, part / 64, midway) };
         self.write(offset + bytes.len() - tail.len(), tail);
     }
@@ -204,7 +213,7 @@ impl<'a> Lane<'a> {
     /// Loads the line at `offset`.
     #[inline(always)]
     pub(super) fn touch(self, offset: usize) {
-        // SAFETY: as for `read`.
+        // SAFETY: as for `read`. The peer may well be writing it, and the value is not used.
         unsafe { self.span(offset, 1).read_volatile() };
     }
 
@@ -234,5 +243,26 @@ impl<'a> Lane<'a> {
     pub(super) fn read(self, offset: usize, into: &mut [u8]) {
         // SAFETY: as for `write`. Whatever the peer writes meanwhile, any bytes are valid bytes.
         unsafe { copy::plain::<true>(self.span(offset, into.len()), into.as_mut_ptr(), into.len()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_written_around_the_cache_lands_exactly() {
+        let segment = Arena::default().map(create().unwrap()).unwrap();
+        let (lane, bytes) = (segment.outbound(), Vec::from_iter(1..=255));
+        for (start, len) in (64..128).flat_map(|start| (0..256).map(move |len| (start, len))) {
+            let mut seen = [0; 448];
+            lane.write(0, &seen);
+            lane.write_around(start, &bytes[..len], 64, (0, 0));
+            lane.read(0, &mut seen);
+            assert_eq!(
+                seen[..],
+                [&[0; 128][..start], &bytes[..len], &[0; 448][start + len..]].concat()
+            );
+        }
     }
 }

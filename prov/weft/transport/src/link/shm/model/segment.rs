@@ -90,7 +90,7 @@ impl<'a> Lane<'a> {
         into.copy_from_slice(&self.0.bytes.lock().unwrap()[offset..][..into.len()]);
     }
 
-    pub(super) fn write_around(self, offset: usize, bytes: &[u8], _: usize, _: impl FnOnce()) {
+    pub(super) fn write_around(self, offset: usize, bytes: &[u8], _: usize, _: (usize, u64)) {
         self.write(offset, bytes);
     }
 
