@@ -38,9 +38,15 @@ pub(super) unsafe fn plain<const READS: bool>(from: *const u8, to: *mut u8, len:
 #[inline(never)]
 unsafe fn long<const READS: bool>(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    if len >= avx2::LONG && is_x86_feature_detected!("avx2") {
-        // SAFETY: the caller's, and the processor has the feature.
-        return unsafe { avx2::copy(from, to, len, READS && len >= avx2::HALVES) };
+    if len >= avx2::LONG {
+        if *string::IS_FAST {
+            // SAFETY: the caller's.
+            return unsafe { string::copy(from, to, len) };
+        }
+        if is_x86_feature_detected!("avx2") {
+            // SAFETY: the caller's, and the processor has the feature.
+            return unsafe { avx2::copy(from, to, len, READS && len >= avx2::HALVES) };
+        }
     }
     // SAFETY: the caller's.
     unsafe { ptr::copy_nonoverlapping(from, to, len) }
@@ -64,13 +70,47 @@ pub(super) unsafe fn to_memory(lines: &[[u8; 64]], to: *mut u8, part: usize, mid
     unsafe { plain::<false>(lines.as_ptr().cast(), to, lines.len() * 64) }
 }
 
+/// `rep movsb`. Whether libc would use it depends on its version, and on rules made for private memory.
+#[cfg(target_arch = "x86_64")]
+mod string {
+    use std::arch::asm;
+    use std::arch::x86_64::__cpuid;
+    use std::sync::LazyLock;
+
+    /// AMD's Zen 3 and 4, which claim fast strings but are better served by a loop.
+    const SLOW_FAMILY: u32 = 0x19;
+
+    /// Where it is, it writes lines that another core holds up to twice as fast as a loop does.
+    pub(super) static IS_FAST: LazyLock<bool> = LazyLock::new(|| {
+        let signature = __cpuid(1).eax;
+        let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+        is_x86_feature_detected!("ermsb") && family != SLOW_FAMILY
+    });
+
+    /// # Safety
+    ///
+    /// As for `copy_nonoverlapping`.
+    #[inline(always)]
+    pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: the caller's. The direction flag is clear, and no later store passes these.
+        unsafe {
+            asm!(
+                "rep movsb",
+                inout("rsi") from => _,
+                inout("rdi") to => _,
+                inout("rcx") len => _,
+                options(nostack, preserves_flags),
+            );
+        }
+    }
+}
+
 #[cfg(target_arch = "x86_64")]
 mod avx2 {
     use std::arch::x86_64::{_mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
     use std::ptr;
 
-    /// From this length on, libc's copy may be `rep movsb`. On lines that another core holds, some
-    /// processors run that at half the speed of a loop.
+    /// From this length on, libc's copy may be `rep movsb` even where that is slow.
     pub(super) const LONG: usize = 2 << 10;
 
     /// From this length on, the halves of a copy are in pages of their own.
@@ -129,12 +169,28 @@ mod tests {
 
     #[test]
     fn every_length_and_alignment_is_copied_exactly() {
+        check(&[0, 2047, 8191], plain::<true>);
+    }
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn so_it_is_by_the_copies_of_other_processors() {
+        check(&[avx2::LONG], string::copy);
+        if is_x86_feature_detected!("avx2") {
+            // SAFETY: the caller's, and the processor has the feature.
+            check(&[avx2::LONG], |from, to, len| unsafe { avx2::copy(from, to, len, false) });
+            // SAFETY: the same.
+            check(&[avx2::HALVES], |from, to, len| unsafe { avx2::copy(from, to, len, true) });
+        }
+    }
+
+    fn check(lengths: &[usize], copy: unsafe fn(*const u8, *mut u8, usize)) {
         let from: Vec<u8> = (0..9000).map(|n| (n % 251) as u8 + 1).collect();
-        for len in [0, 2047, 8191].into_iter().flat_map(|least| least..least + 130) {
+        for len in lengths.iter().copied().flat_map(|least| least..least + 130) {
             for start in 0..64 {
                 let mut to = vec![0; len + 128];
                 // SAFETY: both have `len` bytes from there.
-                unsafe { plain::<true>(from.as_ptr(), to[start..].as_mut_ptr(), len) };
+                unsafe { copy(from.as_ptr(), to[start..].as_mut_ptr(), len) };
                 assert_eq!(to, [&[0; 64][..start], &from[..len], &[0; 128][start..]].concat());
             }
         }
