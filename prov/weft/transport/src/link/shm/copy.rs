@@ -52,6 +52,14 @@ unsafe fn long<const READS: bool>(from: *const u8, to: *mut u8, len: usize) {
     unsafe { ptr::copy_nonoverlapping(from, to, len) }
 }
 
+/// Whether [`plain`] writes a long run without first waiting for its lines, wherever they are.
+pub(super) fn is_unhindered() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return *string::IS_FAST;
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// Writes straight to memory, past the caches, where the processor can. It may call `midway` before
 /// the line with the number `part`.
 ///

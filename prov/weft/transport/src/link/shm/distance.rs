@@ -5,8 +5,11 @@
 //! processors, so the writer keeps timing how long a line takes to come from the reader.
 //!
 //! Timing the copies themselves would not do: each way leaves the lines where the other is slow.
+//! A processor with fast string moves does best by those at any distance, and counts as near.
 
 use std::time::{Duration, Instant};
+
+use super::copy;
 
 /// A line that takes this long has come from about as far as memory.
 const FAR: Duration = Duration::from_nanos(90);
@@ -50,7 +53,7 @@ impl Distance {
     /// Counts a question, and says whether it is time for a look.
     #[inline]
     pub(super) fn ask(&mut self) -> bool {
-        self.wanted |= self.countdown == 0;
+        self.wanted |= self.countdown == 0 && !copy::is_unhindered();
         self.countdown = self.countdown.saturating_sub(1);
         self.wanted
     }

@@ -6,7 +6,7 @@
 
 mod attention;
 mod channel;
-#[cfg(not(loom))]
+#[cfg_attr(loom, allow(dead_code))]
 mod copy;
 mod depth;
 mod distance;
