@@ -7,12 +7,13 @@
 //! Timing the copies themselves would not do: each way leaves the lines where the other is slow.
 //! A processor with fast string moves does best by those at any distance, and counts as near.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::copy;
 
-/// A line that takes this long has come from about as far as memory.
-const FAR: Duration = Duration::from_nanos(90);
+/// A line that takes this long has come from about as far as memory. Any longer was an interrupt.
+const FAR: Range<Duration> = Duration::from_nanos(90)..Duration::from_nanos(500);
 
 /// One that takes less than this was here already: the processor had guessed at the load.
 const HIT: Duration = Duration::from_nanos(15);
@@ -20,12 +21,15 @@ const HIT: Duration = Duration::from_nanos(15);
 /// This many of those in a row are no guess: the two threads have come to share a core.
 const HITS: u8 = 16;
 
-/// The questions that one look answers, once there have been enough for a quorum.
+/// The first looks, which follow each other at once.
+const FIRST: u8 = 5;
+
+/// The questions that each later look answers.
 const PERIOD: u8 = 48;
 
-/// It is far if this many of the last 16 looks say so. An interrupt seldom slows one, but a prefetch
-/// often shortens one.
-const QUORUM: u32 = 5;
+/// It is far if this many of the last 64 looks say so. A near line is hardly ever slow, but a
+/// prefetch may shorten most journeys of a far one.
+const QUORUM: u32 = 2;
 
 #[derive(Default)]
 pub(super) struct Distance {
@@ -36,13 +40,13 @@ pub(super) struct Distance {
     /// The looks so far.
     taken: u8,
     /// A bit for each look, set if it was slow.
-    looks: u16,
+    looks: u64,
 }
 
 impl Distance {
     #[cfg(all(test, not(loom)))]
     pub(super) fn far() -> Self {
-        Self { looks: u16::MAX, taken: u8::MAX, ..Self::default() }
+        Self { looks: u64::MAX, taken: u8::MAX, ..Self::default() }
     }
 
     #[inline]
@@ -76,10 +80,9 @@ impl Distance {
         if self.hits > 0 {
             return;
         }
-        self.looks = self.looks << 1 | u16::from(journey >= FAR);
+        self.looks = self.looks << 1 | u64::from(FAR.contains(&journey));
         self.taken = self.taken.saturating_add(1);
-        (self.wanted, self.countdown) =
-            (false, if u32::from(self.taken) > QUORUM { PERIOD } else { 0 });
+        (self.wanted, self.countdown) = (false, if self.taken > FIRST { PERIOD } else { 0 });
     }
 }
 
@@ -100,9 +103,9 @@ fn now() -> Instant {
 mod tests {
     use super::*;
 
-    /// Whether it seems far after 16 looks that repeat these journeys, in nanoseconds.
+    /// Whether it seems far after 64 looks that repeat these journeys, in nanoseconds.
     fn verdict(distance: &mut Distance, journeys: &[u64]) -> bool {
-        let looks = journeys.iter().cycle().take(16);
+        let looks = journeys.iter().cycle().take(64);
         looks.for_each(|&journey| distance.learn(Duration::from_nanos(journey)));
         distance.is_far()
     }
@@ -127,5 +130,6 @@ mod tests {
     fn interrupted_and_prefetched_loads_do_not_mislead() {
         assert!(!verdict(&mut Distance::default(), &[30, 1_000_000, 30, 30, 30]));
         assert!(verdict(&mut Distance::default(), &[2, 130, 2, 40, 130]));
+        assert!(verdict(&mut Distance::default(), &[40, 50, 40, 130, 60, 30, 40]));
     }
 }
