@@ -17,7 +17,7 @@ cases! {
 
 /// Each edge of weft's protocols, and a byte to either side.
 fn sizes() -> impl Iterator<Item = usize> {
-    let edges = [0, 32, 4 * KIB, 16 * KIB, 64 * KIB, 128 * KIB, 512 * KIB];
+    let edges = [0, 32, 4 * KIB, 16 * KIB, 32 * KIB, 64 * KIB, 128 * KIB, 512 * KIB];
     edges.into_iter().flat_map(|edge: usize| edge.saturating_sub(1)..=edge + 1).chain([MIB + 3])
 }
 
