@@ -8,6 +8,7 @@ mod endpoint;
 
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
+use rustix::net::sockopt::set_socket_recv_buffer_size;
 use weft_core::{
     Capabilities, Caps, EndpointConfig, EndpointType, Error, Interface, Level, Param, Params,
     Provider, Result,
@@ -17,6 +18,10 @@ use crate::endpoint::Endpoint;
 
 /// The longest payload of a UDP datagram over IPv4.
 const MAX_MESSAGE: usize = 65507;
+
+/// Room for a few of `ofi_rxd`'s windows, each 128 packets of 4 KiB. Linux grants at most
+/// `net.core.rmem_max`.
+const RECV_BUFFER: usize = 2 << 20;
 
 /// `FI_PROTO_UDP`: any UDP socket can be a peer.
 const PROTOCOL: u32 = 5;
@@ -95,6 +100,7 @@ impl weft_core::Domain for Domain {
             Error::from(error).errno().because(cause)
         })?;
         socket.set_nonblocking(true)?;
+        set_socket_recv_buffer_size(&socket, RECV_BUFFER).map_err(std::io::Error::from)?;
         // Peers cannot send to the wildcard.
         let bound = socket.local_addr()?;
         let ip = if bound.ip().is_unspecified() { self.interface } else { bound.ip() };

@@ -93,3 +93,20 @@ fn the_backlog_keeps_the_oldest() {
     });
     assert_eq!(lens, [1, 2, 4]);
 }
+
+/// Linux's default buffer holds 25 of these datagrams, and its default limit allows 50.
+#[test]
+fn a_burst_waits_in_the_socket() {
+    let mut rooms = vec![[0; 4096]; 40];
+    let (stack, socket) = open();
+    for room in &mut rooms {
+        // SAFETY: the buffers outlive the endpoint, and are never read.
+        unsafe { stack.endpoint.recv(&raw mut *room, FI_ADDR_UNSPEC, 0) }.unwrap();
+    }
+    for _ in 0..rooms.len() {
+        socket.send(&[0; 4096]).unwrap();
+    }
+    for index in 0..rooms.len() {
+        assert_eq!(next(&stack), Ok(4096), "datagram {index}");
+    }
+}
