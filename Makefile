@@ -11,7 +11,9 @@ VERBS ?= link suite pingpong mpi
 release := $(abspath $(CARGO_TARGET_DIR))/release
 hosts := $(abspath $(HOSTS))
 features := $(addprefix --features weft-provider/,$(FEATURES))
-suite := cargo test --locked --workspace $(features) --bin fabtests
+# With one set of packages and features, the checks share what they compile.
+workspace := --locked --workspace $(features)
+suite := cargo test $(workspace) --bin fabtests
 transport := cargo test --locked --package weft-transport
 scripts := .ci/run $(wildcard scripts/* fabtests/hosts/* fabtests/net/*.sh) fabtests/mpi/run fabtests/net/run
 scripts += $(addprefix fabtests/verbs/,boot checks init install)
@@ -36,7 +38,7 @@ demo: system build ## List weft, run an MPI program on it, compare it with stock
 	@scripts/demo
 
 test: system build ## Run every test on the system's libfabric and Open MPI
-	cargo test --locked --workspace $(features)
+	cargo test $(workspace)
 	fabtests/hosts/run /usr
 	fabtests/mpi/run /usr 2 8
 
@@ -60,9 +62,9 @@ test-models: ## Check the ring, the wake-up and the peer list with loom
 	@scripts/require rust
 	RUSTFLAGS='--cfg loom' $(transport) --target-dir $(CARGO_TARGET_DIR)/loom --lib ::model::
 
-test-leaks: ## Run the close and churn tests under valgrind
-	@scripts/require rust valgrind
-	$(transport) --config "target.'cfg(unix)'.runner = '$(valgrind)'" --test teardown -- --skip flow::
+test-leaks: toolchain ## Run the close and churn tests under valgrind
+	@scripts/require libfabric valgrind
+	cargo test $(workspace) --config "target.'cfg(unix)'.runner = '$(valgrind)'" --test teardown -- --skip flow::
 
 simulate: ## Run a million simulated schedules
 	@scripts/require rust
@@ -77,7 +79,7 @@ test-hosts: system hosts build ## Run the suite on libfabric 2.6, MPICH 5 and Op
 	cli/tests/remote $(hosts)/openmpi
 
 test-verbs: system build ## Run the verbs link on Soft-RoCE, in an emulated machine
-	cargo build --locked --package weft-fabtests
+	cargo build $(workspace) --bin fabtests --bin fabtests-verbs
 	@fabtests/verbs/install $(GUEST)
 	fabtests/verbs/boot $(GUEST) fabtests/verbs/checks $(VERBS)
 
@@ -87,7 +89,7 @@ bench: system hosts build ## Measure weft beside its peers, into target/bench
 lint: toolchain ## Check formatting, and run clippy and shellcheck
 	@scripts/require rust libfabric lint
 	cargo fmt --all --check
-	cargo clippy --locked --workspace $(features) --all-targets -- -D warnings
+	cargo clippy $(workspace) --all-targets -- -D warnings
 	cargo clippy --locked --package weft-transport -- -D warnings
 	shellcheck --external-sources $(scripts)
 
