@@ -16,8 +16,10 @@ use crate::{Error, LinkKind};
 /// The most callers that are held before they greet. One more puts the oldest out.
 const MAX_SILENT: usize = 1024;
 
-/// How long the door stays closed when descriptors or memory run out.
+/// How long the door stays closed when descriptors or memory run out. It doubles while the shortage
+/// lasts, since each try wakes a sleeping process.
 const PAUSE: Duration = Duration::from_millis(10);
+const MAX_PAUSE: Duration = Duration::from_millis(100);
 
 /// A link's listening socket.
 pub(super) trait Listener: AsFd {
@@ -47,8 +49,8 @@ pub(super) struct Door<L: Listener> {
     silent: VecDeque<(Instant, L::Caller)>,
     knocked: bool,
     paused_until: Option<Instant>,
-    /// Whether the log knows of the present shortage.
-    warned: bool,
+    /// The latest pause of the present shortage.
+    pause: Option<Duration>,
     throttle: Throttle,
 }
 
@@ -59,8 +61,8 @@ fn watch<L: Listener>(fd: impl AsFd, poller: &Poller) -> io::Result<()> {
 impl<L: Listener> Door<L> {
     pub(super) fn new(listener: L, patience: Option<Duration>) -> Self {
         let (unseen, silent, throttle) = Default::default();
-        let (knocked, paused_until, warned) = (false, None, false);
-        Self { listener, patience, unseen, silent, knocked, paused_until, warned, throttle }
+        let (knocked, paused_until, pause) = (false, None, None);
+        Self { listener, patience, unseen, silent, knocked, paused_until, pause, throttle }
     }
 
     /// For a listener that has begun to listen.
@@ -126,7 +128,7 @@ impl<L: Listener> Door<L> {
             let (since, mut caller) = self.unseen.pop_front().or_else(|| self.accept(poller))?;
             match L::hear(&mut caller, us) {
                 Ok(Some(greeted)) => {
-                    self.warned = false;
+                    self.pause = None;
                     return Some((caller, greeted));
                 }
                 Ok(None) if self.is_late(since) => {
@@ -196,10 +198,11 @@ impl<L: Listener> Door<L> {
 
     /// Callers keep their place and their messages, and the poller does not spin on them.
     fn pause(&mut self, error: Error, poller: &Poller) {
-        if !std::mem::replace(&mut self.warned, true) {
+        if self.pause.is_none() {
             warn!("peers must wait to be accepted over {}: {error}", L::KIND);
         }
         poller.unwatch(&self.listener);
-        (self.knocked, self.paused_until) = (false, Some(Instant::now() + PAUSE));
+        let pause = *self.pause.insert(self.pause.map_or(PAUSE, |last| MAX_PAUSE.min(last * 2)));
+        (self.knocked, self.paused_until) = (false, Some(Instant::now() + pause));
     }
 }
