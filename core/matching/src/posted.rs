@@ -1,0 +1,113 @@
+//! The posted queue.
+
+use std::fmt;
+use std::hash::Hash;
+
+use crate::fifo::Fifo;
+use crate::index::Index;
+use crate::pattern::{Mask, MatchKey, Pattern};
+
+/// Receives of type `R` that wait for a message, in the order of their posting.
+pub struct Posted<A, R> {
+    fifo: Fifo<(Pattern<A>, R)>,
+    /// Each receive is indexed once, under its own mask. A message is looked up under all `masks`.
+    by_pattern: Index<MatchKey<A>>,
+    masks: Vec<Mask>,
+    by_id: Index<u64>,
+    by_source: Index<Option<A>>,
+}
+
+impl<A, R> Default for Posted<A, R> {
+    fn default() -> Self {
+        let (fifo, by_pattern, masks, by_id, by_source) = Default::default();
+        Self { fifo, by_pattern, masks, by_id, by_source }
+    }
+}
+
+impl<A, R> fmt::Debug for Posted<A, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Posted").field("len", &self.fifo.len()).finish_non_exhaustive()
+    }
+}
+
+impl<A: Copy + Eq + Hash, R> Posted<A, R> {
+    /// Whether no receive is posted.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.fifo.is_empty()
+    }
+
+    /// Posts a receive.
+    #[inline(always)]
+    pub fn push(&mut self, pattern: Pattern<A>, receive: R) {
+        self.fifo.push((pattern, receive));
+    }
+
+    /// The oldest receive of all, if it matches. With [`pop_front`](Self::pop_front), this is the
+    /// fast path of [`take`](Self::take).
+    #[inline(always)]
+    pub fn match_front(&mut self, tag: u64, source: &A) -> Option<&mut R> {
+        let (pattern, receive) = self.fifo.get_mut(self.fifo.head())?;
+        pattern.matches(tag, source).then_some(receive)
+    }
+
+    /// Removes the oldest receive of all.
+    #[inline(always)]
+    pub fn pop_front(&mut self) -> Option<R> {
+        Some(self.fifo.pop_front()?.1)
+    }
+
+    /// Matches a message with the oldest receive that takes it. If `carve` splits a piece off that
+    /// receive, as from a multi-receive buffer, the piece is returned and the rest stays posted.
+    pub fn take(
+        &mut self,
+        tag: u64,
+        source: &A,
+        carve: impl FnOnce(&mut R) -> Option<R>,
+    ) -> Option<R> {
+        let in_order = self.match_front(tag, source).is_some();
+        let position = if in_order { self.fifo.head() } else { self.search(tag, source)? };
+        carve(&mut self.fifo.get_mut(position)?.1).or_else(|| self.remove(position))
+    }
+
+    fn search(&mut self, tag: u64, source: &A) -> Option<usize> {
+        if self.fifo.prepare_scan() {
+            return self.fifo.position(|(pattern, _)| pattern.matches(tag, source));
+        }
+        if self.by_pattern.is_stale(&self.fifo) {
+            self.masks.clear();
+        }
+        self.by_pattern.update(&self.fifo, |(pattern, _)| {
+            let mask = Mask::of(pattern);
+            if !self.masks.contains(&mask) {
+                self.masks.push(mask);
+            }
+            mask.key(pattern.tag, pattern.source)
+        });
+        let keys = self.masks.iter().map(|mask| mask.key(tag, Some(*source)));
+        keys.filter_map(|key| self.by_pattern.oldest(&self.fifo, &key)).min()
+    }
+
+    /// Removes the oldest receive that has `id`, in amortised constant time. `id_of` must give a
+    /// receive the same id in every call.
+    pub fn cancel(&mut self, id: u64, id_of: impl Fn(&R) -> u64) -> Option<R> {
+        let position = self.by_id.find(&mut self.fifo, &id, |(_, receive)| id_of(receive))?;
+        self.remove(position)
+    }
+
+    /// Removes the oldest receive that is directed at `source`, in amortised constant time.
+    pub fn remove_directed(&mut self, source: A) -> Option<R> {
+        let position =
+            self.by_source.find(&mut self.fifo, &Some(source), |entry| entry.0.source)?;
+        self.remove(position)
+    }
+
+    /// Removes the oldest receive that `wanted` picks, by a scan.
+    pub fn remove_first(&mut self, mut wanted: impl FnMut(&R) -> bool) -> Option<R> {
+        self.remove(self.fifo.position(|(_, receive)| wanted(receive))?)
+    }
+
+    fn remove(&mut self, position: usize) -> Option<R> {
+        Some(self.fifo.remove(position)?.1)
+    }
+}

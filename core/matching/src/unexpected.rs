@@ -1,0 +1,101 @@
+//! The unexpected queue.
+
+use std::fmt;
+use std::hash::Hash;
+
+use crate::fifo::Fifo;
+use crate::index::Index;
+use crate::pattern::{Mask, MatchKey, Pattern};
+
+/// The most masks that have an index at a time. Receives with further ones scan.
+const MAX_INDEXES: usize = 8;
+
+/// Messages of type `M` that no receive has matched, in the order of their arrival.
+///
+/// A message comes back with its tag and its source.
+pub struct Unexpected<A, M> {
+    fifo: Fifo<(u64, A, M)>,
+    /// Each message is indexed under every mask that receives have lately searched by.
+    indexes: Vec<(Mask, Index<MatchKey<A>>)>,
+}
+
+impl<A, M> Default for Unexpected<A, M> {
+    fn default() -> Self {
+        Self { fifo: Fifo::default(), indexes: Vec::new() }
+    }
+}
+
+impl<A, M> fmt::Debug for Unexpected<A, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Unexpected").field("len", &self.fifo.len()).finish_non_exhaustive()
+    }
+}
+
+impl<A: Copy + Eq + Hash, M> Unexpected<A, M> {
+    /// Whether no message waits.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.fifo.is_empty()
+    }
+
+    /// The number of messages that wait.
+    pub fn len(&self) -> usize {
+        self.fifo.len()
+    }
+
+    /// Queues a message.
+    #[inline(always)]
+    pub fn push(&mut self, tag: u64, source: A, message: M) {
+        self.fifo.push((tag, source, message));
+    }
+
+    /// The oldest message that matches.
+    #[inline(always)]
+    pub fn peek(&mut self, pattern: &Pattern<A>) -> Option<&(u64, A, M)> {
+        let position = self.find(pattern)?;
+        self.fifo.get(position)
+    }
+
+    /// Removes the oldest message that matches.
+    #[inline(always)]
+    pub fn take(&mut self, pattern: &Pattern<A>) -> Option<(u64, A, M)> {
+        let position = self.find(pattern)?;
+        self.fifo.remove(position)
+    }
+
+    /// Removes every message that `wanted` picks, oldest first, by one scan.
+    pub fn remove_all(&mut self, mut wanted: impl FnMut(&M) -> bool) -> Vec<(u64, A, M)> {
+        let positions = self.fifo.head()..self.fifo.end();
+        let remove = |at| wanted(&self.fifo.get(at)?.2).then(|| self.fifo.remove(at))?;
+        positions.filter_map(remove).collect()
+    }
+
+    #[inline(always)]
+    fn find(&mut self, pattern: &Pattern<A>) -> Option<usize> {
+        let (tag, source, _) = self.fifo.get(self.fifo.head())?;
+        if pattern.matches(*tag, source) { Some(self.fifo.head()) } else { self.search(pattern) }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, pattern: &Pattern<A>) -> Option<usize> {
+        let mask = Mask::of(pattern);
+        let slot = if self.fifo.prepare_scan() { None } else { self.slot_for(mask) };
+        let Some(slot) = slot else {
+            return self.fifo.position(|(tag, source, _)| pattern.matches(*tag, source));
+        };
+        let index = &mut self.indexes[slot].1;
+        index.update(&self.fifo, |&(tag, source, _)| mask.key(tag, Some(source)));
+        index.oldest(&self.fifo, &mask.key(pattern.tag, pattern.source))
+    }
+
+    /// The place in `indexes` for `mask`, unless all are in use by others.
+    fn slot_for(&mut self, mask: Mask) -> Option<usize> {
+        self.indexes.iter().position(|(known, _)| *known == mask).or_else(|| {
+            self.indexes.retain(|(_, index)| !index.is_stale(&self.fifo));
+            (self.indexes.len() < MAX_INDEXES).then(|| {
+                self.indexes.push((mask, Index::default()));
+                self.indexes.len() - 1
+            })
+        })
+    }
+}
