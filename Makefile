@@ -16,7 +16,7 @@ workspace := --locked --workspace $(features)
 suite := cargo test $(workspace) --bin fabtests
 transport := cargo test --locked --package weft-transport
 scripts := .ci/run $(wildcard scripts/* fabtests/hosts/* fabtests/net/*.sh) fabtests/mpi/run fabtests/net/run
-scripts += $(addprefix fabtests/verbs/,boot checks init install)
+scripts += $(addprefix fabtests/verbs/,boot checks init install) fabtests/release/run
 # Not "possible": the test harness itself leaves one such block.
 leaks := definite,indirect
 valgrind := valgrind -q --error-exitcode=1 --leak-check=full --show-leak-kinds=$(leaks) --errors-for-leak-kinds=$(leaks)
@@ -28,7 +28,7 @@ export FI_WEFT_IFACE := lo
 # The checks would compete for the cores.
 .NOTPARALLEL:
 .PHONY: build demo bench simulate lint clean help toolchain system hosts
-.PHONY: test test-links test-net test-models test-leaks test-hosts test-verbs
+.PHONY: test test-links test-net test-models test-leaks test-hosts test-verbs test-release
 
 build: toolchain ## Build weft, spool and the weft command, into target/release
 	@scripts/require libfabric
@@ -83,6 +83,10 @@ test-verbs: system build ## Run the verbs link on Soft-RoCE, in an emulated mach
 	@fabtests/verbs/install $(GUEST)
 	fabtests/verbs/boot $(GUEST) fabtests/verbs/checks $(VERBS)
 
+test-release: ## Run the released providers and example on today's libraries
+	@scripts/require rust libfabric
+	fabtests/release/run
+
 bench: system hosts build ## Measure weft beside its peers, into target/bench
 	@scripts/bench $(hosts)/openmpi $(BENCH)
 
@@ -98,7 +102,7 @@ clean: ## Remove what was built or fetched
 	rm -rf .hosts .guest
 
 help: ## Show this list
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 	@echo
 	@echo '  FI_WEFT_LINKS=tcp make test        tests another link'
 	@echo '  make FEATURES=                     builds without the verbs link'
