@@ -25,6 +25,7 @@ mod protocol;
 mod sim;
 mod stats;
 mod sync;
+mod table;
 mod throttle;
 
 pub use address::{Address, EpAddr};

@@ -125,8 +125,10 @@ fn word(input: &mut Unstructured<'_>) -> Result<u64> {
 
 fn frame(input: &mut Unstructured<'_>) -> Result<(Header, Vec<u8>)> {
     let (flags, args) = (input.int_in_range(0..=3)?, [word(input)?, word(input)?]);
-    let mut header = Header::new(Opcode::Eager, flags, args, length(input)?);
-    header.as_mut_bytes()[0] = input.int_in_range(0..=16)?;
+    let mut header = Header::new(*input.choose(&Opcode::ALL)?, flags, args, length(input)?);
+    if input.int_in_range(0..=15)? == 15 {
+        header.as_mut_bytes()[0] = input.arbitrary()?;
+    }
     let payload = [word(input)?, word(input)?, word(input)?].map(u64::to_le_bytes);
     Ok((header, payload.concat()))
 }

@@ -5,9 +5,11 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Duration;
 
-use crate::protocol::link::{Channel, End, Full, Incarnation, Link, Parked, Receipt};
-use crate::protocol::table::Key;
+use crate::link::api::{
+    Capabilities, Channel, CompletionToken, End, Full, Incarnation, Link, Parked, RemoteAccess,
+};
 use crate::protocol::wire::Header;
+use crate::table::Key;
 use crate::{Address, Disconnect, Error, Level, LinkKind, SendBuffer};
 
 #[derive(Default)]
@@ -30,12 +32,13 @@ impl Channel for Tape {
         LinkKind::Shm
     }
 
-    fn incarnation(&self) -> Option<Incarnation> {
-        Some(1)
+    fn capabilities(&self) -> Capabilities {
+        let remote_read = self.0.borrow().can_pull.then_some(RemoteAccess::Cma);
+        Capabilities { max_eager: usize::MAX, max_chunk: 8192, remote_read, cheap_poll: true }
     }
 
-    fn chunk(&self) -> usize {
-        8192
+    fn incarnation(&self) -> Option<Incarnation> {
+        Some(1)
     }
 
     fn write<B: SendBuffer + ?Sized>(
@@ -43,12 +46,12 @@ impl Channel for Tape {
         header: Header,
         payload: &B,
         level: Level,
-    ) -> Result<Option<Receipt>, Full> {
+    ) -> Result<Option<CompletionToken>, Full> {
         assert_eq!(header.len(), payload.size());
         if self.0.borrow().full {
             Err(Full)
         } else {
-            Ok((level > Level::Inject).then_some(Receipt(0)))
+            Ok((level > Level::Inject).then_some(CompletionToken(0)))
         }
     }
 
@@ -56,7 +59,7 @@ impl Channel for Tape {
         Ok(())
     }
 
-    fn reached(&mut self, _: Receipt) -> bool {
+    fn is_complete(&mut self, _: CompletionToken) -> bool {
         !self.0.borrow().full
     }
 
@@ -86,16 +89,8 @@ impl Channel for Tape {
 
     fn release(&mut self) {}
 
-    fn can_pull(&self) -> bool {
-        self.0.borrow().can_pull
-    }
-
-    fn pull(&mut self, location: u64, _: &mut [u8]) -> bool {
-        !location.is_multiple_of(3)
-    }
-
-    fn cheap_to_poll(&self) -> bool {
-        true
+    fn cma_read(&mut self, address: u64, _: &mut [u8]) -> bool {
+        !address.is_multiple_of(3)
     }
 
     fn park(&mut self) -> Parked {

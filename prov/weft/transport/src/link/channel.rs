@@ -3,8 +3,9 @@
 use super::shm::ShmChannel;
 use super::tcp::TcpChannel;
 use super::verbs::VerbsChannel;
-use crate::protocol::link::{Channel, End, Full, Incarnation, Parked, Receipt, Remote};
-use crate::protocol::wire::Header;
+use crate::link::api::{
+    Capabilities, Channel, CompletionToken, End, Full, Header, Incarnation, Parked, RemoteBuffer,
+};
 use crate::{Level, LinkKind, SendBuffer};
 
 /// Shared memory is inlined into the engine. The others take system calls, and can afford a call.
@@ -52,6 +53,11 @@ impl Channel for AnyChannel {
     }
 
     #[inline(always)]
+    fn capabilities(&self) -> Capabilities {
+        forward!(self.capabilities())
+    }
+
+    #[inline(always)]
     fn incarnation(&self) -> Option<Incarnation> {
         forward!(self.incarnation())
     }
@@ -67,7 +73,7 @@ impl Channel for AnyChannel {
         header: Header,
         payload: &B,
         level: Level,
-    ) -> Result<Option<Receipt>, Full> {
+    ) -> Result<Option<CompletionToken>, Full> {
         forward!(self.write(header, payload, level))
     }
 
@@ -77,8 +83,8 @@ impl Channel for AnyChannel {
     }
 
     #[inline(always)]
-    fn reached(&mut self, receipt: Receipt) -> bool {
-        forward!(self.reached(receipt))
+    fn is_complete(&mut self, token: CompletionToken) -> bool {
+        forward!(self.is_complete(token))
     }
 
     #[inline(always)]
@@ -107,38 +113,28 @@ impl Channel for AnyChannel {
     }
 
     #[inline(always)]
-    fn can_pull(&self) -> bool {
-        forward!(self.can_pull())
-    }
-
-    #[inline(always)]
     fn shares_cache(&mut self) -> bool {
         forward!(self.shares_cache())
     }
 
     #[inline(always)]
-    fn pull(&mut self, location: u64, into: &mut [u8]) -> bool {
-        forward!(self.pull(location, into))
+    fn cma_read(&mut self, address: u64, into: &mut [u8]) -> bool {
+        forward!(self.cma_read(address, into))
     }
 
     #[inline(always)]
-    fn expose(&mut self, bytes: &[u8]) -> Option<Remote> {
-        forward!(self.expose(bytes))
+    fn register(&mut self, bytes: &[u8]) -> Option<RemoteBuffer> {
+        forward!(self.register(bytes))
     }
 
     #[inline(always)]
-    fn conceal(&mut self, remote: Remote) {
-        forward!(self.conceal(remote));
+    fn deregister(&mut self, remote: RemoteBuffer) {
+        forward!(self.deregister(remote));
     }
 
     #[inline(always)]
-    fn fetch(&mut self, from: Remote, into: &mut [u8]) -> Option<Receipt> {
-        forward!(self.fetch(from, into))
-    }
-
-    #[inline(always)]
-    fn cheap_to_poll(&self) -> bool {
-        forward!(self.cheap_to_poll())
+    fn rdma_read(&mut self, from: RemoteBuffer, into: &mut [u8]) -> Option<CompletionToken> {
+        forward!(self.rdma_read(from, into))
     }
 
     #[inline(always)]

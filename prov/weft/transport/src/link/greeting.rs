@@ -7,8 +7,7 @@ use sha2::Sha256;
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::protocol::link::Incarnation;
-use crate::protocol::wire::VERSION;
+use crate::link::api::{Incarnation, WIRE_VERSION};
 use crate::{Address, Error};
 
 const MAGIC: [u8; 4] = *b"weft";
@@ -74,7 +73,7 @@ impl Greeting {
         if !MAGIC.starts_with(magic) {
             return Err(Error::Protocol);
         }
-        if rest.first_chunk().is_some_and(|&version| u16::from_le_bytes(version) != VERSION) {
+        if rest.first_chunk().is_some_and(|&version| u16::from_le_bytes(version) != WIRE_VERSION) {
             return Err(Error::Version);
         }
         Ok(Self::read_from_prefix(bytes).ok().map(|(greeting, _)| greeting))
@@ -108,7 +107,7 @@ impl Identity {
     pub(super) fn greet(&self, to: Address, role: Role) -> Greeting {
         let mut greeting = Greeting {
             magic: MAGIC,
-            version: U16::new(VERSION),
+            version: U16::new(WIRE_VERSION),
             role: role as u8,
             verbs: self.verbs as u8,
             incarnation: U64::new(self.incarnation),

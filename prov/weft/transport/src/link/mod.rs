@@ -1,5 +1,6 @@
 //! The machine's links, as the one link that the protocol sees.
 
+pub(crate) mod api;
 mod channel;
 mod door;
 mod fork;
@@ -21,6 +22,7 @@ use rustix::io::{self, Errno};
 use rustix::rand::{GetRandomFlags, getrandom};
 use tracing::debug;
 
+use self::api::{Incarnation, Link};
 use self::channel::{AnyChannel, Network};
 use self::greeting::{Identity, Verbs};
 use self::poller::{Owner, Poller};
@@ -29,13 +31,8 @@ use self::shm::ShmLink;
 pub use self::tcp::fuzz::stream;
 use self::tcp::{TcpChannel, TcpLink};
 use self::verbs::VerbsLink;
-use crate::protocol::link::{Incarnation, Link};
-use crate::protocol::table::Key;
-use crate::protocol::wire::Header;
+use crate::table::Key;
 use crate::{Address, Config, Disconnect, Error, LinkKind};
-
-/// The length of a frame's header on a network.
-const HEADER: usize = size_of::<Header>();
 
 /// How many free ports are tried for one whose name is free too.
 const ATTEMPTS: usize = 64;
@@ -263,7 +260,7 @@ impl Link for Links {
         }
     }
 
-    fn finish(all: &mut [&mut Self]) {
+    fn drain(all: &mut [&mut Self]) {
         parting::wait(all, |links| links.parting_deadline().is_some());
         // A peer that closes too waits for our device or for our hang-up, so the device goes last.
         all.iter_mut().for_each(|links| links.verbs = None);

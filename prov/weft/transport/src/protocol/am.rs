@@ -3,9 +3,9 @@
 use super::Engine;
 use super::answer::Answer;
 use super::connection::Connection;
-use super::link::{Channel, Link};
 use super::pool::Pool;
 use super::wire::{Header, MAX_INJECT, Opcode, Violation};
+use crate::link::api::{Channel, Link};
 use crate::{Address, Completions, EpAddr, Error, RecvBuffer, SendBuffer};
 
 /// A message that runs a handler where it arrives. It is ordered with matched messages.

@@ -4,10 +4,10 @@ use zerocopy::IntoBytes;
 use zerocopy::little_endian::U64;
 
 use super::connection::{Connection, Output};
-use super::link::{Channel, Full};
 use super::rma::target::Serving;
-use super::table::Key;
 use super::wire::{Header, Opcode};
+use crate::link::api::{Channel, Full};
+use crate::table::Key;
 use crate::{Completions, Envelope, RecvBuffer, SendBuffer};
 
 pub(super) enum Answer<R> {

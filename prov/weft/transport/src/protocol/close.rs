@@ -7,9 +7,9 @@ use tracing::{debug, info, warn};
 use super::Engine;
 use super::answer::Answer;
 use super::connection::{Connection, Unfinished};
-use super::link::{Channel, End, Full, Link};
-use super::table::Key;
 use super::wire::{Header, Opcode};
+use crate::link::api::{Channel, End, Full, Link};
+use crate::table::Key;
 use crate::{Completions, Disconnect, Envelope, Error, RecvBuffer, SendBuffer, Stats};
 
 /// Ends operations without a word, as their own context's close does.
@@ -29,7 +29,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     /// All take their leave before any waits, so that their deadlines run together.
     pub(crate) fn close_all(engines: &mut [&mut Self], how: Disconnect) -> Vec<Stats> {
         let unfinished: Vec<_> = engines.iter_mut().map(|engine| engine.leave(how)).collect();
-        L::finish(&mut engines.iter_mut().map(|engine| &mut engine.link).collect::<Vec<_>>());
+        L::drain(&mut engines.iter_mut().map(|engine| &mut engine.link).collect::<Vec<_>>());
         drop(unfinished);
         engines.iter_mut().map(|engine| mem::take(&mut engine.stats)).collect()
     }
@@ -90,7 +90,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         let Some(connection) = self.connections.remove(key) else { return };
         let peer = connection.peer;
         let error = match end {
-            End::Notice | End::Evicted => Error::Reset,
+            End::Disconnected | End::Evicted => Error::Reset,
             End::Lost(error) | End::Unreached(error) => error,
             End::Violation(_) => Error::Protocol,
         };

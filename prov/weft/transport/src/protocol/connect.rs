@@ -6,8 +6,8 @@ use tracing::{debug, warn};
 
 use super::Engine;
 use super::connection::{Connection, Watch};
-use super::link::{Channel, Link};
-use super::table::Key;
+use crate::link::api::{Channel, Link};
+use crate::table::Key;
 use crate::{Address, EpAddr, Error, RecvBuffer, SendBuffer};
 
 impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {

@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 
 use super::answer::Answer;
 use super::flow::{Inflow, Outflow, Pressure};
-use super::link::{Channel, Full, Receipt};
 use super::rendezvous::{Inbound, Outbound};
 use super::rma::initiator::Awaited;
 use super::rma::target::Serving;
 use super::send::Queued;
-use super::table::Key;
-use super::wire::{Flow, Header, Opcode};
+use super::wire::{Flow, Header, MAX_EAGER, Opcode};
+use crate::link::api::{Channel, CompletionToken, Full};
+use crate::table::Key;
 use crate::{Address, Completions, Counters, Error, Level, RecvBuffer, Rma, SendBuffer};
 
 /// The most frames streamed to one peer while others wait.
@@ -56,7 +56,7 @@ pub(super) struct Connection<C, S, R> {
     /// Sends that found no room or no credit, in order.
     pub(super) backlog: VecDeque<Queued<S, R>>,
     /// Sends that are written, but short of their completion level, with the keys of their offers.
-    pub(super) unacknowledged: VecDeque<(Receipt, Option<Key>, S)>,
+    pub(super) unacknowledged: VecDeque<(CompletionToken, Option<Key>, S)>,
     pub(super) outbound: Outbound<S>,
     pub(super) inbound: Inbound<R>,
     pub(super) awaited: Awaited<S, R>,
@@ -68,6 +68,7 @@ pub(super) struct Connection<C, S, R> {
 
 impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     pub(super) fn new(channel: C, key: Key, peer: Address, primary: bool) -> Self {
+        debug_assert!(MAX_EAGER <= channel.capabilities().max_eager);
         Self {
             channel,
             key,
@@ -111,19 +112,19 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         }
     }
 
-    /// Completes a send whose last byte is written, now or when its receipt falls due.
+    /// Completes a send whose last byte is written, now or when its token falls due.
     #[inline]
     pub(super) fn written(
         &mut self,
         buffer: S,
-        receipt: Option<Receipt>,
+        token: Option<CompletionToken>,
         offer: Option<Key>,
         cq: &mut impl Completions<S, R>,
     ) {
-        match receipt {
+        match token {
             None => cq.sent(buffer, Ok(())),
-            Some(receipt) => {
-                self.unacknowledged.push_back((receipt, offer, buffer));
+            Some(token) => {
+                self.unacknowledged.push_back((token, offer, buffer));
                 self.output = Output::Ready;
             }
         }
@@ -159,7 +160,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         if self.inbound.fetches() > 0 {
             self.reap_fetches();
         }
-        while self.unacknowledged.front().is_some_and(|sent| self.channel.reached(sent.0))
+        while self.unacknowledged.front().is_some_and(|sent| self.channel.is_complete(sent.0))
             && let Some((.., buffer)) = self.unacknowledged.pop_front()
         {
             cq.sent(buffer, Ok(()));

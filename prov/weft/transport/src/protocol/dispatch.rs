@@ -8,9 +8,9 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::am::Handlers;
 use super::connection::{Connection, Output};
 use super::flow::Grant;
-use super::link::{Channel, End};
 use super::mailbox::Mailbox;
 use super::wire::{Flow, Header, Opcode, Violation};
+use crate::link::api::{Channel, End};
 use crate::{Completions, RecvBuffer, SendBuffer};
 
 /// The most frames taken from one peer while others wait.
@@ -100,16 +100,13 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
                 let [acknowledged, copy] = header.args();
                 self.on_ack([acknowledged, 0], cq)?;
                 self.counters.notices_received += u64::from(copy == 0);
-                return Err(End::Notice);
+                return Err(End::Disconnected);
             }
             Opcode::Write => self.on_write(header, cq)?,
             Opcode::Read => self.on_read(header, &mut mailbox.pool, cq)?,
             Opcode::Atomic => self.on_atomic(header, &mut mailbox.pool, cq)?,
             Opcode::Ack => self.on_ack(header.args(), cq)?,
             Opcode::Alias => self.source = self.read_payload(header)?,
-            // A caller sends its card before it knows whether we have verbs.
-            Opcode::Card => {}
-            Opcode::Switch => return Err(Violation("it switched to a link that we lack").into()),
             Opcode::Request | Opcode::Reply => {
                 self.on_active(header, handlers, &mut mailbox.pool, cq)?;
             }

@@ -5,8 +5,8 @@ use tracing::warn;
 use super::flow::{self, Budget, Inflow, Pressure};
 use super::matching::{Posted, Unexpected};
 use super::pool::{Block, Pool};
-use super::table::Key;
 use super::wire::Offer;
+use crate::table::Key;
 use crate::{Envelope, Queue, RecvBuffer};
 
 /// What arrived of a message before its receive.

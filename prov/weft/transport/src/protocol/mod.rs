@@ -1,6 +1,6 @@
 //! The protocol, which is the same over every link. It has no I/O, no clock and no `unsafe`.
 //!
-//! A message goes from [`send`] into a [`Channel`](link::Channel), and from the peer's
+//! A message goes from [`send`] into a [`Channel`](crate::link::api::Channel), and from the peer's
 //! [`progress`] through [`dispatch`] to [`recv`]. A long one takes the way of [`rendezvous`].
 
 #![forbid(unsafe_code)]
@@ -12,7 +12,6 @@ mod connect;
 mod connection;
 mod dispatch;
 mod flow;
-pub(crate) mod link;
 pub(crate) mod mailbox;
 mod matching;
 pub(crate) mod peers;
@@ -22,7 +21,6 @@ mod recv;
 mod rendezvous;
 mod rma;
 mod send;
-pub(crate) mod table;
 pub(crate) mod wire;
 
 use std::time::Instant;
@@ -31,11 +29,11 @@ use hashbrown::HashMap;
 
 use self::am::Handlers;
 use self::connection::Connection;
-use self::link::Link;
 use self::mailbox::Mailbox;
 use self::peers::PeerList;
 use self::progress::Chores;
-use self::table::{Key, Table};
+use crate::link::api::Link;
+use crate::table::{Key, Table};
 use crate::{Address, Config, Error, Stats};
 
 /// The state of one context. Only its owner changes it.

@@ -10,9 +10,9 @@ use std::sync::atomic::Ordering;
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 
-use super::link::{End, Incarnation};
-use super::table::Key;
+use crate::link::api::{End, Incarnation};
 use crate::sync::{AtomicBool, Mutex};
+use crate::table::Key;
 use crate::{Address, Error};
 
 #[cfg(not(test))]
@@ -98,7 +98,7 @@ impl PeerList {
         let context = peers.get_mut(&peer)?;
         context.connections.retain(|&key| key != connection);
         match end {
-            End::Notice => (context.notified, context.loss) = (true, None),
+            End::Disconnected => (context.notified, context.loss) = (true, None),
             // A peer can take leave only on the channels that it has accepted.
             End::Lost(_) if context.notified && incarnation.is_none() => {}
             End::Lost(error) => (context.notified, context.loss) = (false, Some(error)),

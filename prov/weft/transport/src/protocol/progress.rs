@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use super::Engine;
 use super::am::Handlers;
 use super::connection::{Connection, Output, Watch};
-use super::link::{Channel, End, Link, Parked};
 use super::mailbox::Mailbox;
-use super::table::Key;
+use crate::link::api::{Channel, End, Link, Parked};
+use crate::table::Key;
 use crate::throttle::{Omitted, Throttle};
 use crate::{Completions, RecvBuffer, SendBuffer, Wait};
 
@@ -93,7 +93,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
 
     /// Whether the next frame may well be one that only the link can tell of.
     pub(crate) fn any_parked(&mut self) -> bool {
-        let cheap = |c: &mut Connection<L::Channel, S, R>| c.channel.cheap_to_poll();
+        let cheap = |c: &mut Connection<L::Channel, S, R>| c.channel.capabilities().cheap_poll;
         self.polled.is_empty()
             || self.polled.len() < self.connections.len()
             || !self.connections.values_mut().all(cheap)
@@ -110,7 +110,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         self.polled.retain(|&key| {
             let Some(connection) = self.connections.get_mut(key) else { return false };
             connection.quiet = connection.quiet.saturating_add(1);
-            let free = few && connection.channel.cheap_to_poll();
+            let free = few && connection.channel.capabilities().cheap_poll;
             free || connection.quiet < QUIET || connection.park() != Parked::Yes
         });
     }

@@ -3,11 +3,11 @@
 use super::Engine;
 use super::answer::Answer;
 use super::connection::{Connection, Output};
-use super::link::{Channel, Link};
 use super::mailbox::{Arrival, Body, Claim, Mailbox};
 use super::rendezvous::Occasion;
 use super::wire::{Header, MAX_EAGER, Offer, Violation};
 use crate::buffer::scatter;
+use crate::link::api::{Channel, Link};
 use crate::{Completions, Envelope, Error, Queue, RecvBuffer, Selector, SendBuffer};
 
 impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {

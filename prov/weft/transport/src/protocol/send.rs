@@ -4,9 +4,9 @@ use zerocopy::IntoBytes;
 
 use super::Engine;
 use super::connection::{Connection, Output};
-use super::link::{Channel, Full, Link};
 use super::rma::initiator::Request;
 use super::wire::{Header, MAX_EAGER, MAX_INJECT, Opcode};
+use crate::link::api::{Channel, Full, Link};
 use crate::{Address, Completions, EpAddr, Error, Label, Level, RecvBuffer, SendBuffer};
 
 /// The most sends that wait for one peer.
@@ -108,10 +108,10 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             return Err(buffer);
         }
         let header = Header::labelled(Opcode::Eager, &label, len);
-        let Ok(receipt) = self.channel.write(header, &buffer, level) else { return Err(buffer) };
+        let Ok(token) = self.channel.write(header, &buffer, level) else { return Err(buffer) };
         self.outflow.spend(len);
         self.counters.count_sent(len);
-        self.written(buffer, receipt, None, cq);
+        self.written(buffer, token, None, cq);
         Ok(())
     }
 

@@ -4,10 +4,9 @@
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use crate::link::api::LinkFlags;
+pub(crate) use crate::link::api::{Header, Violation};
 use crate::{Address, Envelope, Label, Queue, Target, Visit};
-
-/// Changes with any change to the frames, the greetings or the layout of shared memory.
-pub(crate) const VERSION: u16 = 2;
 
 /// The longest payload of an inject or of a program's active message.
 pub const MAX_INJECT: usize = 4096;
@@ -25,7 +24,7 @@ pub(crate) enum Opcode {
     /// Clear to send. Arguments: the sender's key, the receiver's key. Payload: the length wanted.
     /// The flags are 1 if the offer's lead is taken, or would have been had it had one.
     Cts,
-    /// The next bytes of a [`Flow`]. Arguments, for a message: the receiver's key, and whether more follow.
+    /// The next bytes of a [`Flow`]. Argument, for a message: the receiver's key.
     Data,
     /// The receiver needs no more of a message. Argument: the sender's key. Flags: as for `Cts`.
     Done,
@@ -48,10 +47,33 @@ pub(crate) enum Opcode {
     Ack,
     /// What the sender's messages come from, if not its own address. Payload: an [`Address`].
     Alias,
-    /// The verbs link's own. Payload: the sender's queue pair, or nothing if it will have none.
-    Card,
-    /// The verbs link's own: the sender's later frames are on that queue pair.
-    Switch,
+}
+
+impl Opcode {
+    pub(crate) const ALL: [Self; 14] = {
+        use Opcode::*;
+        [
+            Eager, Rts, Cts, Data, Done, Credit, Disconnect, Request, Reply, Write, Read, Atomic,
+            Ack, Alias,
+        ]
+    };
+
+    /// What the links need to know about such a frame.
+    #[inline(always)]
+    fn link_flags(self) -> LinkFlags {
+        match self {
+            Self::Eager => LinkFlags::MESSAGE,
+            Self::Request => LinkFlags::ACTIVE_MESSAGE,
+            Self::Rts | Self::Read | Self::Alias => LinkFlags::EXPENDABLE,
+            Self::Cts => LinkFlags::SOLICITS_STREAM,
+            // Holding back the tails of `Data` frames measured slower than sending them.
+            Self::Data => LinkFlags::STREAM | LinkFlags::NO_DELAY,
+            Self::Credit => LinkFlags::EXPENDABLE | LinkFlags::NO_DELAY,
+            Self::Ack => LinkFlags::NO_DELAY,
+            Self::Disconnect => LinkFlags::LAST,
+            Self::Done | Self::Reply | Self::Write | Self::Atomic => LinkFlags::NONE,
+        }
+    }
 }
 
 /// What the bytes of a `Data` frame belong to.
@@ -70,53 +92,18 @@ pub(crate) enum Flow {
 const TAGGED: u8 = 1 << 0;
 const HAS_DATA: u8 = 1 << 1;
 
-/// It is made and taken apart in whole words, since a load that spans narrower stores has to wait
-/// for every store before them, such as the previous frame's to a line that the peer holds.
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
-#[repr(C, align(8))]
-pub(crate) struct Header {
-    /// From the low end: the opcode, a byte of flags, two bytes for the link, and the length.
-    meta: U64,
-    args: [U64; 2],
-}
-
+/// The protocol's reading of the fields that are opaque to links. The flags are the bits of a
+/// [`Label`], a [`Flow`], or the index of a program's handler.
 impl Header {
     #[inline]
-    pub(crate) fn new(opcode: Opcode, flags: u8, [a, b]: [u64; 2], len: usize) -> Self {
-        Self::from_words([opcode as u64 | u64::from(flags) << 8 | (len as u64) << 32, a, b])
-    }
-
-    #[inline]
-    pub(crate) fn from_words([meta, a, b]: [u64; 3]) -> Self {
-        Self { meta: meta.into(), args: [a.into(), b.into()] }
-    }
-
-    #[inline]
-    pub(crate) fn words(&self) -> [u64; 3] {
-        [self.meta.get(), self.args[0].get(), self.args[1].get()]
-    }
-
-    /// The bits of a [`Label`], a [`Flow`], or the index of a program's handler.
-    #[inline]
-    pub(crate) fn flags(&self) -> u8 {
-        (self.meta.get() >> 8) as u8
-    }
-
-    /// The bits that are for the link's own use.
-    #[inline]
-    pub(crate) fn link(&self) -> u16 {
-        (self.meta.get() >> 16) as u16
-    }
-
-    #[inline]
-    pub(crate) fn with_link(self, bits: u16) -> Self {
-        Self { meta: U64::new(self.meta.get() & !0xffff_0000 | u64::from(bits) << 16), ..self }
+    pub(crate) fn new(opcode: Opcode, flags: u8, args: [u64; 2], len: usize) -> Self {
+        Self::from_parts(opcode as u8, flags, args, len).with(opcode.link_flags())
     }
 
     /// The same as `opcode() == Some(opcode)`, with no table.
     #[inline]
     pub(crate) fn is(&self, opcode: Opcode) -> bool {
-        self.meta.get() as u8 == opcode as u8
+        self.frame_type() == Self::new(opcode, 0, [0; 2], 0).frame_type()
     }
 
     #[inline]
@@ -133,13 +120,14 @@ impl Header {
 
     #[inline]
     pub(crate) fn data(flow: Flow, key: u64, len: usize) -> Self {
-        Self::new(Opcode::Data, flow as u8, [key, 0], len)
+        let header = Self::new(Opcode::Data, flow as u8, [key, 0], len);
+        if flow == Flow::Write { header.with(LinkFlags::EXPENDABLE) } else { header }
     }
 
-    /// Says whether more `Data` of the message follows. If so, no send has completed on its account.
+    /// Tells the link whether more `Data` of the message follows. Only the last completes its send.
     #[inline]
     pub(crate) fn followed(self, more: bool) -> Self {
-        Self { args: [self.args[0], U64::new(more.into())], ..self }
+        self.with(if more { LinkFlags::EXPENDABLE } else { LinkFlags::AWAITED })
     }
 
     #[inline]
@@ -158,28 +146,8 @@ impl Header {
 
     #[inline]
     pub(crate) fn opcode(&self) -> Option<Opcode> {
-        use Opcode::*;
-        const ALL: [Opcode; 16] = [
-            Eager, Rts, Cts, Data, Done, Credit, Disconnect, Request, Reply, Write, Read, Atomic,
-            Ack, Alias, Card, Switch,
-        ];
-        ALL.get(usize::from(self.meta.get() as u8).wrapping_sub(1)).copied()
-    }
-
-    #[inline]
-    pub(crate) fn with_len(self, len: usize) -> Self {
-        Self { meta: U64::new(self.meta.get() & 0xffff_ffff | (len as u64) << 32), ..self }
-    }
-
-    /// The length of the payload.
-    #[inline]
-    pub(crate) fn len(&self) -> usize {
-        (self.meta.get() >> 32) as usize
-    }
-
-    #[inline]
-    pub(crate) fn args(&self) -> [u64; 2] {
-        [self.args[0].get(), self.args[1].get()]
+        let index = usize::from(self.frame_type() & Self::OPCODE_MASK).wrapping_sub(1);
+        Opcode::ALL.get(index).copied().filter(|&opcode| self.is(opcode))
     }
 
     #[inline]
@@ -209,6 +177,16 @@ pub(crate) struct Offer {
     pub(crate) lead: U32,
 }
 
-/// How a peer broke the protocol. It costs that connection alone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Violation(pub(crate) &'static str);
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A link may deliver a frame in pieces if it is flagged so, which only `Data` can cope with.
+    #[test]
+    fn an_opcode_with_other_link_flags_is_unknown() {
+        let known = |byte: u8| Header::from_words([byte.into(), 0, 0]).opcode();
+        let bytes: Vec<_> = (0..=u8::MAX).filter(|&byte| known(byte).is_some()).collect();
+        assert_eq!(bytes, [1, 2, 3, 5, 6, 8, 9, 10, 11, 12, 13, 14, 0x47, 0x84]);
+        assert_eq!([known(0x47), known(0x84)], [Some(Opcode::Disconnect), Some(Opcode::Data)]);
+    }
+}

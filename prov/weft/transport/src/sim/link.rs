@@ -7,9 +7,11 @@ use std::time::{Duration, Instant};
 
 use super::net::{self, Exit, Frame, Life, Net, Port};
 use crate::buffer::gather;
-use crate::protocol::link::{Channel, End, Full, Incarnation, Link, Parked, Receipt};
-use crate::protocol::table::Key;
-use crate::protocol::wire::{Header, Opcode};
+use crate::link::api::{
+    Capabilities, Channel, CompletionToken, End, Full, Incarnation, Link, Parked, RemoteAccess,
+};
+use crate::protocol::wire::{Header, MAX_EAGER, Opcode};
+use crate::table::Key;
 use crate::{Address, Disconnect, Error, Level, LinkKind, SendBuffer};
 
 /// How long a parking may stay uncertain.
@@ -30,7 +32,7 @@ pub(super) struct SimChannel {
     serviced: bool,
     /// Whether the engine has been shown a reason to let go of it.
     ended: bool,
-    /// The pipe's [`mileage`](Self::mileage) when a write or a receipt first had to wait.
+    /// The pipe's [`mileage`](Self::mileage) when a write or a token first had to wait.
     starved_at: Option<u32>,
     grace_ends: Option<Instant>,
 }
@@ -92,13 +94,18 @@ impl Channel for SimChannel {
         LinkKind::Shm
     }
 
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            max_eager: 2 * MAX_EAGER,
+            max_chunk: 7000,
+            remote_read: self.local.then_some(RemoteAccess::Cma),
+            cheap_poll: self.local && self.net.borrow().room.is_multiple_of(2),
+        }
+    }
+
     fn incarnation(&self) -> Option<Incarnation> {
         let far = &self.net.borrow()[self.port.far()];
         far.life().filter(|_| far.introduced).map(|life| life as Incarnation)
-    }
-
-    fn chunk(&self) -> usize {
-        7000
     }
 
     fn write<B: SendBuffer + ?Sized>(
@@ -106,7 +113,7 @@ impl Channel for SimChannel {
         header: Header,
         payload: &B,
         level: Level,
-    ) -> Result<Option<Receipt>, Full> {
+    ) -> Result<Option<CompletionToken>, Full> {
         let full = {
             let net = self.net.borrow();
             let side = &net[self.port];
@@ -121,7 +128,7 @@ impl Channel for SimChannel {
         gather(payload, |_, run| bytes.extend_from_slice(run));
         let frames = self.push(header, bytes.into());
         let sure = if self.local { Level::Transmit } else { Level::Inject };
-        Ok((level > sure).then_some(Receipt(frames.into())))
+        Ok((level > sure).then_some(CompletionToken(frames.into())))
     }
 
     fn write_last(&mut self, header: Header) -> Result<(), Full> {
@@ -132,7 +139,7 @@ impl Channel for SimChannel {
         Ok(())
     }
 
-    fn reached(&mut self, Receipt(frames): Receipt) -> bool {
+    fn is_complete(&mut self, CompletionToken(frames): CompletionToken) -> bool {
         let reached = u64::from(self.net.borrow()[self.port].acknowledged) >= frames;
         if !reached {
             self.starve();
@@ -156,7 +163,7 @@ impl Channel for SimChannel {
             }
         }
         self.ended |= opcode == Opcode::Disconnect;
-        Ok(Some(Header::new(opcode, header.flags(), header.args(), header.len() - self.offset)))
+        Ok(Some(header.with_len(header.len() - self.offset)))
     }
 
     fn read(&mut self, into: &mut [u8]) -> usize {
@@ -189,15 +196,11 @@ impl Channel for SimChannel {
         net.stir(far);
     }
 
-    fn can_pull(&self) -> bool {
-        self.local
-    }
-
     fn shares_cache(&mut self) -> bool {
         self.net.borrow_mut().one_in(2)
     }
 
-    fn pull(&mut self, location: u64, into: &mut [u8]) -> bool {
+    fn cma_read(&mut self, address: u64, into: &mut [u8]) -> bool {
         let net = &mut *self.net.borrow_mut();
         // A real copy may end just before the hang-up, which here is a step of the past.
         let hung_up = net[self.port.far()].exit.is_some();
@@ -205,12 +208,8 @@ impl Channel for SimChannel {
             into.fill(0);
             return false;
         }
-        net.memory.read(self.port.far(), location, into);
+        net.memory.read(self.port.far(), address, into);
         true
-    }
-
-    fn cheap_to_poll(&self) -> bool {
-        self.local && self.net.borrow().room.is_multiple_of(2)
     }
 
     fn park(&mut self) -> Parked {

@@ -11,9 +11,9 @@ use std::{fmt, mem};
 use fastrand::Rng;
 
 use super::memory::Memory;
-use crate::protocol::link::End;
-use crate::protocol::table::Key;
+use crate::link::api::End;
 use crate::protocol::wire::{Header, Opcode};
+use crate::table::Key;
 use crate::{Address, Error};
 
 /// An address, at which one endpoint after another may live.
@@ -238,7 +238,7 @@ impl Net {
         }
     }
 
-    /// Tells a writer of room or of a receipt, if it has asked.
+    /// Tells a writer of room or of a token, if it has asked.
     pub(super) fn feed(&mut self, port: Port) {
         if self[port].starved {
             self.ring(port);

@@ -70,9 +70,11 @@ fn a_bad_frame_costs_that_connection_and_one_line() {
         (frame(200, 0, 0), "unknown opcode"),
         (frame(1, u32::MAX, 0), "impossible length"),
         ([frame(1, 20_000, 0), vec![0; 20_000]].concat(), "too long"),
-        (frame(4, u32::MAX, 77), "not cleared"),
+        (frame(0x84, u32::MAX, 77), "not cleared"),
         (frame(5, 0, 77), "not on offer"),
-        (frame(0, 0, 1 << 40), "cursor"),
+        (frame(0x20, 0, 1 << 40), "cursor"),
+        (frame(0x22, 0, 0), "a link that we lack"),
+        (frame(0x81, 8, 0), "unknown opcode"),
     ];
     for (bytes, word) in cases {
         let stream = call(&node, &[greeting(), bytes].concat());

@@ -13,8 +13,10 @@ use super::process::Process;
 use super::ring::{Reader, Writer};
 use super::segment::Segment;
 use super::socket::Socket;
-use crate::protocol::link::{Channel, End, Full, Incarnation, Parked, Receipt};
-use crate::protocol::wire::{Header, Opcode, Violation};
+use crate::link::api::{
+    Capabilities, Channel, CompletionToken, End, Full, Header, Incarnation, LinkFlags, Parked,
+    RemoteAccess, Violation,
+};
 use crate::{Address, Error, Level, LinkKind, SendBuffer};
 
 /// The batches read without parking after which a side counts as polling hard.
@@ -40,7 +42,7 @@ pub(crate) struct ShmChannel {
     pub(super) end: Option<End>,
     /// The number of frames up to the last whole message, whose sender thinks it on its way.
     promised: u64,
-    /// The frames known to be read when a write or a receipt first had to wait.
+    /// The frames known to be read when a write or a token first had to wait.
     starved_at: Option<u64>,
     /// Counts down to polling hard.
     streak: u32,
@@ -129,12 +131,18 @@ impl Channel for ShmChannel {
         LinkKind::Shm
     }
 
-    fn incarnation(&self) -> Option<Incarnation> {
-        Some(self.segment.outbound().word(INCARNATION).load(Relaxed)).filter(|&theirs| theirs != 0)
+    #[inline(always)]
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            max_eager: MAX_PAYLOAD,
+            max_chunk: MAX_PAYLOAD,
+            remote_read: Some(RemoteAccess::Cma),
+            cheap_poll: true,
+        }
     }
 
-    fn chunk(&self) -> usize {
-        MAX_PAYLOAD
+    fn incarnation(&self) -> Option<Incarnation> {
+        Some(self.segment.outbound().word(INCARNATION).load(Relaxed)).filter(|&theirs| theirs != 0)
     }
 
     #[inline(always)]
@@ -143,22 +151,22 @@ impl Channel for ShmChannel {
         header: Header,
         payload: &B,
         level: Level,
-    ) -> Result<Option<Receipt>, Full> {
+    ) -> Result<Option<CompletionToken>, Full> {
         // One slot is kept for the disconnect message.
         if self.dial.is_some()
             || self.writer.write(self.segment.outbound(), &header, payload, 1).is_err()
         {
             return Err(self.starve());
         }
-        if header.is(Opcode::Eager) {
+        if header.has(LinkFlags::MESSAGE) {
             self.promised = self.writer.head;
-        } else if header.is(Opcode::Data) {
+        } else if header.has(LinkFlags::STREAM) {
             // A reader that pulls the buffer's next contents must find this frame too.
             fence(Release);
         }
         self.announce(News::Frame);
         // What is in the ring no longer depends on us, so only delivery is worth a wait.
-        Ok((level > Level::Transmit).then_some(Receipt(self.writer.head)))
+        Ok((level > Level::Transmit).then_some(CompletionToken(self.writer.head)))
     }
 
     fn write_last(&mut self, header: Header) -> Result<(), Full> {
@@ -170,7 +178,7 @@ impl Channel for ShmChannel {
     }
 
     #[inline]
-    fn reached(&mut self, Receipt(frames): Receipt) -> bool {
+    fn is_complete(&mut self, CompletionToken(frames): CompletionToken) -> bool {
         if self.writer.tail < frames {
             self.writer.catch_up(self.segment.outbound());
         }
@@ -220,17 +228,13 @@ impl Channel for ShmChannel {
         }
     }
 
-    fn can_pull(&self) -> bool {
-        true
-    }
-
     fn shares_cache(&mut self) -> bool {
         !self.writer.is_far(self.segment.outbound())
     }
 
-    fn pull(&mut self, location: u64, into: &mut [u8]) -> bool {
+    fn cma_read(&mut self, address: u64, into: &mut [u8]) -> bool {
         let Some(process) = self.process.filter(|_| !self.pull_denied) else { return false };
-        let copied = process.read(location, into);
+        let copied = process.read(address, into);
         fence(Acquire);
         // A sender hangs up before it lets go of its buffers.
         if self.socket.is_hung_up() {
@@ -244,10 +248,6 @@ impl Channel for ShmChannel {
             self.pull_denied = true;
         }
         copied.is_ok()
-    }
-
-    fn cheap_to_poll(&self) -> bool {
-        true
     }
 
     fn park(&mut self) -> Parked {

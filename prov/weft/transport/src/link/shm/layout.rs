@@ -2,7 +2,7 @@
 //! processors fetch lines in pairs.
 
 use super::segment::LANE;
-use crate::protocol::wire::Header;
+use crate::link::api::Header;
 
 /// The reader's state of attention. It seldom changes.
 pub(super) const ATTENTION: usize = 0;
@@ -18,7 +18,7 @@ pub(super) const SLOTS: usize = 256;
 pub(super) const SLOT: usize = 64;
 pub(super) const SLOT_COUNT: u64 = if cfg!(loom) { 2 } else { 256 };
 pub(super) const HEADER: usize = 8;
-pub(super) const INLINE: usize = HEADER + size_of::<Header>();
+pub(super) const INLINE: usize = HEADER + Header::SIZE;
 pub(super) const MAX_INLINE: usize = SLOT - INLINE;
 
 /// The longer payloads. They have an area of their own, so none can ever pass for a stamp.

@@ -38,8 +38,8 @@ use super::door::Door;
 use super::greeting::{Identity, Role};
 use super::interface::interfaces;
 use super::poller::{Owner, Poller};
-use crate::protocol::link::End;
-use crate::protocol::table::Key;
+use crate::link::api::End;
+use crate::table::Key;
 use crate::{Address, Error};
 
 /// How often a dial is tried again while the kernel's queues are full. No event tells of room.

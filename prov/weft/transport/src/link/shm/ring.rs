@@ -13,8 +13,7 @@ use super::layout::*;
 use super::segment::Lane;
 use crate::SendBuffer;
 use crate::buffer::gather;
-use crate::protocol::link::Full;
-use crate::protocol::wire::{Header, Violation};
+use crate::link::api::{Full, Header, Violation};
 
 /// How far ahead a slot's cache line is taken from the reader, so that stores do not wait.
 const AHEAD: u64 = 8;
@@ -284,7 +283,6 @@ mod tests {
 
     use super::super::segment::{Arena, create};
     use super::*;
-    use crate::protocol::wire::Opcode;
 
     fn length() -> impl Strategy<Value = usize> {
         (0..=MAX_PAYLOAD.ilog2()).prop_flat_map(|order| 0..=1usize << order)
@@ -307,7 +305,7 @@ mod tests {
                 let count = burst.len();
                 let payloads = (1..).zip(burst).map(|(byte, len)| vec![byte; len]);
                 let write = |payload: &Vec<u8>| {
-                    let header = Header::new(Opcode::Data, 0, [0; 2], payload.len());
+                    let header = Header::from_parts(0, 0, [0; 2], payload.len());
                     writer.write(lane, &header, payload, 0).is_ok()
                 };
                 let written: Vec<_> = payloads.take_while(write).collect();

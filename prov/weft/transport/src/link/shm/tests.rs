@@ -10,10 +10,10 @@ use super::ShmChannel;
 use super::layout::{CURSOR, DATA_SIZE, HEADER, MAX_PAYLOAD, SLOTS};
 use super::segment::{LANE, Lane};
 use crate::link::Links;
+use crate::link::api::{Channel, Link};
 use crate::link::channel::AnyChannel;
-use crate::protocol::link::{Channel, Link};
-use crate::protocol::table::Key;
 use crate::protocol::wire::{Header, MAX_EAGER, Opcode};
+use crate::table::Key;
 use crate::{
     Address, Completions, Config, Context, Disconnect, Envelope, EpAddr, Error, Label, Level,
     LinkKind, Queue, Selector,

@@ -1,36 +1,42 @@
-//! What the link adds to the protocol's frames.
+//! The control frames that links send each other over a socket, between the protocol's frames.
 
-use zerocopy::little_endian::U64;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use crate::link::api::{Header, LinkFlags};
 
-use crate::protocol::wire::Header;
-
-/// The longest payload of any frame but `Data`.
+/// The longest payload of a frame that is not streamed.
 pub(super) const MAX_WHOLE: usize = 32 << 10;
-
-/// In [`Header::link`]: the sender waits for a [`Cursor`] past this frame.
-pub(super) const WANTS_CURSOR: u16 = 1;
 
 /// The byte that precedes the greeting of a callee. Any other refuses the call.
 pub(super) const WELCOME: u8 = 0;
 
-/// The link's own frame, with opcode 0: how much of the peer's stream has been consumed.
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(super) struct Cursor {
-    zeros: [u8; 8],
-    offset: U64,
-    unused: [u8; 8],
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::link) enum Control {
+    /// Acknowledges the peer's stream. Argument: the offset up to which it has been consumed.
+    Cursor,
+    /// For verbs. Payload: the sender's QP info, or nothing if it will have no QP.
+    QpInfo,
+    /// For verbs: the sender's later frames are on that QP.
+    Switch,
 }
 
-impl Cursor {
-    pub(super) fn new(offset: u64) -> Self {
-        Self { zeros: [0; 8], offset: U64::new(offset), unused: [0; 8] }
+impl Control {
+    pub(in crate::link) fn of(header: &Header) -> Option<Self> {
+        let matches = |control: &Self| control.header(0, 0).frame_type() == header.frame_type();
+        [Self::Cursor, Self::QpInfo, Self::Switch].into_iter().find(matches)
     }
 
-    /// The offset that `header` tells, if it is this frame.
-    pub(super) fn parse(header: Header) -> Option<u64> {
-        let cursor: Self = zerocopy::transmute!(header);
-        (cursor.zeros == [0; 8]).then(|| cursor.offset.get())
+    pub(in crate::link) fn header(self, arg: u64, len: usize) -> Header {
+        let header = Header::from_parts(self as u8, 0, [arg, 0], len);
+        let header = header.with(LinkFlags::CONTROL | LinkFlags::NO_DELAY);
+        if self == Self::QpInfo { header.with(LinkFlags::EXPENDABLE) } else { header }
     }
+}
+
+/// The frame that acknowledges the peer's stream up to `offset`.
+pub(super) fn cursor(offset: u64) -> Header {
+    Control::Cursor.header(offset, 0)
+}
+
+/// The offset that `header` acknowledges, if it is a cursor.
+pub(super) fn parse_cursor(header: &Header) -> Option<u64> {
+    (Control::of(header) == Some(Control::Cursor) && header.len() == 0).then(|| header.args()[0])
 }

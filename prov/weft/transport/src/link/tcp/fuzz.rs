@@ -5,11 +5,10 @@ use std::convert::Infallible;
 use arbitrary::{Result, Unstructured};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::frame::{Cursor, MAX_WHOLE};
+use super::frame::{MAX_WHOLE, cursor, parse_cursor};
 use super::inbox::{Inbox, Item};
-use crate::link::HEADER;
+use crate::link::api::{Header, LinkFlags};
 use crate::link::greeting::Greeting;
-use crate::protocol::wire::{Header, Opcode};
 
 fn length(input: &mut Unstructured<'_>) -> Result<usize> {
     let limit = *input.choose(&[0, 30, 600, 600, 5000, MAX_WHOLE + 100])?;
@@ -21,12 +20,12 @@ fn compose(input: &mut Unstructured<'_>) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     for _ in 0..input.int_in_range(0..=12)? {
         match input.int_in_range(0..=15)? {
-            0 => bytes.extend(input.arbitrary::<[u8; HEADER]>()?),
-            1 | 2 => bytes.extend(Cursor::new(input.arbitrary()?).as_bytes()),
+            0 => bytes.extend(input.arbitrary::<[u8; Header::SIZE]>()?),
+            1 | 2 => bytes.extend(cursor(input.arbitrary()?).as_bytes()),
             _ => {
-                let (opcode, len) =
-                    (*input.choose(&[Opcode::Eager, Opcode::Data])?, length(input)?);
-                bytes.extend(Header::new(opcode, 0, [0; 2], len).as_bytes());
+                let (flags, len) =
+                    (*input.choose(&[LinkFlags::NONE, LinkFlags::STREAM])?, length(input)?);
+                bytes.extend(Header::from_parts(1, 0, [0; 2], len).with(flags).as_bytes());
                 bytes.extend((bytes.len()..).take(len).map(|at| (at % 251) as u8));
             }
         }
@@ -74,13 +73,13 @@ pub fn stream(input: &[u8]) {
     let mut model = &bytes[..];
     while let Ok((header, rest)) = Header::read_from_prefix(model) {
         let item = socket.next(&mut inbox);
-        if let Some(offset) = Cursor::parse(header) {
+        if let Some(offset) = parse_cursor(&header) {
             assert!(matches!(item, Some(Item::Cursor(at)) if at == offset), "{item:?}");
             model = rest;
             continue;
         }
         let whole = header.len() <= MAX_WHOLE.min(rest.len());
-        if header.opcode().is_none_or(|opcode| opcode != Opcode::Data && !whole) {
+        if !whole && !header.has(LinkFlags::STREAM) {
             return assert!(item.is_none(), "{item:?} is not a frame");
         }
         assert!(matches!(item, Some(Item::Frame(shown)) if shown.as_bytes() == header.as_bytes()));
@@ -89,7 +88,7 @@ pub fn stream(input: &[u8]) {
         let mut read = vec![0; if socket.sometimes() { payload.len() / 2 } else { payload.len() }];
         let mut done = inbox.read(&mut read, |room| socket.recv(room));
         while done < read.len() {
-            assert_eq!(header.opcode(), Some(Opcode::Data), "only `Data` may fall short");
+            assert!(header.has(LinkFlags::STREAM), "only a streamed frame may fall short");
             let item = socket.next(&mut inbox);
             assert!(matches!(item, Some(Item::Frame(left)) if left.len() == header.len() - done));
             done += inbox.read(&mut read[done..], |room| socket.recv(room));

@@ -2,9 +2,8 @@
 
 use zerocopy::FromBytes;
 
-use super::frame::{Cursor, MAX_WHOLE, WANTS_CURSOR};
-use crate::link::HEADER;
-use crate::protocol::wire::{Header, Opcode, Violation};
+use super::frame::{MAX_WHOLE, parse_cursor};
+use crate::link::api::{Header, LinkFlags, Violation};
 
 /// The buffer is allocated once, but used only as far as reads fill it, so a quiet peer costs little.
 const SMALLEST: usize = 512;
@@ -62,7 +61,7 @@ impl Inbox {
             self.buffer.reserve_exact(LARGEST - self.buffer.len());
             self.buffer.resize((4 * self.buffer.len()).clamp(SMALLEST, LARGEST), 0);
         }
-        let sip = self.expects_data && self.end < HEADER;
+        let sip = self.expects_data && self.end < Header::SIZE;
         let limit = if sip { SMALLEST } else { self.buffer.len() };
         let len = recv(&mut self.buffer[self.end..limit])?;
         self.end += len;
@@ -77,21 +76,20 @@ impl Inbox {
             let Ok((header, payload)) = Header::read_from_prefix(self.unread()) else {
                 return Ok(None);
             };
-            if let Some(offset) = Cursor::parse(header) {
-                self.skip(HEADER);
+            if let Some(offset) = parse_cursor(&header) {
+                self.skip(Header::SIZE);
                 return Ok(Some(Item::Cursor(offset)));
             }
-            let opcode = header.opcode().ok_or(Violation("it sent an unknown opcode"))?;
-            let whole = if opcode == Opcode::Data { 0 } else { header.len() };
+            let whole = if header.has(LinkFlags::STREAM) { 0 } else { header.len() };
             if whole > MAX_WHOLE {
                 return Err(Violation("it sent a frame of an impossible length"));
             }
             let short = payload.len() < whole;
-            self.expects_data = opcode == Opcode::Data;
+            self.expects_data = header.has(LinkFlags::STREAM);
             if short {
                 return Ok(None);
             }
-            self.skip(HEADER);
+            self.skip(Header::SIZE);
             (self.current, self.left, self.begun) = (Some(header), header.len(), false);
         }
         // Showing a frame that cannot move would make a dead link look busy.
@@ -114,7 +112,8 @@ impl Inbox {
     }
 
     pub(super) fn consume(&mut self) {
-        self.owes_cursor |= self.current.take().is_some_and(|header| header.link() == WANTS_CURSOR);
+        self.owes_cursor |=
+            self.current.take().is_some_and(|header| header.has(LinkFlags::ACK_REQUEST));
         // The cursor must pass the whole frame, even if the rest of it is yet to be skipped.
         self.offset += self.left as u64;
         self.skip_payload();

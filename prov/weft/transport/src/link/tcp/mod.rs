@@ -28,12 +28,14 @@ use rustix::net::Shutdown;
 
 pub(super) use self::channel::TcpChannel;
 use self::closing::Closing;
+#[cfg(feature = "verbs")]
+pub(super) use self::frame::Control;
 use self::socket::Socket;
 use self::stream::Stream;
 use super::door::Door;
 use super::greeting::Identity;
 use super::poller::{Owner, Poller};
-use crate::protocol::table::Key;
+use crate::table::Key;
 use crate::{Address, Config, Disconnect, Error};
 
 /// What the link's channels have in common.

@@ -7,9 +7,7 @@ use zerocopy::IntoBytes;
 
 use super::socket::Socket;
 use crate::buffer::gather;
-use crate::link::HEADER;
-use crate::protocol::link::Full;
-use crate::protocol::wire::Header;
+use crate::link::api::{Full, Header};
 use crate::{Error, SendBuffer};
 
 /// Up to this length, a copy costs less than a second run.
@@ -53,7 +51,7 @@ impl Outbox {
         let mut push =
             |at: usize, run: &[u8]| self.push(&run[sent.saturating_sub(at).min(run.len())..]);
         push(0, header.as_bytes());
-        gather(payload, |at, run| push(HEADER + at, run));
+        gather(payload, |at, run| push(Header::SIZE + at, run));
     }
 
     /// Returns whether the spill is empty now.
@@ -93,7 +91,7 @@ impl Outbox {
         }
         match self.count(socket.send_vectored(&runs[..count])) {
             0 => return Err(Full),
-            sent if sent < HEADER + payload.size() => self.push_frame(header, payload, sent),
+            sent if sent < Header::SIZE + payload.size() => self.push_frame(header, payload, sent),
             _ => {}
         }
         Ok(())

@@ -13,7 +13,7 @@ use rustix::io;
 use super::Shared;
 use super::socket::Socket;
 use crate::link::poller::Owner;
-use crate::protocol::table::Key;
+use crate::table::Key;
 
 /// The most channels that are hot.
 const HOT: u64 = 4;

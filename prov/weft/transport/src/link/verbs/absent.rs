@@ -10,7 +10,7 @@ use tracing::{info, warn};
 use super::greeting::Verbs;
 use super::poller::Poller;
 use super::tcp::{TcpChannel, TcpLink};
-use crate::protocol::table::Key;
+use crate::table::Key;
 use crate::{Address, Config, Error};
 
 const CAUSE: &str = "this library was built without it";

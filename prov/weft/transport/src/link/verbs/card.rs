@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use super::Obstacle;
 use super::credit::MIN_WINDOW;
 use super::ibv::{Fabric, Path, Port};
-use crate::protocol::wire::Violation;
+use crate::link::api::Violation;
 
 /// Queue pair numbers and packet sequence numbers have 24 bits.
 const MAX_NUMBER: u32 = (1 << 24) - 1;

@@ -4,7 +4,7 @@
 //! have been read. An empty one, an update, says only that. Frames leave two credits alone: one
 //! for an update, so that two full sides cannot wait on each other, and one for a last update.
 
-use crate::protocol::wire::Violation;
+use crate::link::api::Violation;
 
 /// The most segments of one frame.
 pub(super) const MAX_SEGMENTS: usize = 5;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::Obstacle;
 use super::hub::SPARE_REQUESTS;
 use super::ibv::{Domain, QueuePair, Region};
-use crate::protocol::link::Remote;
+use crate::link::api::RemoteBuffer;
 
 /// Frames wait behind reads in the send queue, so reads are few and short.
 pub(super) const MAX_READS: usize = 4;
@@ -17,7 +17,7 @@ const MAX_READ: usize = 1 << 20;
 /// A receive's buffer, and how much of it is asked for.
 struct Landing {
     region: Arc<Region>,
-    from: Remote,
+    from: RemoteBuffer,
     requested: usize,
 }
 
@@ -46,11 +46,11 @@ impl Fetches {
         self.completed < self.started
     }
 
-    /// Queues a message, on the terms of `Channel::fetch`, and gives its number.
+    /// Queues a message, on the terms of `Channel::rdma_read`, and gives its number.
     pub(super) fn start(
         &mut self,
         domain: &Domain,
-        from: Remote,
+        from: RemoteBuffer,
         into: &mut [u8],
     ) -> Result<u64, Obstacle> {
         self.waiting.push_back(Landing {
@@ -79,10 +79,10 @@ impl Fetches {
             let range = landing.requested..landing.region.len.min(landing.requested + self.longest);
             let address = landing.from.address.wrapping_add(range.start as u64);
             landing.requested = range.end;
-            // SAFETY: the protocol leaves a receive's buffer alone until its receipt is reached,
+            // SAFETY: the protocol leaves a receive's buffer alone until its token is reached,
             // which is after this read, or until the channel is detached, which waits for the
             // read or drops `pair`.
-            unsafe { pair.read(&landing.region, range, address, landing.from.key) }?;
+            unsafe { pair.read(&landing.region, range, address, landing.from.rkey) }?;
             let done = landing.requested == landing.region.len;
             self.reading.push_back((pair.posted(), done));
             if done {

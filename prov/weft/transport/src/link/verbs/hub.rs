@@ -16,7 +16,7 @@ use super::credit::MIN_WINDOW;
 use super::fetch::MAX_READS;
 use super::ibv::{Buffer, Completion, Device, Domain, Event, Port, QueuePair, Queues};
 use super::select::Criteria;
-use crate::protocol::table::Key;
+use crate::table::Key;
 
 /// The first few peers get a window of this many buffers, and the others the least.
 const WIDE_WINDOW: u16 = 64;

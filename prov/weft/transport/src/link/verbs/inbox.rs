@@ -8,8 +8,7 @@ use zerocopy::FromBytes;
 
 use super::credit::MAX_SEGMENTS;
 use super::ibv::{BUFFER, Buffer};
-use crate::link::HEADER;
-use crate::protocol::wire::{Header, Violation};
+use crate::link::api::{Header, Violation};
 
 pub(super) struct Segment {
     pub(super) buffer: Buffer,
@@ -38,20 +37,20 @@ impl Inbox {
             return Ok(None);
         };
         let header = first.header().ok_or(Violation("a segment is shorter than a header"))?;
-        let len = HEADER.saturating_add(header.len());
+        let len = Header::SIZE.saturating_add(header.len());
         let count = len.div_ceil(BUFFER);
         let fits = |(n, segment): (usize, &Segment)| segment.len == BUFFER.min(len - n * BUFFER);
         if count > MAX_SEGMENTS || !self.segments.iter().take(count).enumerate().all(fits) {
             return Err(Violation("a frame does not fit its segments"));
         }
-        (self.len, self.position) = (len, HEADER);
+        (self.len, self.position) = (len, Header::SIZE);
         Ok((count <= self.segments.len()).then_some(header))
     }
 
     /// Whether nothing can be read until more arrives.
     pub(super) fn is_waiting(&self) -> bool {
         self.segments.front().is_none_or(|first| {
-            let len = first.header().map_or(0, |header| HEADER.saturating_add(header.len()));
+            let len = first.header().map_or(0, |header| Header::SIZE.saturating_add(header.len()));
             (self.segments.len() + 1..=MAX_SEGMENTS).contains(&len.div_ceil(BUFFER))
         })
     }

@@ -1,8 +1,8 @@
 //! The things that a queue pair is waited on for.
 
-use crate::protocol::link::Receipt;
+use crate::link::api::CompletionToken;
 
-/// A receipt's kind is in its top bits, where those of the socket have none.
+/// A token's kind is in its top bits, where those of the socket have none.
 const KIND: u32 = 62;
 
 #[derive(Clone, Copy, Debug)]
@@ -16,8 +16,8 @@ pub(super) enum Milestone {
 }
 
 impl Milestone {
-    /// `None` for a receipt of the socket's.
-    pub(super) fn of(Receipt(bits): Receipt) -> Option<Self> {
+    /// `None` for a token of the socket's.
+    pub(super) fn of(CompletionToken(bits): CompletionToken) -> Option<Self> {
         let count = bits & ((1 << KIND) - 1);
         match bits >> KIND {
             0 => None,
@@ -28,7 +28,7 @@ impl Milestone {
     }
 }
 
-impl From<Milestone> for Receipt {
+impl From<Milestone> for CompletionToken {
     fn from(milestone: Milestone) -> Self {
         Self(match milestone {
             Milestone::Acknowledged(count) => 1 << KIND | count,

@@ -34,7 +34,7 @@ use self::stream::Stream;
 use super::greeting::Verbs;
 use super::poller::{Owner, Poller};
 use super::tcp::{TcpChannel, TcpLink};
-use crate::protocol::table::Key;
+use crate::table::Key;
 use crate::{Address, Config, Error, LinkKind};
 
 pub(super) struct VerbsLink {

@@ -16,15 +16,13 @@ use super::hub::SharedHub;
 use super::ibv::{BUFFER, Completion, Port, QueuePair, Region};
 use super::inbox::{Inbox, Segment};
 use super::milestone::Milestone;
-use crate::link::HEADER;
-use crate::protocol::link::{Full, Remote};
-use crate::protocol::table::Key;
-use crate::protocol::wire::{Header, MAX_EAGER, Opcode, Violation};
+use crate::link::api::{Full, Header, LinkFlags, RemoteBuffer, Violation};
+use crate::table::Key;
 use crate::{Level, SendBuffer};
 
 /// The payload that fills whole segments.
-pub(super) const CHUNK: usize = 4 * BUFFER - HEADER;
-const _: () = assert!(MAX_EAGER <= CHUNK && CHUNK < (MAX_SEGMENTS - 1) * BUFFER);
+pub(super) const CHUNK: usize = 4 * BUFFER - Header::SIZE;
+const _: () = assert!(CHUNK < (MAX_SEGMENTS - 1) * BUFFER);
 
 /// The longest frame that is sent inline, if the device allows as much.
 const MAX_INLINE: usize = 256;
@@ -64,7 +62,7 @@ pub(super) struct Stream {
     pub(super) fault: Option<Fault>,
     /// Whether it is connected, and not yet flushed.
     live: bool,
-    /// Whether a write or a receipt has had to wait, and whether anything has completed since.
+    /// Whether a write or a token has had to wait, and whether anything has completed since.
     starved: bool,
     relieved: bool,
 }
@@ -225,7 +223,7 @@ impl Stream {
         payload: &B,
         level: Level,
     ) -> Result<Option<Milestone>, Full> {
-        let len = HEADER + payload.size();
+        let len = Header::SIZE + payload.size();
         let count = len.div_ceil(BUFFER);
         if !self.has_room(count, Purpose::Frame) {
             self.absorb();
@@ -261,7 +259,7 @@ impl Stream {
             self.note(posted);
             return Err(Full);
         }
-        if header.opcode() == Some(Opcode::Eager) {
+        if header.has(LinkFlags::MESSAGE) {
             self.promised = self.credits.sent;
         }
         Ok(match level {
@@ -329,7 +327,7 @@ impl Stream {
 
 /// Its long messages.
 impl Stream {
-    pub(super) fn expose(&mut self, bytes: &[u8]) -> Option<Remote> {
+    pub(super) fn register(&mut self, bytes: &[u8]) -> Option<RemoteBuffer> {
         // An offer that finds no room would be registered in vain.
         let worthwhile = bytes.len() >= MIN_EXPOSED && self.has_room(1, Purpose::Frame);
         if !worthwhile || !self.fetches.are_allowed() || self.exposed.len() == MAX_EXPOSED {
@@ -339,7 +337,7 @@ impl Stream {
         let region = hub.domain.expose(bytes).inspect_err(|why| hub.must_copy(why)).ok()?;
         let key = region.remote_key();
         self.exposed.insert(key, region);
-        Some(Remote { address: bytes.as_ptr().addr() as u64, key })
+        Some(RemoteBuffer { address: bytes.as_ptr().addr() as u64, rkey: key })
     }
 
     /// Whether the device has any of the program's buffers. Only the queue pair's end takes them
@@ -348,11 +346,11 @@ impl Stream {
         !self.exposed.is_empty() || self.fetches.are_under_way()
     }
 
-    pub(super) fn conceal(&mut self, remote: Remote) {
-        self.exposed.remove(&remote.key);
+    pub(super) fn deregister(&mut self, remote: RemoteBuffer) {
+        self.exposed.remove(&remote.rkey);
     }
 
-    pub(super) fn fetch(&mut self, from: Remote, into: &mut [u8]) -> Option<Milestone> {
+    pub(super) fn rdma_read(&mut self, from: RemoteBuffer, into: &mut [u8]) -> Option<Milestone> {
         if !self.fetches.are_allowed() {
             return None;
         }
@@ -376,11 +374,11 @@ impl Stream {
 fn copy_frame<B: SendBuffer + ?Sized>(header: &Header, payload: &B, start: usize, into: &mut [u8]) {
     let mut filled = 0;
     if start == 0 {
-        into[..HEADER].copy_from_slice(header.as_bytes());
-        filled = HEADER;
+        into[..Header::SIZE].copy_from_slice(header.as_bytes());
+        filled = Header::SIZE;
     }
     while filled < into.len() {
-        let run = payload.run(start + filled - HEADER);
+        let run = payload.run(start + filled - Header::SIZE);
         let len = run.len().min(into.len() - filled);
         into[filled..filled + len].copy_from_slice(&run[..len]);
         filled += len;

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use crate::buffer::scatter;
+use crate::link::api::{Channel, CompletionToken, End, RemoteBuffer};
 use crate::protocol::answer::Answer;
 use crate::protocol::connection::{Connection, Output};
 use crate::protocol::dispatch::Next;
-use crate::protocol::link::{Channel, End, Receipt, Remote};
-use crate::protocol::table::{Key, Table};
 use crate::protocol::wire::{Flow, Header, Offer, Violation};
+use crate::table::{Key, Table};
 use crate::{Completions, Envelope, RecvBuffer, SendBuffer};
 
 /// How long a sender may be silent before it counts as not polling. A frame can take 10 µs to write.
@@ -76,7 +76,7 @@ pub(in crate::protocol) struct Inbound<R> {
     /// A transfer, and the offset down to which it was pulled, but not yet for certain.
     pulled: Option<(Key, usize)>,
     /// The messages that the link is fetching, oldest first. No frame can touch them.
-    fetching: VecDeque<(Receipt, Transfer<R>)>,
+    fetching: VecDeque<(CompletionToken, Transfer<R>)>,
 }
 
 impl<R> Default for Inbound<R> {
@@ -133,7 +133,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         cq: &mut impl Completions<S, R>,
     ) {
         let wanted = envelope.len.min(buffer.capacity());
-        let pullable = offer.location != 0 && self.channel.can_pull();
+        let pullable = offer.location != 0 && self.channel.capabilities().has_cma_read();
         // Where long messages go both ways, each processor makes both copies.
         let streams = occasion.streams
             && (self.outbound.is_empty() || wanted <= MIN_PULL || self.channel.shares_cache());
@@ -154,12 +154,13 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         if wanted == 0 {
             return self.answer(transfer.done(), cq);
         }
-        let remote = Remote { address: offer.location.get(), key: offer.region.get() };
+        let remote = RemoteBuffer { address: offer.location.get(), rkey: offer.region.get() };
         if remote.address != 0
+            && self.channel.capabilities().has_rdma_read()
             && let Some(room) = transfer.buffer.run_mut(0).get_mut(..wanted)
-            && let Some(receipt) = self.channel.fetch(remote, room)
+            && let Some(token) = self.channel.rdma_read(remote, room)
         {
-            self.inbound.fetching.push_back((receipt, transfer));
+            self.inbound.fetching.push_back((token, transfer));
             self.output = Output::Ready;
             return;
         }
@@ -191,7 +192,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         header: &Header,
         cq: &mut impl Completions<S, R>,
     ) -> Result<Next, Violation> {
-        if !self.channel.can_pull() {
+        if !self.channel.capabilities().has_cma_read() {
             return Err(Violation("it sent a lead over a network"));
         }
         self.inbound.led.map_or(Ok(Next::Release), |key| self.place(key, header, cq))
@@ -206,7 +207,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         let transfer = match self.inbound.transfers.get_mut(key) {
             Some(transfer) => transfer,
             // It was pulled meanwhile.
-            None if self.channel.can_pull() => return Ok(Next::Release),
+            None if self.channel.capabilities().has_cma_read() => return Ok(Next::Release),
             None => return Err(Violation("it sent bytes of a message that is not cleared")),
         };
         if header.len() > transfer.wanted - transfer.front {
@@ -279,7 +280,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         let start = transfer.back.saturating_sub(reach).max(floor);
         let location = transfer.offer.location.get();
         let end = scatter(&mut *transfer.buffer, start, transfer.back, |at, run| {
-            if self.channel.pull(location.wrapping_add(at as u64), run) { run.len() } else { 0 }
+            if self.channel.cma_read(location.wrapping_add(at as u64), run) { run.len() } else { 0 }
         });
         if end == transfer.back {
             self.inbound.pulled = Some((key, start));
@@ -303,7 +304,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     /// Queues a `Done` for each message that the link has fetched.
     #[inline(never)]
     pub(in crate::protocol) fn reap_fetches(&mut self) {
-        while self.inbound.fetching.front().is_some_and(|fetch| self.channel.reached(fetch.0))
+        while self.inbound.fetching.front().is_some_and(|fetch| self.channel.is_complete(fetch.0))
             && let Some((_, transfer)) = self.inbound.fetching.pop_front()
         {
             self.counters.pulled_bytes += transfer.wanted as u64;

@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::{U32, U64};
 
+use crate::link::api::{Channel, RemoteBuffer};
 use crate::protocol::connection::{BURST, Connection, Output};
-use crate::protocol::link::{Channel, Remote};
-use crate::protocol::table::{Key, Table};
 use crate::protocol::wire::{Flow, Header, MAX_EAGER, Offer, Opcode, Violation};
+use crate::table::{Key, Table};
 use crate::{Completions, Label, Level, RecvBuffer, SendBuffer};
 
 /// The longest lead. It is written within the call that sends.
@@ -22,7 +22,7 @@ struct Offered<S> {
     buffer: Box<S>,
     level: Level,
     cleared: bool,
-    exposed: Option<Remote>,
+    registered: Option<RemoteBuffer>,
     /// The bytes that followed the offer.
     lead: usize,
 }
@@ -78,27 +78,29 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         }
         let buffer = Box::new(buffer);
         let whole = (len > MAX_EAGER).then(|| buffer.run(0)).filter(|run| run.len() == len);
-        let exposed = whole.and_then(|run| self.channel.expose(run));
-        let pullable = whole.filter(|_| self.channel.can_pull());
+        let capabilities = self.channel.capabilities();
+        let registrable = whole.filter(|_| capabilities.has_rdma_read());
+        let registered = registrable.and_then(|run| self.channel.register(run));
+        let pullable = whole.filter(|_| capabilities.has_cma_read());
         let leads = pullable.is_some() && self.outbound.expected && self.outbound.is_empty();
         let lead = if leads { len.min(MAX_LEAD) } else { 0 };
         let pullable = pullable.map(|run| run.as_ptr() as u64);
         let offer = Offer {
             len: U64::new(len as u64),
             key: U64::new(self.outbound.offers.next_key().to_bits()),
-            location: U64::new(exposed.map(|remote| remote.address).or(pullable).unwrap_or(0)),
-            region: U32::new(exposed.map_or(0, |remote| remote.key)),
+            location: U64::new(registered.map(|remote| remote.address).or(pullable).unwrap_or(0)),
+            region: U32::new(registered.map_or(0, |remote| remote.rkey)),
             lead: U32::new(lead as u32),
         };
         let header = Header::labelled(Opcode::Rts, &label, size_of::<Offer>());
         if self.write_frame(header, offer.as_bytes()).is_err() {
-            self.conceal(exposed);
+            self.deregister(registered);
             return Err(*buffer);
         }
         self.outflow.spend(0);
         self.counters.count_sent(len);
         let lead = self.write_lead(&buffer.run(0)[..lead]);
-        self.outbound.offers.insert(Offered { buffer, level, cleared: false, exposed, lead });
+        self.outbound.offers.insert(Offered { buffer, level, cleared: false, registered, lead });
         Ok(())
     }
 
@@ -113,8 +115,8 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             .sum()
     }
 
-    fn conceal(&mut self, exposed: Option<Remote>) {
-        exposed.into_iter().for_each(|remote| self.channel.conceal(remote));
+    fn deregister(&mut self, registered: Option<RemoteBuffer>) {
+        registered.into_iter().for_each(|remote| self.channel.deregister(remote));
     }
 
     pub(in crate::protocol) fn on_cts(&mut self, header: &Header) -> Result<(), Violation> {
@@ -129,8 +131,8 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             return Err(Violation("it asked for an impossible length"));
         }
         offered.cleared = true;
-        let exposed = offered.exposed.take();
-        self.conceal(exposed);
+        let registered = offered.registered.take();
+        self.deregister(registered);
         self.outbound.streams.push_back(Stream { offer, target, sent, wanted: wanted as usize });
         self.output = Output::Ready;
         Ok(())
@@ -145,11 +147,11 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         match self.outbound.offers.remove(key) {
             Some(offered) => {
                 self.outbound.expected = header.flags() != 0;
-                self.conceal(offered.exposed);
+                self.deregister(offered.registered);
                 cq.sent(*offered.buffer, Ok(()));
             }
             // It crossed the last of the stream, which the receiver may close without reading.
-            None if self.channel.can_pull() => {
+            None if self.channel.capabilities().has_cma_read() => {
                 let place = self.unacknowledged.iter().position(|sent| sent.1 == Some(key));
                 if let Some((.., buffer)) = place.and_then(|at| self.unacknowledged.remove(at)) {
                     cq.sent(buffer, Ok(()));
@@ -164,7 +166,8 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     pub(in crate::protocol) fn write_streams(&mut self, cq: &mut impl Completions<S, R>) -> bool {
         let mut frames = 0;
         while frames < BURST {
-            let tapers = self.outbound.streams.len() == 1 && self.channel.can_pull();
+            let tapers =
+                self.outbound.streams.len() == 1 && self.channel.capabilities().has_cma_read();
             let Some(stream) = self.outbound.streams.front_mut() else { break };
             let Some(offered) = self.outbound.offers.get_mut(stream.offer) else {
                 self.outbound.streams.pop_front();
@@ -177,12 +180,12 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             let last = stream.sent + len == stream.wanted;
             let level = if last { offered.level } else { Level::Inject };
             let header = Header::data(Flow::Message, stream.target, len).followed(!last);
-            let Ok(receipt) = self.channel.write(header, &run[..len], level) else { break };
+            let Ok(token) = self.channel.write(header, &run[..len], level) else { break };
             stream.sent += len;
             frames += 1;
             if last && let Some(offered) = self.outbound.offers.remove(stream.offer) {
                 let offer = self.outbound.streams.pop_front().map(|stream| stream.offer);
-                self.written(*offered.buffer, receipt, offer, cq);
+                self.written(*offered.buffer, token, offer, cq);
             }
         }
         frames > 0

@@ -6,10 +6,10 @@ use zerocopy::IntoBytes;
 
 use super::{AtomicRequest, CopyRequest, Prefixed, held};
 use crate::buffer::scatter;
+use crate::link::api::{Channel, Full, Link};
 use crate::protocol::Engine;
 use crate::protocol::connection::Connection;
 use crate::protocol::dispatch::Next;
-use crate::protocol::link::{Channel, Full, Link};
 use crate::protocol::send::Queued;
 use crate::protocol::wire::{Flow, Header, MAX_EAGER, MAX_INJECT, Opcode, Violation};
 use crate::{Completions, EpAddr, Error, Level, MAX_ATOMIC, RecvBuffer, Rma, SendBuffer, Target};

@@ -3,10 +3,10 @@
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{AtomicRequest, CopyRequest, held};
+use crate::link::api::{Channel, Full};
 use crate::protocol::answer::Answer;
 use crate::protocol::connection::Connection;
 use crate::protocol::dispatch::Next;
-use crate::protocol::link::{Channel, Full};
 use crate::protocol::pool::Pool;
 use crate::protocol::wire::{Flow, Header, MAX_EAGER, Violation};
 use crate::{Access, Completions, MAX_ATOMIC, Memory, RecvBuffer, SendBuffer, Visit};

@@ -12,11 +12,10 @@ use super::ring::{Reader, Writer};
 use super::segment::Segment;
 use super::socket::Socket;
 use crate::Level;
-use crate::protocol::link::{Channel, Parked};
-use crate::protocol::wire::{Header, Opcode};
+use crate::link::api::{Channel, Header, LinkFlags, Parked};
 
 fn header(number: usize, len: usize) -> Header {
-    Header::new(Opcode::Eager, 0, [number as u64, 0], len)
+    Header::from_parts(1, 0, [number as u64, 0], len).with(LinkFlags::MESSAGE)
 }
 
 /// Each length is a frame. The ring has two slots and room for two long payloads, so both wrap.
@@ -82,7 +81,7 @@ fn was_rung(channel: &ShmChannel) -> bool {
 enum Awaiting {
     Frame,
     Room,
-    Receipt,
+    Completion,
 }
 
 /// Parks one side while the other makes the news that it waits for.
@@ -101,9 +100,9 @@ fn park_beside(awaiting: Awaiting, polls_hard: bool, looks_again: bool) {
         match awaiting {
             Awaiting::Frame => {}
             Awaiting::Room => while send(&mut sleeper).is_ok() {},
-            Awaiting::Receipt => {
-                let receipt = send(&mut sleeper).unwrap().unwrap();
-                assert!(!sleeper.reached(receipt));
+            Awaiting::Completion => {
+                let token = send(&mut sleeper).unwrap().unwrap();
+                assert!(!sleeper.is_complete(token));
             }
         }
         let instant = Arc::new(Mutex::new(()));
@@ -129,7 +128,7 @@ fn park_beside(awaiting: Awaiting, polls_hard: bool, looks_again: bool) {
     });
 }
 
-const ALL: [Awaiting; 3] = [Awaiting::Frame, Awaiting::Room, Awaiting::Receipt];
+const ALL: [Awaiting; 3] = [Awaiting::Frame, Awaiting::Room, Awaiting::Completion];
 
 #[test]
 fn a_sleeper_sees_the_news_or_is_rung() {

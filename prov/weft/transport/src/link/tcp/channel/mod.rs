@@ -10,16 +10,18 @@ use rustix::net::SendFlags;
 use tracing::warn;
 use zerocopy::IntoBytes;
 
-use super::frame::{Cursor, WANTS_CURSOR};
+use super::frame::{Control, MAX_WHOLE, cursor};
 use super::inbox::{Inbox, Item};
 use super::nagle::Nagle;
 use super::stream::Stream;
 use super::watch::Watch;
 use super::{Shared, sys};
+use crate::link::api::{
+    Capabilities, Channel, CompletionToken, End, Full, Header, Incarnation, LinkFlags, Parked,
+    Violation,
+};
 use crate::link::greeting::Verbs;
-use crate::protocol::link::{Channel, End, Full, Incarnation, Parked, Receipt};
-use crate::protocol::table::Key;
-use crate::protocol::wire::{Flow, Header, Opcode, Violation};
+use crate::table::Key;
 use crate::{Error, Level, LinkKind, SendBuffer};
 
 /// The most that is taken before the connect is done.
@@ -49,8 +51,8 @@ pub(crate) struct TcpChannel {
     emptied: bool,
     /// Whether a write was refused since the poller last reported.
     starved: bool,
-    /// The receipt that was last found not to be due.
-    awaited: Option<Receipt>,
+    /// The token that was last found not to be due.
+    awaited: Option<CompletionToken>,
     /// Whether the peer's disconnect message has come.
     noticed: bool,
 }
@@ -136,8 +138,26 @@ impl TcpChannel {
     /// Spills the cursor, if the peer waits for it.
     fn tell_cursor(&mut self) {
         if mem::take(&mut self.inbox.owes_cursor) {
-            self.stream.outbox.push(Cursor::new(self.inbox.offset).as_bytes());
+            self.stream.outbox.push(cursor(self.inbox.offset).as_bytes());
             self.stream.needed = self.stream.outbox.offset();
+        }
+    }
+
+    /// [`Channel::peek`], but it shows the control frames of the verbs link too.
+    pub(in crate::link) fn peek_any(&mut self) -> Result<Option<Header>, End> {
+        loop {
+            if let Some(header) = self.buffered().inspect_err(|&end| self.end = Some(end))? {
+                return Ok(Some(header));
+            }
+            self.nagle.push(&self.stream.socket);
+            if mem::take(&mut self.emptied) {
+                return Ok(None);
+            }
+            self.release();
+            if !self.receive() {
+                self.nagle.idle(&self.stream.socket);
+                return self.end.map_or(Ok(None), Err);
+            }
         }
     }
 
@@ -150,7 +170,7 @@ impl TcpChannel {
             match self.inbox.peek()? {
                 None => return Ok(None),
                 Some(Item::Frame(header)) => {
-                    self.noticed = header.opcode() == Some(Opcode::Disconnect);
+                    self.noticed = header.has(LinkFlags::LAST);
                     return Ok(Some(header));
                 }
                 Some(Item::Cursor(at))
@@ -199,7 +219,7 @@ impl TcpChannel {
         self.end.get_or_insert(End::Lost(self.stream.outbox.failure.unwrap_or(error)));
     }
 
-    fn is_due(&self, Receipt(bits): Receipt) -> bool {
+    fn is_due(&self, CompletionToken(bits): CompletionToken) -> bool {
         bits >> 1 <= if bits & 1 == 0 { self.stream.outbox.sent } else { self.consumed }
     }
 }
@@ -213,6 +233,15 @@ impl AsFd for TcpChannel {
 impl Channel for TcpChannel {
     fn kind(&self) -> LinkKind {
         LinkKind::Tcp
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            max_eager: MAX_WHOLE,
+            max_chunk: CHUNK.1,
+            remote_read: None,
+            cheap_poll: false,
+        }
     }
 
     fn incarnation(&self) -> Option<Incarnation> {
@@ -230,10 +259,11 @@ impl Channel for TcpChannel {
         mut header: Header,
         payload: &B,
         level: Level,
-    ) -> Result<Option<Receipt>, Full> {
-        use Opcode::*;
-        let (opcode, confirmed) = (header.opcode(), level > Level::Inject);
-        header = header.with_link(if confirmed { WANTS_CURSOR } else { 0 });
+    ) -> Result<Option<CompletionToken>, Full> {
+        let confirmed = level > Level::Inject;
+        if confirmed {
+            header = header.with(LinkFlags::ACK_REQUEST);
+        }
         if self.stream.is_dialling() {
             self.flush();
         }
@@ -243,8 +273,7 @@ impl Channel for TcpChannel {
             let fits = self.stream.outbox.spilled() < MAX_EARLY;
             fits.then(|| self.stream.outbox.push_frame(&header, payload, 0)).ok_or(Full)
         } else {
-            // Holding the tails of `Data` frames measured slower than sending them.
-            if !matches!(opcode, Some(Data | Credit | Ack | Card | Switch)) {
+            if !header.has(LinkFlags::NO_DELAY) {
                 self.nagle.message(&self.stream.socket);
             }
             self.stream.outbox.write(&self.stream.socket, &header, payload)
@@ -255,16 +284,16 @@ impl Channel for TcpChannel {
         let offset = self.stream.outbox.offset();
         // What is spilled leaves only if we are polled, so its send must not complete yet.
         let pending = confirmed || self.stream.outbox.spilled() > 0;
-        match opcode {
-            Some(Cts) => self.inbox.expects_data = true,
-            // These belong to operations that have yet to complete.
-            Some(Rts | Credit | Read | Alias | Card) => {}
-            Some(Data) if header.args()[1] != 0 || header.flow() == Some(Flow::Write) => {}
-            Some(Data) if pending && header.flow() == Some(Flow::Message) => {}
-            Some(Eager | Request) => (self.promised, self.stream.needed) = (offset, offset),
-            _ => self.stream.needed = offset,
+        self.inbox.expects_data |= header.has(LinkFlags::SOLICITS_STREAM);
+        if header.has(LinkFlags::MESSAGE | LinkFlags::ACTIVE_MESSAGE) {
+            self.promised = offset;
         }
-        Ok(pending.then_some(Receipt(offset << 1 | u64::from(confirmed))))
+        let expendable =
+            header.has(LinkFlags::EXPENDABLE) || pending && header.has(LinkFlags::AWAITED);
+        if !expendable {
+            self.stream.needed = offset;
+        }
+        Ok(pending.then_some(CompletionToken(offset << 1 | u64::from(confirmed))))
     }
 
     fn write_last(&mut self, header: Header) -> Result<(), Full> {
@@ -273,17 +302,17 @@ impl Channel for TcpChannel {
         }
         // By the cursor the peer knows what it sent in vain.
         self.tell_cursor();
-        self.stream.outbox.push(Cursor::new(self.inbox.offset).as_bytes());
+        self.stream.outbox.push(cursor(self.inbox.offset).as_bytes());
         self.stream.outbox.push(header.as_bytes());
         Ok(())
     }
 
     #[inline(never)]
-    fn reached(&mut self, receipt: Receipt) -> bool {
-        self.awaited = Some(receipt).filter(|&receipt| !self.is_due(receipt));
+    fn is_complete(&mut self, token: CompletionToken) -> bool {
+        self.awaited = Some(token).filter(|&token| !self.is_due(token));
         if self.awaited.is_none() {
             // Its operation completes now.
-            self.stream.needed = self.stream.needed.max(receipt.0 >> 1);
+            self.stream.needed = self.stream.needed.max(token.0 >> 1);
         }
         self.awaited.is_none()
     }
@@ -291,17 +320,14 @@ impl Channel for TcpChannel {
     #[inline(never)]
     fn peek(&mut self) -> Result<Option<Header>, End> {
         loop {
-            if let Some(header) = self.buffered().inspect_err(|&end| self.end = Some(end))? {
-                return Ok(Some(header));
-            }
-            self.nagle.push(&self.stream.socket);
-            if mem::take(&mut self.emptied) {
-                return Ok(None);
-            }
-            self.release();
-            if !self.receive() {
-                self.nagle.idle(&self.stream.socket);
-                return self.end.map_or(Ok(None), Err);
+            let next = self.peek_any()?;
+            match next.as_ref().and_then(Control::of) {
+                // A peer sends its QP info before it knows whether we have verbs.
+                Some(Control::QpInfo) => self.consume(),
+                Some(Control::Switch) => {
+                    return Err(Violation("it switched to a link that we lack").into());
+                }
+                _ => return Ok(next),
             }
         }
     }
@@ -334,25 +360,13 @@ impl Channel for TcpChannel {
         }
     }
 
-    fn can_pull(&self) -> bool {
-        false
-    }
-
-    fn pull(&mut self, _: u64, _: &mut [u8]) -> bool {
-        false
-    }
-
-    fn cheap_to_poll(&self) -> bool {
-        false
-    }
-
     #[inline(never)]
     fn park(&mut self) -> Parked {
         self.nagle.push(&self.stream.socket);
         self.nagle.acknowledge(&self.stream.socket);
         self.report(self.starved || self.stream.outbox.spilled() > 0 || self.inbox.owes_cursor);
         let news = self.end.is_some() || !matches!(self.buffered(), Ok(None));
-        let due = self.awaited.is_some_and(|receipt| self.is_due(receipt));
+        let due = self.awaited.is_some_and(|token| self.is_due(token));
         if news || due { Parked::No } else { Parked::Yes }
     }
 

@@ -10,7 +10,7 @@ use crate::link::greeting::{self, Greeting, Role};
 use crate::link::tcp::Shared;
 use crate::link::tcp::frame::WELCOME;
 use crate::link::tcp::stream::{Dialled, Stream};
-use crate::protocol::table::Key;
+use crate::table::Key;
 
 impl TcpChannel {
     pub(in crate::link::tcp) fn call(

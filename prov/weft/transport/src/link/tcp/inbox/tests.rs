@@ -6,31 +6,35 @@ use proptest::test_runner::RngSeed;
 use zerocopy::IntoBytes;
 
 use super::*;
+use crate::link::tcp::frame::cursor;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Seen {
-    Frame(Opcode, Vec<u8>),
+    /// Whether it is streamed, and its payload.
+    Frame(bool, Vec<u8>),
     Cursor(u64),
 }
 
 impl Seen {
     fn bytes(&self) -> Vec<u8> {
         match self {
-            Self::Cursor(offset) => Cursor::new(*offset).as_bytes().to_vec(),
-            Self::Frame(opcode, payload) => {
-                [Header::new(*opcode, 0, [0; 2], payload.len()).as_bytes(), payload].concat()
+            Self::Cursor(offset) => cursor(*offset).as_bytes().to_vec(),
+            Self::Frame(streamed, payload) => {
+                let flags = if *streamed { LinkFlags::STREAM } else { LinkFlags::NONE };
+                [Header::from_parts(1, 0, [0; 2], payload.len()).with(flags).as_bytes(), payload]
+                    .concat()
             }
         }
     }
 }
 
 fn item() -> impl Strategy<Value = Seen> {
-    let frame = |opcode, most: usize| {
+    let frame = |streamed, most: usize| {
         let bytes = |len| (0..len).map(|at| (at % 253) as u8).collect();
-        prop_oneof![0..64usize, 0..=most].prop_map(move |len| Seen::Frame(opcode, bytes(len)))
+        prop_oneof![0..64usize, 0..=most].prop_map(move |len| Seen::Frame(streamed, bytes(len)))
     };
     let cursor = any::<u64>().prop_map(Seen::Cursor);
-    prop_oneof![cursor, frame(Opcode::Eager, MAX_WHOLE), frame(Opcode::Data, 3 * LARGEST)]
+    prop_oneof![cursor, frame(false, MAX_WHOLE), frame(true, 3 * LARGEST)]
 }
 
 /// Parses `stream`, which arrives in pieces of the sizes in `cuts`. It reads no more than `keep`
@@ -49,14 +53,14 @@ fn parse(mut stream: &[u8], cuts: &[usize], keep: usize) -> Result<(Vec<Seen>, u
         match inbox.peek()? {
             Some(Item::Cursor(offset)) => seen.push(Seen::Cursor(offset)),
             Some(Item::Frame(header)) => {
-                let (opcode, wanted) =
-                    (header.opcode().unwrap(), header.len().min(keep - payload.len()));
+                let (streamed, wanted) =
+                    (header.has(LinkFlags::STREAM), header.len().min(keep - payload.len()));
                 let len = inbox.read(&mut room[..wanted], &mut recv);
                 payload.extend_from_slice(&room[..len]);
-                assert!(len == wanted || opcode == Opcode::Data);
+                assert!(len == wanted || streamed);
                 if len == wanted {
                     inbox.consume();
-                    seen.push(Seen::Frame(opcode, std::mem::take(&mut payload)));
+                    seen.push(Seen::Frame(streamed, std::mem::take(&mut payload)));
                 }
             }
             None => {

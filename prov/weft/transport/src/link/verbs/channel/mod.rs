@@ -14,9 +14,11 @@ use self::setup::Stage;
 use super::card::Card;
 use super::milestone::Milestone;
 use super::stream::{CHUNK, Fault, Stream};
-use crate::link::tcp::TcpChannel;
-use crate::protocol::link::{Channel, End, Full, Incarnation, Parked, Receipt, Remote};
-use crate::protocol::wire::{Header, Opcode, Violation};
+use crate::link::api::{
+    Capabilities, Channel, CompletionToken, End, Full, Header, Incarnation, LinkFlags, Parked,
+    RemoteAccess, RemoteBuffer, Violation,
+};
+use crate::link::tcp::{Control, TcpChannel};
 use crate::{Address, Error, Level, LinkKind, SendBuffer};
 
 pub(crate) struct VerbsChannel {
@@ -27,7 +29,7 @@ pub(crate) struct VerbsChannel {
     /// Whether this end allows nothing but verbs.
     required: bool,
     /// The frames of the setup that wait for room in the socket.
-    owed: VecDeque<(Opcode, Option<Card>)>,
+    owed: VecDeque<(Control, Option<Card>)>,
     /// Whether the peer has switched, and whether the frame being read came by the queue pair.
     peer_switched: bool,
     reading_stream: bool,
@@ -127,6 +129,19 @@ impl Channel for VerbsChannel {
         if verbs { LinkKind::Verbs } else { LinkKind::Tcp }
     }
 
+    fn capabilities(&self) -> Capabilities {
+        let cheap_poll = !self.socket_has_news;
+        match self.stream {
+            Some(_) => Capabilities {
+                max_eager: CHUNK,
+                max_chunk: CHUNK,
+                remote_read: Some(RemoteAccess::Rdma),
+                cheap_poll,
+            },
+            None => Capabilities { cheap_poll, ..self.socket.capabilities() },
+        }
+    }
+
     fn incarnation(&self) -> Option<Incarnation> {
         self.socket.incarnation()
     }
@@ -143,9 +158,9 @@ impl Channel for VerbsChannel {
         header: Header,
         payload: &B,
         level: Level,
-    ) -> Result<Option<Receipt>, Full> {
+    ) -> Result<Option<CompletionToken>, Full> {
         if let Some(stream) = self.outgoing() {
-            return Ok(stream.write(header, payload, level)?.map(Receipt::from));
+            return Ok(stream.write(header, payload, level)?.map(CompletionToken::from));
         }
         if matches!(self.stage, Stage::Refused(_)) {
             return Err(Full);
@@ -165,10 +180,10 @@ impl Channel for VerbsChannel {
     }
 
     #[inline(never)]
-    fn reached(&mut self, receipt: Receipt) -> bool {
-        match Milestone::of(receipt).zip(self.stream.as_mut()) {
+    fn is_complete(&mut self, token: CompletionToken) -> bool {
+        match Milestone::of(token).zip(self.stream.as_mut()) {
             Some((milestone, stream)) => stream.has_reached(milestone),
-            None => self.socket.reached(receipt),
+            None => self.socket.is_complete(token),
         }
     }
 
@@ -194,11 +209,11 @@ impl Channel for VerbsChannel {
                 // The cause may be a close in good order, which only the socket can tell.
                 self.socket.service();
             }
-            let next = self.socket.peek();
-            match next.map(|frame| frame.map(|header| (header.opcode(), header))) {
-                Ok(Some((Some(Opcode::Card), header))) => self.on_card(&header)?,
-                Ok(Some((Some(Opcode::Switch), _))) => self.on_switch()?,
-                Ok(Some((opcode, _))) if opcode != Some(Opcode::Disconnect) => {
+            let next = self.socket.peek_any();
+            match next.map(|frame| frame.map(|header| (Control::of(&header), header))) {
+                Ok(Some((Some(Control::QpInfo), header))) => self.on_card(&header)?,
+                Ok(Some((Some(Control::Switch), _))) => self.on_switch()?,
+                Ok(Some((_, header))) if !header.has(LinkFlags::LAST) => {
                     let late = Violation("it used the socket after its switch").into();
                     return if self.peer_switched { Err(late) } else { next };
                 }
@@ -240,29 +255,17 @@ impl Channel for VerbsChannel {
         self.socket.release();
     }
 
-    fn can_pull(&self) -> bool {
-        false
+    fn register(&mut self, bytes: &[u8]) -> Option<RemoteBuffer> {
+        self.outgoing()?.register(bytes)
     }
 
-    fn pull(&mut self, _: u64, _: &mut [u8]) -> bool {
-        false
+    fn deregister(&mut self, remote: RemoteBuffer) {
+        self.stream.iter_mut().for_each(|stream| stream.deregister(remote));
     }
 
-    fn expose(&mut self, bytes: &[u8]) -> Option<Remote> {
-        self.outgoing()?.expose(bytes)
-    }
-
-    fn conceal(&mut self, remote: Remote) {
-        self.stream.iter_mut().for_each(|stream| stream.conceal(remote));
-    }
-
-    fn fetch(&mut self, from: Remote, into: &mut [u8]) -> Option<Receipt> {
+    fn rdma_read(&mut self, from: RemoteBuffer, into: &mut [u8]) -> Option<CompletionToken> {
         let stream = self.stream.as_mut().filter(|_| self.peer_switched)?;
-        stream.fetch(from, into).map(Receipt::from)
-    }
-
-    fn cheap_to_poll(&self) -> bool {
-        !self.socket_has_news
+        stream.rdma_read(from, into).map(CompletionToken::from)
     }
 
     #[inline(never)]

@@ -11,14 +11,13 @@ use tracing::warn;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::VerbsChannel;
+use crate::link::api::{Channel, End, Header, Violation};
 use crate::link::greeting::Verbs;
-use crate::link::tcp::TcpChannel;
+use crate::link::tcp::{Control, TcpChannel};
 use crate::link::verbs::Obstacle;
 use crate::link::verbs::card::Card;
 use crate::link::verbs::milestone::Milestone;
 use crate::link::verbs::stream::{Fault, Stream};
-use crate::protocol::link::{Channel, End};
-use crate::protocol::wire::{Header, Opcode, Violation};
 use crate::{Address, Error, Level};
 
 /// How far this end's frames are on their way to the queue pair.
@@ -65,7 +64,7 @@ impl VerbsChannel {
         };
         match stream {
             Ok(stream) => {
-                channel.owed.extend(calling.then_some((Opcode::Card, Some(stream.card))));
+                channel.owed.extend(calling.then_some((Control::QpInfo, Some(stream.card))));
                 channel.stream = Some(stream);
             }
             Err(error) => channel.fall_back(error, true),
@@ -89,13 +88,13 @@ impl VerbsChannel {
                 _ => {}
             }
         }
-        while let Some((opcode, card)) = self.owed.front() {
+        while let Some((control, card)) = self.owed.front() {
             let payload = card.as_ref().map_or(&[][..], Card::as_bytes);
-            let header = Header::new(*opcode, 0, [0; 2], payload.len());
+            let header = control.header(0, payload.len());
             if self.socket.write(header, payload, Level::Inject).is_err() {
                 return;
             }
-            if *opcode == Opcode::Switch {
+            if *control == Control::Switch {
                 self.stage = Stage::Switched;
             }
             self.owed.pop_front();
@@ -104,7 +103,7 @@ impl VerbsChannel {
 
     fn switch(&mut self) {
         self.stage = Stage::Switching;
-        self.owed.push_back((Opcode::Switch, None));
+        self.owed.push_back((Control::Switch, None));
     }
 
     fn give_up(&mut self, obstacle: &Obstacle) {
@@ -116,7 +115,7 @@ impl VerbsChannel {
     }
 
     fn fall_back(&mut self, error: Error, tell: bool) {
-        self.owed.extend(tell.then_some((Opcode::Card, None)));
+        self.owed.extend(tell.then_some((Control::QpInfo, None)));
         self.stage = match self.socket.peer_verbs {
             _ if self.required => Stage::Refused(error),
             Some(Verbs::Required) => Stage::Refused(Error::NoLink),
@@ -150,7 +149,7 @@ impl VerbsChannel {
         match connected.and_then(|()| calling.then(|| stream.probe()).transpose()) {
             Ok(Some(probe)) => self.stage = Stage::Probing(probe),
             Ok(None) => {
-                self.owed.push_back((Opcode::Card, Some(stream.card)));
+                self.owed.push_back((Control::QpInfo, Some(stream.card)));
                 self.stage = Stage::Connected;
             }
             Err(obstacle) => self.give_up(&obstacle),

@@ -1,0 +1,220 @@
+//! The interface between the protocols and the links. It does no I/O.
+//!
+//! A [`Link`] opens and closes [`Channel`]s. A channel moves frames, and states in its
+//! [`Capabilities`] what else it can do. The protocols choose by those, never by the link's kind.
+
+#![forbid(unsafe_code)]
+
+mod header;
+
+use std::time::Duration;
+
+pub(crate) use self::header::{Header, LinkFlags, WIRE_VERSION};
+use crate::table::Key;
+use crate::{Address, Disconnect, Error, Level, LinkKind, SendBuffer};
+
+/// Tells a restarted context from an earlier one at the same address.
+pub(crate) type Incarnation = u64;
+
+/// What a channel can do. That may change as it connects, so it is asked for at each use.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Capabilities {
+    /// The longest payload that is sure to arrive in one piece.
+    pub(crate) max_eager: usize,
+    /// The longest payload that pays for a [`STREAM`](LinkFlags::STREAM) frame.
+    pub(crate) max_chunk: usize,
+    /// How either side can read the other's memory, if at all.
+    pub(crate) remote_read: Option<RemoteAccess>,
+    /// Whether a [`peek`](Channel::peek) that finds nothing makes no system call.
+    pub(crate) cheap_poll: bool,
+}
+
+impl Capabilities {
+    #[inline]
+    pub(crate) fn has_cma_read(self) -> bool {
+        self.remote_read == Some(RemoteAccess::Cma)
+    }
+
+    #[inline]
+    pub(crate) fn has_rdma_read(self) -> bool {
+        self.remote_read == Some(RemoteAccess::Rdma)
+    }
+}
+
+/// A way to reach a peer's memory. Any one attempt may fail, and the bytes then travel as frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RemoteAccess {
+    /// Cross-memory attach: synchronous, at any address, with no registration.
+    Cma,
+    /// Asynchronous, in a buffer that its owner has registered.
+    Rdma,
+}
+
+/// A channel has no room for a frame now.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Full;
+
+/// Names a write that has yet to reach its completion level, or an RDMA read that is under way.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CompletionToken(pub(crate) u64);
+
+/// What a peer needs to read a buffer that its owner has [registered](Channel::register).
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RemoteBuffer {
+    pub(crate) address: u64,
+    pub(crate) rkey: u32,
+}
+
+/// How a peer broke the rules of the wire. It costs that connection alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Violation(pub(crate) &'static str);
+
+/// Why no more frames will come from a channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum End {
+    /// The peer sent its disconnect message.
+    Disconnected,
+    /// The peer went away without one.
+    Lost(Error),
+    /// The peer was never reached, or refused the handshake.
+    Unreached(Error),
+    /// The peer broke the rules of the wire.
+    Violation(Violation),
+    /// This side chose to end it.
+    Evicted,
+}
+
+impl From<Violation> for End {
+    fn from(violation: Violation) -> Self {
+        Self::Violation(violation)
+    }
+}
+
+/// The answer to [`Channel::park`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Parked {
+    /// There is work already.
+    No,
+    /// An event could still be missed, so the channel must be polled again after this long.
+    For(Duration),
+    /// [`Link::poll`] will report any event.
+    Yes,
+}
+
+/// An ordered, reliable path for frames, in both directions, to one peer.
+pub(crate) trait Channel {
+    /// The label of the channel's statistics and log lines.
+    fn kind(&self) -> LinkKind;
+
+    fn capabilities(&self) -> Capabilities;
+
+    /// The peer's incarnation, once the handshake has told it.
+    fn incarnation(&self) -> Option<Incarnation>;
+
+    /// The best payload size for the next [`STREAM`](LinkFlags::STREAM) frame. Unlike
+    /// [`Capabilities::max_chunk`], it may follow the free room, and cost a system call.
+    fn chunk(&self) -> usize {
+        self.capabilities().max_chunk
+    }
+
+    /// Takes a frame whole, or not at all. Returns a token if `level` is yet to be reached.
+    fn write<B: SendBuffer + ?Sized>(
+        &mut self,
+        header: Header,
+        payload: &B,
+        level: Level,
+    ) -> Result<Option<CompletionToken>, Full>;
+
+    /// Takes the [`LAST`](LinkFlags::LAST) frame. It fails only if the peer is out of reach.
+    fn write_last(&mut self, header: Header) -> Result<(), Full>;
+
+    /// Tests a token. Writes complete in order, and so do RDMA reads.
+    fn is_complete(&mut self, token: CompletionToken) -> bool;
+
+    /// A quick check: true only if [`peek`](Self::peek) would find nothing.
+    fn is_idle(&self) -> bool {
+        false
+    }
+
+    /// The header of the next frame, whose length is that of the payload still unread.
+    /// The end is reported only after every frame that arrived.
+    fn peek(&mut self) -> Result<Option<Header>, End>;
+
+    /// Copies out the next bytes of that frame's payload, and returns their number. Only a
+    /// [`STREAM`](LinkFlags::STREAM) frame may fall short of `into`.
+    fn read(&mut self, into: &mut [u8]) -> usize;
+
+    /// Moves past that frame.
+    fn consume(&mut self);
+
+    /// Gives the room of the consumed frames back to the peer, and acknowledges them.
+    fn release(&mut self);
+
+    /// Whether the two sides' cores share a cache at present, which makes a second copy cheap.
+    fn shares_cache(&mut self) -> bool {
+        false
+    }
+
+    /// Copies from `address` in the peer's memory. Returns whether that worked, and the peer was
+    /// still connected afterwards.
+    fn cma_read(&mut self, _address: u64, _into: &mut [u8]) -> bool {
+        false
+    }
+
+    /// Lets the peer read `bytes` by RDMA, until they are deregistered or the channel is detached.
+    fn register(&mut self, _bytes: &[u8]) -> Option<RemoteBuffer> {
+        None
+    }
+
+    fn deregister(&mut self, _buffer: RemoteBuffer) {}
+
+    /// Starts to read a buffer that the peer has registered. The device may write to `into` until
+    /// the token [is complete](Self::is_complete), or the channel is detached.
+    fn rdma_read(&mut self, _from: RemoteBuffer, _into: &mut [u8]) -> Option<CompletionToken> {
+        None
+    }
+
+    /// Asks to be reported by [`Link::poll`], rather than polled: for a frame, an end, a token
+    /// that completes, or room after a refused write.
+    fn park(&mut self) -> Parked;
+
+    /// Says that the channel is being polled again.
+    fn unpark(&mut self);
+}
+
+/// The source of channels, and of their events.
+pub(crate) trait Link {
+    type Channel: Channel;
+
+    /// Opens a channel that [`poll`](Self::poll) will know as `key`.
+    fn connect(&mut self, to: Address, key: Key) -> Result<Self::Channel, Error>;
+
+    /// Lists the channels that need [`service`](Self::service), and notes incoming connections.
+    fn poll(&mut self, ready: &mut Vec<Key>);
+
+    /// The next channel that a peer has opened, with the address that its handshake gave.
+    fn accept(&mut self, key: Key) -> Option<(Self::Channel, Address)>;
+
+    /// Handles a channel's events: doorbells, hang-ups, and retries of its connect.
+    fn service(&mut self, channel: &mut Self::Channel, key: Key);
+
+    /// Checks that a silent peer is alive. Returns false if it is not, and its channel will end.
+    fn probe(&mut self, channel: &mut Self::Channel) -> bool;
+
+    /// How soon [`poll`](Self::poll) has work that no descriptor will signal.
+    fn timeout(&self) -> Option<Duration>;
+
+    /// Refuses new channels. Those already opened can still be accepted.
+    fn stop_listening(&mut self);
+
+    /// Closes one channel, while the link lives on. It waits only while a device can still reach a
+    /// buffer that was given to [`Channel::register`] or [`Channel::rdma_read`].
+    fn detach(&mut self, channel: Self::Channel);
+
+    /// Begins to close all channels at once, and starts the link's one deadline. It does not wait.
+    fn detach_all(&mut self, channels: Vec<Self::Channel>, how: Disconnect);
+
+    /// Waits for links whose channels are all detached, until the bytes that they accepted have
+    /// left or their deadlines have passed. After that no device can reach any buffer.
+    fn drain(_links: &mut [&mut Self]) {}
+}
