@@ -11,6 +11,7 @@ cases! {
     each_direction_has_its_own_queue,
     an_empty_queue_says_again,
     an_error_waits_for_readerr [Weft],
+    reads_of_any_count_keep_the_order_around_errors [Weft],
     the_size_is_no_limit [Weft],
     reading_no_entries_makes_progress [Weft],
     reading_any_queue_progresses_the_domain [Weft],
@@ -96,6 +97,75 @@ fn an_error_waits_for_readerr() {
     assert_eq!((failure.op_context as usize, failure.err), (cancelled.context(), FI_ECANCELED));
     assert!(node.cq.describe(&failure).is_some_and(|text| !text.is_empty()));
     assert_eq!(node.cq.read(&mut entry), Err(Error(FI_EAGAIN)));
+}
+
+/// Reads 200 receives, `count` at a time, of which some are truncated. `queued` has them complete
+/// before the first read. `fields` gives an entry's context, and its length if the format has one.
+fn assert_order<E: Entry>(count: usize, queued: bool, fields: fn(&E) -> (usize, Option<usize>)) {
+    const MESSAGES: usize = 200;
+    // Errors come first, last, alone and in a row. The others have up to 8 bytes.
+    let is_long = |n: usize| matches!(n, 1 | 2 | 9 | 18 | 19 | 20 | 150 | MESSAGES);
+    let len = |n: usize| if is_long(n) { 9 } else { n % 9 };
+    let node = Node::open();
+    let mut buffers = [[0_u8; 8]; MESSAGES];
+    let cq = Cq::<E>::open(&node.domain, fi_cq_attr::default()).unwrap();
+    let endpoint = node.sibling(&node.cq, &cq);
+    let (dest, myself) = (node.insert(&endpoint.name().unwrap()), node.insert(&node.name()));
+    node.send(dest, b"connect").flags(FI_DELIVERY_COMPLETE).done();
+    for (n, buffer) in (1..).zip(&mut buffers) {
+        // SAFETY: the buffers outlive the endpoint, and are read only after their completions.
+        unsafe { endpoint.trecv(&mut buffer[..], myself, TAG, 0, n) }.unwrap();
+        node.send(dest, &pattern(n, len(n))).tag(TAG).data(DATA).form(Form::Inject).post();
+    }
+    if queued {
+        node.settle();
+    }
+
+    let mut next = 1;
+    until("every entry", || {
+        let (mut entries, mut sources) = (vec![E::default(); count + 1], vec![myself; count]);
+        let read = match next % 2 {
+            0 => cq.read(&mut entries[..count]),
+            _ => (sources.fill(FI_ADDR_NOTAVAIL), cq.read_from(&mut entries, &mut sources)).1,
+        };
+        assert_eq!(fields(&entries[count]).0, 0, "an entry was written beyond the count");
+        match read {
+            Ok(found) => {
+                for (entry, &source) in entries[..found].iter().zip(&sources) {
+                    let (context, found_len) = fields(entry);
+                    assert_eq!((context, source, is_long(next)), (next, myself, false));
+                    assert!(found_len.is_none_or(|found| found == len(next)));
+                    next += 1;
+                }
+            }
+            Err(Error(FI_EAVAIL)) => {
+                let failure = cq.read_error().unwrap();
+                assert_eq!((failure.op_context as usize, failure.err), (next, FI_ETRUNC));
+                assert_eq!((failure.len, failure.olen, is_long(next)), (8, 1, true));
+                next += 1;
+            }
+            Err(error) => assert_eq!(error, Error(FI_EAGAIN)),
+        }
+        next > MESSAGES
+    });
+    assert_eq!(cq.read(&mut [E::default()]), Err(Error(FI_EAGAIN)));
+    for (n, buffer) in (1..).zip(&buffers) {
+        assert!(buffer.starts_with(&pattern(n, len(n).min(8))), "message {n} is wrong");
+    }
+}
+
+/// MPICH reads 8 entries at a time, and Open MPI 100.
+fn reads_of_any_count_keep_the_order_around_errors() {
+    for count in [1, 3, 8, 100, 1000] {
+        for queued in [false, true] {
+            assert_order(count, queued, |e: &fi_cq_entry| (e.op_context.addr(), None));
+            assert_order(count, queued, |e: &fi_cq_msg_entry| (e.op_context.addr(), Some(e.len)));
+            assert_order(count, queued, |e: &fi_cq_data_entry| (e.op_context.addr(), Some(e.len)));
+            assert_order(count, queued, |e: &fi_cq_tagged_entry| {
+                (e.op_context.addr(), Some(e.len))
+            });
+        }
+    }
 }
 
 /// Open MPI asks for 100 entries, and has thousands outstanding.

@@ -10,6 +10,7 @@ cases! {
     posting_on_gives_a_hard_error [Weft],
     what_had_arrived_is_delivered [Shm],
     one_of_eight_clients_dies_alone [Weft],
+    many_peers_die_at_once [Weft],
     a_restarted_peer_is_reached_without_removal [Weft],
     a_port_that_is_inserted_again_reaches_its_new_owner [Weft],
     so_does_one_whose_old_owners_call_is_yet_to_be_accepted [Weft],
@@ -104,6 +105,56 @@ fn receives_end_once_in_every_phase() {
     assert!(matches!(node.outcome(&late).error, FI_ECANCELED | FI_ECONNRESET));
     node.assert_echoes(&bystander);
     assert!(!wildcard.is_done());
+}
+
+/// The operations of 128 dying peers and of a survivor lie mixed in the same queues.
+fn many_peers_die_at_once() {
+    const ENDPOINTS: usize = 16;
+    let node = Node::open();
+    let survivor = node.spawn(|node, parent| {
+        node.mark(parent.addr);
+        node.listen(&parent);
+        (0..4).for_each(|tag| _ = node.send(parent.addr, &pattern(0, 8)).tag(tag).done());
+        (0..4).for_each(|tag| _ = node.recv(8).tag(tag).done());
+        node.listen(&parent);
+    });
+    node.await_mark();
+    let spawn_victim = |()| {
+        node.spawn(|node, parent| {
+            let endpoints = [(); ENDPOINTS].map(|()| node.sibling(&node.cq, &node.cq));
+            for endpoint in &endpoints {
+                parent.send(&endpoint.name().unwrap());
+                node.send(parent.addr, &[]).via(endpoint).done();
+            }
+            parent.await_death();
+        })
+    };
+    let (victims, mut dying) = ([(); 8].map(spawn_victim), Vec::new());
+    for victim in victims.iter().flat_map(|victim| [victim; ENDPOINTS]) {
+        let peer = node.insert(&node.listen(victim));
+        node.recv(0).from(peer).done();
+        dying.push(peer);
+    }
+
+    let post = |peer, tag| {
+        let send = node.send(peer, &pattern(0, 8)).tag(tag).flags(FI_MATCH_COMPLETE).post();
+        [send, node.recv(8).from(peer).tag(tag).post()]
+    };
+    let (mut failing, mut spared) = (Vec::new(), Vec::new());
+    for tag in 0..4 {
+        failing.extend(dying.iter().flat_map(|&peer| post(peer, tag)));
+        spared.extend(post(survivor.addr, tag));
+    }
+    node.settle();
+    victims.into_iter().for_each(|victim| _ = victim.kill());
+
+    failing.iter().for_each(|operation| assert_eq!(node.outcome(operation).error, FI_ECONNRESET));
+    node.settle();
+    assert!(!spared.iter().any(Ticket::is_done));
+    survivor.send(&[]);
+    node.wait_all(&spared);
+    survivor.send(&[]);
+    survivor.join();
 }
 
 fn posting_on_gives_a_hard_error() {

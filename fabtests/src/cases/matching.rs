@@ -16,6 +16,7 @@ cases! {
     a_source_is_unknown_until_it_is_inserted [Weft],
     a_cancelled_receive_takes_no_message,
     cancel_finds_nothing_after_completion [Weft],
+    cancels_among_thousands_leave_the_rest_in_order [Weft],
 }
 
 /// Posts `receives` of (tag, ignore), and sends `tags`, first one way round and then the other.
@@ -213,4 +214,28 @@ fn cancel_finds_nothing_after_completion() {
     assert!(matches!(node.endpoint.cancel(finished.context()), Ok(()) | Err(Error(FI_ENOENT))));
     node.settle();
     assert!(!bystander.is_done());
+}
+
+/// Receives are cancelled before and after a deep search, and others take their places.
+fn cancels_among_thousands_leave_the_rest_in_order() {
+    const TAGS: usize = 100;
+    let (node, mut random) = (Node::open(), Random::new(0));
+    let myself = node.insert(&node.name());
+    let mut posted = vec![std::collections::VecDeque::new(); TAGS];
+    for _ in 0..3 {
+        for tag in (0..TAGS).cycle().take(20 * TAGS) {
+            let source = random.pick(&[FI_ADDR_UNSPEC, myself]);
+            posted[tag].push_back(node.recv(8).tag(tag as u64).from(source).post());
+        }
+        for (tag, receives) in posted.iter_mut().enumerate().rev() {
+            for n in 0..7 {
+                let cancelled = receives.remove(random.below(receives.len())).unwrap();
+                node.endpoint.cancel(cancelled.context()).unwrap();
+                assert_eq!(node.outcome(&cancelled).error, FI_ECANCELED);
+                node.send(myself, &pattern(n, 8)).tag(tag as u64).done();
+                node.wait(&receives.pop_front().unwrap()).assert_pattern(n, 8);
+            }
+        }
+    }
+    assert!(!posted.iter().flatten().any(Ticket::is_done));
 }

@@ -23,6 +23,7 @@ mod cq;
 mod datagrams;
 mod death;
 mod disconnect;
+mod domain_progress;
 mod events;
 mod flow;
 mod guest;
@@ -64,6 +65,7 @@ modules!(
     flow,
     waiting,
     threads,
+    domain_progress,
     cost,
     bad_arguments,
     bad_states,

@@ -9,6 +9,7 @@ cases! {
     a_plain_endpoint_talks_with_one [Weft],
     the_last_of_the_most_contexts_is_reached [Weft],
     each_context_has_its_own_queue [Weft],
+    each_context_has_its_own_thread [Weft],
     the_orders_of_both_mpis_work [Weft],
     what_does_not_exist_is_refused [Weft],
     the_source_of_a_query_is_a_peer_and_is_disconnected [Weft],
@@ -117,6 +118,34 @@ fn a_plain_endpoint_talks_with_one() {
         assert_eq!(done.source, plain);
         node.send(plain, &pattern(n, 9)).via(&scalable.tx[n]).done();
         node.recv(9).from(whole).done().assert_pattern(n, 9);
+    }
+}
+
+fn each_context_has_its_own_thread() {
+    let side = |first| {
+        move |node: &Node, peer: &Peer| {
+            let queues =
+                [(); CONTEXTS].map(|()| <Cq>::open(&node.domain, Default::default()).unwrap());
+            let whole = Scalable::bare(node, CONTEXTS);
+            let all =
+                |side| (0..CONTEXTS).map(|n| open_context(&whole, side, n, &queues[n])).collect();
+            let ours = Scalable { tx: all(FI_TRANSMIT), rx: all(FI_RECV), whole };
+            ours.whole.enable().unwrap();
+            peer.send(&ours.whole.name().unwrap());
+            let theirs = node.insert(&peer.recv());
+            std::thread::scope(|scope| {
+                for (n, queue) in queues.iter().enumerate() {
+                    let (tx, rx) = ((&ours.tx[n], queue), (&ours.rx[n], queue));
+                    let flow = Flow { tx, rx, peer: context(theirs, n), tag: n as u64 };
+                    scope.spawn(move || flow.ping_pong(first));
+                }
+            });
+            node.barrier(peer);
+            ours.close();
+        }
+    };
+    for threading in [FI_THREAD_COMPLETION, FI_THREAD_SAFE] {
+        pair(Setup { threading, ..setup() }, side(true), side(false));
     }
 }
 

@@ -8,6 +8,8 @@ cases! {
     endpoints_that_share_a_transmit_context_keep_their_names [Weft],
     any_endpoint_takes_a_shared_receive [Weft],
     a_shared_receive_finds_what_came_before_it [Weft],
+    the_oldest_of_thousands_that_matches_is_taken [Weft],
+    thousands_that_came_first_are_taken_in_order [Weft],
     a_shared_receive_completes_at_its_endpoint [Weft],
     shared_receives_outlive_an_endpoint_and_a_peer [Weft],
     a_shared_receive_fails_if_its_endpoint_closes_under_it [Weft],
@@ -79,6 +81,59 @@ fn a_shared_receive_finds_what_came_before_it() {
     node.settle();
     for (n, len) in messages().rev() {
         node.recv(len).via(&context).tag(n as u64).done().assert_pattern(n, len);
+    }
+    node.wait_all(&sends);
+}
+
+/// Exact, masked and directed receives wait together, and some are cancelled meanwhile.
+fn the_oldest_of_thousands_that_matches_is_taken() {
+    let (node, mut random) = (Node::open(), Random::new(0));
+    let (context, other) = (shared_rx(&node), node.sibling(&node.cq, &node.cq));
+    let (_endpoints, addresses) = sharers(&node, &context, FI_RECV);
+    let senders = [&node.endpoint, &other].map(|it| (it, node.insert(&it.name().unwrap())));
+    let post = |_| {
+        let (tag, ignore) = (random.below(256) as u64, random.pick(&[0, 0, 0, 0x0f, 0xf0]));
+        let source = random.pick(&[FI_ADDR_UNSPEC, senders[0].1, senders[1].1]);
+        (
+            tag,
+            ignore,
+            source,
+            node.recv(8).via(&context).tag(tag).ignore(ignore).from(source).post(),
+        )
+    };
+    let mut posted: Vec<_> = (0..3000).map(post).collect();
+    while !posted.is_empty() {
+        let chosen = random.below(posted.len());
+        if random.below(4) == 0 {
+            let (.., receive) = posted.remove(chosen);
+            context.cancel(receive.context()).unwrap();
+            assert_eq!(node.outcome(&receive).error, FI_ECANCELED);
+            continue;
+        }
+        let (tag, _, source, _) = posted[chosen];
+        let (sender, from) = senders[usize::from(source == senders[1].1)];
+        let oldest = posted.iter().position(|&(wanted, ignore, source, _)| {
+            (wanted ^ tag) & !ignore == 0 && [FI_ADDR_UNSPEC, from].contains(&source)
+        });
+        node.send(random.pick(&addresses), &pattern(chosen, 8)).via(sender).tag(tag).done();
+        node.wait(&posted.remove(oldest.unwrap()).3).assert_pattern(chosen, 8);
+    }
+}
+
+/// Each endpoint has tags of its own, since messages to different endpoints have no order.
+fn thousands_that_came_first_are_taken_in_order() {
+    const TAGS: usize = 50;
+    const COUNT: usize = 40 * TAGS;
+    let node = Node::open();
+    let context = shared_rx(&node);
+    let (_endpoints, addresses) = sharers(&node, &context, FI_RECV);
+    let send = |n: usize| node.send(addresses[n % 2], &pattern(n, 8)).tag((n % TAGS) as u64).post();
+    let sends: Vec<_> = (0..COUNT).map(send).collect();
+    node.settle();
+    for tag in (0..TAGS).rev() {
+        for n in (tag..COUNT).step_by(TAGS) {
+            node.recv(8).via(&context).tag(tag as u64).done().assert_pattern(n, 8);
+        }
     }
     node.wait_all(&sends);
 }

@@ -1,11 +1,11 @@
-//! Many threads on one endpoint, and one thread to each domain.
+//! Threads that share an endpoint, a domain, or nothing.
 
 #![allow(unsafe_code)]
 
-use std::sync::atomic::{AtomicBool, Ordering::*};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 
-use weft_client::{Cq, Endpoint, Result, Stack};
+use weft_client::{Endpoint, Stack};
 
 use crate::harness::*;
 
@@ -13,6 +13,8 @@ cases! {
     many_threads_share_an_endpoint,
     each_thread_has_its_own_domain,
     threads_with_an_endpoint_each_share_a_domain [Weft],
+    threads_open_use_and_close_their_own_endpoints [Weft],
+    a_binding_joins_queues_that_other_threads_use [Weft],
     threads_share_atomics_and_a_counter [Weft],
     a_sleeper_carries_the_send_of_another_thread [Weft],
     addresses_come_and_go_beside_traffic [Weft],
@@ -24,50 +26,9 @@ fn shared() -> Setup {
     Setup { threading: FI_THREAD_SAFE, ..Setup::default() }
 }
 
-/// Reads the queue, whose contexts are flags that the reader raises.
-fn progress(cq: &Cq) {
-    let mut entries = [fi_cq_tagged_entry::default(); 8];
-    match cq.read(&mut entries) {
-        Ok(count) => entries[..count].iter().for_each(|entry| {
-            // SAFETY: `complete` keeps its flag until it is raised.
-            let flag = unsafe { &*entry.op_context.cast::<AtomicBool>() };
-            assert!(!flag.swap(true, Release), "an operation ended twice");
-        }),
-        Err(error) => assert_eq!(error, Error(FI_EAGAIN), "{:?}", cq.read_error()),
-    }
-}
-
-/// Posts an operation with the context that it is given, and waits until any thread sees it end.
-fn complete(cq: &Cq, mut post: impl FnMut(usize) -> Result) {
-    let flag = AtomicBool::new(false);
-    until("room to post", || match post((&raw const flag).expose_provenance()) {
-        Err(Error(FI_EAGAIN)) => (progress(cq), false).1,
-        posted => posted.map(|()| true).unwrap(),
-    });
-    until("a completion", || (progress(cq), flag.load(Acquire)).1);
-}
-
 /// Plays ping-pong on a tag of its own.
-fn converse(stack: &Stack, peer: fi_addr_t, tag: u64, first: bool) {
-    converse_by(&stack.endpoint, &stack.cq, peer, tag, first);
-}
-
-fn converse_by(endpoint: &Endpoint, cq: &Cq, peer: fi_addr_t, tag: u64, first: bool) {
-    for round in 0..200 {
-        let len = [8, 4 * KIB, 8, 64 * KIB][round % 4];
-        let (payload, mut buffer) = (pattern(round << 8 | tag as usize, len), vec![0; len]);
-        for sends in [first, !first] {
-            // SAFETY: `complete` returns only once the operation has ended.
-            complete(cq, |context| unsafe {
-                if sends {
-                    endpoint.tsend(&payload[..], peer, tag, context)
-                } else {
-                    endpoint.trecv(&mut buffer[..], FI_ADDR_UNSPEC, tag, 0, context)
-                }
-            });
-        }
-        assert!(buffer == payload, "round {round} of thread {tag}");
-    }
+fn ping_pong(stack: &Stack, peer: fi_addr_t, tag: u64, first: bool) {
+    Flow { tag, ..Flow::new(&stack.endpoint, &stack.cq, peer) }.ping_pong(first);
 }
 
 fn many_threads_share_an_endpoint() {
@@ -76,7 +37,7 @@ fn many_threads_share_an_endpoint() {
             let (stack, peer): (&Stack, _) = (node, peer.addr);
             thread::scope(|scope| {
                 (0..THREADS)
-                    .for_each(|tag| _ = scope.spawn(move || converse(stack, peer, tag, first)));
+                    .for_each(|tag| _ = scope.spawn(move || ping_pong(stack, peer, tag, first)));
             });
         }
     };
@@ -85,33 +46,93 @@ fn many_threads_share_an_endpoint() {
 
 fn each_thread_has_its_own_domain() {
     let names = [const { std::sync::OnceLock::new() }; THREADS as usize];
-    let finished = std::sync::atomic::AtomicU64::new(0);
+    let finished = AtomicU64::new(0);
     let run = |index: usize| {
         let node = Node::open();
         names[index].set(node.name()).unwrap();
         let partner = node.insert(names[index ^ 1].wait());
-        converse(&node, partner, 0, index.is_multiple_of(2));
+        ping_pong(&node, partner, 0, index.is_multiple_of(2));
         finished.fetch_add(1, Relaxed);
         node.until("the other threads", || finished.load(Relaxed) == THREADS);
     };
     thread::scope(|scope| (0..names.len()).for_each(|index| _ = scope.spawn(move || run(index))));
 }
 
-/// At these levels the program keeps each endpoint and its queue to one thread, and no more.
+/// Each endpoint and its queue are kept to one thread, as every level but `FI_THREAD_DOMAIN` allows.
 fn threads_with_an_endpoint_each_share_a_domain() {
-    for threading in [FI_THREAD_FID, FI_THREAD_ENDPOINT, FI_THREAD_COMPLETION] {
+    for threading in [FI_THREAD_FID, FI_THREAD_ENDPOINT, FI_THREAD_COMPLETION, FI_THREAD_SAFE] {
         let node = Setup { threading, ..Setup::default() }.open();
-        let lanes = [(); THREADS as usize].map(|()| {
-            let cq = Cq::open(&node.domain, Default::default()).unwrap();
-            (node.sibling(&cq, &cq), cq)
-        });
-        let addresses =
-            lanes.each_ref().map(|(endpoint, _)| node.insert(&endpoint.name().unwrap()));
+        let endpoints = [(); THREADS as usize].map(|()| Dedicated::open(&node));
         thread::scope(|scope| {
-            for (n, (endpoint, cq)) in lanes.iter().enumerate() {
-                scope.spawn(move || converse_by(endpoint, cq, addresses[n ^ 1], 0, n % 2 == 0));
+            for (n, own) in endpoints.iter().enumerate() {
+                let flow = own.flow(endpoints[n ^ 1].addr);
+                scope.spawn(move || flow.ping_pong(n % 2 == 0));
             }
         });
+    }
+}
+
+fn threads_open_use_and_close_their_own_endpoints() {
+    const MESSAGES: usize = 100;
+    for threading in [FI_THREAD_COMPLETION, FI_THREAD_SAFE] {
+        let node = Setup { threading, ..Setup::default() }.open();
+        let stack: &Stack = &node;
+        let live = |_| {
+            let own = Dedicated::open(stack);
+            (0..MESSAGES).for_each(|seed| own.loop_back(seed));
+            assert_eq!(own.counter.read(), MESSAGES as u64);
+            stack.av.remove(own.addr).unwrap();
+            own.close();
+        };
+        thread::scope(|scope| {
+            (0..THREADS).for_each(|_| _ = scope.spawn(|| (0..20).for_each(live)))
+        });
+        node.close();
+    }
+}
+
+/// Two threads bind an endpoint each to both queues, in opposite orders, while two others use them.
+fn a_binding_joins_queues_that_other_threads_use() {
+    for threading in [FI_THREAD_COMPLETION, FI_THREAD_SAFE] {
+        let node = Setup { threading, ..Setup::default() }.open();
+        let stack: &Stack = &node;
+        let bridge = |sends: &Dedicated, receives: &Dedicated| {
+            let endpoint = Endpoint::open(&stack.domain, &stack.info).unwrap();
+            endpoint.bind(&stack.av, 0).unwrap();
+            endpoint.bind(&sends.cq, FI_TRANSMIT).unwrap();
+            endpoint.bind(&receives.cq, FI_RECV).unwrap();
+            endpoint.enable().unwrap();
+            // At the other level, a queue's endpoints belong to the thread that reads it.
+            if threading == FI_THREAD_SAFE {
+                let peer = stack.av.insert(&endpoint.name().unwrap()).unwrap();
+                let (tx, rx) = ((&endpoint, &sends.cq), (&endpoint, &receives.cq));
+                (0..10).for_each(|seed| Flow { tx, rx, peer, tag: 0 }.loop_back(seed));
+                stack.av.remove(peer).unwrap();
+            }
+            endpoint.close().unwrap();
+        };
+        for _ in 0..30 {
+            let [a, b] = &[(); 2].map(|()| Dedicated::open(stack));
+            let (busy, bridged) = (&AtomicU64::new(0), &AtomicU64::new(0));
+            thread::scope(|scope| {
+                for (own, other) in [(a, b), (b, a)] {
+                    scope.spawn(move || {
+                        own.loop_back(0);
+                        busy.fetch_add(1, Relaxed);
+                        let seeds = (1..).take_while(|_| bridged.load(Relaxed) < 2);
+                        let more = seeds.map(|seed| own.loop_back(seed)).count();
+                        own.loop_back(0);
+                        assert_eq!(own.counter.read(), more as u64 + 2);
+                    });
+                    scope.spawn(move || {
+                        until("traffic on both queues", || busy.load(Relaxed) == 2);
+                        bridge(own, other);
+                        bridged.fetch_add(1, Relaxed);
+                    });
+                }
+            });
+            [a, b].iter().for_each(|own| stack.av.remove(own.addr).unwrap());
+        }
     }
 }
 
@@ -165,11 +186,11 @@ fn a_sleeper_carries_the_send_of_another_thread() {
 fn addresses_come_and_go_beside_traffic() {
     pair(
         shared(),
-        |node, peer| converse(node, peer.addr, 0, false),
+        |node, peer| ping_pong(node, peer.addr, 0, false),
         |node, peer| {
             let (stack, dest, name): (&Stack, _, _) = (node, peer.addr, &peer.name);
             thread::scope(|scope| {
-                let talker = scope.spawn(|| converse(stack, dest, 0, true));
+                let talker = scope.spawn(|| ping_pong(stack, dest, 0, true));
                 until("the talker", || {
                     let twins = [(); 50].map(|()| stack.av.insert(name).unwrap());
                     twins.into_iter().for_each(|twin| stack.av.remove(twin).unwrap());

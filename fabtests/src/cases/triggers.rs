@@ -9,6 +9,10 @@ use crate::harness::*;
 cases! {
     every_kind_waits_for_its_threshold [Weft],
     they_start_in_the_order_of_their_thresholds [Weft],
+    thousands_start_in_order_but_for_the_cancelled [Weft],
+    each_of_many_counters_starts_or_cancels_its_own [Weft],
+    the_counter_may_belong_to_an_unrelated_endpoint [Weft],
+    two_threads_trigger_each_others_endpoints [Weft],
     an_alias_makes_the_flag_a_default [Weft],
     a_relay_needs_no_call_but_a_wait [Weft],
     a_waiting_operation_can_be_cancelled [Weft],
@@ -75,6 +79,103 @@ fn they_start_in_the_order_of_their_thresholds() {
     }
     gate.add(30).unwrap();
     assert_eq!([(); 4].map(|()| node.recv(1).done().bytes[0]), *b"abcd");
+}
+
+/// Equal thresholds start in the order of their posting.
+fn thousands_start_in_order_but_for_the_cancelled() {
+    const STEP: u64 = 100;
+    let (node, mut random) = (setup().open(), Random::new(0));
+    let ([gate], myself) = (counters(&node), node.insert(&node.name()));
+    let arm = |tag: u64| {
+        let threshold = 1 + random.below(5 * STEP as usize) as u64;
+        (threshold, tag, node.send(myself, &[]).tag(tag).after(&gate, threshold).post())
+    };
+    let mut waiting: Vec<_> = (0..3000).map(arm).collect();
+    waiting.sort_by_key(|&(threshold, tag, _)| (threshold, tag));
+    while !waiting.is_empty() {
+        for _ in 0..waiting.len() / 10 {
+            let (.., send) = waiting.remove(random.below(waiting.len()));
+            node.endpoint.cancel(send.context()).unwrap();
+            assert_eq!(node.outcome(&send).error, FI_ECANCELED);
+        }
+        gate.add(STEP).unwrap();
+        let due = waiting.partition_point(|&(threshold, ..)| threshold <= gate.read());
+        for (_, tag, send) in waiting.drain(..due) {
+            assert_eq!(node.recv(0).any_tag().done().tag, tag);
+            node.wait(&send);
+        }
+        node.settle();
+        assert!(!waiting.iter().any(|(.., send)| send.is_done()), "one did not wait");
+    }
+}
+
+fn each_of_many_counters_starts_or_cancels_its_own() {
+    let node = setup().open();
+    let myself = node.insert(&node.name());
+    let arm = |tag: u64| {
+        let [gate] = counters(&node);
+        (tag, node.send(myself, &[]).tag(tag).after(&gate, 1).post(), gate)
+    };
+    let armed: Vec<_> = (0..500).map(arm).collect();
+    for (tag, send, gate) in armed.into_iter().rev() {
+        assert!(!send.is_done());
+        if tag % 3 == 0 {
+            gate.close().unwrap();
+            assert_eq!(node.outcome(&send).error, FI_ECANCELED);
+        } else {
+            gate.add(1).unwrap();
+            node.wait(&send);
+            assert_eq!(node.recv(0).any_tag().done().tag, tag);
+        }
+    }
+}
+
+/// The relay makes one call, on a counter of which the answering endpoint knows nothing.
+fn the_counter_may_belong_to_an_unrelated_endpoint() {
+    let node = setup().open();
+    let relay = node.spawn(|node, parent| {
+        let inbox = Dedicated::open(&node);
+        for _ in 0..2 {
+            // SAFETY: the buffer is empty.
+            unsafe { inbox.endpoint.recv(&mut [], FI_ADDR_UNSPEC, 1) }.unwrap();
+        }
+        node.send(parent.addr, &pattern(0, LARGE)).after(&inbox.counter, 1).post();
+        parent.send(&inbox.name());
+        inbox.counter.wait(2, patience_ms()).unwrap();
+    });
+    let (inbox, answer) = (node.insert(&relay.recv()), node.recv(LARGE).post());
+    let_it_fall_asleep();
+    node.settle();
+    assert!(!answer.is_done());
+    node.send(inbox, &[]).done();
+    node.wait(&answer).assert_pattern(0, LARGE);
+    node.send(inbox, &[]).done();
+    relay.join();
+}
+
+/// Each thread's completions start sends on the endpoint that the other is using.
+fn two_threads_trigger_each_others_endpoints() {
+    const COUNT: usize = 500;
+    for threading in [FI_THREAD_COMPLETION, FI_THREAD_SAFE] {
+        let node = Setup { threading, ..setup() }.open();
+        let (myself, [a, b]) =
+            (node.insert(&node.name()), &[(); 2].map(|()| Dedicated::open(&node)));
+        for (tag, (sender, counted)) in (0..).zip([(a, b), (b, a)]) {
+            for n in 0..COUNT {
+                let payload = pattern(n, 8);
+                let send = node.send(myself, &payload).tag(tag).via(&sender.endpoint);
+                send.deferred(&counted.counter, n as u64 + 1, None).post();
+            }
+        }
+        std::thread::scope(|scope| {
+            for own in [a, b] {
+                scope.spawn(|| (0..COUNT).for_each(|seed| own.loop_back(seed)));
+            }
+            for n in 0..COUNT {
+                (0..2).for_each(|tag| node.recv(8).tag(tag).done().assert_pattern(n, 8));
+            }
+        });
+    }
 }
 
 fn an_alias_makes_the_flag_a_default() {

@@ -22,6 +22,7 @@ pub(crate) mod sandbox;
 mod setup;
 mod sparse;
 mod target;
+mod threaded;
 mod ticket;
 pub(crate) mod usage;
 mod vacancy;
@@ -49,6 +50,7 @@ pub(crate) use runner::run;
 pub(crate) use setup::Setup;
 pub(crate) use sparse::Sparse;
 pub(crate) use target::target;
+pub(crate) use threaded::{Dedicated, Flow, complete};
 pub(crate) use ticket::{Done, Ticket};
 pub(crate) use vacancy::Vacancy;
 pub(crate) use wait::{
