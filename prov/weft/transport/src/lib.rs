@@ -33,7 +33,7 @@ pub use buffer::{RecvBuffer, SendBuffer};
 pub use config::{Config, Disconnect, RdmaDevice};
 pub use context::Context;
 pub use error::Error;
-pub use link::greeting::JobKey;
+pub use link::handshake::JobKey;
 pub use link::interface::{Interface, interfaces};
 pub use memory::{Access, MAX_ATOMIC, Memory, Rma, Target, Visit};
 pub use message::{Completions, Envelope, Label, Level, Queue, Selector, Wait};

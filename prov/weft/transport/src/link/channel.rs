@@ -1,4 +1,4 @@
-//! A channel of any link.
+//! A channel of any link, with static dispatch.
 
 use super::shm::ShmChannel;
 use super::tcp::TcpChannel;
@@ -8,14 +8,15 @@ use crate::link::api::{
 };
 use crate::{Level, LinkKind, SendBuffer};
 
-/// Shared memory is inlined into the engine. The others take system calls, and can afford a call.
+/// Shared memory is inlined into the protocol's fast path. The other links make system calls or
+/// drive a device, so a function call costs them little.
 #[allow(clippy::large_enum_variant, reason = "a box would cost shared memory a load")]
 pub(crate) enum AnyChannel {
     Shm(ShmChannel),
     Network(Network),
 }
 
-/// They share one variant, so that shared memory is told from both by one comparison.
+/// The network links share one variant, so that one comparison selects shared memory.
 pub(crate) enum Network {
     Tcp(Box<TcpChannel>),
     Verbs(Box<VerbsChannel>),
@@ -36,7 +37,7 @@ macro_rules! forward {
     };
 }
 
-/// Has the compiler lay the arm out of the way.
+/// Marks a branch as cold, so that the compiler moves it out of the fast path.
 #[cold]
 #[inline(always)]
 fn unlikely() {}

@@ -1,8 +1,8 @@
 //! Descriptors that a forked child does not inherit.
 //!
-//! A peer learns of our death only when the last copy of the socket closes, and our address is
-//! free only then. So a child's copies are replaced, as it is born, by a descriptor that is good
-//! for nothing but closing.
+//! A peer learns of our death, and our address is free again, only when the last copy of a socket
+//! closes. `O_CLOEXEC` does not help in a child that never calls exec. So a fork handler replaces
+//! the child's copies with a dummy descriptor, which their owners can still close.
 
 #![allow(unsafe_code)]
 
@@ -12,12 +12,12 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use rustix::fs::{self, Mode, OFlags};
 
-/// A bit for each descriptor, up to the kernel's default ceiling. Untouched pages cost nothing.
-/// It takes no lock, which another thread might hold across the fork.
+/// A bit for each descriptor, up to the kernel's default limit; untouched pages cost nothing. It
+/// has no lock, because another thread could hold that across the fork.
 static UNINHERITED: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
 
 /// One more than the highest descriptor that was ever marked.
-static SPAN: AtomicU64 = AtomicU64::new(0);
+static FD_LIMIT: AtomicU64 = AtomicU64::new(0);
 
 static HANDLER_IS_SET: AtomicBool = AtomicBool::new(false);
 
@@ -30,12 +30,12 @@ fn bit(fd: RawFd) -> Option<(&'static AtomicU64, u64)> {
 impl Uninherited {
     pub(super) fn new(fd: OwnedFd) -> Self {
         if !HANDLER_IS_SET.swap(true, SeqCst) {
-            // SAFETY: the handler makes only calls that are safe after a fork, and libc forgets
-            // it if the library is unloaded.
+            // SAFETY: the handler uses only atomics and async-signal-safe calls, as the child of a
+            // threaded process must. glibc unregisters it if this library is unloaded.
             unsafe { libc::pthread_atfork(None, None, Some(disinherit)) };
         }
         if let Some((word, bit)) = bit(fd.as_raw_fd()) {
-            SPAN.fetch_max(fd.as_raw_fd() as u64 + 1, SeqCst);
+            FD_LIMIT.fetch_max(fd.as_raw_fd() as u64 + 1, SeqCst);
             word.fetch_or(bit, SeqCst);
         }
         Self(fd)
@@ -57,12 +57,13 @@ impl AsFd for Uninherited {
 }
 
 extern "C" fn disinherit() {
-    let Ok(blank) = fs::open(c"/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) else { return };
-    for fd in 0..SPAN.load(SeqCst) as RawFd {
-        // The mark goes too, since the child may close the number and use it anew.
+    let Ok(dummy) = fs::open(c"/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) else { return };
+    for fd in 0..FD_LIMIT.load(SeqCst) as RawFd {
+        // The bit is cleared, since the child may close the descriptor and reuse its number.
         if bit(fd).is_some_and(|(word, bit)| word.fetch_and(!bit, SeqCst) & bit != 0) {
-            // SAFETY: `fd` belongs to an `Uninherited`, and stays open for it to close.
-            unsafe { libc::dup3(blank.as_raw_fd(), fd, libc::O_CLOEXEC) };
+            // SAFETY: a bit is set only while an `Uninherited` owns that descriptor. `dup3` keeps
+            // the number open, so its owner still closes a valid descriptor, once.
+            unsafe { libc::dup3(dummy.as_raw_fd(), fd, libc::O_CLOEXEC) };
         }
     }
 }

@@ -5,8 +5,8 @@ use std::{fs, io};
 
 use if_addrs::IfAddr;
 
-/// How container and virtual-machine managers begin the names of their bridges. Each host has the
-/// same private address on these, so none reaches another by it.
+/// Name prefixes of the bridges of container and virtual-machine managers. Every host has the same
+/// private address on these, so it cannot reach another host.
 const BRIDGES: [&str; 11] = [
     "br-", "cali", "cilium", "cni", "docker", "flannel", "lxcbr", "lxdbr", "podman", "virbr",
     "vmnet",
@@ -71,8 +71,8 @@ fn default_v6(table: &str) -> Option<String> {
     })
 }
 
-/// The device with the lowest metric, of the rows that `default` picks. Routes that lead nowhere
-/// are listed under loopback or a star.
+/// The device with the lowest metric among the rows that `default` picks. The kernel lists
+/// unreachable routes under `lo` or `*`, and those are skipped.
 fn cheapest<'a>(
     table: &'a str,
     default: impl Fn(&[&'a str]) -> Option<(u32, &'a str)>,

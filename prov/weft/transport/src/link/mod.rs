@@ -1,15 +1,20 @@
-//! The machine's links, as the one link that the protocol sees.
+//! The links, which move frames between contexts: [`shm`], [`tcp`] and [`verbs`].
+//!
+//! [`Links`] combines them into the one [`Link`] that the protocols use. Nothing here imports from
+//! the protocols, and they import only [`api`].
 
 pub(crate) mod api;
 mod channel;
-mod door;
 mod fork;
-pub(crate) mod greeting;
+pub(crate) mod handshake;
 pub(crate) mod interface;
-mod parting;
+mod linger;
+mod listener;
 mod poller;
 mod shm;
+mod sys;
 mod tcp;
+mod timed;
 #[cfg_attr(not(feature = "verbs"), path = "verbs/absent.rs")]
 mod verbs;
 
@@ -24,7 +29,7 @@ use tracing::debug;
 
 use self::api::{Incarnation, Link};
 use self::channel::{AnyChannel, Network};
-use self::greeting::{Identity, Verbs};
+use self::handshake::{Identity, VerbsMode};
 use self::poller::{Owner, Poller};
 use self::shm::ShmLink;
 #[cfg(any(test, fuzzing))]
@@ -34,11 +39,12 @@ use self::verbs::VerbsLink;
 use crate::table::Key;
 use crate::{Address, Config, Disconnect, Error, LinkKind};
 
-/// How many free ports are tried for one whose name is free too.
-const ATTEMPTS: usize = 64;
+/// A context needs both a TCP port and the abstract socket name of the same number. This many
+/// ephemeral ports are tried for one whose name is free too.
+const PORT_ATTEMPTS: usize = 64;
 
 pub(crate) struct Links {
-    /// The links that are on, best first. The others only hold their part of the address.
+    /// The enabled links, best first. The others still bind their part of the address.
     order: Vec<LinkKind>,
     address: Address,
     shm: ShmLink,
@@ -65,24 +71,25 @@ impl Links {
         port: u16,
         config: &Config,
         incarnation: Incarnation,
-        verbs: Verbs,
+        verbs: VerbsMode,
         poller: &Arc<Poller>,
     ) -> io::Result<Self> {
         let (port, bound) = tcp::reserve(SocketAddr::new(config.listen.ip(), port))?;
         let ip = if bound.ip().is_unspecified() { config.interface } else { bound.ip() };
         let address = Address::from(SocketAddr::new(ip, bound.port()));
         let (key, bound) = (config.key.clone(), bound.into());
-        let us = Identity { address, bound, incarnation, key, verbs: Verbs::Off };
-        let shm = ShmLink::new(us.clone())?;
-        let tcp = TcpLink::new(port, Identity { verbs, ..us }, config, poller);
-        // Shared memory opens first and shuts last, so that no local peer finds only the network.
+        let local = Identity { address, bound, incarnation, key, verbs: VerbsMode::Off };
+        let shm = ShmLink::new(local.clone())?;
+        let tcp = TcpLink::new(port, Identity { verbs, ..local }, config, poller);
+        // Shared memory listens first and stops last, so that no local peer finds only TCP.
         if config.links.contains(&LinkKind::Shm) {
             shm.listen(poller)?;
         }
-        // Verbs and TCP begin as one connection, which is tried once.
+        // A verbs channel begins as a TCP connection and can stay one, so only one of the two is
+        // tried.
         let mut order = config.links.clone();
         order.retain(|&kind| {
-            kind != if verbs == Verbs::Off { LinkKind::Verbs } else { LinkKind::Tcp }
+            kind != if verbs == VerbsMode::Off { LinkKind::Verbs } else { LinkKind::Tcp }
         });
         if order.iter().any(|&kind| kind != LinkKind::Shm) {
             tcp.listen()?;
@@ -94,7 +101,7 @@ impl Links {
         self.address
     }
 
-    /// Tries the links from the `first` on, until one is not refused.
+    /// Tries the links in order from index `first`, until one connects.
     fn connect_from(&mut self, first: usize, to: Address, key: Key) -> Result<AnyChannel, Error> {
         let mut cause = Error::Refused;
         for at in first..self.order.len() {
@@ -107,7 +114,7 @@ impl Links {
             };
             match connected {
                 Ok(channel) => return Ok(channel),
-                // That nobody listens on one link says less than any other failure.
+                // "Nobody listens" is the least useful cause, so any other is reported instead.
                 Err(Error::Refused) => {}
                 Err(error) => {
                     debug!("cannot reach {to} over {kind}: {error}");
@@ -120,34 +127,33 @@ impl Links {
 
     /// Gives a new TCP channel to the verbs link, unless either end is known to do without.
     fn upgrade(&mut self, socket: Box<TcpChannel>, peer: Address, key: Key) -> AnyChannel {
-        match self.verbs.as_mut().filter(|_| socket.peer_verbs != Some(Verbs::Off)) {
+        match self.verbs.as_mut().filter(|_| socket.peer_verbs != Some(VerbsMode::Off)) {
             Some(verbs) => AnyChannel::Network(Network::Verbs(verbs.adopt(socket, peer, key))),
             None => AnyChannel::Network(Network::Tcp(socket)),
         }
     }
 }
 
-/// Verbs behind TCP is never reached. Its lack is an error only if no other link is on.
-fn open_verbs(config: &Config, poller: &Arc<Poller>) -> Result<(Verbs, Option<VerbsLink>), Error> {
+/// Opens the verbs link if it comes before TCP; behind TCP it would never be chosen. A failure is
+/// an error only if no other link is enabled.
+fn open_verbs(
+    config: &Config,
+    poller: &Arc<Poller>,
+) -> Result<(VerbsMode, Option<VerbsLink>), Error> {
     let mut network = config.links.iter().filter(|&&kind| kind != LinkKind::Shm);
     let wanted = match (network.next(), network.next()) {
-        (Some(LinkKind::Verbs), Some(_)) => Verbs::Preferred,
-        (Some(LinkKind::Verbs), None) => Verbs::Required,
-        _ => return Ok((Verbs::Off, None)),
+        (Some(LinkKind::Verbs), Some(_)) => VerbsMode::Preferred,
+        (Some(LinkKind::Verbs), None) => VerbsMode::Required,
+        _ => return Ok((VerbsMode::Off, None)),
     };
     match VerbsLink::open(wanted, config, poller) {
         Ok(Some(link)) => Ok((wanted, Some(link))),
         Err(error) if config.links == [LinkKind::Verbs] => Err(error),
-        Ok(None) | Err(_) => Ok((Verbs::Off, None)),
+        Ok(None) | Err(_) => Ok((VerbsMode::Off, None)),
     }
 }
 
-/// Why the latest call of a C library failed.
-fn last_errno() -> Errno {
-    Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)
-}
-
-/// Never 0, which in shared memory means that none is known yet.
+/// A random incarnation. It is never 0, which in shared memory means "not known yet".
 fn incarnation() -> io::Result<Incarnation> {
     let mut bytes = [0; 8];
     io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))?;
@@ -157,7 +163,7 @@ fn incarnation() -> io::Result<Incarnation> {
 /// The ports to try. A range is entered at random, so that the ranks of a host seldom collide.
 fn ports(config: &Config, random: u64) -> Vec<u16> {
     match (config.listen.port(), config.ports.clone()) {
-        (0, None) => vec![0; ATTEMPTS],
+        (0, None) => vec![0; PORT_ATTEMPTS],
         (0, Some(range)) => {
             let mut ports: Vec<_> = range.collect();
             let start = ((random >> 1) as usize).checked_rem(ports.len());
@@ -178,9 +184,11 @@ impl Link for Links {
     fn poll(&mut self, ready: &mut Vec<Key>) {
         self.poller.poll(|owner| match owner {
             Owner::Channel(key) => ready.push(key),
-            Owner::Link(LinkKind::Shm, fd) => self.shm.knock(fd, &self.poller),
-            Owner::Link(LinkKind::Verbs, _) => self.verbs.iter_mut().for_each(VerbsLink::knock),
-            Owner::Link(LinkKind::Tcp, fd) => self.tcp.knock(fd),
+            Owner::Link(LinkKind::Shm, fd) => self.shm.on_readable(fd, &self.poller),
+            Owner::Link(LinkKind::Verbs, _) => {
+                self.verbs.iter_mut().for_each(VerbsLink::on_readable)
+            }
+            Owner::Link(LinkKind::Tcp, fd) => self.tcp.on_readable(fd),
         });
         self.shm.tick(ready, &self.poller);
         self.tcp.tick();
@@ -188,20 +196,20 @@ impl Link for Links {
     }
 
     fn accept(&mut self, key: Key) -> Option<(AnyChannel, Address)> {
-        let local = self.shm.accept(key, &self.poller);
-        let local = local.map(|(channel, peer)| (AnyChannel::Shm(channel), peer));
-        local.or_else(|| {
+        let shm = self.shm.accept(key, &self.poller);
+        let shm = shm.map(|(channel, peer)| (AnyChannel::Shm(channel), peer));
+        shm.or_else(|| {
             self.tcp.accept(key).map(|(channel, peer)| (self.upgrade(channel, peer, key), peer))
         })
     }
 
     fn service(&mut self, channel: &mut AnyChannel, key: Key) {
-        let local = match channel {
-            AnyChannel::Shm(local) => local,
+        let shm = match channel {
+            AnyChannel::Shm(shm) => shm,
             AnyChannel::Network(Network::Tcp(channel)) => return channel.service(),
             AnyChannel::Network(Network::Verbs(channel)) => return channel.service(),
         };
-        let Some(peer) = self.shm.service(local, key, &self.poller) else { return };
+        let Some(peer) = self.shm.service(shm, key, &self.poller) else { return };
         let next = self.order.iter().take_while(|&&kind| kind != LinkKind::Shm).count() + 1;
         if let Ok(other) = self.connect_from(next, peer, key) {
             self.detach(std::mem::replace(channel, other));
@@ -220,7 +228,7 @@ impl Link for Links {
         if self.verbs.as_ref().is_some_and(VerbsLink::arm) {
             return Some(Duration::ZERO);
         }
-        let deadlines = [self.shm.deadline(), self.tcp.deadline(), self.parting_deadline()];
+        let deadlines = [self.shm.deadline(), self.tcp.deadline(), linger::deadline(self)];
         let next = deadlines.into_iter().flatten().min()?;
         Some(next - Instant::now())
     }
@@ -235,11 +243,11 @@ impl Link for Links {
             AnyChannel::Shm(channel) => self.shm.detach(channel, &self.poller),
             AnyChannel::Network(Network::Tcp(channel)) => self.tcp.detach(*channel),
             AnyChannel::Network(Network::Verbs(channel)) => {
-                if let Some(verbs) = &mut self.verbs {
-                    verbs.detach(*channel, &mut self.tcp);
+                if self.verbs.as_mut().is_some_and(|verbs| verbs.detach(*channel, &mut self.tcp)) {
+                    linger::wait(&mut [self], |links| {
+                        links.verbs.as_ref().is_some_and(VerbsLink::holds_user_buffers)
+                    });
                 }
-                let lends = |links: &Self| links.verbs.as_ref().is_some_and(VerbsLink::lends);
-                parting::wait(&mut [self], lends);
             }
         }
     }
@@ -261,8 +269,9 @@ impl Link for Links {
     }
 
     fn drain(all: &mut [&mut Self]) {
-        parting::wait(all, |links| links.parting_deadline().is_some());
-        // A peer that closes too waits for our device or for our hang-up, so the device goes last.
+        linger::wait(all, |links| linger::deadline(links).is_some());
+        // A peer that is closing too may wait for our device to acknowledge its sends, so the
+        // device is closed last.
         all.iter_mut().for_each(|links| links.verbs = None);
     }
 }

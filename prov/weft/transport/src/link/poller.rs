@@ -1,7 +1,7 @@
-//! The one descriptor behind which all links' descriptors stand.
+//! An epoll set. A context sleeps on the one that holds the descriptors of all its links.
 
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
@@ -10,29 +10,33 @@ use rustix::io;
 use crate::LinkKind;
 use crate::table::Key;
 
-/// Whose a descriptor is.
+/// Who handles the events of a descriptor. It is stored in the epoll data word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Owner {
     Channel(Key),
-    /// A link's own, such as its listener or a caller that has yet to greet.
+    /// A link's own descriptor, such as its listener or a pending connection.
     Link(LinkKind, RawFd),
 }
 
-/// No table grows to this index, so it and those above can stand for the links.
-const LINKS: u32 = u32::MAX - LinkKind::ALL.len() as u32;
+/// No channel has an index this high, so these indices stand for the links.
+const FIRST_LINK_INDEX: u32 = u32::MAX - LinkKind::ALL.len() as u32;
 
 impl Owner {
+    pub(super) fn link(kind: LinkKind, fd: impl AsFd) -> Self {
+        Self::Link(kind, fd.as_fd().as_raw_fd())
+    }
+
     fn data(self) -> EventData {
         EventData::new_u64(match self {
             Self::Channel(key) => key.to_bits(),
-            Self::Link(kind, fd) => (fd as u64) << 32 | u64::from(LINKS + kind as u32),
+            Self::Link(kind, fd) => (fd as u64) << 32 | u64::from(FIRST_LINK_INDEX + kind as u32),
         })
     }
 
     fn of(event: &Event) -> Self {
         let bits = event.data.u64();
         let key = Key::from_bits(bits);
-        match key.index.checked_sub(LINKS) {
+        match key.index.checked_sub(FIRST_LINK_INDEX) {
             None => Self::Channel(key),
             Some(kind) => Self::Link(LinkKind::ALL[kind as usize], (bits >> 32) as RawFd),
         }
@@ -57,33 +61,35 @@ impl Poller {
         epoll::add(&self.epoll, fd, owner.data(), on)
     }
 
-    /// Changes what a watched descriptor is reported for.
+    /// Changes the events for which `fd` is reported.
     pub(super) fn rewatch(&self, fd: impl AsFd, owner: Owner, on: EventFlags) -> io::Result<()> {
         epoll::modify(&self.epoll, fd, owner.data(), on)
     }
 
-    /// Closing a descriptor would not do this, if a forked child has a copy.
+    /// Closing `fd` is not enough: epoll keeps reporting it while a forked child has a copy.
     pub(super) fn unwatch(&self, fd: impl AsFd) {
         // It fails only if the descriptor was not watched.
         _ = epoll::delete(&self.epoll, fd);
     }
 
-    /// Shows `each` the owners of all descriptors that have news, some perhaps twice.
-    pub(super) fn poll(&self, mut each: impl FnMut(Owner)) {
+    /// Reports the owner of every descriptor that has an event, without blocking. Some may be
+    /// reported twice.
+    pub(super) fn poll(&self, mut report: impl FnMut(Owner)) {
         let (mut few, mut many) = ([MaybeUninit::uninit(); 64], Vec::new());
-        let mut room = &mut few[..];
+        let mut buffer = &mut few[..];
         loop {
-            let len = room.len();
-            // An interrupted wait is one that found nothing.
-            let Ok((events, _)) = epoll::wait(&self.epoll, room, Some(&Timespec::default())) else {
+            let len = buffer.len();
+            // The only possible error is an interruption, which counts as no event.
+            let Ok((events, _)) = epoll::wait(&self.epoll, buffer, Some(&Timespec::default()))
+            else {
                 return;
             };
-            events.iter().map(Owner::of).for_each(&mut each);
+            events.iter().map(Owner::of).for_each(&mut report);
             if events.len() < len {
                 return;
             }
             many.resize(4 * len, MaybeUninit::uninit());
-            room = &mut many;
+            buffer = &mut many;
         }
     }
 }

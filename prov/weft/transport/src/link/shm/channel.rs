@@ -1,101 +1,95 @@
 //! A channel through shared memory: a ring each way, and a socket for the doorbell.
 
-use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::fence;
 use std::time::Instant;
 
 use tracing::{info, warn};
 
-use super::attention::{Attention, GRACE, News, needs_doorbell};
+use super::connect::Connecting;
 use super::layout::{INCARNATION, MAX_PAYLOAD};
 use super::process::Process;
 use super::ring::{Reader, Writer};
 use super::segment::Segment;
-use super::socket::Socket;
+use super::socket::UnixSocket;
+use super::wakeup::{GRACE, Published, WakeState, needs_doorbell};
 use crate::link::api::{
     Capabilities, Channel, CompletionToken, End, Full, Header, Incarnation, LinkFlags, Parked,
     RemoteAccess, Violation,
 };
 use crate::{Address, Error, Level, LinkKind, SendBuffer};
 
-/// The batches read without parking after which a side counts as polling hard.
-const STREAK: u32 = 32;
-
-/// What is left to do of opening a channel.
-pub(super) struct Dial {
-    /// The segment's file, which the peer has yet to get.
-    pub(super) file: OwnedFd,
-    pub(super) connected: bool,
-}
+/// After this many batches read without parking, a side declares itself [`WakeState::BusyPolling`].
+const BUSY_POLL_BATCHES: u32 = 32;
 
 pub(crate) struct ShmChannel {
     writer: Writer,
     reader: Reader,
     pub(super) segment: Segment,
-    /// Until it is done, nothing is written, since nothing would be sure to arrive.
-    pub(super) dial: Option<Dial>,
-    pub(super) socket: Socket,
+    /// Set until the handshake is sent. No frame is accepted before that, since it might never
+    /// arrive.
+    pub(super) connecting: Option<Connecting>,
+    pub(super) socket: UnixSocket,
     pub(super) peer: Address,
     pub(super) process: Option<Process>,
-    /// It takes effect once the ring is empty.
+    /// Why the channel ends. It is reported once the inbound ring is empty.
     pub(super) end: Option<End>,
-    /// The number of frames up to the last whole message, whose sender thinks it on its way.
-    promised: u64,
-    /// The frames known to be read when a write or a token first had to wait.
-    starved_at: Option<u64>,
-    /// Counts down to polling hard.
-    streak: u32,
-    /// When a parking that follows hard polling becomes certain.
+    /// The frames written up to and including the last [`LinkFlags::MESSAGE`].
+    last_message: u64,
+    /// The writer's tail when a write or a token first had to wait. Once the tail moves, there is
+    /// reason to try again.
+    blocked_at: Option<u64>,
+    batches_to_busy_poll: u32,
+    /// When the [`GRACE`] period ends, after a side that was busy polling has parked.
     grace_ends: Option<Instant>,
-    pull_denied: bool,
+    cma_denied: bool,
 }
 
 impl ShmChannel {
-    /// A channel that has a `dial` to finish, or else one that is accepted.
+    /// A channel that writes the outbound ring of `segment`, and states `ours` to the peer.
     pub(super) fn new(
         segment: Segment,
-        socket: Socket,
+        socket: UnixSocket,
         peer: Address,
-        dial: Option<Dial>,
+        process: Option<Process>,
         ours: Incarnation,
     ) -> Self {
         let channel = Self {
             writer: Writer::default(),
             reader: Reader::default(),
-            segment: if dial.is_some() { segment } else { segment.turned() },
-            dial,
+            segment,
+            connecting: None,
             socket,
             peer,
-            process: None,
+            process,
             end: None,
-            promised: 0,
-            starved_at: None,
-            streak: STREAK,
+            last_message: 0,
+            blocked_at: None,
+            batches_to_busy_poll: BUSY_POLL_BATCHES,
             grace_ends: None,
-            pull_denied: false,
+            cma_denied: false,
         };
         channel.segment.inbound().word(INCARNATION).store(ours, Relaxed);
         channel
     }
 
     #[inline(always)]
-    fn announce(&self, news: News) {
-        if needs_doorbell(self.segment.outbound(), news) {
-            self.socket.ring();
+    fn wake_peer(&self, published: Published) {
+        if needs_doorbell(self.segment.outbound(), published) {
+            self.socket.ring_doorbell();
         }
     }
 
     #[cold]
-    fn starve(&mut self) -> Full {
-        self.starved_at.get_or_insert(self.writer.tail);
+    fn note_blocked(&mut self) -> Full {
+        self.blocked_at.get_or_insert(self.writer.tail);
         if self.writer.corrupt {
             self.end.get_or_insert(Violation("its ring has an impossible cursor").into());
         }
         Full
     }
 
-    /// Takes the doorbells, and notes a hang-up.
+    /// Drains the doorbells, and records a hang-up or a refusal.
     pub(super) fn drain_socket(&mut self) {
         if let Err(error) = self.socket.drain() {
             self.end.get_or_insert(if error == Error::Reset {
@@ -113,14 +107,14 @@ impl ShmChannel {
         self.end.is_none()
     }
 
-    /// Logs the loss if the peer has gone before it read all our messages.
+    /// Logs the messages that the peer has not read.
     pub(super) fn report_unread(&mut self) {
-        self.writer.catch_up(self.segment.outbound());
-        if self.promised > self.writer.tail {
+        self.writer.read_cursor(self.segment.outbound());
+        if self.last_message > self.writer.tail {
             warn!(
                 "{} was disconnected with up to {} messages unread",
                 self.peer,
-                self.promised - self.writer.tail
+                self.last_message - self.writer.tail
             );
         }
     }
@@ -152,38 +146,39 @@ impl Channel for ShmChannel {
         payload: &B,
         level: Level,
     ) -> Result<Option<CompletionToken>, Full> {
-        // One slot is kept for the disconnect message.
-        if self.dial.is_some()
+        // One slot is reserved for the last frame.
+        if self.connecting.is_some()
             || self.writer.write(self.segment.outbound(), &header, payload, 1).is_err()
         {
-            return Err(self.starve());
+            return Err(self.note_blocked());
         }
         if header.has(LinkFlags::MESSAGE) {
-            self.promised = self.writer.head;
+            self.last_message = self.writer.head;
         } else if header.has(LinkFlags::STREAM) {
-            // A reader that pulls the buffer's next contents must find this frame too.
+            // The program may reuse its buffer after this frame. A peer whose CMA read sees the new
+            // contents must see the frame too, so that it discards what it read.
             fence(Release);
         }
-        self.announce(News::Frame);
-        // What is in the ring no longer depends on us, so only delivery is worth a wait.
+        self.wake_peer(Published::Frame);
+        // A frame in the ring arrives even if we exit, so it has reached `Level::Transmit`.
         Ok((level > Level::Transmit).then_some(CompletionToken(self.writer.head)))
     }
 
     fn write_last(&mut self, header: Header) -> Result<(), Full> {
-        if self.dial.is_some() {
+        if self.connecting.is_some() {
             return Err(Full);
         }
-        // The hang-up that follows is its doorbell.
+        // No doorbell is needed: the hang-up that follows wakes the peer.
         self.writer.write(self.segment.outbound(), &header, &[][..], 0)
     }
 
     #[inline]
     fn is_complete(&mut self, CompletionToken(frames): CompletionToken) -> bool {
         if self.writer.tail < frames {
-            self.writer.catch_up(self.segment.outbound());
+            self.writer.read_cursor(self.segment.outbound());
         }
         self.writer.tail >= frames || {
-            self.starve();
+            self.note_blocked();
             false
         }
     }
@@ -203,8 +198,8 @@ impl Channel for ShmChannel {
 
     #[inline(always)]
     fn read(&mut self, into: &mut [u8]) -> usize {
-        // A reply is likely, and its wait for lines can pass while the program sees to this frame.
-        self.writer.claim_payload(self.segment.outbound());
+        // A reply is likely. Its cache lines can travel while the program handles this frame.
+        self.writer.prefetch_payload(self.segment.outbound());
         self.reader.read(self.segment.inbound(), into);
         into.len()
     }
@@ -216,14 +211,14 @@ impl Channel for ShmChannel {
 
     #[inline(always)]
     fn release(&mut self) {
-        // Any sooner, and the peer's next poll would take it back.
-        self.writer.claim_slot(self.segment.outbound());
+        // The peer polls the reply's slot, so an earlier prefetch would lose the line again.
+        self.writer.prefetch_slot(self.segment.outbound());
         self.reader.release(self.segment.inbound());
-        self.announce(News::Room);
-        if self.streak > 0 {
-            self.streak -= 1;
-            if self.streak == 0 {
-                Attention::Polling.publish(self.segment.inbound());
+        self.wake_peer(Published::Room);
+        if self.batches_to_busy_poll > 0 {
+            self.batches_to_busy_poll -= 1;
+            if self.batches_to_busy_poll == 0 {
+                WakeState::BusyPolling.publish(self.segment.inbound());
             }
         }
     }
@@ -233,10 +228,11 @@ impl Channel for ShmChannel {
     }
 
     fn cma_read(&mut self, address: u64, into: &mut [u8]) -> bool {
-        let Some(process) = self.process.filter(|_| !self.pull_denied) else { return false };
+        let Some(process) = self.process.filter(|_| !self.cma_denied) else { return false };
         let copied = process.read(address, into);
         fence(Acquire);
-        // A sender hangs up before it lets go of its buffers.
+        // A closing sender hangs up before it frees its buffers. If it has not hung up yet, the
+        // bytes were still the message's.
         if self.socket.is_hung_up() {
             return false;
         }
@@ -245,23 +241,23 @@ impl Channel for ShmChannel {
                 "long messages from {} will wait for it to poll: process_vm_readv: {errno}",
                 self.peer
             );
-            self.pull_denied = true;
+            self.cma_denied = true;
         }
         copied.is_ok()
     }
 
     fn park(&mut self) -> Parked {
         let now = Instant::now();
-        if std::mem::replace(&mut self.streak, STREAK) == 0 {
+        if std::mem::replace(&mut self.batches_to_busy_poll, BUSY_POLL_BATCHES) == 0 {
             self.grace_ends = Some(now + GRACE);
         }
-        let attention =
-            if self.starved_at.is_some() { Attention::Starved } else { Attention::Parked };
-        attention.publish(self.segment.inbound());
-        self.writer.catch_up(self.segment.outbound());
-        let room = self.starved_at.take_if(|&mut tail| tail != self.writer.tail).is_some();
-        let ends = self.end.is_some() || self.writer.corrupt && self.starved_at.is_some();
-        if room || ends || !self.reader.is_empty(self.segment.inbound()) {
+        let state =
+            if self.blocked_at.is_some() { WakeState::ParkedForRoom } else { WakeState::Parked };
+        state.publish(self.segment.inbound());
+        self.writer.read_cursor(self.segment.outbound());
+        let has_room = self.blocked_at.take_if(|&mut tail| tail != self.writer.tail).is_some();
+        let ends = self.end.is_some() || self.writer.corrupt && self.blocked_at.is_some();
+        if has_room || ends || !self.reader.is_empty(self.segment.inbound()) {
             return Parked::No;
         }
         self.grace_ends.take_if(|&mut end| end <= now);
@@ -269,6 +265,6 @@ impl Channel for ShmChannel {
     }
 
     fn unpark(&mut self) {
-        Attention::Awake.publish(self.segment.inbound());
+        WakeState::Awake.publish(self.segment.inbound());
     }
 }

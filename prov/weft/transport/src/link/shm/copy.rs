@@ -4,17 +4,19 @@
 
 use std::ptr;
 
-/// `copy_nonoverlapping`, with no call for the lengths that fit in a slot. `READS` says that it is
-/// the source whose lines are elsewhere.
+/// `copy_nonoverlapping`, inlined for the lengths that fit in a slot. `READS` says that the source
+/// is the shared side, whose lines are in another core's cache.
 ///
 /// # Safety
 ///
-/// As for `copy_nonoverlapping`.
+/// `from` is valid for reads of `len` bytes, `to` is valid for writes of as many, and the two
+/// ranges do not overlap.
 #[inline(always)]
 pub(super) unsafe fn plain<const READS: bool>(from: *const u8, to: *mut u8, len: usize) {
-    // Two moves of `N` bytes, which may overlap, cover any length from `N` to twice that.
+    // Two moves of `n` bytes, which may overlap, cover any length from `n` to `2 * n`.
     let ends = |n: usize| {
-        // SAFETY: `n <= len`, so both moves are within the caller's ranges.
+        // SAFETY: each arm below has `n <= len`, so both moves lie within the two valid, disjoint
+        // ranges of `len` bytes.
         unsafe {
             ptr::copy_nonoverlapping(from, to, n);
             ptr::copy_nonoverlapping(from.add(len - n), to.add(len - n), n);
@@ -27,58 +29,61 @@ pub(super) unsafe fn plain<const READS: bool>(from: *const u8, to: *mut u8, len:
         2..4 => ends(2),
         1 => ends(1),
         0 => {}
-        // SAFETY: the caller's.
+        // SAFETY: both ranges are valid for `len` bytes, and disjoint.
         _ => unsafe { long::<READS>(from, to, len) },
     }
 }
 
 /// # Safety
 ///
-/// As for `copy_nonoverlapping`.
+/// As for [`plain`].
 #[inline(never)]
 unsafe fn long<const READS: bool>(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
     if len >= avx2::LONG {
         if *string::IS_FAST {
-            // SAFETY: the caller's.
+            // SAFETY: both ranges are valid for `len` bytes, and disjoint.
             return unsafe { string::copy(from, to, len) };
         }
         if is_x86_feature_detected!("avx2") {
-            // SAFETY: the caller's, and the processor has the feature.
+            // SAFETY: both ranges are valid for `len` bytes and disjoint, `len >= LONG`, and the
+            // processor has AVX2.
             return unsafe { avx2::copy(from, to, len, READS && len >= avx2::HALVES) };
         }
     }
-    // SAFETY: the caller's.
+    // SAFETY: both ranges are valid for `len` bytes, and disjoint.
     unsafe { ptr::copy_nonoverlapping(from, to, len) }
 }
 
-/// Whether [`plain`] writes a long run without first waiting for its lines, wherever they are.
-pub(super) fn is_unhindered() -> bool {
+/// Whether [`plain`] uses `rep movsb`, which writes whole lines without first fetching them.
+pub(super) fn has_fast_strings() -> bool {
     #[cfg(target_arch = "x86_64")]
     return *string::IS_FAST;
     #[cfg(not(target_arch = "x86_64"))]
     false
 }
 
-/// Writes straight to memory, past the caches, where the processor can. It may call `midway` before
-/// the line with the number `part`.
+/// Copies with non-temporal stores, where the processor has them. It then calls `midway` before
+/// line number `part`, if there is one.
 ///
 /// # Safety
 ///
-/// `to` has room for `lines`, and is aligned to a line unless there are none. `midway` leaves that
-/// room alone.
+/// `to` is valid for writes of all `lines`, does not overlap them, and is aligned to 64 bytes
+/// unless there are none. `midway` does not access that destination.
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-pub(super) unsafe fn to_memory(lines: &[[u8; 64]], to: *mut u8, part: usize, midway: impl Fn()) {
+pub(super) unsafe fn non_temporal(lines: &[[u8; 64]], to: *mut u8, part: usize, midway: impl Fn()) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
-        // SAFETY: the caller's, and the processor has the feature.
-        return unsafe { avx2::to_memory(lines, to, part, midway) };
+        // SAFETY: `to` is aligned, has room for `lines` and is untouched by `midway`, and the
+        // processor has AVX2.
+        return unsafe { avx2::non_temporal(lines, to, part, midway) };
     }
-    // SAFETY: the caller's.
+    // SAFETY: `to` has room for all bytes of `lines`, and does not overlap them.
     unsafe { plain::<false>(lines.as_ptr().cast(), to, lines.len() * 64) }
 }
 
-/// `rep movsb`. Whether libc would use it depends on its version, and on rules made for private memory.
+/// `rep movsb`. Whether libc uses it depends on its version, and on thresholds that were tuned for
+/// private memory.
 #[cfg(target_arch = "x86_64")]
 mod string {
     use std::arch::asm;
@@ -88,7 +93,8 @@ mod string {
     /// AMD's Zen 3 and 4, which claim fast strings but are better served by a loop.
     const SLOW_FAMILY: u32 = 0x19;
 
-    /// Where it is, it writes lines that another core holds up to twice as fast as a loop does.
+    /// Where `rep movsb` is fast, it writes lines that another core holds up to twice as fast as a
+    /// loop.
     pub(super) static IS_FAST: LazyLock<bool> = LazyLock::new(|| {
         let signature = __cpuid(1).eax;
         let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
@@ -97,10 +103,12 @@ mod string {
 
     /// # Safety
     ///
-    /// As for `copy_nonoverlapping`.
+    /// As for [`plain`](super::plain).
     #[inline(always)]
     pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-        // SAFETY: the caller's. The direction flag is clear, and no later store passes these.
+        // SAFETY: the instruction accesses exactly the two valid, disjoint ranges of `len` bytes,
+        // since the ABI keeps the direction flag clear. x86 orders its stores before any later
+        // store, such as the one that publishes the slot.
         unsafe {
             asm!(
                 "rep movsb",
@@ -124,14 +132,16 @@ mod avx2 {
     /// From this length on, the halves of a copy are in pages of their own.
     pub(super) const HALVES: usize = 8 << 10;
 
-    /// Copies by whole lines of the destination. Two `halves` at once keep more reads in flight.
+    /// Copies by aligned lines of the destination. With `halves`, it alternates between the two
+    /// halves, which keeps more loads in flight.
     ///
     /// # Safety
     ///
-    /// As for `copy_nonoverlapping`, and `len` is at least [`LONG`].
+    /// As for [`plain`](super::plain), and `len` is at least [`LONG`].
     #[target_feature(enable = "avx2")]
     pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize, halves: bool) {
-        // SAFETY: the caller's, and each line below ends within `len`.
+        // SAFETY: both ranges are valid for `len` bytes, and disjoint. Each line below ends within
+        // `len`: the loop covers `first..first + 128 * pairs`, and `len` is at least 128.
         let line = |at: usize| unsafe { ptr::copy_nonoverlapping(from.add(at), to.add(at), 64) };
         let first = to.addr().wrapping_neg() % 64;
         let pairs = (len - first) / 128;
@@ -147,9 +157,9 @@ mod avx2 {
 
     /// # Safety
     ///
-    /// As for [`super::to_memory`].
+    /// As for [`super::non_temporal`].
     #[target_feature(enable = "avx2")]
-    pub(super) unsafe fn to_memory(
+    pub(super) unsafe fn non_temporal(
         lines: &[[u8; 64]],
         to: *mut u8,
         part: usize,
@@ -160,7 +170,9 @@ mod avx2 {
                 midway();
             }
             for half in [0, 32] {
-                // SAFETY: the caller's, and the fence below orders these stores like any others.
+                // SAFETY: the load is within `line`. The store is within line `n` of `to`, and
+                // aligned to 32 bytes as `to` is to 64. Nothing accesses the destination until the
+                // `sfence` below has ordered these stores.
                 unsafe {
                     let bytes = _mm256_loadu_si256(line[half..].as_ptr().cast());
                     _mm256_stream_si256(to.add(n * 64 + half).cast(), bytes);
@@ -185,9 +197,11 @@ mod tests {
     fn so_it_is_by_the_copies_of_other_processors() {
         check(&[avx2::LONG], string::copy);
         if is_x86_feature_detected!("avx2") {
-            // SAFETY: the caller's, and the processor has the feature.
+            // SAFETY: `check` passes disjoint ranges of `len >= LONG` bytes, and the processor has
+            // AVX2.
             check(&[avx2::LONG], |from, to, len| unsafe { avx2::copy(from, to, len, false) });
-            // SAFETY: the same.
+            // SAFETY: `check` passes disjoint ranges of `len >= HALVES` bytes, and the processor
+            // has AVX2.
             check(&[avx2::HALVES], |from, to, len| unsafe { avx2::copy(from, to, len, true) });
         }
     }
@@ -197,7 +211,7 @@ mod tests {
         for len in lengths.iter().copied().flat_map(|least| least..least + 130) {
             for start in 0..64 {
                 let mut to = vec![0; len + 128];
-                // SAFETY: both have `len` bytes from there.
+                // SAFETY: the two vectors are distinct, and each has `len` bytes from its pointer.
                 unsafe { copy(from.as_ptr(), to[start..].as_mut_ptr(), len) };
                 assert_eq!(to, [&[0; 64][..start], &from[..len], &[0; 128][start..]].concat());
             }

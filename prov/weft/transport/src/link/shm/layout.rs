@@ -1,28 +1,30 @@
-//! Where things are in a lane. Words that different sides write are two cache lines apart, since
-//! processors fetch lines in pairs.
+//! The offsets within a ring. Processors prefetch cache lines in pairs, so words that different
+//! sides write are two lines apart.
 
-use super::segment::LANE;
+use super::segment::RING_SIZE;
 use crate::link::api::Header;
 
-/// The reader's state of attention. It seldom changes.
-pub(super) const ATTENTION: usize = 0;
+/// The reader's [`WakeState`](super::wakeup::WakeState). It seldom changes.
+pub(super) const WAKE_STATE: usize = 0;
 
 /// The reader's incarnation, or 0 until it has accepted the channel.
 pub(super) const INCARNATION: usize = 8;
 
-/// How far the reader has come: slots in the low half, and bytes of the data area in the high.
+/// The reader's cursor: slots consumed in the low half, and bytes of the data area in the high
+/// half.
 pub(super) const CURSOR: usize = 128;
 
-/// The frames, a cache line each: a stamp word, a header, and a short payload.
+/// The slots, one cache line for each frame: a stamp word, the header, and a short payload.
 pub(super) const SLOTS: usize = 256;
 pub(super) const SLOT: usize = 64;
 pub(super) const SLOT_COUNT: u64 = if cfg!(loom) { 2 } else { 256 };
-pub(super) const HEADER: usize = 8;
-pub(super) const INLINE: usize = HEADER + Header::SIZE;
-pub(super) const MAX_INLINE: usize = SLOT - INLINE;
+pub(super) const SLOT_HEADER: usize = 8;
+pub(super) const SLOT_PAYLOAD: usize = SLOT_HEADER + Header::SIZE;
+pub(super) const MAX_INLINE: usize = SLOT - SLOT_PAYLOAD;
 
-/// The longer payloads. They have an area of their own, so none can ever pass for a stamp.
-pub(super) const DATA: usize = LANE - DATA_SIZE;
+/// The data area, for longer payloads. It is apart from the slots, so that stale payload can never
+/// be taken for a stamp, and nothing has to be zeroed.
+pub(super) const DATA: usize = RING_SIZE - DATA_SIZE;
 pub(super) const DATA_SIZE: usize = if cfg!(loom) { 256 } else { 512 << 10 };
 pub(super) const MAX_PAYLOAD: usize = if cfg!(loom) { 128 } else { 64 << 10 };
 

@@ -2,58 +2,63 @@
 
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::ptr;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::process::{self, Pid, PidfdFlags};
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::Error;
-use crate::link::last_errno;
+use crate::link::sys;
+
+/// The kernel's `struct ucred`.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Credentials {
+    pid: libc::pid_t,
+    uid: libc::uid_t,
+    _gid: libc::gid_t,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Process(Pid);
 
 impl Process {
-    /// The peer of `socket`, if our PID namespace shows it. Another user's is an error.
+    /// The peer of `socket`, or `None` if our PID namespace hides it. Another user's is an error.
     pub(super) fn of(socket: BorrowedFd<'_>) -> Result<Option<Self>, Error> {
         // Not through rustix, whose credentials cannot hold the PID 0 of a hidden process.
-        let mut peer = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: 0 };
-        let mut len = size_of_val(&peer) as libc::socklen_t;
-        let (fd, into) = (socket.as_raw_fd(), ptr::from_mut(&mut peer).cast());
-        // SAFETY: the kernel writes at most `len` bytes, and any make a `ucred`.
-        if unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) } != 0
-        {
-            return Err(last_errno().into());
-        }
+        let peer: Credentials = sys::socket_option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED)?;
         if peer.uid != process::geteuid().as_raw() {
             return Err(Error::OtherUser);
         }
         Ok(Pid::from_raw(peer.pid).map(Self))
     }
 
-    /// It errs toward life. The descriptor is not kept, since one for each peer would double them.
+    /// In doubt, the process counts as alive. The pidfd is not kept, because that would double the
+    /// descriptors that a peer costs.
     pub(super) fn is_alive(self) -> bool {
         match process::pidfd_open(self.0, PidfdFlags::empty()) {
-            // Unlike a signal, this tells a zombie from the living.
+            // Unlike signal 0, a pidfd tells a zombie from a live process.
             Ok(pidfd) => {
-                poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], Some(&Timespec::default())) != Ok(1)
+                sys::poll_now(pidfd, PollFlags::IN).map_or(true, |events| events.is_empty())
             }
             Err(_) => process::test_kill_process(self.0) != Err(Errno::SRCH),
         }
     }
 
-    /// Fills `into` from `location` in the process's memory.
-    pub(super) fn read(self, location: u64, into: &mut [u8]) -> Result<(), Errno> {
+    /// Fills `into` from `address` in the process's memory, by cross-memory attach.
+    pub(super) fn read(self, address: u64, into: &mut [u8]) -> Result<(), Errno> {
         let local = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
         let remote = libc::iovec {
-            iov_base: ptr::without_provenance_mut(location as usize),
+            iov_base: ptr::without_provenance_mut(address as usize),
             iov_len: into.len(),
         };
-        // SAFETY: the kernel writes only to `into`, and checks the remote range itself.
+        // SAFETY: the one local iovec is exactly `into`, which is borrowed exclusively. The remote
+        // address is only a number here: the kernel checks it.
         match unsafe { libc::process_vm_readv(self.0.as_raw_pid(), &local, 1, &remote, 1, 0) } {
-            -1 => Err(last_errno()),
+            -1 => Err(sys::last_errno()),
             read if read as usize == into.len() => Ok(()),
             _ => Err(Errno::FAULT),
         }

@@ -1,8 +1,8 @@
-//! Shared memory: one sealed, nameless file for each channel, mapped into a common reservation so
-//! that close frees many with one `munmap`.
+//! The shared memory of a channel: one sealed memfd that holds two rings. Segments are mapped into
+//! large reservations, so that close frees many with one `munmap`.
 //!
-//! The peer can write any byte at any time. So no reference to plain bytes is ever made: words are
-//! atomic, and the rest is only copied in or out, within bounds that the peer has no say in.
+//! The peer can write any byte at any time. So no reference to plain shared bytes is ever made:
+//! control words are atomics, and the rest is only copied in or out, within bounds checked here.
 
 #![allow(unsafe_code)]
 
@@ -19,38 +19,43 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::copy;
 
-/// The bytes of each direction. Two are a whole number of pages, of any size up to 64 KiB.
-pub(super) const LANE: usize = 544 << 10;
-const SEGMENT: usize = 2 * LANE;
+/// The size of one ring. Two are a whole number of pages, for any page size up to 64 KiB.
+pub(super) const RING_SIZE: usize = 544 << 10;
+const SEGMENT_SIZE: usize = 2 * RING_SIZE;
 
 /// The segments in one reservation.
-const PLACES: usize = 64;
+const WINDOWS: usize = 64;
 
 const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
 
-const UNUSED: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
+const RESERVED: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 
-/// Makes the file of a segment. Its pages cost nothing until they are touched.
+/// Creates a segment's memfd. Its pages cost nothing until they are touched.
 pub(super) fn create() -> io::Result<OwnedFd> {
     let file = fs::memfd_create(c"weft", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    fs::ftruncate(&file, SEGMENT as u64)?;
+    fs::ftruncate(&file, SEGMENT_SIZE as u64)?;
     fs::fcntl_add_seals(&file, SEALS)?;
     Ok(file)
 }
 
-/// A range of addresses that nothing else is mapped into.
+/// Inaccessible address space, held so that segments can be mapped into it with `MAP_FIXED`.
 struct Reservation(NonNull<u8>);
 
-// SAFETY: it is only an address range, which belongs to no thread.
+// SAFETY: a mapping belongs to the process, so any thread may unmap it.
 unsafe impl Send for Reservation {}
-// SAFETY: a shared reference gives nothing but the address.
+// SAFETY: a shared reference gives only the address, which never changes.
 unsafe impl Sync for Reservation {}
 
 impl Reservation {
     fn new() -> io::Result<Self> {
-        // SAFETY: the kernel picks the address, so nothing is replaced.
+        // SAFETY: without `MAP_FIXED` the kernel picks a free range, so no mapping is replaced.
         let base = unsafe {
-            mm::mmap_anonymous(ptr::null_mut(), PLACES * SEGMENT, ProtFlags::empty(), UNUSED)?
+            mm::mmap_anonymous(
+                ptr::null_mut(),
+                WINDOWS * SEGMENT_SIZE,
+                ProtFlags::empty(),
+                RESERVED,
+            )?
         };
         NonNull::new(base.cast()).map(Self).ok_or(Errno::NOMEM)
     }
@@ -58,84 +63,89 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        // SAFETY: the range is ours, and each segment in it kept this alive until it was dropped.
-        _ = unsafe { mm::munmap(self.0.as_ptr().cast(), PLACES * SEGMENT) };
+        // SAFETY: `new` mapped this range. Every window holds the reservation and every `Ring`
+        // borrows a window, so nothing points into it any more.
+        _ = unsafe { mm::munmap(self.0.as_ptr().cast(), WINDOWS * SEGMENT_SIZE) };
     }
 }
 
-/// The sole right to `SEGMENT` bytes of a reservation.
-struct Place {
+/// Exclusive ownership of `SEGMENT_SIZE` bytes of a reservation.
+struct Window {
     base: NonNull<u8>,
     _reservation: Arc<Reservation>,
 }
 
-// SAFETY: the memory belongs to no thread, and stays for as long as the reservation.
-unsafe impl Send for Place {}
+// SAFETY: no other window covers these bytes, and the `Arc` keeps them mapped on any thread.
+unsafe impl Send for Window {}
 
-impl Place {
-    /// A mapping that fails may leave a hole, which others then fill. Its reservation must stay.
-    fn abandon(self) {
+impl Window {
+    /// A failed `MAP_FIXED` may leave a hole, which any other `mmap` may then fill. Unmapping the
+    /// reservation would destroy that mapping, so it is leaked.
+    fn leak(self) {
         std::mem::forget(self);
     }
 }
 
-/// A mapped segment. If it is dropped, the mapping goes with its reservation.
+/// A mapped segment. Dropping it leaves the mapping until its reservation is unmapped.
 pub(super) struct Segment {
-    /// Where the lane that this side writes starts, and the one that it reads.
-    lanes: [NonNull<u8>; 2],
-    place: Place,
+    /// The start of the ring that this side writes, and of the one that it reads.
+    rings: [NonNull<u8>; 2],
+    window: Window,
 }
 
-// SAFETY: the lanes are within the place.
+// SAFETY: both pointers are into `window`, which is `Send` and moves with them.
 unsafe impl Send for Segment {}
 
+/// Hands out the windows of reservations.
 #[derive(Default)]
 pub(super) struct Arena {
-    free: Vec<Place>,
+    free: Vec<Window>,
 }
 
 impl Arena {
     /// Maps a file that [`create`] made, here or in a peer.
     pub(super) fn map(&mut self, file: impl AsFd) -> io::Result<Segment> {
-        // A file that could shrink would let the peer raise SIGBUS here.
+        // If the peer could shrink the file, it could raise SIGBUS in this process.
         let sealed = fs::fcntl_get_seals(&file)?.difference(SealFlags::EXEC) == SEALS;
-        if !sealed || fs::fstat(&file)?.st_size != SEGMENT as i64 {
+        if !sealed || fs::fstat(&file)?.st_size != SEGMENT_SIZE as i64 {
             return Err(Errno::INVAL);
         }
-        let place = self.place()?;
+        let window = self.window()?;
         let (access, flags) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
-        // SAFETY: the place is ours alone, and nothing refers into it.
-        match unsafe { mm::mmap(place.base.as_ptr().cast(), SEGMENT, access, flags, file, 0) } {
+        // SAFETY: `MAP_FIXED` replaces only this window, which was free, so nothing points into it.
+        match unsafe { mm::mmap(window.base.as_ptr().cast(), SEGMENT_SIZE, access, flags, file, 0) }
+        {
             Ok(_) => {
-                // SAFETY: a segment has two lanes.
-                let second = unsafe { place.base.add(LANE) };
-                Ok(Segment { lanes: [place.base, second], place })
+                // SAFETY: the mapping is `2 * RING_SIZE` bytes long, so the offset is within it.
+                let second = unsafe { window.base.add(RING_SIZE) };
+                Ok(Segment { rings: [window.base, second], window })
             }
             Err(errno) => {
-                place.abandon();
+                window.leak();
                 Err(errno)
             }
         }
     }
 
-    /// Frees one segment's memory, and keeps its place for another.
-    pub(super) fn unmap(&mut self, Segment { place, .. }: Segment) {
-        let (base, flags) = (place.base.as_ptr().cast(), UNUSED | MapFlags::FIXED);
-        // SAFETY: the place is ours alone, and no lane outlives the segment that was given up.
-        if unsafe { mm::mmap_anonymous(base, SEGMENT, ProtFlags::empty(), flags) }.is_ok() {
-            self.free.push(place);
+    /// Unmaps one segment, and keeps its window for reuse.
+    pub(super) fn unmap(&mut self, Segment { window, .. }: Segment) {
+        let (base, flags) = (window.base.as_ptr().cast(), RESERVED | MapFlags::FIXED);
+        // SAFETY: `MAP_FIXED` replaces only this window. Its segment is taken by value, so no
+        // `Ring` borrows it.
+        if unsafe { mm::mmap_anonymous(base, SEGMENT_SIZE, ProtFlags::empty(), flags) }.is_ok() {
+            self.free.push(window);
         } else {
-            place.abandon();
+            window.leak();
         }
     }
 
-    fn place(&mut self) -> io::Result<Place> {
+    fn window(&mut self) -> io::Result<Window> {
         if self.free.is_empty() {
             let reservation = Arc::new(Reservation::new()?);
-            self.free.extend((0..PLACES).rev().map(|index| Place {
-                // SAFETY: the reservation has `PLACES` segments.
-                base: unsafe { reservation.0.add(index * SEGMENT) },
+            self.free.extend((0..WINDOWS).rev().map(|index| Window {
+                // SAFETY: `index < WINDOWS`, so the offset is within the reservation.
+                base: unsafe { reservation.0.add(index * SEGMENT_SIZE) },
                 _reservation: Arc::clone(&reservation),
             }));
         }
@@ -144,55 +154,57 @@ impl Arena {
 }
 
 impl Segment {
-    /// The same for the side that accepted it, which writes the second lane.
-    pub(super) fn turned(mut self) -> Self {
-        self.lanes.reverse();
+    /// The view of the accepting side, which writes the second ring.
+    pub(super) fn reversed(mut self) -> Self {
+        self.rings.reverse();
         self
     }
 
     #[inline(always)]
-    pub(super) fn outbound(&self) -> Lane<'_> {
-        Lane { base: self.lanes[0], segment: PhantomData }
+    pub(super) fn outbound(&self) -> Ring<'_> {
+        Ring { base: self.rings[0], segment: PhantomData }
     }
 
     #[inline(always)]
-    pub(super) fn inbound(&self) -> Lane<'_> {
-        Lane { base: self.lanes[1], segment: PhantomData }
+    pub(super) fn inbound(&self) -> Ring<'_> {
+        Ring { base: self.rings[1], segment: PhantomData }
     }
 }
 
-/// `LANE` bytes that a peer has mapped too.
+/// The `RING_SIZE` bytes of one direction, which the peer has mapped too.
 #[derive(Clone, Copy)]
-pub(super) struct Lane<'a> {
+pub(super) struct Ring<'a> {
     base: NonNull<u8>,
     segment: PhantomData<&'a Segment>,
 }
 
-impl<'a> Lane<'a> {
+impl<'a> Ring<'a> {
     #[inline(always)]
     fn span(self, offset: usize, len: usize) -> *mut u8 {
-        assert!(len <= LANE && offset <= LANE - len);
-        // SAFETY: the offset is within the lane.
+        assert!(len <= RING_SIZE && offset <= RING_SIZE - len);
+        // SAFETY: the assertion keeps the offset within the ring, which is mapped for `'a`.
         unsafe { self.base.as_ptr().add(offset) }
     }
 
     #[inline(always)]
     pub(super) fn word(self, offset: usize) -> &'a AtomicU64 {
         assert!(offset.is_multiple_of(8));
-        // SAFETY: it is aligned, and mapped for `'a`. The layout keeps words apart from the bytes
-        // that are copied.
+        // SAFETY: the word is in bounds, mapped for `'a`, and aligned, since a ring starts on a
+        // page. This process accesses a segment from one thread at a time, so none of its plain
+        // copies races with the atomic.
         unsafe { AtomicU64::from_ptr(self.span(offset, 8).cast()) }
     }
 
     #[inline(always)]
     pub(super) fn write(self, offset: usize, bytes: &[u8]) {
-        // SAFETY: the span is mapped, and no slice refers to shared memory.
+        // SAFETY: `span` checks the bounds of the destination. No slice ever points into shared
+        // memory, so `bytes` cannot overlap it.
         unsafe { copy::plain::<false>(bytes.as_ptr(), self.span(offset, bytes.len()), bytes.len()) }
     }
 
-    /// Writes straight to memory, past the caches, where the processor can. If there is more than
-    /// `part`, then once that much is on its way, `value` may be stored in an earlier `word`.
-    pub(super) fn write_around(
+    /// Writes with non-temporal stores, where the processor has them. Once `part` bytes are written
+    /// and more follow, it may store `value` in `word`, which lies before `offset`.
+    pub(super) fn write_non_temporal(
         self,
         offset: usize,
         bytes: &[u8],
@@ -205,15 +217,18 @@ impl<'a> Lane<'a> {
         let (lines, tail) = rest.as_chunks::<64>();
         self.write(offset, head);
         let to = self.span(offset + head.len(), lines.as_flattened().len());
-        // SAFETY: as for `write`. A lane starts on a line, and the word is before the span.
-        unsafe { copy::to_memory(lines, to, part / 64, midway) };
+        // SAFETY: `span` checks the bounds, and no slice overlaps shared memory. A ring starts on a
+        // cache line, so `to` is aligned if any whole line follows `head`. `midway` stores only
+        // before `offset`, as asserted.
+        unsafe { copy::non_temporal(lines, to, part / 64, midway) };
         self.write(offset + bytes.len() - tail.len(), tail);
     }
 
     /// Loads the line at `offset`.
     #[inline(always)]
     pub(super) fn touch(self, offset: usize) {
-        // SAFETY: as for `read`. The peer may well be writing it, and the value is not used.
+        // SAFETY: `span` checks the bounds. The peer may be writing the byte, but the load is
+        // volatile and its value is discarded.
         unsafe { self.span(offset, 1).read_volatile() };
     }
 
@@ -222,7 +237,7 @@ impl<'a> Lane<'a> {
     pub(super) fn prefetch(self, offset: usize) {
         let _line = self.span(offset, 1);
         #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch has no effect on memory.
+        // SAFETY: a prefetch changes no memory and cannot fault, and SSE is part of x86-64.
         unsafe {
             std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_line.cast());
         }
@@ -230,10 +245,11 @@ impl<'a> Lane<'a> {
 
     /// Hints that the line at `offset` will soon be written.
     #[inline(always)]
-    pub(super) fn claim(self, offset: usize) {
+    pub(super) fn prefetch_write(self, offset: usize) {
         let _line = self.span(offset, 1);
         #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch has no effect on memory, and older processors take this for a no-op.
+        // SAFETY: a prefetch changes no memory and cannot fault. Processors that lack this one run
+        // it as a no-op.
         unsafe {
             std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
         }
@@ -241,7 +257,9 @@ impl<'a> Lane<'a> {
 
     #[inline(always)]
     pub(super) fn read(self, offset: usize, into: &mut [u8]) {
-        // SAFETY: as for `write`. Whatever the peer writes meanwhile, any bytes are valid bytes.
+        // SAFETY: `span` checks the bounds of the source, and no slice overlaps shared memory. A
+        // peer that breaks the protocol can change the bytes during the copy, but any bytes are
+        // valid, and only the private copy is interpreted.
         unsafe { copy::plain::<true>(self.span(offset, into.len()), into.as_mut_ptr(), into.len()) }
     }
 }
@@ -251,14 +269,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_is_written_around_the_cache_lands_exactly() {
+    fn a_non_temporal_write_lands_exactly() {
         let segment = Arena::default().map(create().unwrap()).unwrap();
-        let (lane, bytes) = (segment.outbound(), Vec::from_iter(1..=255));
+        let (ring, bytes) = (segment.outbound(), Vec::from_iter(1..=255));
         for (start, len) in (64..128).flat_map(|start| (0..256).map(move |len| (start, len))) {
             let mut seen = [0; 448];
-            lane.write(0, &seen);
-            lane.write_around(start, &bytes[..len], 64, (0, 0));
-            lane.read(0, &mut seen);
+            ring.write(0, &seen);
+            ring.write_non_temporal(start, &bytes[..len], 64, (0, 0));
+            ring.read(0, &mut seen);
             assert_eq!(
                 seen[..],
                 [&[0; 128][..start], &bytes[..len], &[0; 448][start + len..]].concat()

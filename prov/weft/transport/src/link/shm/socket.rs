@@ -1,10 +1,11 @@
-//! The socket beside a segment. It hands the segment over, rings the doorbell, and hangs up when
-//! its process dies. Its name is abstract, so nothing is ever left to clean up.
+//! The Unix socket of a channel. It passes the segment's memfd, carries the doorbell, and hangs up
+//! when its process dies. Names are abstract, so there is never a file to clean up.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use rustix::event::PollFlags;
 use rustix::io::{self, Errno};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -14,21 +15,22 @@ use rustix::net::{
 use zerocopy::IntoBytes;
 
 use crate::link::fork::Uninherited;
-use crate::link::greeting::{self, Greeting};
+use crate::link::handshake::{self, Handshake};
+use crate::link::sys;
 use crate::{Address, Error};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-/// Any other byte refuses the greeting.
+/// Any other byte is a refusal of the handshake.
 const DOORBELL: u8 = 0;
 
-pub(in crate::link) struct Socket(Uninherited);
+pub(in crate::link) struct UnixSocket(Uninherited);
 
 fn name(address: Address) -> io::Result<SocketAddrUnix> {
     SocketAddrUnix::new_abstract_name(format!("weft/{address}").as_bytes())
 }
 
-impl Socket {
+impl UnixSocket {
     pub(super) fn new() -> io::Result<Self> {
         net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)
             .map(Uninherited::new)
@@ -60,25 +62,26 @@ impl Socket {
         net::connect(self, &name(address)?)
     }
 
-    pub(super) fn send_greeting(
+    pub(super) fn send_handshake(
         &self,
-        greeting: &Greeting,
+        handshake: &Handshake,
         segment: BorrowedFd<'_>,
     ) -> io::Result<()> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         let files = [segment];
         control.push(SendAncillaryMessage::ScmRights(&files));
-        net::sendmsg(self, &[IoSlice::new(greeting.as_bytes())], &mut control, SendFlags::NOSIGNAL)
+        net::sendmsg(self, &[IoSlice::new(handshake.as_bytes())], &mut control, SendFlags::NOSIGNAL)
             .map(drop)
     }
 
-    /// The greeting and the segment's file, once they have come.
-    pub(super) fn recv_greeting(&self) -> Result<Option<(Greeting, OwnedFd)>, Error> {
-        let mut bytes = [0; size_of::<Greeting>()];
+    /// The handshake and the segment's memfd, or `None` if they have not arrived.
+    pub(super) fn recv_handshake(&self) -> Result<Option<(Handshake, OwnedFd)>, Error> {
+        let mut bytes = [0; size_of::<Handshake>()];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        // A plain read with no descriptor free would lose the file, and the messages in it.
+        // With no descriptor free, a plain read would drop the memfd and the messages in it. A peek
+        // leaves it queued for a retry.
         let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
         let received =
             match net::recvmsg(self, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags) {
@@ -92,39 +95,39 @@ impl Socket {
         if received.bytes == 0 {
             return Err(Error::Reset);
         }
-        let greeting = Greeting::parse(&bytes[..received.bytes])?.ok_or(Error::Protocol)?;
-        let crowded = received.flags.contains(ReturnFlags::CTRUNC);
-        let file = file.ok_or(if crowded { Errno::MFILE.into() } else { Error::Protocol })?;
+        let handshake = Handshake::parse(&bytes[..received.bytes])?.ok_or(Error::Protocol)?;
+        let truncated = received.flags.contains(ReturnFlags::CTRUNC);
+        let file = file.ok_or(if truncated { Errno::MFILE.into() } else { Error::Protocol })?;
         net::recv(self, &mut bytes, RecvFlags::empty())?;
-        Ok(Some((greeting, file)))
+        Ok(Some((handshake, file)))
     }
 
     pub(super) fn refuse(&self, error: Error) {
-        self.send_byte(greeting::refusal_byte(error));
+        self.send_byte(handshake::refusal_byte(error));
         self.hang_up();
     }
 
     #[cold]
-    pub(super) fn ring(&self) {
+    pub(super) fn ring_doorbell(&self) {
         self.send_byte(DOORBELL);
     }
 
     fn send_byte(&self, byte: u8) {
-        // It fails only if the peer has bytes to wake it already, or is gone.
+        // This fails only if the peer is gone, or has a full buffer that will wake it anyway.
         _ = net::send(self, &[byte], SendFlags::NOSIGNAL);
     }
 
-    /// Takes the doorbells. The error is [`Error::Reset`] for a hang-up, or the peer's refusal.
+    /// Drains the doorbells. The error is [`Error::Reset`] for a hang-up, or the peer's refusal.
     pub(super) fn drain(&self) -> Result<(), Error> {
         let mut bytes = [0; 64];
-        // A read that comes short leaves nothing behind but a hang-up, which the second finds.
+        // A hang-up shows only after the bytes before it, hence a second read.
         for _ in 0..2 {
             match net::recv(self, &mut bytes, RecvFlags::empty()) {
                 Err(Errno::AGAIN) => break,
                 Ok((0, _)) | Err(_) => return Err(Error::Reset),
                 Ok((len, _)) => bytes[..len]
                     .iter()
-                    .find_map(|&byte| greeting::refusal(byte))
+                    .find_map(|&byte| handshake::refusal(byte))
                     .map_or(Ok(()), Err)?,
             }
         }
@@ -133,22 +136,21 @@ impl Socket {
 
     /// Whether the peer has hung up, whatever is still unread.
     pub(super) fn is_hung_up(&self) -> bool {
-        use rustix::event::{PollFd, PollFlags, Timespec, poll};
-        poll(&mut [PollFd::new(self, PollFlags::RDHUP)], Some(&Timespec::default())) != Ok(0)
+        sys::poll_now(self, PollFlags::RDHUP) != Ok(PollFlags::empty())
     }
 
-    /// Refuses whatever has not arrived yet, be it bytes or callers.
-    pub(super) fn stop_intake(&self) {
+    /// Refuses whatever has not arrived yet: bytes, or connections on a listener.
+    pub(super) fn shut_read(&self) {
         _ = net::shutdown(self, Shutdown::Read);
     }
 
-    /// Unlike closing, this reaches the peer even if a forked child has a copy.
+    /// Unlike `close`, this reaches the peer even if a cloned child has a copy of the socket.
     pub(super) fn hang_up(&self) {
         _ = net::shutdown(self, Shutdown::Both);
     }
 }
 
-impl AsFd for Socket {
+impl AsFd for UnixSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

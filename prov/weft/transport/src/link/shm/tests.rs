@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::ShmChannel;
-use super::layout::{CURSOR, DATA_SIZE, HEADER, MAX_PAYLOAD, SLOTS};
-use super::segment::{LANE, Lane};
+use super::layout::{CURSOR, DATA_SIZE, MAX_PAYLOAD, SLOT_HEADER, SLOTS};
+use super::segment::{RING_SIZE, Ring};
 use crate::link::Links;
 use crate::link::api::{Channel, Link};
 use crate::link::channel::AnyChannel;
@@ -34,7 +34,7 @@ impl Completions<Vec<u8>, Vec<u8>> for Ended {
     }
 }
 
-/// A context with two peers: one that is sound, and one whose end the test works by hand.
+/// A context with two peers: one that is sound, and one whose end the test works directly.
 struct Scene {
     context: Context<Vec<u8>, Vec<u8>>,
     ended: Ended,
@@ -73,8 +73,8 @@ impl Scene {
         }
     }
 
-    /// The lane that the context reads.
-    fn lane(&self) -> Lane<'_> {
+    /// The ring that the context reads.
+    fn ring(&self) -> Ring<'_> {
         self.channel.segment.outbound()
     }
 
@@ -84,8 +84,9 @@ impl Scene {
 
     /// Publishes a first frame whose payload is said to be at `position`.
     fn forge(&self, len: usize, position: usize) {
-        self.lane().write(SLOTS + HEADER, Header::labelled(Opcode::Eager, &LABEL, len).as_bytes());
-        self.lane().word(SLOTS).store((position as u64) << 32 | 1, Release);
+        self.ring()
+            .write(SLOTS + SLOT_HEADER, Header::labelled(Opcode::Eager, &LABEL, len).as_bytes());
+        self.ring().word(SLOTS).store((position as u64) << 32 | 1, Release);
     }
 
     /// Waits until the peer is dropped, checks that the other is unharmed, and says what ended.
@@ -103,7 +104,7 @@ impl Scene {
 #[test]
 fn a_stamp_out_of_turn() {
     let mut scene = Scene::new();
-    scene.lane().word(SLOTS).store(7, Release);
+    scene.ring().word(SLOTS).store(7, Release);
     assert_eq!(scene.outcome(), [Err(Error::Protocol)]);
 }
 
@@ -149,12 +150,12 @@ fn frames_that_make_no_sense() {
 #[test]
 fn a_segment_full_of_noise() {
     for seed in 0..32 {
-        let (mut scene, mut noise) = (Scene::new(), vec![0; LANE]);
+        let (mut scene, mut noise) = (Scene::new(), vec![0; RING_SIZE]);
         fastrand::Rng::with_seed(seed).fill(&mut noise);
         scene.channel.segment.outbound().write(0, &noise);
         scene.channel.segment.inbound().write(0, &noise);
         // Half of the time the first stamp is good, and the noise is taken for a frame.
-        scene.lane().word(SLOTS).store(1 + seed % 2, Release);
+        scene.ring().word(SLOTS).store(1 + seed % 2, Release);
         assert_eq!(scene.outcome(), [Err(Error::Protocol)]);
     }
 }

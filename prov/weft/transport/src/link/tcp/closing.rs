@@ -70,7 +70,7 @@ impl Closing {
     }
 
     /// Acts on the news, and on the deadlines.
-    pub(in crate::link) fn poll(&mut self) {
+    pub(in crate::link) fn reap(&mut self) {
         let Some(poller) = self.busy_poller() else { return };
         let mut due = Vec::new();
         poller.poll(|owner| {

@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::frame::{MAX_WHOLE, cursor, parse_cursor};
 use super::inbox::{Inbox, Item};
 use crate::link::api::{Header, LinkFlags};
-use crate::link::greeting::Greeting;
+use crate::link::handshake::Handshake;
 
 fn length(input: &mut Unstructured<'_>) -> Result<usize> {
     let limit = *input.choose(&[0, 30, 600, 600, 5000, MAX_WHOLE + 100])?;
@@ -66,7 +66,7 @@ impl Socket<'_, '_> {
 
 /// Checks that the same frames come out, however the stream is cut and however much is read of each.
 pub fn stream(input: &[u8]) {
-    _ = Greeting::parse(input);
+    _ = Handshake::parse(input);
     let mut input = Unstructured::new(input);
     let Ok(bytes) = compose(&mut input) else { return };
     let (mut inbox, mut socket) = (Inbox::default(), Socket { unread: &bytes, input });

@@ -5,11 +5,11 @@
 
 mod channel;
 mod closing;
-mod door;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(super) mod fuzz;
 mod inbox;
+mod listener;
 mod nagle;
 mod outbox;
 mod socket;
@@ -32,15 +32,15 @@ use self::closing::Closing;
 pub(super) use self::frame::Control;
 use self::socket::Socket;
 use self::stream::Stream;
-use super::door::Door;
-use super::greeting::Identity;
+use super::handshake::Identity;
+use super::listener::Listener;
 use super::poller::{Owner, Poller};
 use crate::table::Key;
 use crate::{Address, Config, Disconnect, Error};
 
 /// What the link's channels have in common.
 struct Shared {
-    us: Identity,
+    local: Identity,
     poller: Arc<Poller>,
     peer_timeout: Duration,
     /// Counts the times that a channel has come into use. The latest few are polled directly.
@@ -48,8 +48,8 @@ struct Shared {
 }
 
 pub(super) struct TcpLink {
-    door: Door<Socket>,
-    pub(super) closing: Closing,
+    listener: Listener<Socket>,
+    pub(super) lingering: Closing,
     shared: Arc<Shared>,
     connect_timeout: Duration,
     close_timeout: Duration,
@@ -63,12 +63,22 @@ pub(super) fn reserve(address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
 }
 
 impl TcpLink {
-    pub(super) fn new(port: Socket, us: Identity, config: &Config, poller: &Arc<Poller>) -> Self {
+    pub(super) fn new(
+        port: Socket,
+        local: Identity,
+        config: &Config,
+        poller: &Arc<Poller>,
+    ) -> Self {
         let &Config { close_timeout, connect_timeout, peer_timeout, .. } = config;
         Self {
-            door: Door::new(port, Some(connect_timeout)),
-            closing: Closing::default(),
-            shared: Arc::new(Shared { us, poller: poller.clone(), peer_timeout, turns: 0.into() }),
+            listener: Listener::new(port, Some(connect_timeout)),
+            lingering: Closing::default(),
+            shared: Arc::new(Shared {
+                local,
+                poller: poller.clone(),
+                peer_timeout,
+                turns: 0.into(),
+            }),
             connect_timeout,
             close_timeout,
             closes_by: None,
@@ -76,57 +86,57 @@ impl TcpLink {
     }
 
     pub(super) fn listen(&self) -> io::Result<()> {
-        self.door.listener.listen()?;
-        self.door.open(&self.shared.poller)
+        self.listener.socket.listen()?;
+        self.listener.start(&self.shared.poller)
     }
 
     pub(super) fn connect(&mut self, to: Address, key: Key) -> Result<Box<TcpChannel>, Error> {
-        self.closing.prepare(&self.shared.poller);
+        self.lingering.prepare(&self.shared.poller);
         let stream = Stream::connect(to, self.connect_timeout)?;
         self.shared.poller.watch(&stream.socket, Owner::Channel(key))?;
         TcpChannel::call(stream, key, &self.shared).map(Box::new)
     }
 
     pub(super) fn accept(&mut self, key: Key) -> Option<(Box<TcpChannel>, Address)> {
-        let Shared { us, poller, .. } = &*self.shared;
+        let Shared { local, poller, .. } = &*self.shared;
         loop {
-            let (caller, greeting) = self.door.next(us, poller)?;
-            if let Err(errno) = poller.watch(&caller, Owner::Channel(key)) {
-                self.door.refuse(&caller, errno.into());
+            let (pending, handshake) = self.listener.next(local, poller)?;
+            if let Err(errno) = poller.watch(&pending, Owner::Channel(key)) {
+                self.listener.refuse(&pending, errno.into());
                 continue;
             }
-            self.closing.prepare(poller);
-            let stream = Stream::accepted(caller.socket, greeting.from);
-            let channel = TcpChannel::answer(stream, &greeting, key, &self.shared);
-            return Some((Box::new(channel), greeting.from));
+            self.lingering.prepare(poller);
+            let stream = Stream::accepted(pending.socket, handshake.from);
+            let channel = TcpChannel::answer(stream, &handshake, key, &self.shared);
+            return Some((Box::new(channel), handshake.from));
         }
     }
 
-    pub(super) fn knock(&mut self, fd: RawFd) {
-        self.door.knock(fd, &self.shared.poller);
+    pub(super) fn on_readable(&mut self, fd: RawFd) {
+        self.listener.on_readable(fd, &self.shared.poller);
     }
 
     /// Does what is due by the clock, and for the channels that are detached.
     pub(super) fn tick(&mut self) {
-        self.door.tick(&self.shared.poller);
-        self.closing.poll();
+        self.listener.tick(&self.shared.poller);
+        self.lingering.reap();
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.door.deadline()
+        self.listener.deadline()
     }
 
     pub(super) fn stop_listening(&mut self) {
         // The kernel resets those who are still in its queue.
-        self.door.shut(&self.shared.poller, |_| {});
-        self.door.listener.shut(Shutdown::Read);
+        _ = self.listener.stop(&self.shared.poller);
+        self.listener.socket.shut(Shutdown::Read);
     }
 
     pub(super) fn detach(&mut self, mut channel: TcpChannel) {
         channel.unwatch();
         if let Some(stream) = channel.leave() {
             let deadline = self.closes_by.unwrap_or_else(|| Instant::now() + self.close_timeout);
-            self.closing.add(stream, deadline, &self.shared.poller);
+            self.lingering.add(stream, deadline, &self.shared.poller);
         }
     }
 
@@ -134,13 +144,13 @@ impl TcpLink {
     pub(super) fn detach_all(&mut self, channels: Vec<TcpChannel>, how: Disconnect) -> Instant {
         let patience = if how == Disconnect::Notify { self.close_timeout } else { Duration::ZERO };
         let deadline = *self.closes_by.insert(Instant::now() + patience);
-        self.closing.hasten(deadline);
+        self.lingering.hasten(deadline);
         // Dropping them tells them of a reset, which is what a forced close is to look like.
         if how == Disconnect::Notify {
-            self.door.turn_away(Error::Refused);
+            self.listener.refuse_all(Error::Refused);
         }
         for stream in channels.into_iter().filter_map(TcpChannel::leave) {
-            self.closing.add(stream, deadline, &self.shared.poller);
+            self.lingering.add(stream, deadline, &self.shared.poller);
         }
         deadline
     }

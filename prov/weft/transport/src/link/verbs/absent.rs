@@ -7,7 +7,7 @@ use rustix::event::PollFd;
 use rustix::io::Errno;
 use tracing::{info, warn};
 
-use super::greeting::Verbs;
+use super::handshake::VerbsMode;
 use super::poller::Poller;
 use super::tcp::{TcpChannel, TcpLink};
 use crate::table::Key;
@@ -21,8 +21,12 @@ pub(super) type VerbsChannel = TcpChannel;
 pub(super) enum VerbsLink {}
 
 impl VerbsLink {
-    pub(super) fn open(wanted: Verbs, _: &Config, _: &Arc<Poller>) -> Result<Option<Self>, Error> {
-        if wanted == Verbs::Required {
+    pub(super) fn open(
+        wanted: VerbsMode,
+        _: &Config,
+        _: &Arc<Poller>,
+    ) -> Result<Option<Self>, Error> {
+        if wanted == VerbsMode::Required {
             warn!("cannot use verbs: {CAUSE}");
             return Err(Errno::NODEV.into());
         }
@@ -34,7 +38,7 @@ impl VerbsLink {
         match *self {}
     }
 
-    pub(super) fn knock(&mut self) {}
+    pub(super) fn on_readable(&mut self) {}
 
     pub(super) fn tick(&mut self, _: &mut Vec<Key>, _: &mut TcpLink) {}
 
@@ -42,15 +46,17 @@ impl VerbsLink {
         match *self {}
     }
 
-    pub(super) fn detach(&mut self, _: VerbsChannel, _: &mut TcpLink) {}
-
-    pub(super) fn detach_all(&mut self, _: Vec<VerbsChannel>, _: Instant, _: &mut TcpLink) {}
-
-    pub(super) fn lends(&self) -> bool {
+    pub(super) fn detach(&mut self, _: VerbsChannel, _: &mut TcpLink) -> bool {
         match *self {}
     }
 
-    pub(super) fn part(&mut self, _: &mut TcpLink) {}
+    pub(super) fn detach_all(&mut self, _: Vec<VerbsChannel>, _: Instant, _: &mut TcpLink) {}
+
+    pub(super) fn holds_user_buffers(&self) -> bool {
+        match *self {}
+    }
+
+    pub(super) fn reap(&mut self, _: &mut TcpLink) {}
 
     pub(super) fn deadline(&self) -> Option<Instant> {
         match *self {}

@@ -80,8 +80,8 @@ impl Lingering {
         }
     }
 
-    pub(super) fn lends(&self) -> bool {
-        self.channels.iter().any(|(channel, _)| channel.lends())
+    pub(super) fn holds_user_buffers(&self) -> bool {
+        self.channels.iter().any(|(channel, _)| channel.holds_user_buffers())
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {

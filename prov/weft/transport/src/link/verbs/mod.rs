@@ -31,7 +31,7 @@ use self::lingering::Lingering;
 use self::obstacle::Obstacle;
 use self::select::Criteria;
 use self::stream::Stream;
-use super::greeting::Verbs;
+use super::handshake::VerbsMode;
 use super::poller::{Owner, Poller};
 use super::tcp::{TcpChannel, TcpLink};
 use crate::table::Key;
@@ -52,11 +52,11 @@ pub(super) struct VerbsLink {
 impl VerbsLink {
     /// `None` if the machine has no device, unless verbs is required.
     pub(super) fn open(
-        wanted: Verbs,
+        wanted: VerbsMode,
         config: &Config,
         poller: &Arc<Poller>,
     ) -> Result<Option<Self>, Error> {
-        let required = wanted == Verbs::Required;
+        let required = wanted == VerbsMode::Required;
         if !required && !ibv::has_devices() {
             info!("not using verbs: {}", Obstacle::NoDevice);
             return Ok(None);
@@ -122,7 +122,7 @@ impl VerbsLink {
     }
 
     /// Notes that one of the device's descriptors has news.
-    pub(super) fn knock(&mut self) {
+    pub(super) fn on_readable(&mut self) {
         let Some(mut hub) = self.opened().map(|hub| hub.lock()) else { return };
         hub.attend();
         // Those of a device that is gone are readable for ever.
@@ -152,13 +152,16 @@ impl VerbsLink {
         })
     }
 
-    /// The channel may linger, and its operations may not end while the link [`lends`](Self::lends).
-    pub(super) fn detach(&mut self, channel: VerbsChannel, tcp: &mut TcpLink) {
+    /// The channel may linger. Returns whether the device could reach a buffer of its operations,
+    /// which then must not end while the link [`holds_user_buffers`](Self::holds_user_buffers).
+    pub(super) fn detach(&mut self, channel: VerbsChannel, tcp: &mut TcpLink) -> bool {
+        let holds_user_buffers = channel.holds_user_buffers();
         let began = channel.leaving_since().unwrap_or_else(|| {
             channel.report_unread("was disconnected");
             Instant::now()
         });
         self.lingering.add(channel, began + self.close_timeout, tcp);
+        holds_user_buffers
     }
 
     /// From now on, queue pairs are destroyed only with the link.
@@ -173,12 +176,12 @@ impl VerbsLink {
     }
 
     /// Whether the device may still use a buffer of a detached channel's operations.
-    pub(super) fn lends(&self) -> bool {
-        self.lingering.lends()
+    pub(super) fn holds_user_buffers(&self) -> bool {
+        self.lingering.holds_user_buffers()
     }
 
     /// Sees off the detached channels that are done, and has the device announce news of the rest.
-    pub(super) fn part(&mut self, tcp: &mut TcpLink) {
+    pub(super) fn reap(&mut self, tcp: &mut TcpLink) {
         // The flush of a queue pair that is done swallows the announcements for the others.
         while self.deadline().is_some() {
             self.arm();

@@ -342,7 +342,7 @@ impl Stream {
 
     /// Whether the device has any of the program's buffers. Only the queue pair's end takes them
     /// back for sure: the key of a region that is dropped may be given out again.
-    pub(super) fn lends(&self) -> bool {
+    pub(super) fn holds_user_buffers(&self) -> bool {
         !self.exposed.is_empty() || self.fetches.are_under_way()
     }
 

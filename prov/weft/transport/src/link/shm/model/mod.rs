@@ -7,10 +7,10 @@ use loom::sync::Mutex;
 use loom::thread;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::channel::{Dial, ShmChannel};
+use super::channel::ShmChannel;
 use super::ring::{Reader, Writer};
 use super::segment::Segment;
-use super::socket::Socket;
+use super::socket::UnixSocket;
 use crate::Level;
 use crate::link::api::{Channel, Header, LinkFlags, Parked};
 
@@ -33,20 +33,20 @@ fn pass_through_the_ring(lengths: &'static [usize]) {
             }
             assert!(!writer.corrupt);
         });
-        let (mut reader, lane) = (Reader::default(), ours.outbound());
+        let (mut reader, ring) = (Reader::default(), ours.outbound());
         for (number, &len) in lengths.iter().enumerate() {
             let header = loop {
-                match reader.peek(lane).unwrap() {
+                match reader.peek(ring).unwrap() {
                     Some(header) => break header,
                     None => thread::yield_now(),
                 }
             };
             assert_eq!((header.args()[0], header.len()), (number as u64, len));
             let mut payload = vec![0; len];
-            reader.read(lane, &mut payload);
+            reader.read(ring, &mut payload);
             assert_eq!(payload, vec![number as u8 + 1; len]);
             reader.consume();
-            reader.release(lane);
+            reader.release(ring);
         }
         writing.join().unwrap();
     });
@@ -64,15 +64,13 @@ fn long_payloads_are_not_overwritten_before_they_are_read() {
 
 /// The two ends of a channel. The doorbell is the real socket.
 fn channel() -> (ShmChannel, ShmChannel) {
-    let (segment, (near, far)) = (Segment::default(), Socket::pair());
+    let (segment, (near, far)) = (Segment::default(), UnixSocket::pair());
     let peer = SocketAddr::from(([127, 0, 0, 1], 1)).into();
-    let dial = Dial { file: std::io::pipe().unwrap().0.into(), connected: true };
-    let mut caller = ShmChannel::new(segment.clone(), near, peer, Some(dial), 1);
-    caller.dial = None;
-    (caller, ShmChannel::new(segment, far, peer, None, 2))
+    let connecting = ShmChannel::new(segment.clone(), near, peer, None, 1);
+    (connecting, ShmChannel::new(segment.reversed(), far, peer, None, 2))
 }
 
-fn was_rung(channel: &ShmChannel) -> bool {
+fn has_doorbell(channel: &ShmChannel) -> bool {
     poll(&mut [PollFd::new(&channel.socket, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
 }
 
@@ -84,16 +82,16 @@ enum Awaiting {
     Completion,
 }
 
-/// Parks one side while the other makes the news that it waits for.
+/// Parks one side while the other publishes what it waits for.
 ///
-/// The language's memory model has no clock, so the grace period stands on one assumption: a store
-/// reaches all processors within it. The model says so with a lock, which the peer holds while it
-/// makes its news and which the sleeper passes through before its second look. The first look
-/// races with the news unprotected.
-fn park_beside(awaiting: Awaiting, polls_hard: bool, looks_again: bool) {
+/// The memory model has no clock, so the grace period rests on one assumption: a store reaches all
+/// processors within it. The model states that with a lock, which the peer holds while it
+/// publishes, and which the sleeper takes before its second check. The first check races with the
+/// peer unprotected.
+fn park_beside(awaiting: Awaiting, busy_polls: bool, checks_again: bool) {
     loom::model(move || {
         let (mut sleeper, mut peer) = channel();
-        if polls_hard {
+        if busy_polls {
             (0..64).for_each(|_| sleeper.release());
         }
         let send = |channel: &mut ShmChannel| channel.write(header(0, 0), &[][..], Level::Delivery);
@@ -119,30 +117,30 @@ fn park_beside(awaiting: Awaiting, polls_hard: bool, looks_again: bool) {
             peer
         });
         let mut parked = sleeper.park();
-        if matches!(parked, Parked::For(_)) && looks_again {
+        if matches!(parked, Parked::For(_)) && checks_again {
             drop(instant.lock().unwrap());
             parked = sleeper.park();
         }
         let _peer = acting.join().unwrap();
-        assert!(parked == Parked::No || was_rung(&sleeper), "the wake-up is lost");
+        assert!(parked == Parked::No || has_doorbell(&sleeper), "the wake-up is lost");
     });
 }
 
 const ALL: [Awaiting; 3] = [Awaiting::Frame, Awaiting::Room, Awaiting::Completion];
 
 #[test]
-fn a_sleeper_sees_the_news_or_is_rung() {
+fn a_sleeper_sees_the_event_or_is_rung() {
     ALL.into_iter().for_each(|awaiting| park_beside(awaiting, false, false));
 }
 
 #[test]
-fn a_sleeper_that_waived_the_fence_sees_the_news_at_its_second_look_or_is_rung() {
+fn a_sleeper_that_waived_the_fence_sees_the_event_at_its_second_check_or_is_rung() {
     ALL.into_iter().for_each(|awaiting| park_beside(awaiting, true, true));
 }
 
-/// The model can tell: this is the race that the second look is for.
+/// Shows that the model can find the race that the second check prevents.
 #[test]
 #[should_panic(expected = "the wake-up is lost")]
-fn without_the_second_look_a_wake_up_is_lost() {
+fn without_the_second_check_a_wake_up_is_lost() {
     park_beside(Awaiting::Frame, true, false);
 }

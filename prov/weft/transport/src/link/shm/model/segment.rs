@@ -9,9 +9,9 @@ use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicU64;
 use rustix::io::{self, Errno};
 
-use super::layout::{ATTENTION, CURSOR, INCARNATION, INLINE, SLOT, SLOT_COUNT, SLOTS};
+use super::layout::{CURSOR, INCARNATION, SLOT, SLOT_COUNT, SLOT_PAYLOAD, SLOTS, WAKE_STATE};
 
-pub(super) const LANE: usize = 1024;
+pub(super) const RING_SIZE: usize = 1024;
 
 /// A model makes its segments itself.
 pub(super) fn create() -> io::Result<OwnedFd> {
@@ -32,18 +32,18 @@ impl Arena {
 pub(super) struct Memory {
     words: BTreeMap<usize, AtomicU64>,
     lines: Mutex<Vec<UnsafeCell<()>>>,
-    bytes: Mutex<[u8; LANE]>,
+    bytes: Mutex<[u8; RING_SIZE]>,
 }
 
 impl Default for Memory {
     fn default() -> Self {
         let slots = (0..SLOT_COUNT as usize).map(|slot| SLOTS + slot * SLOT);
-        let heads = slots.flat_map(|slot| (slot..slot + INLINE).step_by(8));
-        let words = [ATTENTION, INCARNATION, CURSOR].into_iter().chain(heads);
+        let heads = slots.flat_map(|slot| (slot..slot + SLOT_PAYLOAD).step_by(8));
+        let words = [WAKE_STATE, INCARNATION, CURSOR].into_iter().chain(heads);
         Self {
             words: words.map(|offset| (offset, AtomicU64::new(0))).collect(),
-            lines: Mutex::new((0..LANE / SLOT).map(|_| UnsafeCell::new(())).collect()),
-            bytes: Mutex::new([0; LANE]),
+            lines: Mutex::new((0..RING_SIZE / SLOT).map(|_| UnsafeCell::new(())).collect()),
+            bytes: Mutex::new([0; RING_SIZE]),
         }
     }
 }
@@ -53,24 +53,24 @@ impl Default for Memory {
 pub(super) struct Segment([Arc<Memory>; 2]);
 
 impl Segment {
-    pub(super) fn turned(mut self) -> Self {
+    pub(super) fn reversed(mut self) -> Self {
         self.0.reverse();
         self
     }
 
-    pub(super) fn outbound(&self) -> Lane<'_> {
-        Lane(&self.0[0])
+    pub(super) fn outbound(&self) -> Ring<'_> {
+        Ring(&self.0[0])
     }
 
-    pub(super) fn inbound(&self) -> Lane<'_> {
-        Lane(&self.0[1])
+    pub(super) fn inbound(&self) -> Ring<'_> {
+        Ring(&self.0[1])
     }
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Lane<'a>(&'a Memory);
+pub(super) struct Ring<'a>(&'a Memory);
 
-impl<'a> Lane<'a> {
+impl<'a> Ring<'a> {
     pub(super) fn word(self, offset: usize) -> &'a AtomicU64 {
         &self.0.words[&offset]
     }
@@ -90,7 +90,7 @@ impl<'a> Lane<'a> {
         into.copy_from_slice(&self.0.bytes.lock().unwrap()[offset..][..into.len()]);
     }
 
-    pub(super) fn write_around(self, offset: usize, bytes: &[u8], _: usize, _: (usize, u64)) {
+    pub(super) fn write_non_temporal(self, offset: usize, bytes: &[u8], _: usize, _: (usize, u64)) {
         self.write(offset, bytes);
     }
 
@@ -98,5 +98,5 @@ impl<'a> Lane<'a> {
 
     pub(super) fn prefetch(self, _: usize) {}
 
-    pub(super) fn claim(self, _: usize) {}
+    pub(super) fn prefetch_write(self, _: usize) {}
 }

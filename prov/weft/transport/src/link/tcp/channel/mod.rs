@@ -20,7 +20,7 @@ use crate::link::api::{
     Capabilities, Channel, CompletionToken, End, Full, Header, Incarnation, LinkFlags, Parked,
     Violation,
 };
-use crate::link::greeting::Verbs;
+use crate::link::handshake::VerbsMode;
 use crate::table::Key;
 use crate::{Error, Level, LinkKind, SendBuffer};
 
@@ -38,7 +38,7 @@ pub(crate) struct TcpChannel {
     /// It comes with the peer's greeting, before which there is no frame.
     incarnation: Option<Incarnation>,
     /// What that greeting says of verbs.
-    pub(in crate::link) peer_verbs: Option<Verbs>,
+    pub(in crate::link) peer_verbs: Option<VerbsMode>,
     /// It takes effect once all that has arrived is read.
     end: Option<End>,
     /// The offset up to which the peer has said that it consumed our stream.
@@ -204,7 +204,9 @@ impl TcpChannel {
                 self.nagle.received();
                 self.watch.warm();
                 // A channel that moves on to verbs has its socket read only on the poller's word.
-                if self.watch.shared.us.verbs == Verbs::Off || self.peer_verbs == Some(Verbs::Off) {
+                if self.watch.shared.local.verbs == VerbsMode::Off
+                    || self.peer_verbs == Some(VerbsMode::Off)
+                {
                     self.watch.count_read(socket);
                 }
                 return true;

@@ -6,7 +6,7 @@ use zerocopy::IntoBytes;
 
 use super::TcpChannel;
 use crate::Error;
-use crate::link::greeting::{self, Greeting, Role};
+use crate::link::handshake::{self, Handshake, Role};
 use crate::link::tcp::Shared;
 use crate::link::tcp::frame::WELCOME;
 use crate::link::tcp::stream::{Dialled, Stream};
@@ -19,7 +19,10 @@ impl TcpChannel {
         shared: &Arc<Shared>,
     ) -> Result<Self, Error> {
         let mut channel = Self::new(stream, key, shared);
-        channel.stream.outbox.push(shared.us.greet(channel.stream.peer, Role::Call).as_bytes());
+        channel
+            .stream
+            .outbox
+            .push(shared.local.handshake(channel.stream.peer, Role::Request).as_bytes());
         // A near host has answered already.
         channel.dial().inspect_err(|_| channel.unwatch())?;
         channel.flush();
@@ -28,17 +31,17 @@ impl TcpChannel {
 
     pub(in crate::link::tcp) fn answer(
         stream: Stream,
-        call: &Greeting,
+        call: &Handshake,
         key: Key,
         shared: &Arc<Shared>,
     ) -> Self {
         let mut channel = Self::new(stream, key, shared);
         channel.incarnation = Some(call.incarnation());
         channel.peer_verbs = Some(call.verbs());
-        channel.inbox.offset = size_of::<Greeting>() as u64;
+        channel.inbox.offset = size_of::<Handshake>() as u64;
         channel.stream.socket.keep_alive(shared.peer_timeout);
         channel.stream.outbox.push(&[WELCOME]);
-        channel.stream.outbox.push(shared.us.greet(call.from, Role::Answer).as_bytes());
+        channel.stream.outbox.push(shared.local.handshake(call.from, Role::Reply).as_bytes());
         channel.flush();
         channel
     }
@@ -55,12 +58,12 @@ impl TcpChannel {
     /// Reads the callee's answer. Returns whether it was all there.
     pub(super) fn hear_answer(&mut self) -> Result<bool, Error> {
         let Some((&verdict, rest)) = self.inbox.unread().split_first() else { return Ok(false) };
-        greeting::refusal(verdict).map_or(Ok(()), Err)?;
-        let Some(answer) = Greeting::parse(rest)? else { return Ok(false) };
-        self.watch.shared.us.check(&answer, Role::Answer)?;
+        handshake::refusal(verdict).map_or(Ok(()), Err)?;
+        let Some(answer) = Handshake::parse(rest)? else { return Ok(false) };
+        self.watch.shared.local.check(&answer, Role::Reply)?;
         self.incarnation = Some(answer.incarnation());
         self.peer_verbs = Some(answer.verbs());
-        self.inbox.skip(size_of_val(&WELCOME) + size_of::<Greeting>());
+        self.inbox.skip(size_of_val(&WELCOME) + size_of::<Handshake>());
         Ok(true)
     }
 }

@@ -108,8 +108,8 @@ impl VerbsChannel {
         self.last.map(|(_, since)| since)
     }
 
-    pub(super) fn lends(&self) -> bool {
-        self.stream.as_ref().is_some_and(Stream::lends)
+    pub(super) fn holds_user_buffers(&self) -> bool {
+        self.stream.as_ref().is_some_and(Stream::holds_user_buffers)
     }
 
     pub(super) fn unwatch(&mut self) {

@@ -12,7 +12,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::VerbsChannel;
 use crate::link::api::{Channel, End, Header, Violation};
-use crate::link::greeting::Verbs;
+use crate::link::handshake::VerbsMode;
 use crate::link::tcp::{Control, TcpChannel};
 use crate::link::verbs::Obstacle;
 use crate::link::verbs::card::Card;
@@ -78,7 +78,7 @@ impl VerbsChannel {
         if let Some(stream) = &mut self.stream {
             stream.absorb();
             match (self.stage, stream.fault) {
-                (Stage::Offered, _) if self.socket.peer_verbs == Some(Verbs::Off) => {
+                (Stage::Offered, _) if self.socket.peer_verbs == Some(VerbsMode::Off) => {
                     self.give_up(&Obstacle::Declined);
                 }
                 (Stage::Probing(_) | Stage::Connected, Some(Fault::Device(cause))) => {
@@ -118,7 +118,7 @@ impl VerbsChannel {
         self.owed.extend(tell.then_some((Control::QpInfo, None)));
         self.stage = match self.socket.peer_verbs {
             _ if self.required => Stage::Refused(error),
-            Some(Verbs::Required) => Stage::Refused(Error::NoLink),
+            Some(VerbsMode::Required) => Stage::Refused(Error::NoLink),
             _ => Stage::Declined,
         };
     }

@@ -10,7 +10,7 @@ use rdma_sys::*;
 
 use super::library::Library;
 use super::{Handle, Obstacle, check};
-use crate::link::last_errno;
+use crate::link::sys::last_errno;
 
 /// `IBV_LINK_LAYER_ETHERNET` and `IBV_QPF_GRH_REQUIRED`, which `rdma-sys` lacks.
 const ETHERNET: u8 = 2;

@@ -26,7 +26,7 @@ pub(super) use self::memory::{BUFFER, Buffer, Domain, Region};
 pub(super) use self::pair::{Path, QueuePair};
 pub(super) use self::queues::{Completion, CompletionChannel, Queues};
 use super::Obstacle;
-use crate::link::last_errno;
+use crate::link::sys::last_errno;
 
 type Parent = Arc<dyn Any + Send + Sync>;
 

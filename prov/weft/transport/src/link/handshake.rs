@@ -1,4 +1,5 @@
-//! The first bytes on a channel, the proof of the job key in them, and the ways to refuse them.
+//! The handshake: the first bytes on a channel, the proof of the job key in them, and the reasons
+//! to refuse them.
 
 use std::fmt;
 
@@ -22,9 +23,9 @@ impl JobKey {
         Self(secret.into())
     }
 
-    fn mac(&self, greeting: &Greeting) -> Hmac<Sha256> {
+    fn mac(&self, handshake: &Handshake) -> Hmac<Sha256> {
         let mac = Hmac::new_from_slice(&self.0).expect("HMAC takes a key of any length");
-        mac.chain_update(&greeting.as_bytes()[..std::mem::offset_of!(Greeting, proof)])
+        mac.chain_update(&handshake.as_bytes()[..std::mem::offset_of!(Handshake, proof)])
     }
 }
 
@@ -34,28 +35,28 @@ impl fmt::Debug for JobKey {
     }
 }
 
-/// What a greeting is for. The proof covers it, so that none can be replayed as another.
+/// The direction of a handshake. The proof covers it, so a request cannot be replayed as a reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
     /// Opens a channel.
-    Call = 1,
+    Request = 1,
     /// Accepts one, over TCP.
-    Answer,
+    Reply,
 }
 
-/// What a context does with the verbs link, whose channels begin as TCP's.
+/// A context's use of the verbs link, whose channels begin as TCP connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Verbs {
+pub(super) enum VerbsMode {
     Off,
     Preferred,
-    /// It does not allow the TCP link.
+    /// There is no fallback to TCP.
     Required,
 }
 
-/// Every version starts with the same two fields.
+/// Every wire version starts with the same two fields, so that a mismatch can be reported.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub(super) struct Greeting {
+pub(super) struct Handshake {
     magic: [u8; 4],
     version: U16,
     role: u8,
@@ -66,8 +67,9 @@ pub(super) struct Greeting {
     proof: [u8; 32],
 }
 
-impl Greeting {
-    /// The greeting at the start of `bytes`, if it is all there. Junk is refused as soon as it shows.
+impl Handshake {
+    /// Parses the start of `bytes`, or returns `None` if more must arrive. A wrong magic number or
+    /// version is refused as soon as it shows.
     pub(super) fn parse(bytes: &[u8]) -> Result<Option<Self>, Error> {
         let (magic, rest) = bytes.split_at(bytes.len().min(MAGIC.len()));
         if !MAGIC.starts_with(magic) {
@@ -76,36 +78,36 @@ impl Greeting {
         if rest.first_chunk().is_some_and(|&version| u16::from_le_bytes(version) != WIRE_VERSION) {
             return Err(Error::Version);
         }
-        Ok(Self::read_from_prefix(bytes).ok().map(|(greeting, _)| greeting))
+        Ok(Self::read_from_prefix(bytes).ok().map(|(handshake, _)| handshake))
     }
 
     pub(super) fn incarnation(&self) -> Incarnation {
         self.incarnation.get()
     }
 
-    pub(super) fn verbs(&self) -> Verbs {
+    pub(super) fn verbs(&self) -> VerbsMode {
         match self.verbs {
-            0 => Verbs::Off,
-            1 => Verbs::Preferred,
-            _ => Verbs::Required,
+            0 => VerbsMode::Off,
+            1 => VerbsMode::Preferred,
+            _ => VerbsMode::Required,
         }
     }
 }
 
-/// Who a context is to its peers.
+/// What a context states about itself in a handshake, and checks its peers against.
 #[derive(Clone, Debug)]
 pub(super) struct Identity {
     pub(super) address: Address,
-    /// Where it listens, which may be the wildcard.
+    /// The listener's address, which may be a wildcard.
     pub(super) bound: Address,
     pub(super) incarnation: Incarnation,
     pub(super) key: JobKey,
-    pub(super) verbs: Verbs,
+    pub(super) verbs: VerbsMode,
 }
 
 impl Identity {
-    pub(super) fn greet(&self, to: Address, role: Role) -> Greeting {
-        let mut greeting = Greeting {
+    pub(super) fn handshake(&self, to: Address, role: Role) -> Handshake {
+        let mut handshake = Handshake {
             magic: MAGIC,
             version: U16::new(WIRE_VERSION),
             role: role as u8,
@@ -115,20 +117,23 @@ impl Identity {
             to,
             proof: [0; 32],
         };
-        greeting.proof = self.key.mac(&greeting).finalize().into_bytes().into();
-        greeting
+        handshake.proof = self.key.mac(&handshake).finalize().into_bytes().into();
+        handshake
     }
 
-    pub(super) fn check(&self, greeting: &Greeting, role: Role) -> Result<(), Error> {
-        if greeting.role != role as u8 {
+    pub(super) fn check(&self, handshake: &Handshake, role: Role) -> Result<(), Error> {
+        if handshake.role != role as u8 {
             return Err(Error::Protocol);
         }
-        // Whoever is called learns a proof, which must open no other door.
-        let for_us = self.key.0.is_empty() || self.answers_to(greeting.to);
-        let proven = self.key.mac(greeting).verify_slice(&greeting.proof).is_ok();
-        match (self.verbs, greeting.verbs()) {
+        // Any listener that we connect to learns a valid proof. It must not be able to replay that
+        // to a third context, so a proof holds only for the address that it names.
+        let for_us = self.key.0.is_empty() || self.answers_to(handshake.to);
+        let proven = self.key.mac(handshake).verify_slice(&handshake.proof).is_ok();
+        match (self.verbs, handshake.verbs()) {
             _ if !for_us || !proven => Err(Error::OtherKey),
-            (Verbs::Off, Verbs::Required) | (Verbs::Required, Verbs::Off) => Err(Error::NoLink),
+            (VerbsMode::Off, VerbsMode::Required) | (VerbsMode::Required, VerbsMode::Off) => {
+                Err(Error::NoLink)
+            }
             _ => Ok(()),
         }
     }
@@ -139,7 +144,7 @@ impl Identity {
     }
 }
 
-/// The reasons for which a greeting is refused. The byte that says so is the position plus one.
+/// The reasons to refuse a handshake. The refusal byte on the wire is the index plus one.
 const REFUSALS: [Error; 6] = [
     Error::Refused,
     Error::Version,
@@ -153,6 +158,7 @@ pub(super) fn refusal_byte(error: Error) -> u8 {
     REFUSALS.iter().position(|&refusal| refusal == error).unwrap_or(0) as u8 + 1
 }
 
+/// The error that a refusal byte stands for. Zero is no refusal.
 pub(super) fn refusal(byte: u8) -> Option<Error> {
     Some(REFUSALS.get(usize::from(byte).checked_sub(1)?).copied().unwrap_or(Error::Refused))
 }
@@ -170,29 +176,29 @@ mod tests {
             bound: address,
             incarnation: port.into(),
             key: JobKey::new(key),
-            verbs: Verbs::Off,
+            verbs: VerbsMode::Off,
         }
     }
 
     #[test]
-    fn a_proof_holds_for_one_key_one_callee_and_one_role() {
-        let callee = identity(2, b"secret");
-        let call = identity(1, b"secret").greet(callee.address, Role::Call);
-        assert_eq!(callee.check(&call, Role::Call), Ok(()));
-        assert_eq!(callee.check(&call, Role::Answer), Err(Error::Protocol));
+    fn a_proof_holds_for_one_key_one_listener_and_one_role() {
+        let listener = identity(2, b"secret");
+        let request = identity(1, b"secret").handshake(listener.address, Role::Request);
+        assert_eq!(listener.check(&request, Role::Request), Ok(()));
+        assert_eq!(listener.check(&request, Role::Reply), Err(Error::Protocol));
         for other in [identity(2, b"Secret"), identity(2, b""), identity(3, b"secret")] {
-            assert_eq!(other.check(&call, Role::Call), Err(Error::OtherKey));
+            assert_eq!(other.check(&request, Role::Request), Err(Error::OtherKey));
         }
     }
 
     #[test]
-    fn no_bit_of_a_greeting_can_change() {
-        let callee = identity(2, b"secret");
-        let call = identity(1, b"secret").greet(callee.address, Role::Call);
-        for bit in 0..8 * size_of::<Greeting>() {
-            let mut forged = call;
+    fn no_bit_of_a_handshake_can_change() {
+        let listener = identity(2, b"secret");
+        let request = identity(1, b"secret").handshake(listener.address, Role::Request);
+        for bit in 0..8 * size_of::<Handshake>() {
+            let mut forged = request;
             forged.as_mut_bytes()[bit / 8] ^= 1 << (bit % 8);
-            assert!(callee.check(&forged, Role::Call).is_err(), "bit {bit}");
+            assert!(listener.check(&forged, Role::Request).is_err(), "bit {bit}");
         }
     }
 }

@@ -1,0 +1,219 @@
+//! Accepts connections, and holds each until its handshake has arrived.
+
+use std::collections::VecDeque;
+use std::fmt::Display;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::time::{Duration, Instant};
+
+use rustix::io::{self, Errno};
+use tracing::warn;
+
+use super::handshake::Identity;
+use super::poller::{Owner, Poller};
+use super::timed::TimedMap;
+use crate::throttle::Throttle;
+use crate::{Error, LinkKind};
+
+/// The most connections that wait for their handshake. One more evicts the oldest.
+const MAX_WAITING: usize = 1024;
+
+/// How long accepting pauses when descriptors or memory run out. Each retry wakes a sleeping
+/// process, so the pause doubles while the shortage lasts.
+const MIN_PAUSE: Duration = Duration::from_millis(10);
+const MAX_PAUSE: Duration = Duration::from_millis(100);
+
+/// What differs between the links' listening sockets.
+pub(super) trait ListenSocket: AsFd {
+    const KIND: LinkKind;
+
+    /// An accepted connection whose handshake is not done. It displays as its peer.
+    type Pending: AsFd + Display;
+    /// The peer's handshake, with whatever came attached to it.
+    type Request;
+
+    fn accept(&self) -> io::Result<Self::Pending>;
+
+    /// Reads what has arrived of the handshake, and checks it once it is whole. [`Error::Reset`]
+    /// means that the peer hung up without sending a byte.
+    fn read_handshake(
+        pending: &mut Self::Pending,
+        local: &Identity,
+    ) -> Result<Option<Self::Request>, Error>;
+
+    /// Sends the peer the reason, and hangs up.
+    fn refuse(pending: &Self::Pending, error: Error);
+}
+
+pub(super) struct Listener<S: ListenSocket> {
+    pub(super) socket: S,
+    /// How long a handshake may take, if there is a limit.
+    timeout: Option<Duration>,
+    /// The connections to read next, with the times at which they were accepted.
+    ready: VecDeque<(Instant, S::Pending)>,
+    /// The connections that the poller watches for the rest of their handshake, by the same times.
+    waiting: TimedMap<S::Pending>,
+    /// Whether the kernel's accept queue may hold a connection.
+    readable: bool,
+    paused_until: Option<Instant>,
+    /// The latest pause of the present shortage.
+    pause: Option<Duration>,
+    throttle: Throttle,
+}
+
+impl<S: ListenSocket> Listener<S> {
+    pub(super) fn new(socket: S, timeout: Option<Duration>) -> Self {
+        let (ready, waiting, throttle) = Default::default();
+        let (readable, paused_until, pause) = (false, None, None);
+        Self { socket, timeout, ready, waiting, readable, paused_until, pause, throttle }
+    }
+
+    /// Adds the socket to the poller. It must be listening.
+    pub(super) fn start(&self, poller: &Poller) -> io::Result<()> {
+        poller.watch(&self.socket, Owner::link(S::KIND, &self.socket))
+    }
+
+    /// Handles the poller's report of `fd`, the listening socket or a pending connection.
+    pub(super) fn on_readable(&mut self, fd: RawFd, poller: &Poller) {
+        if fd == self.socket.as_fd().as_raw_fd() {
+            self.readable = true;
+        } else if let Some(entry) = self.waiting.remove(fd) {
+            self.make_ready(entry, poller);
+        }
+    }
+
+    /// Empties the accept queue for a close, and returns all pending connections, so that
+    /// [`next`](Self::next) reads each once more.
+    pub(super) fn stop(
+        &mut self,
+        poller: &Poller,
+    ) -> impl Iterator<Item = &S::Pending> + use<'_, S> {
+        let now = Instant::now();
+        self.ready.extend(std::iter::from_fn(|| Some((now, self.socket.accept().ok()?))));
+        while let Some(entry) = self.waiting.pop_earliest() {
+            self.make_ready(entry, poller);
+        }
+        self.paused_until = None;
+        self.ready.iter().map(|(_, pending)| pending)
+    }
+
+    /// Refuses every connection that is pending, or still in the accept queue.
+    pub(super) fn refuse_all(&mut self, error: Error) {
+        let waiting = std::iter::from_fn(|| self.waiting.pop_earliest());
+        let accepted = self.ready.drain(..).chain(waiting).map(|(_, pending)| pending);
+        let queued = std::iter::from_fn(|| self.socket.accept().ok());
+        accepted.chain(queued).for_each(|pending| S::refuse(&pending, error));
+    }
+
+    /// When [`tick`](Self::tick) next has work.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.paused_until.or_else(|| Some(self.waiting.earliest()? + self.timeout?))
+    }
+
+    /// Ends a pause that is over, and times handshakes out.
+    pub(super) fn tick(&mut self, poller: &Poller) {
+        while self.deadline().is_some_and(|deadline| deadline <= Instant::now()) {
+            if self.paused_until.is_some() {
+                self.paused_until = self.start(poller).is_err().then(|| Instant::now() + MIN_PAUSE);
+                self.readable = true;
+            }
+            // The handshake may have arrived while nobody polled here, so it gets one more read.
+            if self.waiting.earliest().is_some_and(|since| self.has_timed_out(since))
+                && let Some(entry) = self.waiting.pop_earliest()
+            {
+                self.make_ready(entry, poller);
+            }
+        }
+    }
+
+    /// The next connection whose handshake is whole and valid.
+    pub(super) fn next(
+        &mut self,
+        local: &Identity,
+        poller: &Poller,
+    ) -> Option<(S::Pending, S::Request)> {
+        loop {
+            if self.paused_until.is_some() {
+                return None;
+            }
+            let (since, mut pending) = self.ready.pop_front().or_else(|| self.accept(poller))?;
+            match S::read_handshake(&mut pending, local) {
+                Ok(Some(request)) => {
+                    self.pause = None;
+                    return Some((pending, request));
+                }
+                Ok(None) if self.has_timed_out(since) => {
+                    self.evict(&pending, "it did not greet in time")
+                }
+                Ok(None) => self.wait_for(since, pending, poller),
+                Err(Error::Reset) => {}
+                Err(error @ Error::Os(libc::EMFILE)) => {
+                    self.ready.push_front((since, pending));
+                    self.pause(error, poller);
+                }
+                Err(error) => self.refuse(&pending, error),
+            }
+        }
+    }
+
+    pub(super) fn refuse(&mut self, pending: &S::Pending, error: Error) {
+        self.log_refusal(pending, error);
+        S::refuse(pending, error);
+    }
+
+    fn evict(&mut self, pending: &S::Pending, why: &str) {
+        self.log_refusal(pending, why);
+        S::refuse(pending, Error::Refused);
+    }
+
+    fn log_refusal(&mut self, pending: &S::Pending, why: impl Display) {
+        if let Some(omitted) = self.throttle.admit(Instant::now()) {
+            warn!("refusing {pending}: {why}{omitted}");
+        }
+    }
+
+    fn has_timed_out(&self, since: Instant) -> bool {
+        self.timeout.is_some_and(|timeout| since.elapsed() >= timeout)
+    }
+
+    fn accept(&mut self, poller: &Poller) -> Option<(Instant, S::Pending)> {
+        while self.readable {
+            match self.socket.accept() {
+                Ok(pending) => return Some((Instant::now(), pending)),
+                Err(Errno::AGAIN | Errno::INVAL) => self.readable = false,
+                Err(Errno::CONNABORTED) => {}
+                Err(errno) => self.pause(errno.into(), poller),
+            }
+        }
+        None
+    }
+
+    fn make_ready(&mut self, (since, pending): (Instant, S::Pending), poller: &Poller) {
+        poller.unwatch(&pending);
+        self.ready.push_back((since, pending));
+    }
+
+    fn wait_for(&mut self, since: Instant, pending: S::Pending, poller: &Poller) {
+        if self.waiting.len() == MAX_WAITING
+            && let Some((_, oldest)) = self.waiting.pop_earliest()
+        {
+            poller.unwatch(&oldest);
+            self.evict(&oldest, "it is the oldest of too many that have not greeted");
+        }
+        match poller.watch(&pending, Owner::link(S::KIND, &pending)) {
+            Ok(()) => self.waiting.insert(pending.as_fd().as_raw_fd(), since, pending),
+            Err(errno) => self.refuse(&pending, errno.into()),
+        }
+    }
+
+    /// A socket that cannot accept stays readable, and would make the poller spin, so it leaves the
+    /// poller for a while. Peers keep their place in the accept queue, and their messages.
+    fn pause(&mut self, error: Error, poller: &Poller) {
+        if self.pause.is_none() {
+            warn!("peers must wait to be accepted over {}: {error}", S::KIND);
+        }
+        poller.unwatch(&self.socket);
+        let pause = self.pause.map_or(MIN_PAUSE, |last| MAX_PAUSE.min(last * 2));
+        self.pause = Some(pause);
+        (self.readable, self.paused_until) = (false, Some(Instant::now() + pause));
+    }
+}
