@@ -14,6 +14,11 @@ pub(crate) fn allowed() -> Result<Vec<usize>> {
     Ok(cpus)
 }
 
+/// How many processors to plan for. With only one, each run reports the error of [`allowed`].
+pub(crate) fn count() -> usize {
+    allowed().map_or(2, |cpus| cpus.len())
+}
+
 /// Keeps this thread on one processor.
 pub(crate) fn pin(cpu: usize) -> Result<()> {
     let mut set = CpuSet::new();

@@ -1,33 +1,35 @@
 //! Benchmarks of libfabric providers, side by side.
 //!
-//! A machine's speed drifts, so a figure means little alone. Contestants take turns at short runs,
+//! A machine's speed drifts, so a figure means little alone. The providers alternate in short runs,
 //! each in fresh, pinned processes, and the result is the median of the rounds' ratios.
 //!
 //! The driver never opens a provider. It starts workers, which are this program again, and directs
 //! them over their standard input and output.
 
-mod contest;
-mod contestant;
+mod benchmark;
+mod callgrind;
 mod cpu;
-mod crew;
 mod measure;
 mod options;
 mod plan;
 mod procfs;
 mod protocol;
+mod provider;
 mod report;
 mod stats;
 mod strace;
+mod tools;
 mod worker;
+mod workers;
 
 use std::io::{Write, stdout};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use options::Options;
 
-use contest::Progress;
+use benchmark::Progress;
 use report::Report;
 
 /// Does what the command line asks.
@@ -35,11 +37,11 @@ use report::Report;
 /// Workers are started with this process's own arguments, so a program that wraps this function
 /// must reach it again when it is given them.
 pub fn run(options: &Options) -> Result<()> {
-    if std::env::var_os(crew::WORKER_VARIABLE).is_some() {
+    if std::env::var_os(workers::WORKER_VARIABLE).is_some() {
         return worker::serve();
     }
 
-    let local = options.measurements.iter().find(|measurement| !measurement.travels());
+    let local = options.measurements.iter().find(|measurement| !measurement.works_between_hosts());
     if let Some(&measurement) = local.filter(|_| options.remote.is_some()) {
         bail!(
             "{} cannot be measured between hosts: leave out --remote",
@@ -51,14 +53,16 @@ pub fn run(options: &Options) -> Result<()> {
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
 
-    let contests = plan::contests(options);
-    let mut progress = Progress::new(contests.iter().map(|contest| contest.trials.len()).sum());
+    let benchmarks = plan::benchmarks(options);
+    ensure!(!benchmarks.is_empty(), "that is measured only on shared memory: add shm to --links");
+    let mut progress =
+        Progress::new(benchmarks.iter().map(|benchmark| benchmark.trials.len()).sum());
     let mut report = Report::new(options.rounds.get());
     if !options.json {
         writeln!(stdout(), "{}", report.heading())?;
     }
-    for contest in &contests {
-        let table = contest.hold(options.rounds.get(), &mut progress);
+    for benchmark in &benchmarks {
+        let table = benchmark.run(options.rounds.get(), &mut progress);
         if !options.json {
             writeln!(stdout(), "{table}")?;
         }
@@ -66,10 +70,12 @@ pub fn run(options: &Options) -> Result<()> {
         if let Some(directory) = &options.out {
             report.write(directory)?;
         }
+        if let Some(page) = &options.page {
+            report.fill_page(page, options.machine.as_deref())?;
+        }
     }
     if options.json {
         writeln!(stdout(), "{}", report.json())?;
     }
-    ensure!(!report.has_failed_subject(), "a measurement failed; the results say which, and why");
-    Ok(())
+    report.unmeasured_subject().map_or(Ok(()), |reason| Err(anyhow!(reason)))
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
 
-use crate::contestant::Contestant;
+use crate::provider::Provider;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -14,7 +14,8 @@ Examples:
   weft-bench bandwidth -s 64K,1M -c weft -c weft:FI_PROVIDER_PATH=old/release
   weft-bench close --links shm --peers 64 --states idle
   perf record -g weft-bench rate -c weft -r 1 -t 3000
-  weft-bench rate -c weft -r 1 --iterations 1000 --wrap 'valgrind --tool=callgrind'";
+  weft-bench instructions -c weft
+  weft-bench rate -c weft -r 1 --iterations 1000 --wrap 'strace -c'";
 
 /// Measures libfabric providers side by side.
 #[derive(Debug, Parser)]
@@ -26,14 +27,20 @@ pub struct Options {
     /// A provider and its settings; the first is compared with the best of the rest
     ///
     /// The default is weft on each link, beside the stock providers for that link. In the MPI
-    /// measurements, `sm` and `ucx` name Open MPI's own transports. A contestant is missing if
-    /// libfabric does not know its provider, or one of its `FI_` settings.
-    #[arg(short, long = "contestant", value_name = "PROVIDER[:NAME=VALUE]...")]
-    pub(crate) contestants: Vec<Contestant>,
+    /// measurements, `sm` and `ucx` name Open MPI's own transports. A provider is missing if
+    /// libfabric does not know it, or one of its `FI_` settings. If the first one is missing or
+    /// fails, the exit status is 1.
+    #[arg(
+        short = 'c',
+        long = "provider",
+        alias = "contestant",
+        value_name = "PROVIDER[:NAME=VALUE]..."
+    )]
+    pub(crate) providers: Vec<Provider>,
 
-    /// The links on which the default contestants meet
+    /// The links on which the default providers are compared
     #[arg(short, long, value_delimiter = ',', default_value = "shm,tcp")]
-    #[arg(conflicts_with = "contestants")]
+    #[arg(conflicts_with = "providers")]
     pub(crate) links: Vec<Link>,
 
     /// Message sizes, such as 8,4K,1M
@@ -48,15 +55,15 @@ pub struct Options {
     #[arg(long, value_delimiter = ',', default_value = "polling,idle,dead")]
     pub(crate) states: Vec<PeerState>,
 
-    /// How many turns each contestant has; at most 3 in a close with over 100 peers
+    /// How many runs each provider has; fewer where a run takes seconds
     #[arg(short, long, default_value = "9")]
     pub(crate) rounds: NonZeroUsize,
 
-    /// The length of one turn
+    /// The length of one run
     #[arg(short, long, value_name = "MS", default_value = "40", value_parser = parse_time)]
     pub(crate) time: Duration,
 
-    /// Round trips or windows in one turn, in place of a time; for counting instructions
+    /// Round trips or windows in one run, in place of a time; for counting instructions
     #[arg(long, conflicts_with = "time")]
     pub(crate) iterations: Option<NonZeroU64>,
 
@@ -81,6 +88,14 @@ pub struct Options {
     /// Also writes the tables, the JSON and SVG plots here
     #[arg(short, long, value_name = "DIRECTORY")]
     pub(crate) out: Option<PathBuf>,
+
+    /// Also puts the figures into this Markdown page, in its tables of `Benchmark` and `Work`
+    #[arg(long, value_name = "FILE")]
+    pub(crate) page: Option<PathBuf>,
+
+    /// The heading of this machine's column in that page [default: the processor's name]
+    #[arg(long, value_name = "NAME", requires = "page")]
+    pub(crate) machine: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -91,6 +106,8 @@ pub(crate) enum Measurement {
     Latency,
     /// Messages a second
     Rate,
+    /// The provider's instructions for a short message; needs valgrind and a C compiler
+    Instructions,
     /// Bytes a second, from and to one buffer
     Bandwidth,
     /// Bandwidth when each message has just been written
@@ -105,6 +122,12 @@ pub(crate) enum Measurement {
     Matching,
     /// Remote writes, reads and atomics
     Rma,
+    /// The rate of threads that share a domain, and of threads with a domain each
+    Threads,
+    /// The rate beside 1,000 idle endpoints
+    Idle,
+    /// The time for ten times the dying peers, triggers, shared receives and cancels
+    Growth,
     /// Latency beside connected, quiet peers
     Quiet,
     /// Latency over weft's shared memory, beside an idle peer on TCP
@@ -119,15 +142,19 @@ pub(crate) enum Measurement {
     Close,
     /// From a peer's kill to a send's error
     Kill,
-    /// Open MPI's point-to-point and collective operations
+    /// The patterns of real jobs under Open MPI, with a rank on each core
     Mpi,
+    /// Their shortest messages, beside a provider that only moves a cache line
+    Floor,
+    /// Open MPI's collectives, with four ranks to a core
+    Oversubscribed,
     /// MPI_Finalize
     Finalize,
 }
 
 impl Measurement {
-    /// Whether it needs nothing of its peer but messages, so that the peer can be on another host.
-    pub(crate) fn travels(self) -> bool {
+    /// Whether the peer can be on another host: it must need only messages, not signals or /proc.
+    pub(crate) fn works_between_hosts(self) -> bool {
         use Measurement::*;
         matches!(
             self,

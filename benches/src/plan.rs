@@ -1,25 +1,24 @@
-//! From the command line to contests: who meets whom, and at what sizes.
+//! From the command line to benchmarks: which providers, and at what sizes.
 
 use clap::ValueEnum;
 
 use crate::Options;
-use crate::contest::{Contest, Field, Trial};
-use crate::contestant::Contestant;
-use crate::measure::{limits, mpi, scaling, teardown, transfer};
-use crate::options::{Link, Measurement, name};
+use crate::benchmark::{Benchmark, Comparison, Trial};
+use crate::measure::{growth, instructions, limits, mpi, scaling, teardown, threads, transfer};
+use crate::options::{Link, Measurement, PeerState, name};
 use crate::protocol::{Access, Buffers};
+use crate::provider::Provider;
 
 const K: usize = 1 << 10;
 const M: usize = 1 << 20;
-const EVERY_SIZE: [usize; 13] =
-    [0, 8, 64, 256, K, 4 * K, 16 * K, 64 * K, 256 * K, M, 4 * M, 16 * M, 64 * M];
+const EVERY_SIZE: [usize; 9] = [8, 256, K, 4 * K, 16 * K, 64 * K, 256 * K, M, 16 * M];
 
-pub(crate) fn contests(options: &Options) -> Vec<Contest<'_>> {
-    let mut contests = Vec::new();
+pub(crate) fn benchmarks(options: &Options) -> Vec<Benchmark<'_>> {
+    let mut benchmarks = Vec::new();
     let mut all = Measurement::value_variants().to_vec();
-    all.retain(|measurement| options.remote.is_none() || measurement.travels());
+    all.retain(|measurement| options.remote.is_none() || measurement.works_between_hosts());
     for measurement in chosen_or(&options.measurements, &all) {
-        for (link, field) in fields(options, measurement) {
+        for (link, comparison) in comparisons(options, measurement) {
             let (title, trials) = trials(options, measurement);
             let (name, title) = match link.map(name) {
                 Some(link) => {
@@ -27,43 +26,53 @@ pub(crate) fn contests(options: &Options) -> Vec<Contest<'_>> {
                 }
                 None => (name(measurement), title.to_owned()),
             };
-            contests.push(Contest { name, title, field, trials });
+            benchmarks.push(Benchmark { name, title, comparison, trials });
         }
     }
-    contests
+    benchmarks
 }
 
 fn chosen_or<T: Clone>(chosen: &[T], default: &[T]) -> Vec<T> {
     if chosen.is_empty() { default } else { chosen }.to_vec()
 }
 
-fn fields(options: &Options, measurement: Measurement) -> Vec<(Option<Link>, Field)> {
-    let links = options.links.iter();
-    match (measurement, options.contestants.split_first()) {
+fn comparisons(options: &Options, measurement: Measurement) -> Vec<(Option<Link>, Comparison)> {
+    // The floor has no network, and most of TCP's instructions are the kernel's.
+    let shm_only = matches!(measurement, Measurement::Floor | Measurement::Instructions);
+    let links = options.links.iter().filter(|&&link| link == Link::Shm || !shm_only);
+    match (measurement, options.providers.split_first()) {
         (Measurement::Limits, _) => {
-            vec![(None, Field { subjects: vec![Contestant::new("bare")], peers: Vec::new() })]
+            vec![(
+                None,
+                Comparison { subjects: vec![Provider::new("bare")], baselines: Vec::new() },
+            )]
         }
         (_, Some((first, rest))) => {
-            vec![(None, Field { subjects: vec![first.clone()], peers: rest.to_vec() })]
+            vec![(None, Comparison { subjects: vec![first.clone()], baselines: rest.to_vec() })]
         }
         (Measurement::Mixed, None) => {
-            vec![(None, Field { subjects: vec![Contestant::new("weft")], peers: Vec::new() })]
+            vec![(
+                None,
+                Comparison { subjects: vec![Provider::new("weft")], baselines: Vec::new() },
+            )]
         }
-        // An unused address has no link, and stock shm takes only 256. Nor does it leave its host.
+        // Stock shm holds only 256 addresses and cannot leave its host, so tcp is the baseline.
         (_, None) if measurement == Measurement::Address || options.remote.is_some() => {
-            let [subjects, peers] = ["weft", "tcp"].map(|name| vec![Contestant::new(name)]);
-            vec![(None, Field { subjects, peers })]
+            let [subjects, baselines] = ["weft", "tcp"].map(|name| vec![Provider::new(name)]);
+            vec![(None, Comparison { subjects, baselines })]
         }
-        (_, None) => links.map(|&link| (Some(link), default_field(measurement, link))).collect(),
+        (_, None) => {
+            links.map(|&link| (Some(link), default_comparison(measurement, link))).collect()
+        }
     }
 }
 
-fn default_field(measurement: Measurement, link: Link) -> Field {
+fn default_comparison(measurement: Measurement, link: Link) -> Comparison {
     use Measurement::*;
 
     let weft = match link {
-        Link::Shm => Contestant::new("weft"),
-        Link::Tcp => Contestant::new("weft").with("FI_WEFT_LINKS", "tcp"),
+        Link::Shm => Provider::new("weft"),
+        Link::Tcp => Provider::new("weft").with("FI_WEFT_LINKS", "tcp"),
     };
     let subjects = match measurement {
         Close | Finalize => {
@@ -71,16 +80,21 @@ fn default_field(measurement: Measurement, link: Link) -> Field {
         }
         _ => vec![weft],
     };
-    let peers: &[&str] = match (measurement, link) {
-        (Mpi | Finalize, Link::Shm) => &["sm", "ucx"],
+    let baselines: &[&str] = match (measurement, link) {
+        // These compare weft with itself.
+        (Idle | Growth, _) => &[],
+        // Stock tcp hangs with thousands of unexpected messages.
+        (Matching, Link::Tcp) => &[],
+        (Floor, _) => &[mpi::FLOOR],
+        (Mpi | Oversubscribed | Finalize, Link::Shm) => &["sm", "ucx"],
         // Open MPI cannot enable an endpoint of plain tcp.
-        (Mpi | Finalize, Link::Tcp) => &["tcp;ofi_rxm"],
-        // All users of sm2 share one file, which killed processes and crowds would spoil.
-        (Close | Kill | Quiet | Memory, Link::Shm) => &["shm"],
+        (Mpi | Oversubscribed | Finalize, Link::Tcp) => &["tcp;ofi_rxm"],
+        // All users of sm2 share one file, which killed or numerous processes would spoil.
+        (Close | Kill | Quiet | Memory | Threads | Instructions, Link::Shm) => &["shm"],
         (_, Link::Shm) => &["shm", "sm2"],
         (_, Link::Tcp) => &["tcp"],
     };
-    Field { subjects, peers: peers.iter().copied().map(Contestant::new).collect() }
+    Comparison { subjects, baselines: baselines.iter().copied().map(Provider::new).collect() }
 }
 
 fn trials(options: &Options, measurement: Measurement) -> (&'static str, Vec<Trial<'_>>) {
@@ -98,9 +112,9 @@ fn trials(options: &Options, measurement: Measurement) -> (&'static str, Vec<Tri
             ("Latency", sizes(&EVERY_SIZE).map(|size| transfer::latency(options, size)).collect())
         }
         Measurement::Rate => {
-            ("Message rate", sizes(&[0, 8]).map(|size| transfer::rate(options, size)).collect())
+            ("Message rate", sizes(&[8]).map(|size| transfer::rate(options, size)).collect())
         }
-        // Empty messages have only a rate.
+        Measurement::Instructions => ("Instructions a message", vec![instructions::all(options)]),
         Measurement::Bandwidth => {
             ("Bandwidth", bandwidth(&EVERY_SIZE[1..], Buffers::Reused, false))
         }
@@ -125,6 +139,9 @@ fn trials(options: &Options, measurement: Measurement) -> (&'static str, Vec<Tri
             let kinds = [Access::Write, Access::Read, Access::FetchAdd];
             ("Remote memory", kinds.map(|access| transfer::remote(options, access)).into())
         }
+        Measurement::Threads => ("Threads that pass messages of 8 B", threads::all(options)),
+        Measurement::Idle => ("Idle endpoints", vec![scaling::idle(options)]),
+        Measurement::Growth => ("Processor time for ten times the job", growth::all(options)),
         Measurement::Quiet => {
             ("Quiet peers", peers(&[255]).map(|peers| scaling::quiet(options, peers)).collect())
         }
@@ -141,13 +158,18 @@ fn trials(options: &Options, measurement: Measurement) -> (&'static str, Vec<Tri
         Measurement::Blocked => ("Blocked in fi_cq_sread", vec![scaling::blocked(options)]),
         Measurement::Close => {
             let trials = options.states.iter().flat_map(|&state| {
-                peers(&[1, 8, 64, 250, 1000]).map(move |n| teardown::close(options, n, state))
+                let default = if state == PeerState::Idle { &[1, 8, 64, 1000][..] } else { &[64] };
+                peers(default).map(move |count| teardown::close(options, count, state))
             });
             ("Close", trials.collect())
         }
         Measurement::Kill => ("A killed peer", vec![teardown::kill(options)]),
-        Measurement::Mpi => ("Open MPI", mpi::operations(options)),
-        Measurement::Finalize => ("Open MPI's teardown", mpi::finalize(options)),
+        Measurement::Mpi => ("Open MPI, a rank on each core", vec![mpi::patterns(options)]),
+        Measurement::Floor => ("Open MPI's short messages", vec![mpi::short_patterns(options)]),
+        Measurement::Oversubscribed => {
+            ("Open MPI, four ranks to a core", vec![mpi::oversubscribed(options)])
+        }
+        Measurement::Finalize => ("Open MPI's teardown", vec![mpi::finalize(options)]),
     }
 }
 
@@ -157,30 +179,38 @@ mod tests {
 
     use super::*;
 
-    /// A line for each contest: its name, its number of trials and its field.
+    /// A line for each benchmark: its name, its number of trials and its comparison.
     fn plan(arguments: &str) -> Vec<String> {
         let options = Options::parse_from(["weft-bench"].into_iter().chain(arguments.split(' ')));
-        let list = |all: &[Contestant]| all.iter().map(|c| format!("[{c}]")).collect::<String>();
-        let describe = |Contest { name, field, trials, .. }: &Contest| {
-            format!("{name} {} {} v {}", trials.len(), list(&field.subjects), list(&field.peers))
+        let list = |all: &[Provider]| all.iter().map(|c| format!("[{c}]")).collect::<String>();
+        let describe = |Benchmark { name, comparison, trials, .. }: &Benchmark| {
+            format!(
+                "{name} {} {} v {}",
+                trials.len(),
+                list(&comparison.subjects),
+                list(&comparison.baselines)
+            )
         };
-        contests(&options).iter().map(describe).collect()
+        benchmarks(&options).iter().map(describe).collect()
     }
 
     #[test]
-    fn chosen_contestants_meet_once_at_the_chosen_sizes() {
-        assert_eq!(plan("latency -s 8,1K -c a -c b -c c:X=y"), ["latency 2 [a] v [b][c y]"]);
+    fn chosen_providers_are_compared_once_at_the_chosen_sizes() {
+        assert_eq!(
+            plan("latency -s 8,1K -c a --provider b --contestant c:X=y"),
+            ["latency 2 [a] v [b][c y]"]
+        );
     }
 
     #[test]
-    fn between_hosts_weft_meets_tcp_in_what_needs_only_messages() {
-        let contests = plan("--remote ssh");
-        assert_eq!(contests[0], "latency 13 [weft] v [tcp]");
-        assert!(!contests.iter().any(|contest| contest.starts_with("kill")));
+    fn between_hosts_weft_is_compared_with_tcp() {
+        let benchmarks = plan("--remote ssh");
+        assert_eq!(benchmarks[0], "latency 9 [weft] v [tcp]");
+        assert!(!benchmarks.iter().any(|benchmark| benchmark.starts_with("kill")));
     }
 
     #[test]
-    fn close_sets_both_modes_against_each_links_peer() {
+    fn close_sets_both_modes_against_each_links_baseline() {
         let expected = [
             "close-shm 6 [weft notify][weft force] v [shm]",
             "close-tcp 6 [weft tcp notify][weft tcp force] v [tcp]",

@@ -1,10 +1,12 @@
 //! What the driver and a worker say to each other: a line of JSON for a request, one for its reply.
 
+use std::ffi::c_uint;
 use std::io::{BufRead, Write};
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use weft_client::sys::{FI_THREAD_DOMAIN, FI_WAIT_NONE};
 
 /// An endpoint's name.
 pub(crate) type Address = Vec<u8>;
@@ -16,36 +18,47 @@ pub(crate) struct Open {
     /// Settings that libfabric must know of.
     pub(crate) variables: Vec<String>,
     pub(crate) cpu: usize,
-    /// Whether the completion queue has a wait object.
-    pub(crate) waitable: bool,
-    /// What the endpoint needs besides tagged messages.
-    pub(crate) access: Option<Access>,
+    pub(crate) setup: Setup,
+}
+
+/// What a benchmark needs of a domain, beyond tagged messages from one thread.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub(crate) struct Setup {
+    pub(crate) caps: u64,
+    pub(crate) threading: c_uint,
+    /// The wait object of its completion queues.
+    pub(crate) wait_obj: c_uint,
+}
+
+impl Setup {
+    pub(crate) const PLAIN: Self =
+        Self { caps: 0, threading: FI_THREAD_DOMAIN, wait_obj: FI_WAIT_NONE };
 }
 
 /// Every later request. "The peer" is the first that was inserted.
 #[derive(Debug, Deserialize, Serialize)]
 pub(crate) enum Request {
     Insert(Vec<Address>),
-    /// Plays one side of a pattern with the peer. The leader's figure is the seconds it took.
+    /// Runs one side of a pattern with the peer. The side that `measures` gives the seconds it took.
     /// From then on the worker polls between requests, since its peer may not have finished.
-    Play {
+    Run {
         pattern: Pattern,
         iterations: u64,
-        leads: bool,
+        measures: bool,
     },
-    /// Sends to every peer and receives from each, and then polls as after `Play`.
+    /// Sends to every peer and receives from each, and then polls as after `Run`.
     Exchange {
         size: usize,
         iterations: u64,
     },
     /// Answers one empty `Exchange` of every peer but the first `skip`, and then polls.
-    Welcome {
+    AnswerExchange {
         skip: usize,
     },
     /// Polls until the next request.
     Poll,
     /// Stops polling.
-    Rest,
+    Idle,
     /// Gives the proportional set size in bytes, with and without the program and its libraries.
     Memory,
     /// Inserts made-up addresses, and gives the bytes and the seconds that one took. A trace
@@ -61,6 +74,40 @@ pub(crate) enum Request {
     Kill {
         pid: u32,
     },
+    /// Opens endpoints that are never used, each with a queue of its own.
+    OpenIdle {
+        count: usize,
+    },
+    /// Has a thread on each processor pass windows of messages to the next, and gives the seconds.
+    /// Their domains are `shared`, or one each.
+    Threads {
+        cpus: Vec<usize>,
+        threading: c_uint,
+        shared: bool,
+        windows: u64,
+    },
+    /// Passes `messages` between two new domains of this process, between two marks for callgrind.
+    Profile {
+        setup: Setup,
+        window: usize,
+        messages: usize,
+    },
+    /// Gives the processor seconds for a job of `count` operations.
+    Time {
+        job: Job,
+        count: usize,
+    },
+    /// Opens endpoints that each send their name to the peer, and then polls.
+    Register {
+        count: usize,
+    },
+    /// Takes the names of `Register`, and posts `receives` directed receives for each.
+    AwaitRegistered {
+        peers: usize,
+        receives: usize,
+    },
+    /// Gives the processor seconds until every pending operation has failed.
+    AwaitFailures,
     /// Gives the seconds to close the endpoint, and to close all objects.
     Close,
 }
@@ -72,11 +119,11 @@ pub(crate) enum Pattern {
     PingPong { size: usize },
     /// An iteration is a window of messages, one way or both, and its reply.
     Stream { size: usize, buffers: Buffers, duplex: bool },
-    /// An iteration is `count` messages to the leader, whose sender computes before it polls.
+    /// An iteration is `count` messages to the measuring side, whose sender computes before it polls.
     Overlap { size: usize, count: usize },
     /// An iteration matches `MATCH_BATCH` of `depth` waiting receives or messages.
     Match { depth: u64, unexpected: bool },
-    /// An iteration is one operation of the leader on 8 bytes of its peer, to its completion there.
+    /// An iteration is one operation on 8 bytes of the peer's memory, until it has taken effect.
     Remote(Access),
 }
 
@@ -85,6 +132,17 @@ pub(crate) enum Access {
     Write,
     Read,
     FetchAdd,
+}
+
+/// Work of one process, whose time should grow as its size does.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub(crate) enum Job {
+    /// Counters, each with a triggered send, are armed, fired and closed.
+    Triggers,
+    /// Receives are posted on a shared context beside an unexpected message, and matched last first.
+    SharedReceives,
+    /// Receives are posted, and cancelled last first.
+    Cancels,
 }
 
 pub(crate) const MATCH_BATCH: u64 = 16;
@@ -100,7 +158,7 @@ pub(crate) enum Buffers {
     Reused,
     /// The sender writes each message just before it sends it.
     Fresh,
-    /// Both sides go round more memory than the cache holds.
+    /// Both sides cycle through more memory than the cache holds.
     Cold,
 }
 

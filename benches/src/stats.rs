@@ -27,7 +27,7 @@ impl Summary {
         Some(Self { min, lower_quartile, median, upper_quartile, max })
     }
 
-    /// Divides round by round, so that a drift which both contestants felt cancels out. A round
+    /// Divides round by round, so that a drift which both providers felt cancels out. A round
     /// with a divisor of zero is left out.
     pub(crate) fn of_ratios(samples: &[f64], divisors: &[f64]) -> Option<Self> {
         let ratios = samples.iter().zip(divisors).map(|(sample, divisor)| sample / divisor);

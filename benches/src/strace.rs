@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Result, bail, ensure};
 use tempfile::NamedTempFile;
 
-use crate::contestant::Missing;
+use crate::provider::Missing;
 
 const MARK: &str = "/proc/self/weft-bench-mark";
 

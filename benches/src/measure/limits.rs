@@ -12,7 +12,7 @@ use std::time::Instant;
 use anyhow::Result;
 
 use super::time_iteration;
-use crate::contest::Trial;
+use crate::benchmark::Trial;
 use crate::report::{Metric, Unit};
 use crate::{Options, cpu};
 
@@ -28,8 +28,8 @@ struct Line {
 
 pub(crate) fn all(options: &Options) -> Vec<Trial<'_>> {
     let trial = |name, unit, run: fn(u64) -> Result<f64>, figure: fn(f64) -> f64| {
-        let turn = move |_: &_| Ok(vec![figure(time_iteration(options, run)?)]);
-        Trial::new(None, [Metric::new(name, unit)], turn)
+        let run = move |_: &_| Ok(vec![figure(time_iteration(options, run)?)]);
+        Trial::new(None, [Metric::new(name, unit)], run)
     };
     vec![
         trial("a cache line, one way", Unit::Microseconds, cache_line, |s| s / 2.0),
@@ -39,12 +39,12 @@ pub(crate) fn all(options: &Options) -> Vec<Trial<'_>> {
     ]
 }
 
-/// Runs `side` on two processors at once, and gives the seconds of the one that it told to lead.
+/// Runs `side` on two processors at once, and gives the seconds of the one that it tells to measure.
 fn on_two_cpus(side: impl Fn(bool) -> io::Result<()> + Sync) -> Result<f64> {
     let (cpus, barrier) = (cpu::allowed()?, Barrier::new(2));
     let awake = AtomicU64::new(0);
     let run = |index: usize| -> Result<f64> {
-        // A thread that could not be pinned still plays, or the other would wait for ever.
+        // A thread that could not be pinned still runs, or the other would wait for ever.
         let pinned = cpu::pin(cpus[index]);
         barrier.wait();
         awake.fetch_add(1, Relaxed);
@@ -53,18 +53,18 @@ fn on_two_cpus(side: impl Fn(bool) -> io::Result<()> + Sync) -> Result<f64> {
         side(index == 0)?;
         pinned.map(|()| start.elapsed().as_secs_f64())
     };
-    let [leader, follower] = thread::scope(|scope| {
+    let [measured, other] = thread::scope(|scope| {
         let threads = [0, 1].map(|index| scope.spawn(move || run(index)));
         threads.map(|thread| thread.join().expect("neither side panics"))
     });
-    follower.and(leader)
+    other.and(measured)
 }
 
 fn cache_line(round_trips: u64) -> Result<f64> {
     let (ping, pong) = (Line::default(), Line::default());
-    on_two_cpus(|leads| {
+    on_two_cpus(|measures| {
         for stamp in 1..=round_trips {
-            if leads {
+            if measures {
                 ping.stamp.store(stamp, Release);
                 while pong.stamp.load(Acquire) != stamp {}
             } else {
@@ -76,16 +76,16 @@ fn cache_line(round_trips: u64) -> Result<f64> {
     })
 }
 
-/// A line for each message. The leader reads, and tells how far it is every quarter of the ring.
+/// A line for each message. The measuring side reads, and publishes its cursor four times a lap.
 fn ring(messages: u64) -> Result<f64> {
     const SLOTS: u64 = 256;
     let slots: Vec<_> = (0..SLOTS).map(|_| Line::default()).collect();
     let read = Line::default();
-    on_two_cpus(|leads| {
+    on_two_cpus(|measures| {
         let mut room = SLOTS;
         for stamp in 1..=messages {
             let slot = &slots[(stamp % SLOTS) as usize];
-            if leads {
+            if measures {
                 while slot.stamp.load(Acquire) != stamp {}
                 black_box(slot.payload.load(Relaxed));
                 if stamp % (SLOTS / 4) == 0 {
@@ -110,10 +110,10 @@ fn socket(round_trips: u64) -> Result<f64> {
         end.set_nodelay(true)?;
         end.set_nonblocking(true)?;
     }
-    on_two_cpus(|leads| {
-        let (mut end, mut byte) = (&ends[usize::from(leads)], [0]);
+    on_two_cpus(|measures| {
+        let (mut end, mut byte) = (&ends[usize::from(measures)], [0]);
         for _ in 0..round_trips {
-            if leads {
+            if measures {
                 end.write_all(&byte)?;
             }
             while let Err(error) = end.read_exact(&mut byte) {
@@ -121,7 +121,7 @@ fn socket(round_trips: u64) -> Result<f64> {
                     return Err(error);
                 }
             }
-            if !leads {
+            if !measures {
                 end.write_all(&byte)?;
             }
         }

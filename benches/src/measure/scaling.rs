@@ -1,15 +1,16 @@
 //! How cost grows with queues, peers and addresses, and what waiting costs.
 
 use anyhow::{Result, ensure};
+use weft_client::sys::FI_WAIT_UNSPEC;
 
 use super::time_pattern;
 use crate::Options;
-use crate::contest::Trial;
-use crate::contestant::Missing;
-use crate::crew::Crew;
-use crate::protocol::{MATCH_BATCH, Pattern, Request};
+use crate::benchmark::Trial;
+use crate::protocol::{Buffers, MATCH_BATCH, Pattern, Request, Setup, window};
+use crate::provider::Missing;
 use crate::report::{Metric, Scale, Unit};
 use crate::strace::Trace;
+use crate::workers::Workers;
 
 const UNUSED: Request = Request::InsertUnused { count: 100_000 };
 
@@ -20,48 +21,73 @@ fn growth_metrics(names: [String; 3]) -> [Metric; 3] {
     [time(easy), time(hard), Metric::new(growth, Unit::Times)]
 }
 
-/// The time includes the message's journey, and a sixteenth of a round trip.
+/// The time includes the message's latency, and a sixteenth of a round trip.
 pub(crate) fn matching(options: &Options, unexpected: bool) -> Trial<'_> {
     let what = if unexpected { "unexpected messages" } else { "posted receives" };
     let names = ["among 16", "among 10,000", "growth with"].map(|case| format!("{case} {what}"));
-    Trial::new(None, growth_metrics(names), move |contestant| {
-        let mut crew = Crew::new(options, contestant).start(1)?;
+    Trial::new(None, growth_metrics(names), move |provider| {
+        let mut workers = Workers::new(options, provider).start(1)?;
         let mut time = |depth| {
-            let batch = time_pattern(options, &mut crew, Pattern::Match { depth, unexpected });
+            let batch = time_pattern(options, &mut workers, Pattern::Match { depth, unexpected });
             batch.map(|seconds| seconds / MATCH_BATCH as f64)
         };
         let (shallow, deep) = (time(16)?, time(10_000)?);
-        crew.finish().map(|()| vec![shallow, deep, deep / shallow])
+        workers.finish().map(|()| vec![shallow, deep, deep / shallow])
     })
 }
 
-fn crowd_metrics() -> [Metric; 3] {
+/// The seconds of a pattern in a bare pair, and in a pair with something beside it. Both pairs are
+/// ready before either runs, so that the two runs are close in time.
+fn time_both(options: &Options, pattern: Pattern, pairs: [Workers; 2]) -> Result<[f64; 2]> {
+    let [without, with] = pairs.map(|mut pair| {
+        let seconds = time_pattern(options, &mut pair, pattern)?;
+        pair.finish().map(|()| seconds)
+    });
+    Ok([without?, with?])
+}
+
+fn latency_metrics() -> [Metric; 3] {
     growth_metrics(["8 B one way, without", "8 B one way, with", "growth with"].map(Into::into))
 }
 
-/// Both crews are ready before either runs, so that the two runs are close in time.
-fn crowd_figures(options: &Options, mut crowd: Crew, mut pair: Crew) -> Result<Vec<f64>> {
-    const PATTERN: Pattern = Pattern::PingPong { size: 8 };
-    let alone = time_pattern(options, &mut pair, PATTERN)? / 2.0;
-    pair.finish()?;
-    let crowded = time_pattern(options, &mut crowd, PATTERN)? / 2.0;
-    crowd.finish().map(|()| vec![alone, crowded, crowded / alone])
+fn latency_figures(options: &Options, pairs: [Workers; 2]) -> Result<Vec<f64>> {
+    let [without, with] = time_both(options, Pattern::PingPong { size: 8 }, pairs)?;
+    Ok(vec![without / 2.0, with / 2.0, with / without])
 }
 
 pub(crate) fn quiet(options: &Options, peers: usize) -> Trial<'_> {
-    Trial::new(Scale::Peers(peers), crowd_metrics(), move |contestant| {
-        let crew = |peers| Crew::new(options, contestant).start(peers);
-        crowd_figures(options, crew(1 + peers)?, crew(1)?)
+    Trial::new(Scale::Peers(peers), latency_metrics(), move |provider| {
+        let start = |peers| Workers::new(options, provider).start(peers);
+        latency_figures(options, [start(1)?, start(1 + peers)?])
     })
+    .max_rounds(if peers > 100 { 3 } else { usize::MAX })
 }
 
 /// Both sides have the idle peer. No other provider can be told to reach just one peer by TCP.
 pub(crate) fn mixed(options: &Options) -> Trial<'_> {
-    Trial::new(Scale::Peers(1), crowd_metrics(), |contestant| {
-        ensure!(contestant.provider == "weft", Missing("only weft can mix its links".into()));
-        let distant = contestant.clone().with("FI_WEFT_LINKS", "tcp");
-        let pair = || Crew::new(options, contestant).start(1);
-        crowd_figures(options, pair()?.joined_by(&distant)?, pair()?)
+    Trial::new(Scale::Peers(1), latency_metrics(), |provider| {
+        ensure!(provider.name == "weft", Missing("only weft can mix its links".into()));
+        let over_tcp = provider.clone().with("FI_WEFT_LINKS", "tcp");
+        let pair = || Workers::new(options, provider).start(1);
+        latency_figures(options, [pair()?, pair()?.joined_by(&over_tcp)?])
+    })
+}
+
+/// Both sides have the idle endpoints, in the domain of the busy one.
+pub(crate) fn idle(options: &Options) -> Trial<'_> {
+    let metrics = [
+        Metric::new("rate alone", Unit::MillionsPerSecond),
+        Metric::new("rate beside 1,000 idle endpoints", Unit::MillionsPerSecond),
+        Metric::new("beside them, over alone", Unit::Speedup),
+    ];
+    Trial::new(None, metrics, |provider| {
+        let pair = || Workers::new(options, provider).start(1);
+        let mut with_idle = pair()?;
+        with_idle.ask(0..2, &Request::OpenIdle { count: 1000 })?;
+        let pattern = Pattern::Stream { size: 8, buffers: Buffers::Reused, duplex: false };
+        let times = time_both(options, pattern, [pair()?, with_idle])?;
+        let [without, with] = times.map(|seconds| window(8) as f64 / seconds);
+        Ok(vec![without, with, with / without])
     })
 }
 
@@ -70,18 +96,19 @@ pub(crate) fn memory(options: &Options, ranks: usize, size: usize) -> Trial<'_> 
     const ALL_TO_ALLS: u64 = 8;
     let metrics = ["whole process", "data alone"]
         .map(|part| Metric::new(format!("{part}, {ranks} ranks"), Unit::Mebibytes));
-    Trial::new(Scale::Bytes(size), metrics, move |contestant| {
-        let mut crew = Crew::new(options, contestant);
-        crew.hire(ranks)?;
+    Trial::new(Scale::Bytes(size), metrics, move |provider| {
+        let mut workers = Workers::new(options, provider);
+        workers.launch(ranks)?;
         for rank in 0..ranks {
-            let others = [crew.addresses(rank + 1..ranks), crew.addresses(0..rank)].concat();
-            crew.ask(rank..rank + 1, &Request::Insert(others))?;
+            let others = [workers.addresses(rank + 1..ranks), workers.addresses(0..rank)].concat();
+            workers.ask(rank..rank + 1, &Request::Insert(others))?;
         }
-        crew.ask(0..ranks, &Request::Exchange { size, iterations: ALL_TO_ALLS })?;
-        let pairs = crew.ask(0..ranks, &Request::Memory)?;
+        workers.ask(0..ranks, &Request::Exchange { size, iterations: ALL_TO_ALLS })?;
+        let pairs = workers.ask(0..ranks, &Request::Memory)?;
         let mean = |part| pairs.iter().skip(part).step_by(2).sum::<f64>() / ranks as f64;
-        crew.finish().map(|()| vec![mean(0), mean(1)])
+        workers.finish().map(|()| vec![mean(0), mean(1)])
     })
+    .max_rounds(1)
 }
 
 pub(crate) fn address(options: &Options) -> Trial<'_> {
@@ -89,10 +116,8 @@ pub(crate) fn address(options: &Options) -> Trial<'_> {
         Metric::new("memory, each of 100,000", Unit::Bytes),
         Metric::new("fi_av_insert", Unit::Microseconds),
     ];
-    Trial::new(None, metrics, |contestant| {
-        let mut crew = Crew::new(options, contestant).start(0)?;
-        let figures = crew.ask(0..1, &UNUSED)?;
-        crew.finish().map(|()| figures)
+    Trial::new(None, metrics, |provider| {
+        Workers::new(options, provider).start(0)?.finish_with(&UNUSED)
     })
 }
 
@@ -100,21 +125,23 @@ pub(crate) fn address(options: &Options) -> Trial<'_> {
 pub(crate) fn address_calls(options: &Options) -> Trial<'_> {
     const FOR_MEMORY: [&str; 4] = ["brk", "mmap", "mremap", "munmap"];
     let names = ["system calls, all 100,000", "those that are not for memory"];
-    Trial::new(None, names.map(|name| Metric::new(name, Unit::Calls)), |contestant| {
+    Trial::new(None, names.map(|name| Metric::new(name, Unit::Calls)), |provider| {
         let trace = Trace::new()?;
-        let mut crew = Crew::new(options, contestant).under(trace.command()).start(0)?;
-        crew.ask(0..1, &UNUSED)?;
-        crew.finish()?;
+        Workers::new(options, provider).under(trace.command()).start(0)?.finish_with(&UNUSED)?;
         let calls = trace.calls()?;
         let others = calls.iter().filter(|name| !FOR_MEMORY.contains(&name.as_str()));
         Ok(vec![calls.len() as f64, others.count() as f64])
     })
+    .max_rounds(1)
 }
 
 pub(crate) fn blocked(options: &Options) -> Trial<'_> {
-    Trial::new(None, [Metric::new("share of a core", Unit::Percent)], |contestant| {
-        let mut crew = Crew::new(options, contestant).waitable().start(1)?;
-        let figures = crew.ask(0..1, &Request::Block { ms: 250 })?;
-        crew.finish().map(|()| figures)
+    Trial::new(None, [Metric::new("share of a core", Unit::Percent)], |provider| {
+        let setup = Setup { wait_obj: FI_WAIT_UNSPEC, ..Setup::PLAIN };
+        Workers::new(options, provider)
+            .with(setup)
+            .start(1)?
+            .finish_with(&Request::Block { ms: 250 })
     })
+    .max_rounds(3)
 }

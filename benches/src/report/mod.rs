@@ -1,5 +1,6 @@
-//! Results, which become tables, JSON and plots.
+//! Results, which become tables, JSON, plots and the cells of a Markdown page.
 
+mod markdown;
 mod plot;
 #[cfg(test)]
 mod tests;
@@ -38,7 +39,7 @@ impl Report {
         let Self { libfabric, processor, rounds, .. } = self;
         format!(
             "libfabric {libfabric} on {processor}. Medians of alternating runs, up to {rounds} each.\n\
-             A ratio is the median of the rounds' ratios to the best peer, with their quartiles.\n"
+             A ratio is the median of the rounds' ratios to the best baseline, with their quartiles.\n"
         )
     }
 
@@ -46,12 +47,27 @@ impl Report {
         serde_json::to_string_pretty(self).expect("every key is a string")
     }
 
-    /// A peer that fails is a result. A subject that fails is an error.
-    pub(crate) fn has_failed_subject(&self) -> bool {
-        self.tables.iter().any(|table| {
-            let mut outcomes = table.rows.iter().flat_map(|row| &row.outcomes[..table.subjects]);
-            outcomes.any(|outcome| matches!(outcome, Outcome::Failed { .. }))
+    /// Why a subject lacks a figure, if one does. A baseline that lacks one is only a result.
+    pub(crate) fn unmeasured_subject(&self) -> Option<String> {
+        self.tables.iter().find_map(|table| {
+            let subjects = &table.providers[..table.subjects];
+            let mut outcomes = table.rows.iter().flat_map(|row| row.outcomes.iter().zip(subjects));
+            outcomes.find_map(|(outcome, subject)| match outcome {
+                Outcome::Measured { .. } => None,
+                Outcome::Missing { reason } | Outcome::Failed { reason } => {
+                    Some(format!("{}: {subject} was not measured: {reason}", table.name))
+                }
+            })
         })
+    }
+
+    /// Puts the figures into the tables of a page, in the column of this machine.
+    pub(crate) fn fill_page(&self, page: &Path, machine: Option<&str>) -> Result<()> {
+        let fill = || {
+            let text = fs::read_to_string(page)?;
+            fs::write(page, markdown::fill(&text, machine.unwrap_or(&self.processor), &self.tables))
+        };
+        fill().with_context(|| format!("cannot fill the tables of {}", page.display()))
     }
 
     /// Writes `results.txt`, `results.json`, and a plot for each table that has a curve.
@@ -81,8 +97,9 @@ impl Report {
 pub(crate) struct Table {
     name: String,
     title: String,
-    contestants: Vec<String>,
-    /// How many of the first contestants are subjects. The rest are their peers.
+    #[serde(rename = "contestants")]
+    providers: Vec<String>,
+    /// How many of the first providers are subjects. The rest are baselines.
     subjects: usize,
     rows: Vec<Row>,
 }
@@ -92,13 +109,13 @@ impl Table {
     pub(crate) fn new(
         name: &str,
         title: &str,
-        contestants: Vec<String>,
+        providers: Vec<String>,
         subjects: usize,
         mut rows: Vec<Row>,
     ) -> Self {
         let metrics: Vec<_> = rows.iter().map(|row| row.metric.clone()).collect();
         rows.sort_by_key(|row| metrics.iter().position(|metric| *metric == row.metric));
-        Self { name: name.to_owned(), title: title.to_owned(), contestants, subjects, rows }
+        Self { name: name.to_owned(), title: title.to_owned(), providers, subjects, rows }
     }
 }
 
@@ -108,10 +125,11 @@ pub(crate) struct Row {
     metric: Metric,
     #[serde(flatten)]
     scale: Option<Scale>,
-    /// One for each contestant, in the metric's unit.
+    /// One for each provider, in the metric's unit.
     outcomes: Vec<Outcome>,
-    best_peer: Option<String>,
-    /// One for each subject: its figures divided by the best peer's.
+    #[serde(rename = "best_peer")]
+    best_baseline: Option<String>,
+    /// One for each subject: its figures divided by the best baseline's.
     ratios: Vec<Option<Summary>>,
 }
 
@@ -121,20 +139,20 @@ impl Row {
         metric: Metric,
         scale: Option<Scale>,
         outcomes: Vec<Outcome>,
-        contestants: &[String],
+        providers: &[String],
         subjects: usize,
     ) -> Self {
         let outcomes: Vec<_> = outcomes.into_iter().map(|o| o.convert(metric.unit)).collect();
         let sign = if metric.unit.more_is_better() { -1.0 } else { 1.0 };
-        let peers = outcomes.iter().zip(contestants).skip(subjects);
-        let best = peers
+        let baselines = outcomes.iter().zip(providers).skip(subjects);
+        let best = baselines
             .filter_map(|(outcome, name)| Some((sign * outcome.summary()?.median, outcome, name)))
             .min_by(|a, b| a.0.total_cmp(&b.0));
         let divisors = best.map(|(_, outcome, _)| outcome.samples()).unwrap_or_default();
         let ratio = |subject: &Outcome| Summary::of_ratios(subject.samples(), divisors);
         let ratios = outcomes[..subjects].iter().map(ratio).collect();
-        let best_peer = best.map(|(.., name)| name.clone());
-        Self { metric, scale, outcomes, best_peer, ratios }
+        let best_baseline = best.map(|(.., name)| name.clone());
+        Self { metric, scale, outcomes, best_baseline, ratios }
     }
 }
 

@@ -12,17 +12,16 @@ type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 const FONT: &str = "sans-serif";
 const HEADER_HEIGHT: u32 = 70;
 
-// Blues for the subjects and warm colours for their peers, from Okabe and Ito's palette, which
+// Blues for the subjects and warm colours for the baselines, from Okabe and Ito's palette, which
 // readers who are colour-blind can tell apart.
 const SUBJECT_COLOURS: [RGBColor; 2] = [RGBColor(0, 114, 178), RGBColor(86, 180, 233)];
-const PEER_COLOURS: [RGBColor; 4] =
+const BASELINE_COLOURS: [RGBColor; 4] =
     [RGBColor(213, 94, 0), RGBColor(230, 159, 0), RGBColor(204, 121, 167), RGBColor(0, 158, 115)];
 
 /// `None` if the table has no curve.
 pub(super) fn draw(table: &Table) -> Result<Option<String>> {
-    let has_curve = |rows: &&[Row]| {
-        (0..table.contestants.len()).any(|contestant| curve(rows, contestant).len() > 1)
-    };
+    let has_curve =
+        |rows: &&[Row]| (0..table.providers.len()).any(|provider| curve(rows, provider).len() > 1);
     let panels: Vec<_> =
         table.rows.chunk_by(|a, b| a.metric == b.metric).filter(has_curve).collect();
     // Metrics that are measured together come in pairs, each of which gets a column.
@@ -50,22 +49,22 @@ pub(super) fn draw(table: &Table) -> Result<Option<String>> {
     Ok(Some(svg))
 }
 
-fn colour(table: &Table, contestant: usize) -> RGBColor {
-    match contestant.checked_sub(table.subjects) {
-        None => SUBJECT_COLOURS[contestant % SUBJECT_COLOURS.len()],
-        Some(peer) => PEER_COLOURS[peer % PEER_COLOURS.len()],
+fn colour(table: &Table, provider: usize) -> RGBColor {
+    match provider.checked_sub(table.subjects) {
+        None => SUBJECT_COLOURS[provider % SUBJECT_COLOURS.len()],
+        Some(baseline) => BASELINE_COLOURS[baseline % BASELINE_COLOURS.len()],
     }
 }
 
 /// The place of a row on a logarithmic axis, in hundredths of a doubling. 0 lies where 1 would.
 fn position(row: &Row) -> Option<i32> {
-    let (Scale::Bytes(count) | Scale::Peers(count)) = row.scale?;
+    let (Scale::Bytes(count) | Scale::Peers(count) | Scale::Threads(count)) = row.scale?;
     Some(((count.max(1) as f64).log2() * 100.0) as i32)
 }
 
-/// A contestant's medians, leaving out what a logarithmic axis cannot show.
-fn curve(rows: &[Row], contestant: usize) -> Vec<(i32, f64)> {
-    let point = |row: &Row| Some((position(row)?, row.outcomes[contestant].summary()?.median));
+/// A provider's medians, leaving out what a logarithmic axis cannot show.
+fn curve(rows: &[Row], provider: usize) -> Vec<(i32, f64)> {
+    let point = |row: &Row| Some((position(row)?, row.outcomes[provider].summary()?.median));
     let mut points: Vec<_> = rows.iter().filter_map(point).filter(|&(_, y)| y > 0.0).collect();
     points.sort_by_key(|&(x, _)| x);
     points
@@ -86,7 +85,7 @@ fn draw_header(area: &Area, table: &Table) -> Result<()> {
     area.draw(&Text::new(title, (16, 12), (FONT, 22)))?;
 
     let mut x = 16;
-    for (index, name) in table.contestants.iter().enumerate() {
+    for (index, name) in table.providers.iter().enumerate() {
         let is_absent = table.rows.iter().all(|row| row.outcomes[index].summary().is_none());
         let label = if is_absent { format!("{name} (not measured)") } else { name.clone() };
         let style = colour(table, index).stroke_width(3);
@@ -103,7 +102,9 @@ fn draw_panel(area: &Area, table: &Table, rows: &[Row], (low, high): (f64, f64))
     let decades = std::iter::successors(Some(low), |decade| Some(decade * 10.0));
     let decades = decades.take_while(|&decade| decade < high * 2.0).collect();
     let label = |x: &i32| match rows.iter().find(|row| position(row) == Some(*x)) {
-        Some(Row { scale: Some(Scale::Peers(peers)), .. }) => peers.to_string(),
+        Some(Row { scale: Some(Scale::Peers(count) | Scale::Threads(count)), .. }) => {
+            count.to_string()
+        }
         Some(Row { scale: Some(scale), .. }) => scale.to_string(),
         _ => String::new(),
     };
@@ -123,10 +124,10 @@ fn draw_panel(area: &Area, table: &Table, rows: &[Row], (low, high): (f64, f64))
         .bold_line_style(BLACK.mix(0.12))
         .light_line_style(TRANSPARENT)
         .label_style((FONT, 14))
-        .x_desc(if matches!(rows[0].scale, Some(Scale::Peers(_))) {
-            "peers"
-        } else {
-            "message size"
+        .x_desc(match rows[0].scale {
+            Some(Scale::Peers(_)) => "peers",
+            Some(Scale::Threads(_)) => "threads",
+            _ => "message size",
         })
         .y_desc(rows[0].metric.unit.symbol())
         .x_label_formatter(&label)
@@ -134,9 +135,9 @@ fn draw_panel(area: &Area, table: &Table, rows: &[Row], (low, high): (f64, f64))
         .draw()?;
 
     // Subjects last, so that they lie on top.
-    for contestant in (0..table.contestants.len()).rev() {
-        let style = colour(table, contestant).filled().stroke_width(2);
-        chart.draw_series(LineSeries::new(curve(rows, contestant), style).point_size(3))?;
+    for provider in (0..table.providers.len()).rev() {
+        let style = colour(table, provider).filled().stroke_width(2);
+        chart.draw_series(LineSeries::new(curve(rows, provider), style).point_size(3))?;
     }
     Ok(())
 }

@@ -15,7 +15,7 @@ fn failed(reason: &str) -> Outcome {
     Outcome::Failed { reason: reason.into() }
 }
 
-/// The subject `a` and its peers `b` and `c`, with a row for each size.
+/// The subject `a` and its baselines `b` and `c`, with a row for each size.
 fn table(metric: Metric, rows: Vec<(usize, [Outcome; 3])>) -> Table {
     let names = ["a", "b", "c"].map(String::from).to_vec();
     let row = |(size, outcomes): (usize, [Outcome; 3])| {
@@ -53,10 +53,10 @@ Test
 }
 
 #[test]
-fn the_best_peer_of_a_rate_is_the_highest() {
+fn the_best_baseline_of_a_rate_is_the_highest() {
     let outcomes = [6e6, 3e6, 2e6].map(|rate| measured(&[rate]));
     let table = table(Metric::new("rate", Unit::MillionsPerSecond), vec![(8, outcomes)]);
-    assert_eq!(table.rows[0].best_peer.as_deref(), Some("b"));
+    assert_eq!(table.rows[0].best_baseline.as_deref(), Some("b"));
     assert_eq!(table.rows[0].ratios[0].unwrap().median, 2.0);
 }
 
@@ -79,11 +79,46 @@ fn json_keeps_every_sample() {
 }
 
 #[test]
-fn only_a_failed_subject_fails_the_report() {
-    assert!(!report(latencies()).has_failed_subject());
-    let outcomes = [failed("hung"), measured(&[1.0]), missing()];
-    let table = table(Metric::new("one way", Unit::Microseconds), vec![(8, outcomes)]);
-    assert!(report(table).has_failed_subject());
+fn only_a_subject_that_failed_or_is_missing_fails_the_report() {
+    assert_eq!(report(latencies()).unmeasured_subject(), None);
+    for (subject, reason) in [(failed("hung"), "hung"), (missing(), "absent")] {
+        let outcomes = [subject, measured(&[1.0]), missing()];
+        let table = table(Metric::new("one way", Unit::Microseconds), vec![(8, outcomes)]);
+        let expected = format!("test: a was not measured: {reason}");
+        assert_eq!(report(table).unmeasured_subject(), Some(expected));
+    }
+}
+
+#[test]
+fn a_page_gets_a_column_for_each_machine() {
+    let page = "\
+Text | with a bar.
+
+| Benchmark | Work | Old |
+|---|---|---|
+| `test` | one way: 8 B | stale |
+| `test` | one way: 1 MiB | |
+| `other` | one way: 8 B | kept |
+
+| Setting | When |
+|---|---|
+";
+    let filled = "\
+Text | with a bar.
+
+| Benchmark | Work | Old | New |
+|---|---|---|---|
+| `test` | one way: 8 B | stale | 2.00 µs; 0.50 (0.38-0.62) of `c` |
+| `test` | one way: 1 MiB |  | 2000 µs |
+| `other` | one way: 8 B | kept |  |
+
+| Setting | When |
+|---|---|
+";
+    assert_eq!(markdown::fill(page, "New", &[latencies()]), filled);
+    assert_eq!(markdown::fill(filled, "New", &[latencies()]), filled);
+    let refreshed = markdown::fill(page, "Old", &[latencies()]);
+    assert!(!refreshed.contains("stale") && refreshed.contains("| kept |"), "{refreshed}");
 }
 
 #[test]

@@ -3,61 +3,65 @@
 use std::fmt;
 
 use super::units::figure;
-use super::{Outcome, Row, Table};
+use super::{Metric, Outcome, Row, Table};
 use crate::stats::Summary;
 
 /// The label and the unit are aligned to the left, and figures to the right.
 const TEXT_COLUMNS: usize = 2;
 
 impl Table {
-    fn has_peers(&self) -> bool {
-        self.contestants.len() > self.subjects
+    fn has_baselines(&self) -> bool {
+        self.providers.len() > self.subjects
     }
 
-    fn has_choice_of_peers(&self) -> bool {
-        self.contestants.len() > self.subjects + 1
+    fn has_several_baselines(&self) -> bool {
+        self.providers.len() > self.subjects + 1
     }
 
     fn header(&self) -> Vec<String> {
         let mut cells = vec![String::new(); TEXT_COLUMNS];
-        cells.extend(self.contestants.iter().cloned());
-        match &self.contestants[..self.subjects] {
-            _ if !self.has_peers() => {}
+        cells.extend(self.providers.iter().cloned());
+        match &self.providers[..self.subjects] {
+            _ if !self.has_baselines() => {}
             [_] => cells.push("ratio".into()),
             subjects => cells.extend(subjects.iter().map(|name| format!("ratio, {name}"))),
         }
-        cells.extend(self.has_choice_of_peers().then(|| "to".into()));
+        cells.extend(self.has_several_baselines().then(|| "to".into()));
         cells
     }
 
     /// Adds each new reason for an absent figure to `notes`.
     fn cells<'a>(&self, row: &'a Row, notes: &mut Vec<&'a str>) -> Vec<String> {
-        let scale = row.scale.map(|scale| format!(": {scale}")).unwrap_or_default();
-        let mut cells = vec![row.metric.name.clone() + &scale, row.metric.unit.symbol().into()];
+        let mut cells = vec![row.metric.label(row.scale), row.metric.unit.symbol().into()];
         let mut noted = |word, reason: &'a str| {
             let known = notes.iter().position(|&note| note == reason);
             notes.extend(known.is_none().then_some(reason));
             format!("{word} [{}]", known.map_or(notes.len(), |index| index + 1))
         };
         cells.extend(row.outcomes.iter().map(|outcome| match outcome {
-            Outcome::Measured { summary, .. } if row.metric.shows_worst => {
-                format!("{} / {}", figure(summary.median), figure(summary.max))
-            }
-            Outcome::Measured { summary, .. } => figure(summary.median),
+            Outcome::Measured { summary, .. } => median(&row.metric, summary),
             Outcome::Missing { reason } => noted("missing", reason),
             Outcome::Failed { reason } => noted("failed", reason),
         }));
-        if self.has_peers() {
+        if self.has_baselines() {
             cells.extend(row.ratios.iter().map(|ratios| ratios.map_or("-".into(), ratio)));
         }
-        if self.has_choice_of_peers() {
-            cells.push(row.best_peer.clone().unwrap_or("-".into()));
+        if self.has_several_baselines() {
+            cells.push(row.best_baseline.clone().unwrap_or("-".into()));
         }
         cells
     }
 }
 
-fn ratio(Summary { lower_quartile, median, upper_quartile, .. }: Summary) -> String {
+/// The median, and the worst figure if the metric shows it.
+pub(super) fn median(metric: &Metric, summary: &Summary) -> String {
+    match metric.shows_worst {
+        true => format!("{} / {}", figure(summary.median), figure(summary.max)),
+        false => figure(summary.median),
+    }
+}
+
+pub(super) fn ratio(Summary { lower_quartile, median, upper_quartile, .. }: Summary) -> String {
     let decimals = if median < 0.1 { 3 } else { 2 };
     format!("{median:.decimals$} ({lower_quartile:.decimals$}-{upper_quartile:.decimals$})")
 }

@@ -18,6 +18,11 @@ impl Metric {
         Self { name: name.into(), unit, shows_worst: false }
     }
 
+    /// The name of its row at a scale, such as `one way: 8 B`.
+    pub(crate) fn label(&self, scale: Option<Scale>) -> String {
+        scale.map_or_else(|| self.name.clone(), |scale| format!("{}: {scale}", self.name))
+    }
+
     /// Has the table show the longest time beside the median.
     pub(crate) fn with_worst(self) -> Self {
         Self { shows_worst: true, ..self }
@@ -33,8 +38,12 @@ pub(crate) enum Unit {
     Bytes,
     Mebibytes,
     Percent,
+    /// A ratio of costs.
     Times,
+    /// A ratio of rates.
+    Speedup,
     Calls,
+    Instructions,
 }
 
 impl Unit {
@@ -48,8 +57,9 @@ impl Unit {
             Self::Bytes => ("B", 1.0),
             Self::Mebibytes => ("MiB", 1.0 / f64::from(1 << 20)),
             Self::Percent => ("%", 100.0),
-            Self::Times => ("×", 1.0),
+            Self::Times | Self::Speedup => ("×", 1.0),
             Self::Calls => ("calls", 1.0),
+            Self::Instructions => ("instructions", 1.0),
         }
     }
 
@@ -62,7 +72,7 @@ impl Unit {
     }
 
     pub(super) fn more_is_better(self) -> bool {
-        matches!(self, Self::MillionsPerSecond | Self::GigabytesPerSecond)
+        matches!(self, Self::MillionsPerSecond | Self::GigabytesPerSecond | Self::Speedup)
     }
 }
 
@@ -78,6 +88,7 @@ impl Serialize for Unit {
 pub(crate) enum Scale {
     Bytes(usize),
     Peers(usize),
+    Threads(usize),
 }
 
 impl fmt::Display for Scale {
@@ -85,6 +96,7 @@ impl fmt::Display for Scale {
         match *self {
             Self::Peers(1) => write!(f, "1 peer"),
             Self::Peers(peers) => write!(f, "{peers} peers"),
+            Self::Threads(threads) => write!(f, "{threads} threads"),
             Self::Bytes(bytes) => {
                 let power = if bytes == 0 { 0 } else { (bytes.trailing_zeros() / 10).min(3) };
                 write!(

@@ -1,8 +1,13 @@
-//! A process with one endpoint, which does what the driver asks.
+//! A process that opens an endpoint, and then does what the driver asks.
 
+mod buffer;
+mod domain;
+mod endpoint;
+mod jobs;
 mod patterns;
-mod port;
 mod probes;
+mod profile;
+mod threads;
 
 use std::io::{stdin, stdout};
 use std::thread;
@@ -11,30 +16,38 @@ use anyhow::{Context, Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use crate::contestant::Missing;
 use crate::cpu;
 use crate::protocol::{self, Open, Reply, Request};
-use patterns::Player;
-use port::Port;
+use crate::provider::Missing;
+use domain::Domain;
+use endpoint::Endpoint;
+use patterns::Runner;
 
 /// Serves requests until the driver hangs up.
 pub(crate) fn serve() -> Result<()> {
     // A worker that waits for a dead peer would otherwise spin for ever. Some libraries catch
     // SIGTERM, and deadlock in their handlers.
     set_parent_process_death_signal(Some(Signal::KILL))?;
-    let reply = match open().and_then(work) {
-        Ok(None) => return Ok(()),
-        Ok(Some(figures)) => Reply::Figures(figures),
-        Err(error) if error.is::<Missing>() => Reply::Missing(error.to_string()),
-        Err(error) => Reply::Failed(format!("{error:#}")),
-    };
-    protocol::write(stdout(), &reply)
+    let open: Open = protocol::read(stdin().lock())?.context("the driver has gone")?;
+    match open_endpoint(&open).and_then(|endpoint| work(&open.provider, endpoint)) {
+        Ok(None) => Ok(()),
+        Ok(Some(figures)) => protocol::write(stdout(), &Reply::Figures(figures)),
+        Err(error) => fail(&error),
+    }
 }
 
-fn open() -> Result<Port> {
-    let open: Open = protocol::read(stdin().lock())?.context("the driver has gone")?;
-    let port = Port::open(&open.provider, open.waitable, open.access)?;
-    // A setting that nobody reads would put another contestant's figures under this one's name.
+/// Tells the driver, and exits.
+fn fail(error: &anyhow::Error) -> ! {
+    let reply = match error.is::<Missing>() {
+        true => Reply::Missing(error.to_string()),
+        false => Reply::Failed(format!("{error:#}")),
+    };
+    std::process::exit(protocol::write(stdout(), &reply).is_err().into())
+}
+
+fn open_endpoint(open: &Open) -> Result<Endpoint> {
+    let endpoint = Endpoint::open(&Domain::open(&open.provider, open.setup)?)?;
+    // A misspelt setting would have no effect, and the figures would be labelled as if it had.
     for name in &open.variables {
         let is_known = weft_client::variables().context("fi_getparams")?.contains(name);
         ensure!(
@@ -43,51 +56,76 @@ fn open() -> Result<Port> {
         );
     }
     cpu::pin(open.cpu)?;
-    protocol::write(stdout(), &Reply::Opened(port.stack.endpoint.name()?))?;
-    Ok(port)
+    protocol::write(stdout(), &Reply::Opened(endpoint.name()?))?;
+    Ok(endpoint)
 }
 
 /// Returns the figures of a `Close`, if that is what ended the work.
-fn work(mut port: Port) -> Result<Option<Vec<f64>>> {
-    let mut player = Player::default();
+fn work(provider: &str, mut endpoint: Endpoint) -> Result<Option<Vec<f64>>> {
+    let mut runner = Runner::default();
+    let mut other_endpoints = Vec::new();
     while let Some(request) = protocol::read(stdin().lock())? {
         let mut figures = Vec::new();
         let polls = matches!(
             request,
-            Request::Play { .. }
+            Request::Run { .. }
                 | Request::Exchange { .. }
-                | Request::Welcome { .. }
+                | Request::AnswerExchange { .. }
+                | Request::Register { .. }
                 | Request::Poll
         );
         match request {
-            Request::Insert(addresses) => addresses.iter().try_for_each(|a| port.insert(a))?,
-            Request::Play { pattern, iterations, leads } => {
-                let time = player.play(&mut port, pattern, iterations, leads)?;
-                figures.extend(leads.then_some(time.as_secs_f64()));
+            Request::Insert(addresses) => {
+                addresses.iter().try_for_each(|a| endpoint.insert(a).map(drop))?
+            }
+            Request::Run { pattern, iterations, measures } => {
+                let time = runner.run(&mut endpoint, pattern, iterations, measures)?;
+                figures.extend(measures.then_some(time.as_secs_f64()));
             }
             Request::Exchange { size, iterations } => {
-                patterns::exchange(&mut port, size, iterations)?;
+                patterns::exchange(&mut endpoint, size, iterations)?;
             }
-            Request::Welcome { skip } => patterns::welcome(&mut port, skip)?,
-            Request::Poll | Request::Rest => {}
+            Request::AnswerExchange { skip } => patterns::answer_exchange(&mut endpoint, skip)?,
+            Request::Poll | Request::Idle => {}
             Request::Memory => figures = probes::memory()?,
-            Request::InsertUnused { count } => figures = probes::insert_unused(&port, count)?,
-            Request::Block { ms } => figures.push(probes::block(&port, ms)?),
-            Request::Kill { pid } => figures.push(probes::kill(&mut port, pid)?),
-            Request::Close => return probes::close(port.stack).map(Some),
+            Request::InsertUnused { count } => figures = probes::insert_unused(&endpoint, count)?,
+            Request::Block { ms } => figures.push(probes::block(&endpoint, ms)?),
+            Request::Kill { pid } => figures.push(probes::kill(&mut endpoint, pid)?),
+            Request::OpenIdle { count } => {
+                for _ in 0..count {
+                    other_endpoints.push(Endpoint::open(&endpoint.domain)?);
+                }
+            }
+            Request::Threads { cpus, threading, shared, windows } => {
+                figures.push(threads::time_ring(provider, &cpus, threading, shared, windows)?);
+            }
+            Request::Profile { setup, window, messages } => {
+                profile::run(provider, setup, window, messages)?;
+            }
+            Request::Time { job, count } => figures.push(jobs::time(&mut endpoint, job, count)?),
+            Request::Register { count } => {
+                other_endpoints.extend(jobs::register(&endpoint, count)?)
+            }
+            Request::AwaitRegistered { peers, receives } => {
+                jobs::await_registered(&mut endpoint, peers, receives)?;
+            }
+            Request::AwaitFailures => {
+                figures.push(jobs::cpu_seconds(|| endpoint.wait_for_failures())?);
+            }
+            Request::Close => return probes::close(endpoint).map(Some),
         }
         protocol::write(stdout(), &Reply::Figures(figures))?;
         if polls {
-            poll_until_asked(&mut port)?;
+            poll_until_asked(&mut endpoint)?;
         }
     }
     Ok(None)
 }
 
-fn poll_until_asked(port: &mut Port) -> Result<()> {
+fn poll_until_asked(endpoint: &mut Endpoint) -> Result<()> {
     let input = stdin();
     while poll(&mut [PollFd::new(&input, PollFlags::IN)], Some(&Timespec::default()))? == 0 {
-        port.poll()?;
+        endpoint.poll()?;
         thread::yield_now();
     }
     Ok(())

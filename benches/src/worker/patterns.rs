@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use weft_client::sys::fi_addr_t;
 
-use super::port::{Buffer, Port};
+use super::buffer::Buffer;
+use super::endpoint::Endpoint;
 use crate::protocol::{Access, Buffers, MATCH_BATCH, Pattern, window};
 
 // Tags. Those of `Pattern::Match` count up from `FIRST_MATCH`.
-const GREETING: u64 = 1;
+const EXCHANGE: u64 = 1;
 const SIGNAL: u64 = 2;
 const DATA: u64 = 3;
 const FIRST_MATCH: u64 = 16;
@@ -21,7 +22,7 @@ const BLANK: u8 = 0xff;
 /// Several times a last-level cache.
 const COLD_BYTES: usize = 128 << 20;
 
-/// How long the sender of `Pattern::Overlap` stays away from the library.
+/// How long the sender of `Pattern::Overlap` computes, without a call.
 const COMPUTATION: Duration = Duration::from_millis(2);
 
 /// Buffers of one size, used in turn.
@@ -60,21 +61,21 @@ impl Pool {
 
 /// Keeps a pattern's buffers, so that the warm-up warms those that the timed run uses.
 #[derive(Default)]
-pub(super) struct Player(Option<(Pattern, Pool, Pool)>);
+pub(super) struct Runner(Option<(Pattern, Pool, Pool)>);
 
-impl Player {
-    pub(super) fn play(
+impl Runner {
+    pub(super) fn run(
         &mut self,
-        port: &mut Port,
+        endpoint: &mut Endpoint,
         pattern: Pattern,
         iterations: u64,
-        leads: bool,
+        measures: bool,
     ) -> Result<Duration> {
         let (size, buffers, receives) = match pattern {
             Pattern::PingPong { size } => (size, Buffers::Reused, true),
-            Pattern::Stream { size, buffers, duplex } => (size, buffers, duplex || !leads),
-            Pattern::Overlap { size, .. } => (size, Buffers::Reused, leads),
-            Pattern::Match { .. } => (8, Buffers::Reused, leads),
+            Pattern::Stream { size, buffers, duplex } => (size, buffers, duplex || !measures),
+            Pattern::Overlap { size, .. } => (size, Buffers::Reused, measures),
+            Pattern::Match { .. } => (8, Buffers::Reused, measures),
             Pattern::Remote(_) => (8, Buffers::Reused, true),
         };
         let sends = !receives || !matches!(pattern, Pattern::Stream { duplex: false, .. });
@@ -87,8 +88,9 @@ impl Player {
         let (_, outgoing, incoming) =
             self.0.get_or_insert_with(|| (pattern, pool(sends, PAYLOAD), pool(receives, BLANK)));
 
-        port.yields = false;
-        let mut side = Side { peer: port.peers[0], port, outgoing, incoming, leads, iterations };
+        endpoint.yields = false;
+        let mut side =
+            Side { peer: endpoint.peers[0], endpoint, outgoing, incoming, measures, iterations };
         let time = match pattern {
             Pattern::PingPong { .. } => side.ping_pong(),
             Pattern::Stream { duplex, .. } => side.stream(size, buffers, duplex),
@@ -97,7 +99,7 @@ impl Player {
             Pattern::Match { depth, unexpected: true } => side.match_unexpected(depth),
             Pattern::Remote(access) => return side.remote(access),
         }?;
-        side.port.wait(0)?;
+        side.endpoint.wait(0)?;
         ensure!(!is_new || incoming.first().holds(PAYLOAD), "a message arrived damaged");
         Ok(time)
     }
@@ -105,28 +107,28 @@ impl Player {
 
 /// One worker's part in a pattern.
 struct Side<'a> {
-    port: &'a mut Port,
+    endpoint: &'a mut Endpoint,
     peer: fi_addr_t,
     outgoing: &'a mut Pool,
     incoming: &'a mut Pool,
-    leads: bool,
+    measures: bool,
     iterations: u64,
 }
 
 impl Side<'_> {
     #[inline]
     fn signal(&mut self) -> Result<()> {
-        self.port.send(Buffer::empty(), self.peer, SIGNAL)
+        self.endpoint.send(Buffer::empty(), self.peer, SIGNAL)
     }
 
     /// Waits for the peer's signal, and for all but `left` of this side's operations.
     #[inline]
     fn await_signal(&mut self, left: usize) -> Result<()> {
-        self.port.receive(Buffer::empty(), SIGNAL)?;
-        self.port.wait(left)
+        self.endpoint.receive(Buffer::empty(), self.peer, SIGNAL)?;
+        self.endpoint.wait(left)
     }
 
-    /// Meets the peer, and then times the iterations.
+    /// Synchronises with the peer, and then times the iterations.
     #[inline]
     fn timed(
         &mut self,
@@ -145,23 +147,23 @@ impl Side<'_> {
     fn ping_pong(&mut self) -> Result<Duration> {
         let (outgoing, incoming) = (self.outgoing.first(), self.incoming.first());
         self.timed(0, |side| {
-            if side.leads {
-                side.port.send(outgoing, side.peer, DATA)?;
+            if side.measures {
+                side.endpoint.send(outgoing, side.peer, DATA)?;
             }
-            side.port.receive(incoming, DATA)?;
-            side.port.wait(0)?;
-            if side.leads { Ok(()) } else { side.port.send(outgoing, side.peer, DATA) }
+            side.endpoint.receive(incoming, side.peer, DATA)?;
+            side.endpoint.wait(0)?;
+            if side.measures { Ok(()) } else { side.endpoint.send(outgoing, side.peer, DATA) }
         })
     }
 
     fn remote(&mut self, access: Access) -> Result<Duration> {
         let (input, output) = (self.outgoing.first(), self.incoming.first());
-        if !self.leads {
+        if !self.measures {
             self.iterations = 0;
         }
         let time = self.timed(0, |side| {
-            side.port.access(access, input, output, side.peer)?;
-            side.port.wait(0)
+            side.endpoint.access(access, input, output, side.peer)?;
+            side.endpoint.wait(0)
         })?;
         // The peer serves while it waits for this.
         self.signal()?;
@@ -171,45 +173,48 @@ impl Side<'_> {
     fn stream(&mut self, size: usize, buffers: Buffers, duplex: bool) -> Result<Duration> {
         let window = window(size);
         self.timed(0, |side| {
-            if duplex || !side.leads {
+            if duplex || !side.measures {
                 for _ in 0..window {
-                    side.port.receive(side.incoming.next(), DATA)?;
+                    side.endpoint.receive(side.incoming.next(), side.peer, DATA)?;
                 }
             }
-            if duplex || side.leads {
+            if duplex || side.measures {
                 for _ in 0..window {
                     let buffer = side.outgoing.next();
                     if buffers == Buffers::Fresh {
                         buffer.fill(PAYLOAD);
                     }
-                    side.port.send(buffer, side.peer, DATA)?;
+                    side.endpoint.send(buffer, side.peer, DATA)?;
                 }
             }
-            if side.leads {
+            if side.measures {
                 return side.await_signal(0);
             }
-            side.port.wait(0)?;
+            side.endpoint.wait(0)?;
             side.signal()
         })
     }
 
-    /// Counts only the time from the leader's request until it has the messages.
+    /// Counts only the time from the measuring side's request until it has the messages.
     fn overlap(&mut self, count: usize) -> Result<Duration> {
         let mut waited = Duration::ZERO;
         self.timed(0, |side| {
-            if side.leads {
-                (0..count).try_for_each(|_| side.port.receive(side.incoming.first(), DATA))?;
+            if side.measures {
+                (0..count).try_for_each(|_| {
+                    side.endpoint.receive(side.incoming.first(), side.peer, DATA)
+                })?;
                 let start = Instant::now();
                 side.signal()?;
-                side.port.wait(0)?;
+                side.endpoint.wait(0)?;
                 waited += start.elapsed();
                 return side.await_signal(0);
             }
             side.await_signal(0)?;
             let start = Instant::now();
-            (0..count).try_for_each(|_| side.port.send(side.outgoing.first(), side.peer, DATA))?;
+            (0..count)
+                .try_for_each(|_| side.endpoint.send(side.outgoing.first(), side.peer, DATA))?;
             while start.elapsed() < COMPUTATION {}
-            side.port.wait(0)?;
+            side.endpoint.wait(0)?;
             side.signal()
         })?;
         Ok(waited)
@@ -218,16 +223,16 @@ impl Side<'_> {
     /// Receives or sends a message for each tag.
     #[inline]
     fn post(&mut self, mut tags: impl Iterator<Item = u64>) -> Result<()> {
-        tags.try_for_each(|tag| match self.leads {
-            true => self.port.receive(self.incoming.first(), FIRST_MATCH + tag),
-            false => self.port.send(self.outgoing.first(), self.peer, FIRST_MATCH + tag),
+        tags.try_for_each(|tag| match self.measures {
+            true => self.endpoint.receive(self.incoming.first(), self.peer, FIRST_MATCH + tag),
+            false => self.endpoint.send(self.outgoing.first(), self.peer, FIRST_MATCH + tag),
         })
     }
 
-    /// The leader keeps `depth` receives posted, and replaces each batch that is matched.
+    /// The measuring side keeps `depth` receives posted, and replaces each batch that is matched.
     fn match_posted(&mut self, depth: u64) -> Result<Duration> {
         let (mut batches, posted) = (Batches::new(depth), depth as usize);
-        if !self.leads {
+        if !self.measures {
             let time = self.timed(0, |side| {
                 side.await_signal(0)?;
                 side.post(batches.next().rev())
@@ -238,16 +243,16 @@ impl Side<'_> {
         self.post(0..depth)?;
         let time = self.timed(posted, |side| {
             side.signal()?;
-            side.port.wait(posted - MATCH_BATCH as usize)?;
+            side.endpoint.wait(posted - MATCH_BATCH as usize)?;
             side.post(batches.next())
         })?;
         self.signal().map(|()| time)
     }
 
-    /// The leader holds `depth` unexpected messages, and its peer replaces each batch that it takes.
+    /// The measuring side holds `depth` unexpected messages. Its peer replaces each batch taken.
     fn match_unexpected(&mut self, depth: u64) -> Result<Duration> {
         let mut batches = Batches::new(depth);
-        if !self.leads {
+        if !self.measures {
             self.post(0..depth)?;
             return self.timed(0, |side| {
                 side.await_signal(0)?;
@@ -264,7 +269,7 @@ impl Side<'_> {
     }
 }
 
-/// Runs of tags from anywhere in a queue, in an order that both sides can work out.
+/// Ranges of tags from anywhere in a queue, in an order that both sides can work out.
 struct Batches {
     count: u64,
     state: u64,
@@ -283,24 +288,24 @@ impl Batches {
     }
 }
 
-pub(super) fn exchange(port: &mut Port, size: usize, iterations: u64) -> Result<()> {
+pub(super) fn exchange(endpoint: &mut Endpoint, size: usize, iterations: u64) -> Result<()> {
     let (outgoing, incoming) = (Buffer::leak(size, PAYLOAD), Buffer::leak(size, BLANK));
-    let peers = port.peers.clone();
-    port.yields = true;
+    let peers = endpoint.peers.clone();
+    endpoint.yields = true;
     for iteration in 0..iterations {
-        let tag = iteration << 8 | GREETING;
-        peers.iter().try_for_each(|_| port.receive(incoming, tag))?;
-        peers.iter().try_for_each(|&peer| port.send(outgoing, peer, tag))?;
-        port.wait(0)?;
+        let tag = iteration << 8 | EXCHANGE;
+        peers.iter().try_for_each(|&peer| endpoint.receive(incoming, peer, tag))?;
+        peers.iter().try_for_each(|&peer| endpoint.send(outgoing, peer, tag))?;
+        endpoint.wait(0)?;
     }
     Ok(())
 }
 
-/// Speaks second, so that each pair makes one connection.
-pub(super) fn welcome(port: &mut Port, skip: usize) -> Result<()> {
-    let peers = port.peers[skip..].to_vec();
-    port.yields = true;
-    peers.iter().try_for_each(|_| port.receive(Buffer::empty(), GREETING))?;
-    port.wait(0)?;
-    peers.iter().try_for_each(|&peer| port.send(Buffer::empty(), peer, GREETING))
+/// Sends only after it has received, so that each pair makes one connection and not two.
+pub(super) fn answer_exchange(endpoint: &mut Endpoint, skip: usize) -> Result<()> {
+    let peers = endpoint.peers[skip..].to_vec();
+    endpoint.yields = true;
+    peers.iter().try_for_each(|&peer| endpoint.receive(Buffer::empty(), peer, EXCHANGE))?;
+    endpoint.wait(0)?;
+    peers.iter().try_for_each(|&peer| endpoint.send(Buffer::empty(), peer, EXCHANGE))
 }

@@ -1,14 +1,16 @@
 //! What a worker measures alone.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
-use rustix::time::{ClockId, clock_gettime};
 use weft_client::sys::*;
-use weft_client::{Error, Object, Stack};
+use weft_client::{Error, Object};
 
-use super::port::Port;
+use super::domain::Domain;
+use super::endpoint::Endpoint;
+use super::jobs::cpu_seconds;
 use crate::{procfs, strace};
 
 fn own(field: &str) -> Result<f64> {
@@ -19,9 +21,9 @@ pub(super) fn memory() -> Result<Vec<f64>> {
     Ok(vec![own("Pss")?, own("Pss_Anon")? + own("Pss_Shmem")?])
 }
 
-pub(super) fn insert_unused(port: &Port, count: u32) -> Result<Vec<f64>> {
+pub(super) fn insert_unused(endpoint: &Endpoint, count: u32) -> Result<Vec<f64>> {
     const AF_INET: [u8; 2] = 2_u16.to_ne_bytes();
-    let mut address = port.stack.endpoint.name()?;
+    let mut address = endpoint.name()?;
     ensure!(address.starts_with(&AF_INET), "only IPv4 addresses can be made up");
 
     let before = own("Anonymous")?;
@@ -30,7 +32,7 @@ pub(super) fn insert_unused(port: &Port, count: u32) -> Result<Vec<f64>> {
     for host in 0..count {
         // From 127.1.0.0 on, which is still loopback.
         address[4..8].copy_from_slice(&(0x7f01_0000 + host).to_be_bytes());
-        port.stack.av.insert(&address).context("fi_av_insert")?;
+        endpoint.domain.av.insert(&address).context("fi_av_insert")?;
     }
     let seconds = start.elapsed().as_secs_f64();
     strace::mark();
@@ -38,18 +40,17 @@ pub(super) fn insert_unused(port: &Port, count: u32) -> Result<Vec<f64>> {
     Ok(vec![bytes / f64::from(count), seconds / f64::from(count)])
 }
 
-pub(super) fn block(port: &Port, ms: i32) -> Result<f64> {
-    let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime));
-    let (before, start) = (used()?, Instant::now());
-    match port.stack.cq.sread(&mut [Default::default()], ms) {
-        Err(Error(FI_EAGAIN | FI_ETIMEDOUT)) => {}
+pub(super) fn block(endpoint: &Endpoint, ms: i32) -> Result<f64> {
+    let start = Instant::now();
+    let used = cpu_seconds(|| match endpoint.cq.sread(&mut [Default::default()], ms) {
+        Err(Error(FI_EAGAIN | FI_ETIMEDOUT)) => Ok(()),
         other => bail!("fi_cq_sread gave {other:?}"),
-    }
-    Ok((used()? - before).div_duration_f64(start.elapsed()))
+    })?;
+    Ok(used / start.elapsed().as_secs_f64())
 }
 
-/// The peer is at rest, so it acknowledges nothing in its last moments.
-pub(super) fn kill(port: &mut Port, pid: u32) -> Result<f64> {
+/// The peer is not polling, so no send succeeds between the signal and its death.
+pub(super) fn kill(endpoint: &mut Endpoint, pid: u32) -> Result<f64> {
     const LIMIT: Duration = Duration::from_secs(1);
     let pid = Pid::from_raw(pid.try_into()?).context("no such process")?;
     let start = Instant::now();
@@ -58,13 +59,13 @@ pub(super) fn kill(port: &mut Port, pid: u32) -> Result<f64> {
     let mut in_flight = false;
     while start.elapsed() < LIMIT {
         let step = match in_flight {
-            false => port.send_for_delivery(port.peers[0]),
-            true => port.stack.cq.read(&mut [Default::default()]).map(drop),
+            false => endpoint.send_for_delivery(endpoint.peers[0]),
+            true => endpoint.cq.read(&mut [Default::default()]).map(drop),
         };
         match step {
             Ok(()) => in_flight = !in_flight,
             Err(Error(FI_EAGAIN)) if in_flight => {}
-            Err(Error(FI_EAGAIN)) => port.poll()?,
+            Err(Error(FI_EAGAIN)) => endpoint.poll()?,
             Err(error @ Error(FI_EBADFLAGS | FI_EINVAL | FI_ENOSYS)) => {
                 bail!("fi_tsendmsg: {error}")
             }
@@ -74,10 +75,13 @@ pub(super) fn kill(port: &mut Port, pid: u32) -> Result<f64> {
     bail!("no error within {} s", LIMIT.as_secs())
 }
 
-pub(super) fn close(stack: Stack) -> Result<Vec<f64>> {
-    let Stack { endpoint, cq, av, domain, fabric, info: _info, .. } = stack;
+pub(super) fn close(endpoint: Endpoint) -> Result<Vec<f64>> {
+    let Endpoint { region, raw, cq, domain, .. } = endpoint;
+    drop(region);
+    let Domain { av, raw: domain, fabric, info: _info, .. } =
+        Arc::into_inner(domain).context("the domain has other endpoints")?;
     let start = Instant::now();
-    endpoint.close().map_err(Error::from).context("closing the endpoint")?;
+    raw.close().map_err(Error::from).context("closing the endpoint")?;
     let endpoint_time = start.elapsed();
     let close_parents = || -> weft_client::Result {
         cq.close()?;

@@ -16,17 +16,17 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, waitid};
 
-use crate::contestant::{Contestant, Missing};
-use crate::protocol::{self, Access, Address, Open, Reply, Request};
+use crate::protocol::{self, Address, Open, Reply, Request, Setup};
+use crate::provider::{Missing, Provider};
 use crate::{Options, cpu, procfs};
 
 /// Makes this program a worker.
 pub(crate) const WORKER_VARIABLE: &str = "WEFT_BENCH_WORKER";
 
-/// A crew that is silent for this long, beyond the length of a turn, has hung.
+/// Workers that are silent for this long, beyond the length of a run, have hung.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 
-/// Memory that a growing crew leaves to the rest of the machine.
+/// No more workers are started once the machine has this little memory left.
 const MEMORY_RESERVE: f64 = 1e9;
 
 const DIED: &str = "a worker has died, or did not start; look above for what it printed";
@@ -38,8 +38,8 @@ struct Worker {
 }
 
 impl Worker {
-    /// Waits for the process to end, and tells whether it succeeded or else was killed. It stays
-    /// unreaped, so that its number is ours until its files are gone.
+    /// Waits for the process to end, and tells whether it succeeded or else was killed. It is not
+    /// reaped, so that its pid cannot be reused before its files in /dev/shm are removed.
     fn wait(&self) -> Result<bool> {
         let pid = WaitId::Pid(Pid::from_child(&self.process));
         let status = waitid(pid, WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)?;
@@ -50,45 +50,36 @@ impl Worker {
     }
 }
 
-/// One contestant's workers, by rank. Rank 0 measures, and has a processor to itself.
-pub(crate) struct Crew<'a> {
+/// One provider's workers, by rank. Rank 0 measures, and has a processor to itself.
+pub(crate) struct Workers<'a> {
     options: &'a Options,
-    contestant: &'a Contestant,
-    waitable: bool,
-    access: Option<Access>,
+    provider: &'a Provider,
+    setup: Setup,
     /// The command under which the two measuring processes run, if any.
     wrap: Vec<OsString>,
     /// The first rank that is there only to be a peer, and is never measured.
     bystanders: usize,
-    workers: Vec<Worker>,
+    ranks: Vec<Worker>,
 }
 
-impl<'a> Crew<'a> {
-    pub(crate) fn new(options: &'a Options, contestant: &'a Contestant) -> Self {
+impl<'a> Workers<'a> {
+    pub(crate) fn new(options: &'a Options, provider: &'a Provider) -> Self {
         Self {
             options,
-            contestant,
-            waitable: false,
-            access: None,
+            provider,
+            setup: Setup::PLAIN,
             wrap: options.wrap.iter().flat_map(|w| w.split_whitespace()).map(Into::into).collect(),
             bystanders: usize::MAX,
-            workers: Vec::new(),
+            ranks: Vec::new(),
         }
     }
 
-    /// Gives the workers' completion queues wait objects.
-    pub(crate) fn waitable(mut self) -> Self {
-        self.waitable = true;
+    pub(crate) fn with(mut self, setup: Setup) -> Self {
+        self.setup = setup;
         self
     }
 
-    /// Gives the workers a memory region that allows this.
-    pub(crate) fn allowing(mut self, access: Access) -> Self {
-        self.access = Some(access);
-        self
-    }
-
-    /// Takes the place of `--wrap`.
+    /// Runs the measuring processes under this command, and not that of `--wrap`.
     pub(crate) fn under(mut self, command: impl Into<Vec<OsString>>) -> Self {
         self.wrap = command.into();
         self
@@ -97,59 +88,54 @@ impl<'a> Crew<'a> {
     /// Starts rank 0 and its first `peers` peers.
     pub(crate) fn start(mut self, peers: usize) -> Result<Self> {
         self.bystanders = 2;
-        self.hire(1)?;
+        self.launch(1)?;
         self.add_peers(0..1, peers)?;
         Ok(self)
     }
 
     /// Gives both of a pair one more peer, which has settings of its own.
-    pub(crate) fn joined_by(mut self, contestant: &'a Contestant) -> Result<Self> {
-        self.contestant = contestant;
+    pub(crate) fn joined_by(mut self, provider: &'a Provider) -> Result<Self> {
+        self.provider = provider;
         self.add_peers(0..2, 1)?;
         Ok(self)
     }
 
-    /// Starts more workers, each of which trades a message with the `hosts`, who know of all the
-    /// earlier ones. All are left at rest.
-    fn add_peers(&mut self, hosts: Range<usize>, count: usize) -> Result<()> {
+    /// Starts `count` workers, and connects each to the `servers` by a message each way. The servers
+    /// must already have inserted every earlier worker. Afterwards nobody polls.
+    fn add_peers(&mut self, servers: Range<usize>, count: usize) -> Result<()> {
         // Workers that wait for an answer would starve those that are still starting.
         const BATCH: usize = 32;
         for done in (0..count).step_by(BATCH) {
-            let ranks = self.hire(BATCH.min(count - done))?;
-            self.ask(hosts.clone(), &Request::Insert(self.addresses(ranks.clone())))?;
-            self.ask(ranks.clone(), &Request::Insert(self.addresses(hosts.clone())))?;
-            self.tell(hosts.clone(), &Request::Welcome { skip: ranks.start - 1 })?;
+            let ranks = self.launch(BATCH.min(count - done))?;
+            self.ask(servers.clone(), &Request::Insert(self.addresses(ranks.clone())))?;
+            self.ask(ranks.clone(), &Request::Insert(self.addresses(servers.clone())))?;
+            self.tell(servers.clone(), &Request::AnswerExchange { skip: ranks.start - 1 })?;
             self.tell(ranks.clone(), &Request::Exchange { size: 0, iterations: 1 })?;
-            self.replies(hosts.clone().chain(ranks.clone()))?;
-            self.ask(ranks, &Request::Rest)?;
-            self.ask(hosts.clone(), &Request::Rest)?;
+            self.replies(servers.clone().chain(ranks.clone()))?;
+            self.ask(ranks, &Request::Idle)?;
+            self.ask(servers.clone(), &Request::Idle)?;
         }
         Ok(())
     }
 
     /// Starts workers that know of no peer, and returns their ranks.
-    pub(crate) fn hire(&mut self, count: usize) -> Result<Range<usize>> {
+    pub(crate) fn launch(&mut self, count: usize) -> Result<Range<usize>> {
         let available = procfs::bytes("/proc/meminfo", "MemAvailable")?;
-        let hired = self.workers.len();
+        let running = self.ranks.len();
         ensure!(
-            hired < 2 || available > MEMORY_RESERVE,
-            "out of memory at {hired} processes; ask for fewer with --peers"
+            running < 2 || available > MEMORY_RESERVE,
+            "out of memory at {running} processes; ask for fewer with --peers"
         );
 
         let cpus = cpu::allowed()?;
-        let ranks = hired..hired + count;
+        let ranks = running..running + count;
         for rank in ranks.clone() {
             let cpu = if rank == 0 { cpus[0] } else { cpus[1 + (rank - 1) % (cpus.len() - 1)] };
-            self.workers.push(self.spawn(rank)?);
-            let provider = self.contestant.provider.clone();
-            let open = Open {
-                provider,
-                variables: self.contestant.variables(),
-                cpu,
-                waitable: self.waitable,
-                access: self.access,
-            };
-            protocol::write(&self.workers[rank].control, &open)?;
+            self.ranks.push(self.spawn(rank)?);
+            let provider = self.provider.name.clone();
+            let open =
+                Open { provider, variables: self.provider.variables(), cpu, setup: self.setup };
+            protocol::write(&self.ranks[rank].control, &open)?;
         }
         self.replies(ranks.clone())?;
         Ok(ranks)
@@ -180,11 +166,12 @@ impl<'a> Crew<'a> {
         let mut words = wrap.map(Into::into).chain([env::current_exe()?]);
         let mut command = Command::new(words.next().expect("the last word is always there"));
         command.args(words).args(env::args_os().skip(1)).env(WORKER_VARIABLE, "1");
-        command.envs(self.contestant.environment(self.options.remote.is_none()));
+        command.envs(self.provider.environment(self.options.remote.is_none()));
         Ok(command)
     }
 
-    /// A launcher need not pass on the environment, and may hand its words to a shell.
+    /// A launcher such as ssh drops the environment, so `env` sets it. It may also pass the words
+    /// through a shell, so the options, which a worker does not read, are left out.
     fn remote_command(&self, launcher: &str) -> Result<Command> {
         let mut words = launcher.split_whitespace();
         let mut command = Command::new(
@@ -193,7 +180,7 @@ impl<'a> Crew<'a> {
         let inherited = env::vars_os()
             .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
             .filter(|(name, _)| name.starts_with("FI_") || name == "LD_LIBRARY_PATH");
-        let variables = inherited.chain(self.contestant.environment(false));
+        let variables = inherited.chain(self.provider.environment(false));
         command
             .args(words)
             .arg("env")
@@ -204,16 +191,16 @@ impl<'a> Crew<'a> {
     }
 
     pub(crate) fn addresses(&self, ranks: Range<usize>) -> Vec<Address> {
-        self.workers[ranks].iter().map(|worker| worker.address.clone()).collect()
+        self.ranks[ranks].iter().map(|worker| worker.address.clone()).collect()
     }
 
     pub(crate) fn pid(&self, rank: usize) -> u32 {
-        self.workers[rank].process.id()
+        self.ranks[rank].process.id()
     }
 
     /// Sends a request, whose replies the caller collects.
     pub(crate) fn tell(&self, ranks: Range<usize>, request: &Request) -> Result<()> {
-        self.workers[ranks]
+        self.ranks[ranks]
             .iter()
             .try_for_each(|worker| protocol::write(&worker.control, request).context(DIED))
     }
@@ -230,7 +217,7 @@ impl<'a> Crew<'a> {
         let mut figures = Vec::new();
         while !awaited.is_empty() {
             let rank = awaited.swap_remove(self.first_ready(&awaited)?);
-            let worker = &mut self.workers[rank];
+            let worker = &mut self.ranks[rank];
             match protocol::read(BufReader::new(&worker.control)).context(DIED)? {
                 Some(Reply::Opened(address)) => worker.address = address,
                 Some(Reply::Figures(more)) => figures.extend(more),
@@ -243,7 +230,7 @@ impl<'a> Crew<'a> {
     }
 
     fn first_ready(&self, ranks: &[usize]) -> Result<usize> {
-        let watch = |&rank: &usize| PollFd::new(&self.workers[rank].control, PollFlags::IN);
+        let watch = |&rank: &usize| PollFd::new(&self.ranks[rank].control, PollFlags::IN);
         let mut watched: Vec<_> = ranks.iter().map(watch).collect();
         let limit = PATIENCE + 4 * self.options.time;
         poll(&mut watched, Some(&limit.try_into()?))?;
@@ -251,17 +238,23 @@ impl<'a> Crew<'a> {
         ready.with_context(|| format!("hung for {} s", limit.as_secs()))
     }
 
+    /// Has rank 0 do something alone, lets the workers exit, and returns its figures.
+    pub(crate) fn finish_with(mut self, request: &Request) -> Result<Vec<f64>> {
+        let figures = self.ask(0..1, request)?;
+        self.finish().map(|()| figures)
+    }
+
     /// Kills workers, and returns once they are dead.
     pub(crate) fn kill(&mut self, ranks: Range<usize>) -> Result<()> {
-        let doomed = &mut self.workers[ranks];
-        doomed.iter_mut().try_for_each(|worker| worker.process.kill())?;
-        doomed.iter().try_for_each(|worker| worker.wait().map(drop))
+        let killed = &mut self.ranks[ranks];
+        killed.iter_mut().try_for_each(|worker| worker.process.kill())?;
+        killed.iter().try_for_each(|worker| worker.wait().map(drop))
     }
 
     /// Lets the workers close their objects and exit, which a profiler needs.
     pub(crate) fn finish(self) -> Result<()> {
-        self.workers.iter().try_for_each(|worker| worker.control.shutdown(Shutdown::Write))?;
-        for worker in &self.workers {
+        self.ranks.iter().try_for_each(|worker| worker.control.shutdown(Shutdown::Write))?;
+        for worker in &self.ranks {
             match protocol::read(BufReader::new(&worker.control))
                 .context("a worker hung at exit")?
             {
@@ -274,7 +267,7 @@ impl<'a> Crew<'a> {
 
     /// Stock shm names its files `PID:...`, and leaves those of a killed process behind.
     fn remove_leftovers(&self) {
-        let pids: HashSet<_> = self.workers.iter().map(|w| w.process.id().to_string()).collect();
+        let pids: HashSet<_> = self.ranks.iter().map(|w| w.process.id().to_string()).collect();
         for entry in fs::read_dir("/dev/shm").into_iter().flatten().flatten() {
             let name = entry.file_name();
             let owner = name.to_str().and_then(|name| name.split_once(':'));
@@ -285,11 +278,11 @@ impl<'a> Crew<'a> {
     }
 }
 
-impl Drop for Crew<'_> {
+impl Drop for Workers<'_> {
     fn drop(&mut self) {
-        let _ = self.kill(0..self.workers.len());
+        let _ = self.kill(0..self.ranks.len());
         self.remove_leftovers();
-        for worker in &mut self.workers {
+        for worker in &mut self.ranks {
             let _ = worker.process.wait();
         }
     }
