@@ -1,4 +1,4 @@
-//! Closes, deaths and failures, with frames and reads on the queue pair.
+//! Closes, deaths and failures, with frames and RDMA reads on the queue pair.
 
 use weft_client::Endpoint;
 
@@ -13,13 +13,13 @@ cases! {
     no_read_succeeds_after_the_sender_closes,
     a_peer_killed_amid_reads_dies_alone,
     a_failed_work_request_ends_one_peers_operations,
-    a_silent_peer_holds_up_a_disconnect_only_for_a_lent_buffer,
+    a_silent_peer_holds_up_a_disconnect_only_for_a_registered_buffer,
     a_silent_peer_keeps_no_socket_from_draining,
     a_forked_child_leaves_the_queue_pairs_alone,
     departed_peers_leave_nothing,
 }
 
-/// More than the reads that are under way at once.
+/// More bytes than the RDMA reads in flight can cover.
 const LONG: usize = 12 * MIB;
 
 fn notify_delivers_all_to_a_peer_that_sleeps() {
@@ -175,7 +175,7 @@ fn a_failed_work_request_ends_one_peers_operations() {
 
 /// A context that closes amid a send disconnects its peers. The queue pair of a silent one lives on
 /// until its retries are spent, which takes seconds.
-fn a_silent_peer_holds_up_a_disconnect_only_for_a_lent_buffer() {
+fn a_silent_peer_holds_up_a_disconnect_only_for_a_registered_buffer() {
     sandbox::forbid_close_timeout();
     sandbox::set_variable("FI_WEFT_DEVICE", "rxe0:1:1");
     for (len, lent) in [(20 * KIB, false), (LARGE, true)] {
@@ -202,7 +202,7 @@ fn a_silent_peer_holds_up_a_disconnect_only_for_a_lent_buffer() {
             victim
         });
         let pairs = resources("qp");
-        // Neither can complete, but only the longer is exposed.
+        // Neither can complete, but only the longer is registered.
         node.send(victim.addr, &pattern(0, len)).via(&tx).post();
         tx.close().unwrap();
         assert_eq!(resources("qp"), pairs - usize::from(lent));

@@ -34,7 +34,7 @@ fn assert_falls_back(node: Node, peers: &[Peer<Child>], cause: &[&str]) {
     assert_eq!(counter("rdma_recvs"), before);
 }
 
-/// `hinder` keeps this process from its port.
+/// `hinder` makes the port unusable for this process.
 #[track_caller]
 fn assert_obstacle(hinder: impl FnOnce(), error: i32, cause: &[&str]) {
     hinder();
@@ -94,7 +94,7 @@ fn too_little_locked_memory() {
     assert_obstacle(|| limit_locked_memory(64 * KIB), FI_ENOMEM, &["RLIMIT_MEMLOCK", "64 KiB"]);
 }
 
-/// It is copied instead, whether it is the sender or the receiver that cannot register it.
+/// A long message is copied, whichever side cannot register its buffer.
 fn too_little_locked_memory_for_a_message() {
     sandbox::drop_root();
     sandbox::set_variable("FI_WEFT_STATS", "1");
@@ -114,7 +114,7 @@ fn too_little_locked_memory_for_a_message() {
     peer.join();
 }
 
-/// `variables` keep the peer from verbs.
+/// `variables` make verbs unusable for the peer.
 fn assert_peer_lacks_verbs(variables: &[(&str, &str)]) {
     let node = Node::open();
     let refusing = with_variables(variables, || {

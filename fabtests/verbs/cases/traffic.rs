@@ -16,7 +16,7 @@ cases! {
     many_peers_share_the_queues,
 }
 
-/// Around the limits of inline sends, segments, eager messages, exposure and single reads.
+/// Around the limits of inline sends, fragments, eager messages, registration and RDMA reads.
 const SIZES: [usize; 13] =
     [0, 196, 197, 4136, 4137, 8296, 16384, 16385, 16617, 65535, 65536, MIB, MIB + 1];
 
@@ -42,7 +42,7 @@ fn every_shape_goes_by_the_queue_pair() {
     assert!(cut.error == FI_ETRUNC && cut.bytes == pattern(0, MIB)[..LARGE]);
     assert!(socket_bytes() - before < KIB, "the socket carried more than keep-alives");
 
-    // A buffer in pieces takes no part in a read.
+    // Only a contiguous buffer is read by RDMA.
     let read = SIZES.iter().filter(|&&len| len >= 64 * KIB).sum::<usize>() + LARGE;
     node.close_logged().assert_stats(&[("pulled_bytes", read)]);
 }
@@ -115,7 +115,7 @@ fn a_registration_ends_with_its_operation() {
 
     peer.kill();
     assert_eq!(node.outcome(&sends[2]).error, FI_ECONNRESET);
-    // Of each side's send and receive buffers, ours are left.
+    // The peer's registrations have gone with it, so only our link's own buffers remain.
     assert_eq!(resources("mr"), idle / 2);
 }
 
@@ -167,7 +167,7 @@ fn sleepers_are_woken_by_the_device() {
     assert!(usage::cpu_time() - before < nap / 2);
 }
 
-/// They are enough for the completion queue to grow, and for the last to get the least window.
+/// There are enough peers for the CQ to grow, and for the last to get the smallest window.
 fn many_peers_share_the_queues() {
     const COUNT: usize = 20;
     let (node, before) = (Node::open(), counter("send_rnr_err"));

@@ -3,10 +3,10 @@
 use crate::link::api::{Header, LinkFlags};
 
 /// The longest payload of a frame that is not streamed.
-pub(super) const MAX_WHOLE: usize = 32 << 10;
+pub(super) const MAX_UNSTREAMED: usize = 32 << 10;
 
-/// The byte that precedes the greeting of a callee. Any other refuses the call.
-pub(super) const WELCOME: u8 = 0;
+/// The byte that precedes the accepting side's handshake. Any other is a refusal.
+pub(super) const ACCEPTED: u8 = 0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::link) enum Control {

@@ -5,13 +5,13 @@ use std::convert::Infallible;
 use arbitrary::{Result, Unstructured};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::frame::{MAX_WHOLE, cursor, parse_cursor};
-use super::inbox::{Inbox, Item};
+use super::frame::{MAX_UNSTREAMED, cursor, parse_cursor};
+use super::parser::{FrameParser, Item};
 use crate::link::api::{Header, LinkFlags};
 use crate::link::handshake::Handshake;
 
 fn length(input: &mut Unstructured<'_>) -> Result<usize> {
-    let limit = *input.choose(&[0, 30, 600, 600, 5000, MAX_WHOLE + 100])?;
+    let limit = *input.choose(&[0, 30, 600, 600, 5000, MAX_UNSTREAMED + 100])?;
     input.int_in_range(0..=limit)
 }
 
@@ -34,12 +34,12 @@ fn compose(input: &mut Unstructured<'_>) -> Result<Vec<u8>> {
 }
 
 /// Hands out a stream in pieces of any size.
-struct Socket<'a, 'b> {
+struct FakeSocket<'a, 'b> {
     unread: &'a [u8],
     input: Unstructured<'b>,
 }
 
-impl Socket<'_, '_> {
+impl FakeSocket<'_, '_> {
     fn recv(&mut self, into: &mut [u8]) -> usize {
         assert!(!into.is_empty(), "a read into no room would look like the end of the stream");
         let piece = length(&mut self.input).ok().filter(|&len| len > 0).unwrap_or(usize::MAX);
@@ -53,13 +53,13 @@ impl Socket<'_, '_> {
     }
 
     /// The next item, unless the stream ends first or is refused.
-    fn next(&mut self, inbox: &mut Inbox) -> Option<Item> {
+    fn next(&mut self, parser: &mut FrameParser) -> Option<Item> {
         loop {
-            match inbox.peek().ok()? {
-                None if !self.unread.is_empty() => inbox.expects_data |= self.sometimes(),
+            match parser.peek().ok()? {
+                None if !self.unread.is_empty() => parser.expects_stream |= self.sometimes(),
                 item => return item,
             }
-            let Ok(_) = inbox.fill(|room| Ok::<_, Infallible>(self.recv(room)));
+            let Ok(_) = parser.fill(|room| Ok::<_, Infallible>(self.recv(room)));
         }
     }
 }
@@ -69,16 +69,16 @@ pub fn stream(input: &[u8]) {
     _ = Handshake::parse(input);
     let mut input = Unstructured::new(input);
     let Ok(bytes) = compose(&mut input) else { return };
-    let (mut inbox, mut socket) = (Inbox::default(), Socket { unread: &bytes, input });
+    let (mut parser, mut socket) = (FrameParser::default(), FakeSocket { unread: &bytes, input });
     let mut model = &bytes[..];
     while let Ok((header, rest)) = Header::read_from_prefix(model) {
-        let item = socket.next(&mut inbox);
+        let item = socket.next(&mut parser);
         if let Some(offset) = parse_cursor(&header) {
             assert!(matches!(item, Some(Item::Cursor(at)) if at == offset), "{item:?}");
             model = rest;
             continue;
         }
-        let whole = header.len() <= MAX_WHOLE.min(rest.len());
+        let whole = header.len() <= MAX_UNSTREAMED.min(rest.len());
         if !whole && !header.has(LinkFlags::STREAM) {
             return assert!(item.is_none(), "{item:?} is not a frame");
         }
@@ -86,20 +86,20 @@ pub fn stream(input: &[u8]) {
 
         let (payload, rest) = rest.split_at(header.len().min(rest.len()));
         let mut read = vec![0; if socket.sometimes() { payload.len() / 2 } else { payload.len() }];
-        let mut done = inbox.read(&mut read, |room| socket.recv(room));
+        let mut done = parser.read(&mut read, |room| socket.recv(room));
         while done < read.len() {
             assert!(header.has(LinkFlags::STREAM), "only a streamed frame may fall short");
-            let item = socket.next(&mut inbox);
+            let item = socket.next(&mut parser);
             assert!(matches!(item, Some(Item::Frame(left)) if left.len() == header.len() - done));
-            done += inbox.read(&mut read[done..], |room| socket.recv(room));
+            done += parser.read(&mut read[done..], |room| socket.recv(room));
         }
         assert!(read == payload[..done], "a payload is corrupt");
         if payload.len() < header.len() {
             return;
         }
-        inbox.consume();
+        parser.consume();
         model = rest;
-        assert_eq!(inbox.offset as usize, bytes.len() - model.len());
+        assert_eq!(parser.offset as usize, bytes.len() - model.len());
     }
-    assert!(socket.next(&mut inbox).is_none(), "there is a frame too many");
+    assert!(socket.next(&mut parser).is_none(), "there is a frame too many");
 }

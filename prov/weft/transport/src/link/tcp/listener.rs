@@ -7,19 +7,19 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rustix::io;
 use rustix::net::{SendFlags, Shutdown};
 
-use super::socket::Socket;
+use super::socket::TcpSocket;
 use crate::link::handshake::{self, Handshake, Identity, Role};
 use crate::link::listener::ListenSocket;
 use crate::{Error, LinkKind};
 
 pub(in crate::link) struct PendingTcp {
-    pub(super) socket: Socket,
+    pub(super) socket: TcpSocket,
     from: SocketAddr,
     handshake: [u8; size_of::<Handshake>()],
     received: usize,
 }
 
-impl ListenSocket for Socket {
+impl ListenSocket for TcpSocket {
     const KIND: LinkKind = LinkKind::Tcp;
 
     type Pending = PendingTcp;
@@ -45,7 +45,7 @@ impl ListenSocket for Socket {
 
     fn refuse(pending: &PendingTcp, error: Error) {
         _ = pending.socket.send(&[handshake::refusal_byte(error)], SendFlags::empty());
-        pending.socket.shut(Shutdown::Write);
+        pending.socket.shutdown(Shutdown::Write);
     }
 }
 

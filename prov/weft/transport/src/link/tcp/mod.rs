@@ -1,21 +1,22 @@
 //! The TCP link, for peers on any host.
 //!
-//! The side that sends first connects and greets, and its frames follow with no round trip. The
-//! other side answers with a greeting of its own, or with one byte that says why it refuses.
+//! The side that sends first connects and sends its handshake, and its frames follow with no round
+//! trip. The other side replies with a handshake of its own, or with one byte that says why it
+//! refuses.
 
 mod channel;
-mod closing;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(super) mod fuzz;
-mod inbox;
+mod linger;
 mod listener;
 mod nagle;
-mod outbox;
+mod parser;
+mod readiness;
+mod send_queue;
 mod socket;
 mod stream;
 mod sys;
-mod watch;
 
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
@@ -27,11 +28,11 @@ use rustix::io;
 use rustix::net::Shutdown;
 
 pub(super) use self::channel::TcpChannel;
-use self::closing::Closing;
 #[cfg(feature = "verbs")]
 pub(super) use self::frame::Control;
-use self::socket::Socket;
-use self::stream::Stream;
+use self::linger::LingeringStreams;
+use self::socket::TcpSocket;
+use self::stream::ByteStream;
 use super::handshake::Identity;
 use super::listener::Listener;
 use super::poller::{Owner, Poller};
@@ -39,32 +40,32 @@ use crate::table::Key;
 use crate::{Address, Config, Disconnect, Error};
 
 /// What the link's channels have in common.
-struct Shared {
+struct TcpShared {
     local: Identity,
     poller: Arc<Poller>,
     peer_timeout: Duration,
-    /// Counts the times that a channel has come into use. The latest few are polled directly.
-    turns: AtomicU64,
+    /// Counts the times that a channel has become hot; see [`readiness`].
+    activations: AtomicU64,
 }
 
 pub(super) struct TcpLink {
-    listener: Listener<Socket>,
-    pub(super) lingering: Closing,
-    shared: Arc<Shared>,
+    listener: Listener<TcpSocket>,
+    pub(super) lingering: LingeringStreams,
+    shared: Arc<TcpShared>,
     connect_timeout: Duration,
     close_timeout: Duration,
-    /// The one deadline, once the whole link is closing.
+    /// The deadline of all lingering sockets, once the whole link is closing.
     closes_by: Option<Instant>,
 }
 
-/// Takes a port, and says which.
-pub(super) fn reserve(address: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
-    Socket::bind(address)
+/// Binds a port without listening on it yet, and returns the address that it got.
+pub(super) fn reserve(address: SocketAddr) -> io::Result<(TcpSocket, SocketAddr)> {
+    TcpSocket::bind(address)
 }
 
 impl TcpLink {
     pub(super) fn new(
-        port: Socket,
+        port: TcpSocket,
         local: Identity,
         config: &Config,
         poller: &Arc<Poller>,
@@ -72,12 +73,12 @@ impl TcpLink {
         let &Config { close_timeout, connect_timeout, peer_timeout, .. } = config;
         Self {
             listener: Listener::new(port, Some(connect_timeout)),
-            lingering: Closing::default(),
-            shared: Arc::new(Shared {
+            lingering: LingeringStreams::default(),
+            shared: Arc::new(TcpShared {
                 local,
                 poller: poller.clone(),
                 peer_timeout,
-                turns: 0.into(),
+                activations: 0.into(),
             }),
             connect_timeout,
             close_timeout,
@@ -92,13 +93,13 @@ impl TcpLink {
 
     pub(super) fn connect(&mut self, to: Address, key: Key) -> Result<Box<TcpChannel>, Error> {
         self.lingering.prepare(&self.shared.poller);
-        let stream = Stream::connect(to, self.connect_timeout)?;
+        let stream = ByteStream::connect(to, self.connect_timeout)?;
         self.shared.poller.watch(&stream.socket, Owner::Channel(key))?;
-        TcpChannel::call(stream, key, &self.shared).map(Box::new)
+        TcpChannel::connect(stream, key, &self.shared).map(Box::new)
     }
 
     pub(super) fn accept(&mut self, key: Key) -> Option<(Box<TcpChannel>, Address)> {
-        let Shared { local, poller, .. } = &*self.shared;
+        let TcpShared { local, poller, .. } = &*self.shared;
         loop {
             let (pending, handshake) = self.listener.next(local, poller)?;
             if let Err(errno) = poller.watch(&pending, Owner::Channel(key)) {
@@ -106,8 +107,8 @@ impl TcpLink {
                 continue;
             }
             self.lingering.prepare(poller);
-            let stream = Stream::accepted(pending.socket, handshake.from);
-            let channel = TcpChannel::answer(stream, &handshake, key, &self.shared);
+            let stream = ByteStream::accepted(pending.socket, handshake.from);
+            let channel = TcpChannel::accept(stream, &handshake, key, &self.shared);
             return Some((Box::new(channel), handshake.from));
         }
     }
@@ -116,7 +117,7 @@ impl TcpLink {
         self.listener.on_readable(fd, &self.shared.poller);
     }
 
-    /// Does what is due by the clock, and for the channels that are detached.
+    /// Runs the timers, and progresses the lingering sockets.
     pub(super) fn tick(&mut self) {
         self.listener.tick(&self.shared.poller);
         self.lingering.reap();
@@ -127,29 +128,29 @@ impl TcpLink {
     }
 
     pub(super) fn stop_listening(&mut self) {
-        // The kernel resets those who are still in its queue.
+        // The shutdown makes the kernel reset the accept queue, so that is emptied first.
         _ = self.listener.stop(&self.shared.poller);
-        self.listener.socket.shut(Shutdown::Read);
+        self.listener.socket.shutdown(Shutdown::Read);
     }
 
     pub(super) fn detach(&mut self, mut channel: TcpChannel) {
         channel.unwatch();
-        if let Some(stream) = channel.leave() {
+        if let Some(stream) = channel.into_lingering() {
             let deadline = self.closes_by.unwrap_or_else(|| Instant::now() + self.close_timeout);
             self.lingering.add(stream, deadline, &self.shared.poller);
         }
     }
 
-    /// Returns the deadline, which holds for channels that are detached earlier or later too.
+    /// Returns the deadline, which also holds for channels that are detached earlier or later.
     pub(super) fn detach_all(&mut self, channels: Vec<TcpChannel>, how: Disconnect) -> Instant {
-        let patience = if how == Disconnect::Notify { self.close_timeout } else { Duration::ZERO };
-        let deadline = *self.closes_by.insert(Instant::now() + patience);
-        self.lingering.hasten(deadline);
-        // Dropping them tells them of a reset, which is what a forced close is to look like.
+        let timeout = if how == Disconnect::Notify { self.close_timeout } else { Duration::ZERO };
+        let deadline = *self.closes_by.insert(Instant::now() + timeout);
+        self.lingering.cap_deadlines(deadline);
+        // A forced close must look like a reset to pending connections, so it just drops them.
         if how == Disconnect::Notify {
             self.listener.refuse_all(Error::Refused);
         }
-        for stream in channels.into_iter().filter_map(TcpChannel::leave) {
+        for stream in channels.into_iter().filter_map(TcpChannel::into_lingering) {
             self.lingering.add(stream, deadline, &self.shared.poller);
         }
         deadline

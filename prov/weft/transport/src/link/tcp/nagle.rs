@@ -1,12 +1,12 @@
-//! Coalescing in the kernel, so that a burst shares packets and a lone message waits for nothing.
+//! Coalescing in the kernel: a burst should share packets, but a lone message must not wait.
 //!
-//! A second message with no poll between turns Nagle's algorithm on, and the next poll turns it
-//! off. If the sender never polls again, what is held goes with the next ACK, which a receiver
-//! sends as soon as it has nothing else to do.
+//! A second message with no poll in between turns Nagle's algorithm on, and the next poll turns it
+//! off. If the sender never polls again, the next ACK releases what its kernel holds. So a receiver
+//! sends its ACK as soon as it is idle, without the kernel's delay.
 
 use std::time::{Duration, Instant};
 
-use super::socket::Socket;
+use super::socket::TcpSocket;
 
 /// How long a receiver waits for a frame of its own to carry the ACK.
 const ACK_DELAY: Duration = Duration::from_micros(20);
@@ -34,10 +34,10 @@ pub(super) struct Nagle {
 }
 
 impl Nagle {
-    /// A message is about to be written.
-    pub(super) fn message(&mut self, socket: &Socket) {
+    /// Call this before writing a frame that may be coalesced.
+    pub(super) fn message(&mut self, socket: &TcpSocket) {
         match self.burst {
-            // It goes at once, and carries the ACK.
+            // The first frame leaves at once, and carries the ACK.
             Burst::None => (self.burst, self.ack) = (Burst::Begun, Ack::Sent),
             Burst::Begun => {
                 socket.set_nagle(true);
@@ -47,8 +47,8 @@ impl Nagle {
         }
     }
 
-    /// The burst is over.
-    pub(super) fn push(&mut self, socket: &Socket) {
+    /// Ends the burst, and sends what the kernel holds.
+    pub(super) fn push(&mut self, socket: &TcpSocket) {
         if std::mem::take(&mut self.burst) == Burst::Coalescing {
             socket.set_nagle(false);
         }
@@ -58,8 +58,8 @@ impl Nagle {
         self.ack = Ack::Owed;
     }
 
-    /// A poll has found nothing.
-    pub(super) fn idle(&mut self, socket: &Socket) {
+    /// Call this when a poll has found nothing. It sends the ACK once that is due.
+    pub(super) fn idle(&mut self, socket: &TcpSocket) {
         match self.ack {
             Ack::Owed => self.ack = Ack::Due(Instant::now() + ACK_DELAY),
             Ack::Due(at) if at <= Instant::now() => self.acknowledge(socket),
@@ -67,7 +67,7 @@ impl Nagle {
         }
     }
 
-    pub(super) fn acknowledge(&mut self, socket: &Socket) {
+    pub(super) fn acknowledge(&mut self, socket: &TcpSocket) {
         if std::mem::take(&mut self.ack) != Ack::Sent {
             socket.acknowledge();
         }

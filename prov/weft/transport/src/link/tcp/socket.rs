@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use rustix::io::{self, Errno};
 use rustix::net::{
     self, AddressFamily, RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown, SocketFlags,
@@ -15,22 +15,23 @@ use rustix::net::{
 use super::sys;
 use crate::Error;
 use crate::link::fork::Uninherited;
+use crate::link::sys::poll_now;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-pub(in crate::link) struct Socket(Uninherited);
+pub(in crate::link) struct TcpSocket(Uninherited);
 
-/// How far a connect has come.
+/// The state of a non-blocking connect.
 #[derive(PartialEq, Eq)]
-pub(super) enum Connect {
+pub(super) enum SocketState {
     Pending,
-    Done,
-    /// It was done, but the peer has hung up since.
-    Dropped,
+    Connected,
+    /// It connected, but the peer has hung up since.
+    HungUp,
 }
 
-/// What an error of a socket means for the operations on it.
-pub(super) fn failure(errno: Errno) -> Error {
+/// The error that operations get for a socket's `errno`.
+fn to_error(errno: Errno) -> Error {
     match errno {
         Errno::CONNREFUSED => Error::Refused,
         Errno::CONNRESET | Errno::PIPE => Error::Reset,
@@ -39,16 +40,16 @@ pub(super) fn failure(errno: Errno) -> Error {
     }
 }
 
-/// A call that would block has moved no bytes.
-fn moved(result: io::Result<usize>) -> Result<usize, Error> {
-    result.or_else(|errno| if errno == Errno::AGAIN { Ok(0) } else { Err(failure(errno)) })
+/// A call that would block has transferred no bytes.
+fn transferred(result: io::Result<usize>) -> Result<usize, Error> {
+    result.or_else(|errno| if errno == Errno::AGAIN { Ok(0) } else { Err(to_error(errno)) })
 }
 
-impl Socket {
+impl TcpSocket {
     fn new(like: SocketAddr) -> io::Result<Self> {
         let family = if like.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let socket = net::socket_with(family, SocketType::STREAM, FLAGS, None)?;
-        // Also on callers, whose ports would otherwise be barred to listeners after they close.
+        // Connecting sockets set it too, or their TIME_WAIT would keep listeners off those ports.
         sockopt::set_socket_reuseaddr(&socket, true)?;
         Ok(Self(Uninherited::new(socket)))
     }
@@ -73,19 +74,17 @@ impl Socket {
         let socket = Self::new(to)?;
         match net::connect(&socket, &to) {
             Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
-            Err(errno) => Err(failure(errno)),
+            Err(errno) => Err(to_error(errno)),
         }
     }
 
-    pub(super) fn connected(&self) -> Result<Connect, Error> {
-        let mut polled = [PollFd::new(self, PollFlags::OUT | PollFlags::RDHUP)];
-        _ = poll(&mut polled, Some(&Timespec::default()));
-        match polled[0].revents() {
-            events if events.is_empty() => Ok(Connect::Pending),
-            PollFlags::OUT => Ok(Connect::Done),
+    pub(super) fn state(&self) -> Result<SocketState, Error> {
+        match poll_now(self, PollFlags::OUT | PollFlags::RDHUP).unwrap_or(PollFlags::empty()) {
+            events if events.is_empty() => Ok(SocketState::Pending),
+            PollFlags::OUT => Ok(SocketState::Connected),
             _ => match sockopt::socket_error(self)? {
-                Ok(()) | Err(Errno::CONNRESET | Errno::PIPE) => Ok(Connect::Dropped),
-                Err(errno) => Err(failure(errno)),
+                Ok(()) | Err(Errno::CONNRESET | Errno::PIPE) => Ok(SocketState::HungUp),
+                Err(errno) => Err(to_error(errno)),
             },
         }
     }
@@ -98,47 +97,54 @@ impl Socket {
             || theirs.is_some() && theirs == net::getsockname(self).ok().and_then(ip)
     }
 
-    /// Has the kernel ask a silent host often enough that its loss shows within `timeout`.
+    /// Has the kernel probe a silent host often enough that its loss shows within `timeout`.
     pub(super) fn keep_alive(&self, timeout: Duration) {
         let seconds = (timeout.as_secs() / 4).clamp(1, 120) as i32;
         _ = sockopt::set_socket_keepalive(self, true);
         sys::set_option(self, libc::TCP_KEEPIDLE, seconds);
         sys::set_option(self, libc::TCP_KEEPINTVL, seconds);
-        // The verdict is ours, and the kernel's comes later.
+        // `sys::unanswered_for` decides when a host is lost, so the kernel must not give up
+        // first.
         sys::set_option(self, libc::TCP_KEEPCNT, 127);
         sys::set_option(self, sys::TCP_RTO_MAX_MS, 1000 * seconds);
     }
 
-    /// Turning it off sends what it held.
+    /// Turning Nagle's algorithm off sends what it has held back.
     pub(super) fn set_nagle(&self, on: bool) {
         sys::set_option(self, libc::TCP_NODELAY, (!on).into());
     }
 
-    /// Sends the ACK that is owed, if any. An even value leaves later ones delayed.
+    /// Sends a delayed ACK now, if one is pending. With an even value, Linux keeps delaying later
+    /// ones.
     pub(super) fn acknowledge(&self) {
         sys::set_option(self, libc::TCP_QUICKACK, 2);
     }
 
     pub(super) fn send(&self, bytes: &[u8], flags: SendFlags) -> Result<usize, Error> {
-        moved(net::send(self, bytes, flags | SendFlags::NOSIGNAL))
+        transferred(net::send(self, bytes, flags | SendFlags::NOSIGNAL))
     }
 
     pub(super) fn send_vectored(&self, runs: &[IoSlice<'_>]) -> Result<usize, Error> {
-        moved(net::sendmsg(self, runs, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL))
+        transferred(net::sendmsg(
+            self,
+            runs,
+            &mut SendAncillaryBuffer::default(),
+            SendFlags::NOSIGNAL,
+        ))
     }
 
-    /// The end of the stream is [`Error::Reset`]. `into` is not empty.
+    /// `into` must not be empty. The end of the stream is [`Error::Reset`].
     pub(super) fn recv(&self, into: &mut [u8]) -> Result<usize, Error> {
         self.recv_with(into, RecvFlags::empty())
     }
 
     fn recv_with(&self, into: &mut [u8], flags: RecvFlags) -> Result<usize, Error> {
         let received = net::recv(self, into, flags).map(|(len, _)| len);
-        if received == Ok(0) { Err(Error::Reset) } else { moved(received) }
+        if received == Ok(0) { Err(Error::Reset) } else { transferred(received) }
     }
 
-    /// Drops what has arrived, since closing over it would be a reset. A peer that sends on and on
-    /// cannot hold us here.
+    /// Discards the input, since a close with unread bytes resets the connection. The loop is
+    /// bounded, so that a peer which keeps sending cannot hold up the close.
     pub(super) fn discard_input(&self, scratch: &mut [u8]) -> Result<(), Error> {
         for _ in 0..1024 {
             if self.recv_with(scratch, RecvFlags::TRUNC)? == 0 {
@@ -148,13 +154,13 @@ impl Socket {
         Ok(())
     }
 
-    /// It fails only if there is nothing left to shut.
-    pub(super) fn shut(&self, how: Shutdown) {
+    /// This fails only if the connection is gone already.
+    pub(super) fn shutdown(&self, how: Shutdown) {
         _ = net::shutdown(self, how);
     }
 }
 
-impl AsFd for Socket {
+impl AsFd for TcpSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -1,109 +1,127 @@
-//! A socket with the bytes that are to leave by it, from the connect to the last of them.
+//! A TCP connection's sending side, from the connect to the FIN. It outlives its channel if it has
+//! to linger.
 
 use std::time::{Duration, Instant};
 
 use rustix::net::{SendFlags, Shutdown};
 use tracing::warn;
 
-use super::outbox::Outbox;
-use super::socket::{Connect, Socket};
+use super::send_queue::SendQueue;
+use super::socket::{SocketState, TcpSocket};
 use super::sys;
 use crate::{Address, Error};
 
 /// A connect that is under way.
-struct Dial {
+struct ConnectAttempt {
     timeout: Duration,
     began: Instant,
     /// When it was last seen to be pending.
-    looked: Instant,
-    /// Whether the callee has hung up on an earlier one.
-    repeated: bool,
+    last_checked: Instant,
+    /// Whether the peer has hung up on an earlier attempt.
+    retried: bool,
 }
 
-/// What became of a connect.
+/// The result of [`ByteStream::poll_connect`].
 #[derive(PartialEq, Eq)]
-pub(super) enum Dialled {
+pub(super) enum ConnectStatus {
     Pending,
     Done,
-    /// It is pending on another socket.
-    Anew,
+    /// It is pending again, on a new socket.
+    Restarted,
 }
 
-pub(super) struct Stream {
-    pub(super) socket: Socket,
+pub(super) struct ByteStream {
+    pub(super) socket: TcpSocket,
     pub(super) peer: Address,
-    pub(super) outbox: Outbox,
-    dial: Option<Dial>,
-    /// The offset up to which somebody relies on the bytes' arrival.
-    pub(super) needed: u64,
-    /// Whether the FIN is written.
-    finished: bool,
+    pub(super) send_queue: SendQueue,
+    attempt: Option<ConnectAttempt>,
+    /// The stream offset up to which a close must flush, because operations rely on those bytes.
+    pub(super) flush_to: u64,
+    fin_sent: bool,
 }
 
-impl Stream {
-    pub(super) fn accepted(socket: Socket, peer: Address) -> Self {
+impl ByteStream {
+    pub(super) fn accepted(socket: TcpSocket, peer: Address) -> Self {
         socket.set_nagle(false);
-        Self { socket, peer, outbox: Outbox::default(), dial: None, needed: 0, finished: false }
+        Self {
+            socket,
+            peer,
+            send_queue: SendQueue::default(),
+            attempt: None,
+            flush_to: 0,
+            fin_sent: false,
+        }
     }
 
     pub(super) fn connect(peer: Address, timeout: Duration) -> Result<Self, Error> {
         let now = Instant::now();
-        let dial = Some(Dial { timeout, began: now, looked: now, repeated: false });
-        Ok(Self { dial, ..Self::accepted(Socket::connect(peer.into())?, peer) })
+        let attempt =
+            Some(ConnectAttempt { timeout, began: now, last_checked: now, retried: false });
+        Ok(Self { attempt, ..Self::accepted(TcpSocket::connect(peer.into())?, peer) })
     }
 
-    pub(super) fn is_dialling(&self) -> bool {
-        self.dial.is_some()
+    pub(super) fn is_connecting(&self) -> bool {
+        self.attempt.is_some()
     }
 
-    /// Looks after the connect. `retire` is shown a socket that is about to be replaced.
-    pub(super) fn dial(&mut self, retire: impl FnOnce(&Socket)) -> Result<Dialled, Error> {
-        let Some(dial) = &mut self.dial else { return Ok(Dialled::Done) };
+    /// Progresses the connect. `on_replace` is given a socket that is about to be closed for a new
+    /// one.
+    pub(super) fn poll_connect(
+        &mut self,
+        on_replace: impl FnOnce(&TcpSocket),
+    ) -> Result<ConnectStatus, Error> {
+        let Some(attempt) = &mut self.attempt else { return Ok(ConnectStatus::Done) };
         let now = Instant::now();
-        let attentive = now - dial.looked < dial.timeout / 2;
-        match self.socket.connected()? {
-            Connect::Pending if now - dial.began >= dial.timeout => return Err(Error::TimedOut),
-            Connect::Pending => {
-                dial.looked = now;
-                return Ok(Dialled::Pending);
+        let checked_recently = now - attempt.last_checked < attempt.timeout / 2;
+        match self.socket.state()? {
+            SocketState::Pending if now - attempt.began >= attempt.timeout => {
+                return Err(Error::TimedOut);
             }
-            Connect::Done if attentive => {
-                self.dial = None;
-                return Ok(Dialled::Done);
+            SocketState::Pending => {
+                attempt.last_checked = now;
+                return Ok(ConnectStatus::Pending);
             }
-            Connect::Dropped if attentive && dial.repeated => return Err(Error::Refused),
-            // A callee drops those who do not greet, and we were busy elsewhere. Nothing is sent
-            // yet, so nothing is lost by calling again.
-            state => dial.repeated = state == Connect::Dropped,
+            SocketState::Connected if checked_recently => {
+                self.attempt = None;
+                return Ok(ConnectStatus::Done);
+            }
+            SocketState::HungUp if checked_recently && attempt.retried => {
+                return Err(Error::Refused);
+            }
+            // A listener drops a connection whose handshake is late, as ours may be if we were not
+            // polled. Nothing has been sent yet, so connecting again loses nothing.
+            state => attempt.retried = state == SocketState::HungUp,
         }
-        (dial.began, dial.looked) = (now, now);
-        let socket = Socket::connect(self.peer.into())?;
+        (attempt.began, attempt.last_checked) = (now, now);
+        let socket = TcpSocket::connect(self.peer.into())?;
         socket.set_nagle(false);
-        retire(&std::mem::replace(&mut self.socket, socket));
-        Ok(Dialled::Anew)
+        on_replace(&std::mem::replace(&mut self.socket, socket));
+        Ok(ConnectStatus::Restarted)
     }
 
-    /// Sends what is spilled, with the FIN behind it.
+    /// Sends what is queued, and then the FIN.
     pub(super) fn finish(&mut self) {
-        // The FIN pushes the bytes, and shares their packet.
-        if !self.is_dialling() && !self.finished && self.outbox.flush(&self.socket, SendFlags::MORE)
+        // With `MORE`, the last bytes share a packet with the FIN.
+        if !self.is_connecting()
+            && !self.fin_sent
+            && self.send_queue.flush(&self.socket, SendFlags::MORE)
         {
-            self.socket.shut(Shutdown::Write);
-            self.finished = true;
+            self.socket.shutdown(Shutdown::Write);
+            self.fin_sent = true;
         }
     }
 
-    /// The needed bytes that a close would put at risk. Once the socket is closed, anything from
-    /// the peer resets it, and the kernel then neither sends nor resends.
+    /// How many bytes before `flush_to` a close could lose. Over a network they are safe once
+    /// acknowledged. Within a host no packet is lost, so once transmitted.
     pub(super) fn at_risk(&self) -> u64 {
         let behind = |until_acknowledged| {
             let queued = sys::outstanding(&self.socket, until_acknowledged);
-            let safe = (self.outbox.sent + u64::from(self.finished)).saturating_sub(queued);
-            self.needed.saturating_sub(safe)
+            let safe = (self.send_queue.sent + u64::from(self.fin_sent)).saturating_sub(queued);
+            self.flush_to.saturating_sub(safe)
         };
-        match self.needed {
+        match self.flush_to {
             0 => 0,
-            needed if self.is_dialling() => needed,
+            flush_to if self.is_connecting() => flush_to,
             _ => match behind(true) {
                 1.. if self.socket.is_local() => behind(false),
                 bytes => bytes,
@@ -129,17 +147,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn hang_ups_refuse_only_a_caller_that_was_there_to_greet() {
+    fn a_hang_up_is_a_refusal_only_if_the_handshake_was_not_late() {
         let timeout = Duration::from_secs(60);
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let mut stream = Stream::connect(listener.local_addr().unwrap().into(), timeout).unwrap();
+        let mut stream =
+            ByteStream::connect(listener.local_addr().unwrap().into(), timeout).unwrap();
         let mut dropped_while_away = |away| {
             drop(listener.accept().unwrap());
             poll(&mut [PollFd::new(&stream.socket, PollFlags::RDHUP)], None).unwrap();
-            stream.dial.as_mut().unwrap().looked -= away;
-            stream.dial(|_| {})
+            stream.attempt.as_mut().unwrap().last_checked -= away;
+            stream.poll_connect(|_| {})
         };
-        assert!((0..3).all(|_| dropped_while_away(timeout) == Ok(Dialled::Anew)));
+        assert!((0..3).all(|_| dropped_while_away(timeout) == Ok(ConnectStatus::Restarted)));
         assert!(dropped_while_away(Duration::ZERO) == Err(Error::Refused));
     }
 }

@@ -1,4 +1,4 @@
-//! What stands for the verbs link in a build without it.
+//! Stands in for the verbs link in a build without it.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -17,7 +17,7 @@ const CAUSE: &str = "this library was built without it";
 
 pub(super) type VerbsChannel = TcpChannel;
 
-/// There is none.
+/// It has no values, so its methods are never called.
 pub(super) enum VerbsLink {}
 
 impl VerbsLink {

@@ -1,22 +1,24 @@
-//! Credits: a segment is sent only when a receive buffer is known to await it.
+//! Flow control: a fragment is sent only when a receive buffer is known to be posted for it.
 //!
-//! Every segment takes a credit, and says in its immediate data how many of the peer's segments
-//! have been read. An empty one, an update, says only that. Frames leave two credits alone: one
-//! for an update, so that two full sides cannot wait on each other, and one for a last update.
+//! Every fragment takes a credit, and its immediate data returns credit: it counts the peer's
+//! fragments that were consumed. An *update* is an empty fragment that does only that. Frames leave
+//! two credits unused: one for an update, so that two blocked sides cannot deadlock, and one for
+//! the last update, at close.
 
 use crate::link::api::Violation;
 
-/// The most segments of one frame.
-pub(super) const MAX_SEGMENTS: usize = 5;
+/// The most fragments of one frame.
+pub(super) const MAX_FRAGMENTS: usize = 5;
 
-/// Half a window is returned at a time, and the other half must hold any frame.
+/// Credit returns half a window at a time, so the other half must hold any frame.
 pub(super) const MIN_WINDOW: u16 = 16;
-const _: () = assert!(MAX_SEGMENTS + Purpose::Frame as usize <= MIN_WINDOW as usize / 2);
+const _: () = assert!(MAX_FRAGMENTS + Purpose::Frame as usize <= MIN_WINDOW as usize / 2);
 
-/// Asks for an update as soon as the segment is read. The count is in the bits below.
+/// In the immediate data: asks for an update as soon as this fragment is consumed. The count is in
+/// the bits below.
 const URGENT: u32 = 1 << 16;
 
-/// What segments are for. The value is the number of credits that they must leave.
+/// What a fragment is for. The value is the number of credits that it must leave unused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Purpose {
     Last = 0,
@@ -25,13 +27,13 @@ pub(super) enum Purpose {
 }
 
 pub(super) struct Credits {
-    /// The peer's buffers for us, and ours for it.
+    /// The receive buffers that the peer keeps for us, and that we keep for it.
     their_window: u64,
     our_window: u64,
-    /// Our segments that are sent, and those of them that the peer has read.
+    /// Our fragments that were sent, and those of them that the peer has consumed.
     pub(super) sent: u64,
     pub(super) delivered: u64,
-    /// The peer's segments that have arrived, that are read, and that it knows to be read.
+    /// The peer's fragments that have arrived, that we have consumed, and that we have told it of.
     arrived: u64,
     read: u64,
     returned: u64,
@@ -50,11 +52,12 @@ impl Credits {
         self.their_window = their_window.into();
     }
 
-    pub(super) fn afford(&self, segments: usize, purpose: Purpose) -> bool {
-        self.sent - self.delivered + segments as u64 + purpose as u64 <= self.their_window
+    pub(super) fn afford(&self, fragments: usize, purpose: Purpose) -> bool {
+        self.sent - self.delivered + fragments as u64 + purpose as u64 <= self.their_window
     }
 
-    /// Takes a credit, and gives the segment's immediate data. What is read must be posted again.
+    /// Takes a credit, and returns the fragment's immediate data. That returns credit for all
+    /// consumed fragments, so their buffers must have been posted again.
     pub(super) fn spend(&mut self, urgent: bool) -> u32 {
         self.sent += 1;
         (self.returned, self.urgent) = (self.read, false);
@@ -64,23 +67,23 @@ impl Credits {
     pub(super) fn arrive(&mut self, immediate: u32) -> Result<(), Violation> {
         let delivered = u64::from((immediate as u16).wrapping_sub(self.delivered as u16));
         if delivered > self.sent - self.delivered {
-            return Err(Violation("it has read more segments than were sent"));
+            return Err(Violation("it has read more fragments than were sent"));
         }
         if self.arrived - self.returned == self.our_window {
-            return Err(Violation("it sent a segment without credit"));
+            return Err(Violation("it sent a fragment without credit"));
         }
         self.delivered += delivered;
         self.arrived += 1;
         Ok(())
     }
 
-    /// Notes that the oldest segment, which came with `immediate`, is read.
+    /// Notes that the oldest fragment, which came with `immediate`, is consumed.
     pub(super) fn consume(&mut self, immediate: u32) {
         self.read += 1;
         self.urgent |= immediate & URGENT != 0;
     }
 
-    /// Whether the peer knows of all that is read.
+    /// Whether the peer has been told of all consumed fragments.
     pub(super) fn are_returned(&self) -> bool {
         self.returned == self.read
     }
@@ -100,10 +103,10 @@ mod tests {
 
     struct Side {
         credits: Credits,
-        /// The immediate data of segments on their way here, and of those yet to be read.
+        /// The immediate data of the fragments on their way here, and of those yet to be read.
         coming: VecDeque<u32>,
-        inbox: VecDeque<u32>,
-        /// The segment whose delivery it waits to hear of.
+        reassembly: VecDeque<u32>,
+        /// The fragment whose delivery it waits to hear of.
         awaited: u64,
     }
 
@@ -113,14 +116,14 @@ mod tests {
         // The count wraps in the immediate data soon after the start.
         let Credits { sent, delivered, arrived, read, returned, .. } = &mut credits;
         [sent, delivered, arrived, read, returned].into_iter().for_each(|count| *count = 65_500);
-        Side { credits, coming: VecDeque::new(), inbox: VecDeque::new(), awaited: 0 }
+        Side { credits, coming: VecDeque::new(), reassembly: VecDeque::new(), awaited: 0 }
     }
 
     impl Side {
-        fn write(&mut self, peer: &mut Self, segments: usize, urgent: bool) {
-            if self.credits.afford(segments, Purpose::Frame) {
-                let last = |n| urgent && n == segments;
-                peer.coming.extend((1..=segments).map(|n| self.credits.spend(last(n))));
+        fn write(&mut self, peer: &mut Self, fragments: usize, urgent: bool) {
+            if self.credits.afford(fragments, Purpose::Frame) {
+                let last = |n| urgent && n == fragments;
+                peer.coming.extend((1..=fragments).map(|n| self.credits.spend(last(n))));
                 self.awaited = if urgent { self.credits.sent } else { self.awaited };
             }
         }
@@ -128,9 +131,9 @@ mod tests {
         fn poll(&mut self, peer: &mut Self, arrivals: usize, reads: usize) {
             for immediate in self.coming.drain(..arrivals.min(self.coming.len())) {
                 self.credits.arrive(immediate).unwrap();
-                self.inbox.push_back(immediate);
+                self.reassembly.push_back(immediate);
             }
-            let read = self.inbox.drain(..reads.min(self.inbox.len()));
+            let read = self.reassembly.drain(..reads.min(self.reassembly.len()));
             read.for_each(|immediate| self.credits.consume(immediate));
             if self.credits.update_is_due() && self.credits.afford(1, Purpose::Update) {
                 peer.coming.push_back(self.credits.spend(false));
@@ -142,13 +145,13 @@ mod tests {
         #[test]
         fn any_traffic_fits_the_buffers_and_comes_to_rest_with_room(
             window in MIN_WINDOW..40,
-            steps in prop::collection::vec((any::<[bool; 3]>(), 1..=MAX_SEGMENTS, 0..6_usize), 0..400),
+            steps in prop::collection::vec((any::<[bool; 3]>(), 1..=MAX_FRAGMENTS, 0..6_usize), 0..400),
         ) {
             let (a, b) = (&mut side(window, MIN_WINDOW), &mut side(MIN_WINDOW, window));
             for ([first, write, urgent], count, reads) in steps {
                 let (this, peer) = if first { (&mut *a, &mut *b) } else { (&mut *b, &mut *a) };
                 if write { this.write(peer, count, urgent) } else { this.poll(peer, count, reads) }
-                assert!(peer.coming.len() + peer.inbox.len() < peer.credits.our_window as usize);
+                assert!(peer.coming.len() + peer.reassembly.len() < peer.credits.our_window as usize);
                 assert!(this.credits.afford(1, Purpose::Last));
             }
             for _ in 0..4 {
@@ -157,7 +160,7 @@ mod tests {
             }
             for side in [a, b] {
                 assert!(side.coming.is_empty() && side.credits.delivered >= side.awaited);
-                assert!(side.credits.afford(MAX_SEGMENTS, Purpose::Frame));
+                assert!(side.credits.afford(MAX_FRAGMENTS, Purpose::Frame));
             }
         }
     }

@@ -1,23 +1,23 @@
 //! The verbs link, for peers on an InfiniBand or RoCE fabric.
 //!
-//! A [`channel`] is a TCP connection that moves to a reliable-connected queue pair. Its [`stream`]
-//! cuts frames into segments, which are sent on [`credit`] into buffers of the [`hub`]'s shared
-//! receive queue. A long message is not sent: its receiver [`fetch`]es it.
+//! A [`channel`] is a TCP connection that moves to a reliable-connected queue pair (QP). Its [`rc`]
+//! endpoint cuts frames into fragments, which are sent on [`credit`] to the shared receive queue
+//! (SRQ) of the peer's [`device_context`]. A long message is not sent: its receiver takes it by
+//! [`rdma_read`].
 
-mod card;
 mod channel;
 mod credit;
-mod fetch;
-mod hub;
+mod device_context;
+mod error;
 mod ibv;
-mod inbox;
-mod lingering;
-mod milestone;
-mod obstacle;
+mod linger;
+mod qp_info;
+mod rc;
+mod rdma_read;
+mod reassembly;
 mod select;
-mod stream;
+mod token;
 
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -26,11 +26,11 @@ use spin::mutex::SpinMutex;
 use tracing::{info, warn};
 
 pub(super) use self::channel::VerbsChannel;
-use self::hub::{Hub, SharedHub};
-use self::lingering::Lingering;
-use self::obstacle::Obstacle;
-use self::select::Criteria;
-use self::stream::Stream;
+use self::device_context::{DeviceContext, SharedDeviceContext};
+use self::error::VerbsError;
+use self::linger::LingeringChannels;
+use self::rc::RcEndpoint;
+use self::select::PortCriteria;
 use super::handshake::VerbsMode;
 use super::poller::{Owner, Poller};
 use super::tcp::{TcpChannel, TcpLink};
@@ -38,15 +38,15 @@ use crate::table::Key;
 use crate::{Address, Config, Error, LinkKind};
 
 pub(super) struct VerbsLink {
-    /// It is opened for the first peer that no better link reaches.
-    hub: Option<Result<SharedHub, Error>>,
-    lingering: Lingering,
-    criteria: Criteria,
+    /// Opened for the first peer that no better link reaches. A failure is not retried.
+    context: Option<Result<SharedDeviceContext, Error>>,
+    lingering: LingeringChannels,
+    criteria: PortCriteria,
     required: bool,
     poller: Arc<Poller>,
     close_timeout: Duration,
-    /// The obstacle that the log last heard of.
-    reported: Option<Obstacle>,
+    /// The error that was logged last, which is not repeated.
+    reported: Option<VerbsError>,
 }
 
 impl VerbsLink {
@@ -58,14 +58,14 @@ impl VerbsLink {
     ) -> Result<Option<Self>, Error> {
         let required = wanted == VerbsMode::Required;
         if !required && !ibv::has_devices() {
-            info!("not using verbs: {}", Obstacle::NoDevice);
+            info!("not using verbs: {}", VerbsError::NoDevice);
             return Ok(None);
         }
         let ip = Some(config.listen.ip()).filter(|ip| !ip.is_unspecified());
         let mut link = Self {
-            hub: None,
-            lingering: Lingering::new(poller),
-            criteria: Criteria {
+            context: None,
+            lingering: LingeringChannels::new(poller),
+            criteria: PortCriteria {
                 ip: ip.unwrap_or(config.interface),
                 named: config.rdma_device.clone(),
             },
@@ -75,80 +75,85 @@ impl VerbsLink {
             reported: None,
         };
         if required {
-            link.hub()?;
+            link.context()?;
         }
         Ok(Some(link))
     }
 
-    fn hub(&mut self) -> Result<SharedHub, Error> {
-        let hub =
-            self.hub.take().unwrap_or_else(|| self.open_hub().map_err(|why| self.report(why)));
-        self.hub.insert(hub).clone()
+    fn context(&mut self) -> Result<SharedDeviceContext, Error> {
+        let context = self
+            .context
+            .take()
+            .unwrap_or_else(|| self.open_context().map_err(|why| self.report(why)));
+        self.context.insert(context).clone()
     }
 
-    fn open_hub(&mut self) -> Result<SharedHub, Obstacle> {
-        let hub = Hub::open(self.criteria.clone())?;
-        for fd in hub.descriptors() {
-            let watched = self.poller.watch(fd, Owner::Link(LinkKind::Verbs, fd.as_raw_fd()));
-            watched.map_err(|errno| Obstacle::Call("epoll_ctl", errno))?;
+    fn open_context(&mut self) -> Result<SharedDeviceContext, VerbsError> {
+        let context = DeviceContext::open(self.criteria.clone())?;
+        for fd in context.descriptors() {
+            let watched = self.poller.watch(fd, Owner::link(LinkKind::Verbs, fd));
+            watched.map_err(|errno| VerbsError::Call("epoll_ctl", errno))?;
         }
-        self.lingering.completions = Some(hub.queues.channel.clone());
-        Ok(Arc::new(SpinMutex::new(hub)))
+        self.lingering.completions = Some(context.queues.channel.clone());
+        Ok(Arc::new(SpinMutex::new(context)))
     }
 
-    fn report(&mut self, obstacle: Obstacle) -> Error {
-        let error = obstacle.error();
-        if self.reported.as_ref() != Some(&obstacle) {
-            warn!("cannot use verbs: {obstacle}");
-            self.reported = Some(obstacle);
+    fn report(&mut self, error: VerbsError) -> Error {
+        let code = error.to_error();
+        if self.reported.as_ref() != Some(&error) {
+            warn!("cannot use verbs: {error}");
+            self.reported = Some(error);
         }
-        error
+        code
     }
 
-    fn opened(&self) -> Option<&SharedHub> {
-        self.hub.as_ref()?.as_ref().ok()
+    fn opened(&self) -> Option<&SharedDeviceContext> {
+        self.context.as_ref()?.as_ref().ok()
     }
 
-    /// Begins to move a new TCP channel, called or accepted, to a queue pair.
+    /// Begins to move a new TCP channel, outgoing or accepted, to a QP.
     pub(super) fn adopt(
         &mut self,
         socket: Box<TcpChannel>,
         peer: Address,
         key: Key,
     ) -> Box<VerbsChannel> {
-        let stream =
-            self.hub().and_then(|hub| Stream::new(&hub, key).map_err(|why| self.report(why)));
-        Box::new(VerbsChannel::new(socket, peer, stream, self.required))
+        let rc = self
+            .context()
+            .and_then(|context| RcEndpoint::new(&context, key).map_err(|why| self.report(why)));
+        Box::new(VerbsChannel::new(socket, peer, rc, self.required))
     }
 
-    /// Notes that one of the device's descriptors has news.
+    /// Handles the poller's report of one of the device's descriptors.
     pub(super) fn on_readable(&mut self) {
-        let Some(mut hub) = self.opened().map(|hub| hub.lock()) else { return };
-        hub.attend();
-        // Those of a device that is gone are readable for ever.
-        if hub.has_failed() {
-            hub.descriptors().into_iter().for_each(|fd| self.poller.unwatch(fd));
+        let Some(mut context) = self.opened().map(|context| context.lock()) else { return };
+        context.handle_events();
+        // The descriptors of a removed device stay readable, and would make the poller spin.
+        if context.has_failed() {
+            context.descriptors().into_iter().for_each(|fd| self.poller.unwatch(fd));
         }
     }
 
-    /// Lists the parked channels that have completions, and sees off the detached that are done.
+    /// Adds the parked channels that have work completions to `ready`, and reaps the lingering
+    /// ones.
     pub(super) fn tick(&mut self, ready: &mut Vec<Key>, tcp: &mut TcpLink) {
-        if let Some(hub) = self.opened() {
-            let mut hub = hub.lock();
-            hub.poll();
-            ready.append(&mut hub.woken);
+        if let Some(context) = self.opened() {
+            let mut context = context.lock();
+            context.poll();
+            ready.append(&mut context.woken);
         }
-        // Last, so that a completion which it does not see keeps the context awake.
+        // This parks the lingering QPs again, so it must come after `woken` is emptied. Their next
+        // completion then stays listed there, and keeps the context from sleeping.
         self.lingering.poll(tcp);
     }
 
-    /// Has the device interrupt a sleep, which it does only if asked before each. Returns whether
-    /// there is news already.
+    /// Requests a completion event, as is needed before each sleep. Returns whether a channel has
+    /// work already.
     pub(super) fn arm(&self) -> bool {
-        self.opened().is_some_and(|hub| {
-            let mut hub = hub.lock();
-            hub.arm();
-            !hub.woken.is_empty()
+        self.opened().is_some_and(|context| {
+            let mut context = context.lock();
+            context.arm();
+            !context.woken.is_empty()
         })
     }
 
@@ -156,7 +161,7 @@ impl VerbsLink {
     /// which then must not end while the link [`holds_user_buffers`](Self::holds_user_buffers).
     pub(super) fn detach(&mut self, channel: VerbsChannel, tcp: &mut TcpLink) -> bool {
         let holds_user_buffers = channel.holds_user_buffers();
-        let began = channel.leaving_since().unwrap_or_else(|| {
+        let began = channel.lingering_since().unwrap_or_else(|| {
             channel.report_unread("was disconnected");
             Instant::now()
         });
@@ -164,7 +169,7 @@ impl VerbsLink {
         holds_user_buffers
     }
 
-    /// From now on, queue pairs are destroyed only with the link.
+    /// From now on, QPs are destroyed only with the link, in bulk.
     pub(super) fn detach_all(
         &mut self,
         channels: Vec<VerbsChannel>,
@@ -175,14 +180,14 @@ impl VerbsLink {
         channels.into_iter().for_each(|channel| self.lingering.add(channel, deadline, tcp));
     }
 
-    /// Whether the device may still use a buffer of a detached channel's operations.
+    /// Whether the device can still reach a program's buffer through a lingering channel.
     pub(super) fn holds_user_buffers(&self) -> bool {
         self.lingering.holds_user_buffers()
     }
 
-    /// Sees off the detached channels that are done, and has the device announce news of the rest.
+    /// Closes the lingering channels that are done, and arms the CQ for the rest.
     pub(super) fn reap(&mut self, tcp: &mut TcpLink) {
-        // The flush of a queue pair that is done swallows the announcements for the others.
+        // Flushing a finished QP consumes the CQ's events, so arm and check again after each.
         while self.deadline().is_some() {
             self.arm();
             if !self.lingering.poll(tcp) {
@@ -191,12 +196,12 @@ impl VerbsLink {
         }
     }
 
-    /// When the first detached channel is given up.
+    /// The earliest deadline of the lingering channels.
     pub(super) fn deadline(&self) -> Option<Instant> {
         self.lingering.deadline()
     }
 
-    /// What tells of news for the detached channels.
+    /// The descriptors that signal events for the lingering channels.
     pub(super) fn descriptors(&self) -> impl Iterator<Item = PollFd<'_>> {
         self.lingering.descriptors()
     }

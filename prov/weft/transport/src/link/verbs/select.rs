@@ -3,14 +3,14 @@
 use std::fs;
 use std::net::{IpAddr, Ipv6Addr};
 
-use super::Obstacle;
+use super::VerbsError;
 use super::ibv::{Fabric, Port};
 use crate::{RdmaDevice, interfaces};
 
-/// What a context's port is chosen by.
+/// What the choice of a port depends on.
 #[derive(Clone, Debug)]
-pub(super) struct Criteria {
-    /// The address of its interface.
+pub(super) struct PortCriteria {
+    /// The address of the context's network interface.
     pub(super) ip: IpAddr,
     pub(super) named: Option<RdmaDevice>,
 }
@@ -22,17 +22,17 @@ enum Fit {
     Interface,
     /// InfiniBand needs no IP interface, and most clusters leave the default route to Ethernet.
     InfiniBand,
-    /// Only a choice by name takes a RoCE address that is not the interface's.
+    /// A RoCE address that is not the interface's. This and the next are chosen only by name.
     Routable,
     LinkLocal,
 }
 
-impl Criteria {
-    pub(super) fn choose(&self, ports: Vec<Port>) -> Result<Port, Obstacle> {
+impl PortCriteria {
+    pub(super) fn choose(&self, ports: Vec<Port>) -> Result<Port, VerbsError> {
         self.choose_by(ipoib_gid(self.ip), ports)
     }
 
-    fn choose_by(&self, ipoib: Option<Ipv6Addr>, ports: Vec<Port>) -> Result<Port, Obstacle> {
+    fn choose_by(&self, ipoib: Option<Ipv6Addr>, ports: Vec<Port>) -> Result<Port, VerbsError> {
         let fit = |port: &Port| match port.fabric {
             Fabric::InfiniBand if ipoib == Some(port.gid) => Fit::Interface,
             Fabric::InfiniBand => Fit::InfiniBand,
@@ -53,10 +53,10 @@ impl Criteria {
             (!port.active, fit(port), port.fabric, port.gid.to_ipv4_mapped().is_none())
         });
         let mut port = best.ok_or_else(|| {
-            self.named.clone().map_or(Obstacle::NoPort(self.ip), Obstacle::NoSuchDevice)
+            self.named.clone().map_or(VerbsError::NoPort(self.ip), VerbsError::NoSuchDevice)
         })?;
         if !port.active {
-            return Err(Obstacle::PortDown(port.device, port.number));
+            return Err(VerbsError::PortDown(port.device, port.number));
         }
         let limit = self.named.as_ref().and_then(|named| named.mtu);
         port.mtu = port.mtu.min(limit.unwrap_or(u16::MAX));
@@ -70,7 +70,7 @@ fn ipoib_gid(ip: IpAddr) -> Option<Ipv6Addr> {
     gid_in(&fs::read_to_string(format!("/sys/class/net/{}/address", interface.name)).ok()?)
 }
 
-/// Such an interface's hardware address is four bytes and the GID.
+/// An IPoIB hardware address is four bytes followed by the GID.
 fn gid_in(address: &str) -> Option<Ipv6Addr> {
     let bytes = address.trim().split(':').skip(4).map(|byte| u8::from_str_radix(byte, 16).ok());
     <[u8; 16]>::try_from(bytes.collect::<Option<Vec<_>>>()?).ok().map(Ipv6Addr::from)
@@ -80,7 +80,7 @@ fn gid_in(address: &str) -> Option<Ipv6Addr> {
 mod tests {
     use super::*;
 
-    /// A host with a RoCE card and two InfiniBand cards, the first with a port that is down.
+    /// A host with a RoCE adapter and two InfiniBand adapters, the first with a port that is down.
     fn ports() -> Vec<Port> {
         let port = |device: &str, number, gid_index, fabric, gid: &str, active| Port {
             device: device.into(),
@@ -107,10 +107,10 @@ mod tests {
 
     fn choice(ip: &str, ipoib: Option<&str>, named: Option<&str>) -> String {
         let named = named.map(|named| RdmaDevice::parse(named).unwrap());
-        let criteria = Criteria { ip: ip.parse().unwrap(), named };
+        let criteria = PortCriteria { ip: ip.parse().unwrap(), named };
         match criteria.choose_by(ipoib.map(|gid| gid.parse().unwrap()), ports()) {
             Ok(port) => format!("{}:{}:{}:{}", port.device, port.number, port.gid_index, port.mtu),
-            Err(obstacle) => obstacle.to_string(),
+            Err(error) => error.to_string(),
         }
     }
 

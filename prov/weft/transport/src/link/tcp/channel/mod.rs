@@ -1,6 +1,9 @@
 //! A channel over one TCP connection.
+//!
+//! A completion token is the stream offset of its frame's end, shifted left by one. The low bit
+//! says whether the peer must have consumed that much, or only our socket have taken it.
 
-mod setup;
+mod connect;
 
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -10,12 +13,12 @@ use rustix::net::SendFlags;
 use tracing::warn;
 use zerocopy::IntoBytes;
 
-use super::frame::{Control, MAX_WHOLE, cursor};
-use super::inbox::{Inbox, Item};
+use super::frame::{Control, MAX_UNSTREAMED, cursor};
 use super::nagle::Nagle;
-use super::stream::Stream;
-use super::watch::Watch;
-use super::{Shared, sys};
+use super::parser::{FrameParser, Item};
+use super::readiness::Readiness;
+use super::stream::ByteStream;
+use super::{TcpShared, sys};
 use crate::link::api::{
     Capabilities, Channel, CompletionToken, End, Full, Header, Incarnation, LinkFlags, Parked,
     Violation,
@@ -24,98 +27,101 @@ use crate::link::handshake::VerbsMode;
 use crate::table::Key;
 use crate::{Error, Level, LinkKind, SendBuffer};
 
-/// The most that is taken before the connect is done.
-const MAX_EARLY: usize = 128 << 10;
+/// The most bytes that are accepted before the connect is done.
+const MAX_BEFORE_CONNECT: usize = 128 << 10;
 
-/// The bounds of a `Data` frame, which is cut to the socket's room so that little is spilled.
+/// The bounds of a streamed payload. It is sized to the socket's room, so that little has to be
+/// copied.
 const CHUNK: (usize, usize) = (16 << 10, 1 << 20);
 
 pub(crate) struct TcpChannel {
-    stream: Stream,
-    inbox: Inbox,
+    stream: ByteStream,
+    parser: FrameParser,
     nagle: Nagle,
-    watch: Watch,
-    /// It comes with the peer's greeting, before which there is no frame.
+    readiness: Readiness,
+    /// From the peer's handshake, which precedes its frames.
     incarnation: Option<Incarnation>,
-    /// What that greeting says of verbs.
+    /// From the same handshake.
     pub(in crate::link) peer_verbs: Option<VerbsMode>,
-    /// It takes effect once all that has arrived is read.
+    /// Why the channel ends. It is reported once all that has arrived is read.
     end: Option<End>,
-    /// The offset up to which the peer has said that it consumed our stream.
+    /// The peer's latest cursor: the offset up to which it has consumed our stream.
     consumed: u64,
-    /// The offset of the end of the last message, whose sender thinks it on its way.
-    promised: u64,
+    /// The stream offset of the end of the last message or active message.
+    last_message: u64,
     /// Whether the socket is likely to have bytes.
     readable: bool,
-    /// Whether the last read emptied the socket, so that this poll need not try another.
-    emptied: bool,
+    /// Whether the last read drained the socket, so that this poll need not try another.
+    drained: bool,
     /// Whether a write was refused since the poller last reported.
-    starved: bool,
-    /// The token that was last found not to be due.
+    blocked: bool,
+    /// The token that was last found incomplete.
     awaited: Option<CompletionToken>,
-    /// Whether the peer's disconnect message has come.
-    noticed: bool,
+    /// Whether the peer's last frame has arrived.
+    peer_closed: bool,
 }
 
 impl TcpChannel {
-    fn new(stream: Stream, key: Key, shared: &Arc<Shared>) -> Self {
+    fn new(stream: ByteStream, key: Key, shared: &Arc<TcpShared>) -> Self {
         Self {
             stream,
-            inbox: Inbox::default(),
+            parser: FrameParser::default(),
             nagle: Nagle::default(),
-            watch: Watch::new(shared, key),
+            readiness: Readiness::new(shared, key),
             incarnation: None,
             peer_verbs: None,
             end: None,
             consumed: 0,
-            promised: 0,
+            last_message: 0,
             readable: true,
-            emptied: false,
-            starved: false,
+            drained: false,
+            blocked: false,
             awaited: None,
-            noticed: false,
+            peer_closed: false,
         }
     }
 
-    /// Moves the connect and the spill on.
+    /// Progresses the connect, and sends what is queued.
     fn flush(&mut self) {
-        if self.stream.is_dialling() && self.end.is_none() {
-            self.end = self.dial().err().map(End::Unreached);
+        if self.stream.is_connecting() && self.end.is_none() {
+            self.end = self.poll_connect().err().map(End::Unreached);
         }
-        if !self.stream.is_dialling() {
-            self.stream.outbox.flush(&self.stream.socket, SendFlags::empty());
+        if !self.stream.is_connecting() {
+            self.stream.send_queue.flush(&self.stream.socket, SendFlags::empty());
         }
     }
 
-    /// Acts on a report of the poller.
+    /// Handles an event from the poller.
     pub(in crate::link) fn service(&mut self) {
-        (self.readable, self.emptied, self.starved) = (true, false, false);
-        if self.watch.wants_room() {
-            self.report(false);
+        (self.readable, self.drained, self.blocked) = (true, false, false);
+        if self.readiness.wants_room() {
+            self.arm(false);
         }
     }
 
-    /// Returns false if the channel must be polled, as it must to end.
+    /// Returns false if the channel needs a poll: its host is lost, or its connect may have timed
+    /// out.
     pub(in crate::link) fn probe(&mut self) -> bool {
-        if self.stream.is_dialling() {
+        if self.stream.is_connecting() {
             return false;
         }
-        // The next probe may be some way off, and the timeout is a promise.
-        let limit = self.watch.shared.peer_timeout.mul_f32(0.9);
-        if sys::silence(&self.stream.socket).is_some_and(|silence| silence >= limit) {
+        // The next probe may be some way off, and the loss must show within the timeout.
+        let limit = self.readiness.shared.peer_timeout.mul_f32(0.9);
+        if sys::unanswered_for(&self.stream.socket).is_some_and(|silence| silence >= limit) {
             self.end.get_or_insert(End::Lost(Error::TimedOut));
         }
         self.end.is_none()
     }
 
     pub(in crate::link) fn unwatch(&mut self) {
-        self.watch.stop(&self.stream.socket);
+        self.readiness.stop(&self.stream.socket);
     }
 
-    /// Gives the stream if its peer is still there to take the last bytes.
-    pub(super) fn leave(mut self) -> Option<Stream> {
-        if self.noticed {
-            let unread = self.promised.saturating_sub(self.consumed);
+    /// Ends the channel, and logs any loss. Returns the stream if the peer is still there to take
+    /// the last bytes.
+    pub(super) fn into_lingering(mut self) -> Option<ByteStream> {
+        if self.peer_closed {
+            let unread = self.last_message.saturating_sub(self.consumed);
             if unread > 0 {
                 warn!("{} has closed with up to {unread} bytes unread", self.stream.peer);
             }
@@ -125,21 +131,21 @@ impl TcpChannel {
             self.stream.abandon("the connection has ended");
             return None;
         }
-        self.tell_cursor();
+        self.queue_cursor();
         Some(self.stream)
     }
 
-    fn report(&mut self, room: bool) {
-        if let Err(errno) = self.watch.report(&self.stream.socket, room) {
-            self.lose(errno.into());
+    fn arm(&mut self, room: bool) {
+        if let Err(errno) = self.readiness.arm(&self.stream.socket, room) {
+            self.fail(errno.into());
         }
     }
 
-    /// Spills the cursor, if the peer waits for it.
-    fn tell_cursor(&mut self) {
-        if mem::take(&mut self.inbox.owes_cursor) {
-            self.stream.outbox.push(cursor(self.inbox.offset).as_bytes());
-            self.stream.needed = self.stream.outbox.offset();
+    /// Queues the cursor, if the peer waits for it.
+    fn queue_cursor(&mut self) {
+        if mem::take(&mut self.parser.owes_cursor) {
+            self.stream.send_queue.push(cursor(self.parser.offset).as_bytes());
+            self.stream.flush_to = self.stream.send_queue.offset();
         }
     }
 
@@ -150,7 +156,7 @@ impl TcpChannel {
                 return Ok(Some(header));
             }
             self.nagle.push(&self.stream.socket);
-            if mem::take(&mut self.emptied) {
+            if mem::take(&mut self.drained) {
                 return Ok(None);
             }
             self.release();
@@ -161,20 +167,20 @@ impl TcpChannel {
         }
     }
 
-    /// The next frame of those that have been read.
+    /// The next frame in the buffer. Cursors before it are handled here.
     fn buffered(&mut self) -> Result<Option<Header>, End> {
-        if self.incarnation.is_none() && !self.hear_answer().map_err(End::Unreached)? {
+        if self.incarnation.is_none() && !self.read_reply().map_err(End::Unreached)? {
             return Ok(None);
         }
         loop {
-            match self.inbox.peek()? {
+            match self.parser.peek()? {
                 None => return Ok(None),
                 Some(Item::Frame(header)) => {
-                    self.noticed = header.has(LinkFlags::LAST);
+                    self.peer_closed = header.has(LinkFlags::LAST);
                     return Ok(Some(header));
                 }
                 Some(Item::Cursor(at))
-                    if (self.consumed..=self.stream.outbox.offset()).contains(&at) =>
+                    if (self.consumed..=self.stream.send_queue.offset()).contains(&at) =>
                 {
                     self.consumed = at;
                 }
@@ -185,44 +191,45 @@ impl TcpChannel {
 
     /// Reads the socket, if that is worth a system call. Returns whether there were bytes.
     fn receive(&mut self) -> bool {
-        if self.stream.is_dialling() {
+        if self.stream.is_connecting() {
             return false;
         }
         let socket = &self.stream.socket;
-        let likely = self.readable || self.stream.outbox.failure.is_some();
-        let filled = match if likely { Ok(true) } else { self.watch.try_read(socket) } {
-            Ok(true) => self.inbox.fill(|room| socket.recv(room)),
+        let likely = self.readable || self.stream.send_queue.failure.is_some();
+        let filled = match if likely { Ok(true) } else { self.readiness.try_read(socket) } {
+            Ok(true) => self.parser.fill(|room| socket.recv(room)),
             Ok(false) => return false,
             Err(errno) => Err(errno.into()),
         };
         match filled {
-            // Nothing more can be written, and all that arrived is read.
-            Ok((0, _)) if self.stream.outbox.failure.is_some() => self.lose(Error::Reset),
+            // The socket has failed for writing, and all that arrived is read.
+            Ok((0, _)) if self.stream.send_queue.failure.is_some() => self.fail(Error::Reset),
             Ok((0, _)) => self.readable = false,
-            Ok((_, emptied)) => {
-                (self.emptied, self.readable) = (emptied, !emptied);
+            Ok((_, drained)) => {
+                (self.drained, self.readable) = (drained, !drained);
                 self.nagle.received();
-                self.watch.warm();
-                // A channel that moves on to verbs has its socket read only on the poller's word.
-                if self.watch.shared.local.verbs == VerbsMode::Off
+                self.readiness.mark_hot();
+                // A channel that moves to verbs reads its socket only on an event, so it must stay
+                // in the epoll set.
+                if self.readiness.shared.local.verbs == VerbsMode::Off
                     || self.peer_verbs == Some(VerbsMode::Off)
                 {
-                    self.watch.count_read(socket);
+                    self.readiness.count_read(socket);
                 }
                 return true;
             }
-            Err(error) => self.lose(error),
+            Err(error) => self.fail(error),
         }
         false
     }
 
-    fn lose(&mut self, error: Error) {
-        // The kernel tells the cause once, and may have told it to a write.
-        self.end.get_or_insert(End::Lost(self.stream.outbox.failure.unwrap_or(error)));
+    fn fail(&mut self, error: Error) {
+        // The kernel reports the cause only once, and may have reported it to a write.
+        self.end.get_or_insert(End::Lost(self.stream.send_queue.failure.unwrap_or(error)));
     }
 
     fn is_due(&self, CompletionToken(bits): CompletionToken) -> bool {
-        bits >> 1 <= if bits & 1 == 0 { self.stream.outbox.sent } else { self.consumed }
+        bits >> 1 <= if bits & 1 == 0 { self.stream.send_queue.sent } else { self.consumed }
     }
 }
 
@@ -239,7 +246,7 @@ impl Channel for TcpChannel {
 
     fn capabilities(&self) -> Capabilities {
         Capabilities {
-            max_eager: MAX_WHOLE,
+            max_eager: MAX_UNSTREAMED,
             max_chunk: CHUNK.1,
             remote_read: None,
             cheap_poll: false,
@@ -262,50 +269,50 @@ impl Channel for TcpChannel {
         payload: &B,
         level: Level,
     ) -> Result<Option<CompletionToken>, Full> {
-        let confirmed = level > Level::Inject;
-        if confirmed {
+        let wants_ack = level > Level::Inject;
+        if wants_ack {
             header = header.with(LinkFlags::ACK_REQUEST);
         }
-        if self.stream.is_dialling() {
+        if self.stream.is_connecting() {
             self.flush();
         }
         let written = if self.end.is_some() {
             Err(Full)
-        } else if self.stream.is_dialling() {
-            let fits = self.stream.outbox.spilled() < MAX_EARLY;
-            fits.then(|| self.stream.outbox.push_frame(&header, payload, 0)).ok_or(Full)
+        } else if self.stream.is_connecting() {
+            let fits = self.stream.send_queue.unsent_len() < MAX_BEFORE_CONNECT;
+            fits.then(|| self.stream.send_queue.push_frame(&header, payload, 0)).ok_or(Full)
         } else {
             if !header.has(LinkFlags::NO_DELAY) {
                 self.nagle.message(&self.stream.socket);
             }
-            self.stream.outbox.write(&self.stream.socket, &header, payload)
+            self.stream.send_queue.write(&self.stream.socket, &header, payload)
         };
-        written.inspect_err(|Full| self.starved = true)?;
-        self.watch.warm();
+        written.inspect_err(|Full| self.blocked = true)?;
+        self.readiness.mark_hot();
 
-        let offset = self.stream.outbox.offset();
-        // What is spilled leaves only if we are polled, so its send must not complete yet.
-        let pending = confirmed || self.stream.outbox.spilled() > 0;
-        self.inbox.expects_data |= header.has(LinkFlags::SOLICITS_STREAM);
+        let offset = self.stream.send_queue.offset();
+        // Queued bytes leave only if we are polled again, so their send must not complete yet.
+        let pending = wants_ack || self.stream.send_queue.unsent_len() > 0;
+        self.parser.expects_stream |= header.has(LinkFlags::SOLICITS_STREAM);
         if header.has(LinkFlags::MESSAGE | LinkFlags::ACTIVE_MESSAGE) {
-            self.promised = offset;
+            self.last_message = offset;
         }
         let expendable =
             header.has(LinkFlags::EXPENDABLE) || pending && header.has(LinkFlags::AWAITED);
         if !expendable {
-            self.stream.needed = offset;
+            self.stream.flush_to = offset;
         }
-        Ok(pending.then_some(CompletionToken(offset << 1 | u64::from(confirmed))))
+        Ok(pending.then_some(CompletionToken(offset << 1 | u64::from(wants_ack))))
     }
 
     fn write_last(&mut self, header: Header) -> Result<(), Full> {
-        if self.end.is_some() || self.stream.is_dialling() && self.stream.needed == 0 {
+        if self.end.is_some() || self.stream.is_connecting() && self.stream.flush_to == 0 {
             return Err(Full);
         }
-        // By the cursor the peer knows what it sent in vain.
-        self.tell_cursor();
-        self.stream.outbox.push(cursor(self.inbox.offset).as_bytes());
-        self.stream.outbox.push(header.as_bytes());
+        // The cursor tells the peer which of its bytes were never read.
+        self.queue_cursor();
+        self.stream.send_queue.push(cursor(self.parser.offset).as_bytes());
+        self.stream.send_queue.push(header.as_bytes());
         Ok(())
     }
 
@@ -313,51 +320,50 @@ impl Channel for TcpChannel {
     fn is_complete(&mut self, token: CompletionToken) -> bool {
         self.awaited = Some(token).filter(|&token| !self.is_due(token));
         if self.awaited.is_none() {
-            // Its operation completes now.
-            self.stream.needed = self.stream.needed.max(token.0 >> 1);
+            // Its operation completes now, so the frame is no longer expendable.
+            self.stream.flush_to = self.stream.flush_to.max(token.0 >> 1);
         }
         self.awaited.is_none()
     }
 
     #[inline(never)]
     fn peek(&mut self) -> Result<Option<Header>, End> {
-        loop {
-            let next = self.peek_any()?;
-            match next.as_ref().and_then(Control::of) {
-                // A peer sends its QP info before it knows whether we have verbs.
-                Some(Control::QpInfo) => self.consume(),
-                Some(Control::Switch) => {
-                    return Err(Violation("it switched to a link that we lack").into());
-                }
-                _ => return Ok(next),
+        let next = self.peek_any()?;
+        match next.as_ref().and_then(Control::of) {
+            // An initiator sends its one QP info before it knows whether we have verbs.
+            Some(Control::QpInfo) => {
+                self.consume();
+                self.peek_any()
             }
+            Some(Control::Switch) => Err(Violation("it switched to a link that we lack").into()),
+            _ => Ok(next),
         }
     }
 
     #[inline(never)]
     fn read(&mut self, into: &mut [u8]) -> usize {
         let (socket, mut failure) = (&self.stream.socket, None);
-        let len = self.inbox.read(into, |rest| {
-            (self.readable, self.emptied) = (true, false);
+        let len = self.parser.read(into, |rest| {
+            (self.readable, self.drained) = (true, false);
             socket.recv(rest).inspect_err(|&error| failure = Some(error)).unwrap_or(0)
         });
-        failure.into_iter().for_each(|error| self.lose(error));
+        failure.into_iter().for_each(|error| self.fail(error));
         len
     }
 
     #[inline(never)]
     fn consume(&mut self) {
-        self.inbox.consume();
+        self.parser.consume();
     }
 
     #[inline(never)]
     fn release(&mut self) {
-        // Cursors do not pile up behind a full socket: the last one tells all.
-        if self.stream.outbox.spilled() > 0 {
+        // The latest cursor covers all earlier ones, so none is queued behind a full socket.
+        if self.stream.send_queue.unsent_len() > 0 {
             self.flush();
         }
-        if self.inbox.owes_cursor && self.stream.outbox.spilled() == 0 {
-            self.tell_cursor();
+        if self.parser.owes_cursor && self.stream.send_queue.unsent_len() == 0 {
+            self.queue_cursor();
             self.flush();
         }
     }
@@ -366,10 +372,12 @@ impl Channel for TcpChannel {
     fn park(&mut self) -> Parked {
         self.nagle.push(&self.stream.socket);
         self.nagle.acknowledge(&self.stream.socket);
-        self.report(self.starved || self.stream.outbox.spilled() > 0 || self.inbox.owes_cursor);
-        let news = self.end.is_some() || !matches!(self.buffered(), Ok(None));
+        self.arm(
+            self.blocked || self.stream.send_queue.unsent_len() > 0 || self.parser.owes_cursor,
+        );
+        let has_input = self.end.is_some() || !matches!(self.buffered(), Ok(None));
         let due = self.awaited.is_some_and(|token| self.is_due(token));
-        if news || due { Parked::No } else { Parked::Yes }
+        if has_input || due { Parked::No } else { Parked::Yes }
     }
 
     fn unpark(&mut self) {}

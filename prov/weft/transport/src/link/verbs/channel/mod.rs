@@ -1,8 +1,9 @@
-//! A channel that begins on a socket and moves to a queue pair.
+//! A channel that begins on a TCP socket and moves to a QP.
 //!
-//! The socket stays open, since only it tells of the peer's end. The last frame goes by it too.
+//! The socket stays open, since an idle QP does not notice that its peer has gone. The last frame
+//! goes by the socket too.
 
-mod setup;
+mod connect;
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -10,10 +11,10 @@ use std::time::Instant;
 
 use tracing::warn;
 
-use self::setup::Stage;
-use super::card::Card;
-use super::milestone::Milestone;
-use super::stream::{CHUNK, Fault, Stream};
+use self::connect::State;
+use super::qp_info::QpInfo;
+use super::rc::{CHUNK, RcEndpoint, RcFault};
+use super::token::RcToken;
 use crate::link::api::{
     Capabilities, Channel, CompletionToken, End, Full, Header, Incarnation, LinkFlags, Parked,
     RemoteAccess, RemoteBuffer, Violation,
@@ -23,45 +24,46 @@ use crate::{Address, Error, Level, LinkKind, SendBuffer};
 
 pub(crate) struct VerbsChannel {
     socket: Box<TcpChannel>,
-    stream: Option<Stream>,
+    rc: Option<RcEndpoint>,
     peer: Address,
-    stage: Stage,
+    state: State,
     /// Whether this end allows nothing but verbs.
     required: bool,
-    /// The frames of the setup that wait for room in the socket.
-    owed: VecDeque<(Control, Option<Card>)>,
-    /// Whether the peer has switched, and whether the frame being read came by the queue pair.
+    /// The control frames that wait for room in the socket.
+    unsent: VecDeque<(Control, Option<QpInfo>)>,
+    /// Whether the peer has switched, and whether the frame being read came by the QP.
     peer_switched: bool,
-    reading_stream: bool,
-    /// Whether the socket needs a look, which costs a system call.
-    socket_has_news: bool,
-    /// The last frame, which waits until what went by the queue pair has arrived, and since when.
+    reading_rc: bool,
+    /// Whether the socket must be read, which costs a system call.
+    socket_is_ready: bool,
+    /// The last frame, which waits until those on the QP have arrived, and the time when it was
+    /// written.
     last: Option<(Header, Instant)>,
 }
 
 impl VerbsChannel {
-    /// The stream, if this end's frames go by it.
-    fn outgoing(&mut self) -> Option<&mut Stream> {
-        if !matches!(self.stage, Stage::Switched) {
+    /// The RC endpoint, if our frames go by it.
+    fn outgoing(&mut self) -> Option<&mut RcEndpoint> {
+        if !matches!(self.state, State::Switched) {
             self.advance();
         }
-        self.stream.as_mut().filter(|_| matches!(self.stage, Stage::Switched))
+        self.rc.as_mut().filter(|_| matches!(self.state, State::Switched))
     }
 
-    /// The stream, if the frame that is being read came by it.
-    fn incoming(&mut self) -> Option<&mut Stream> {
-        self.stream.as_mut().filter(|_| self.reading_stream)
+    /// The RC endpoint, if the frame being read came by it.
+    fn incoming(&mut self) -> Option<&mut RcEndpoint> {
+        self.rc.as_mut().filter(|_| self.reading_rc)
     }
 
-    fn fault(&self) -> Option<Fault> {
-        self.stream.as_ref()?.fault
+    fn fault(&self) -> Option<RcFault> {
+        self.rc.as_ref()?.fault
     }
 
     #[cold]
     fn failure(&self) -> End {
         match self.fault() {
-            Some(Fault::Peer(violation)) => return violation.into(),
-            Some(Fault::Device(cause)) => {
+            Some(RcFault::Peer(violation)) => return violation.into(),
+            Some(RcFault::Device(cause)) => {
                 warn!("the queue pair to {} has failed: {cause}", self.peer)
             }
             None => {}
@@ -70,46 +72,46 @@ impl VerbsChannel {
     }
 }
 
-/// What the link does with it.
+/// Events and teardown, for the link.
 impl VerbsChannel {
     pub(in crate::link) fn service(&mut self) {
-        self.socket_has_news = true;
+        self.socket_is_ready = true;
         self.socket.service();
     }
 
     pub(in crate::link) fn probe(&mut self) -> bool {
         let alive = self.socket.probe();
-        self.socket_has_news |= !alive;
+        self.socket_is_ready |= !alive;
         alive
     }
 
     /// Whether its last frame waits for the peer's device to acknowledge the others.
     pub(super) fn is_lingering(&mut self) -> bool {
-        self.last.is_some() && self.stream.as_mut().is_some_and(|stream| !stream.is_settled())
+        self.last.is_some() && self.rc.as_mut().is_some_and(|rc| !rc.is_settled())
     }
 
-    /// Writes the last frame, and gives its parts.
-    pub(super) fn leave(mut self) -> (Box<TcpChannel>, Option<Stream>) {
+    /// Writes the last frame, and takes the channel apart.
+    pub(super) fn into_parts(mut self) -> (Box<TcpChannel>, Option<RcEndpoint>) {
         if let Some((header, _)) = self.last {
-            // If there is no room, it is because the peer is gone.
+            // This fails only if the peer is gone.
             _ = self.socket.write_last(header);
         }
-        (self.socket, self.stream)
+        (self.socket, self.rc)
     }
 
-    /// Logs the loss if messages have not reached the peer's program.
+    /// Logs the messages that the peer has not read.
     pub(super) fn report_unread(&self, what: &str) {
-        if let Some(count @ 1..) = self.stream.as_ref().map(Stream::unread) {
+        if let Some(count @ 1..) = self.rc.as_ref().map(RcEndpoint::unread) {
             warn!("{} {what} with up to {count} messages unread", self.peer);
         }
     }
 
-    pub(super) fn leaving_since(&self) -> Option<Instant> {
+    pub(super) fn lingering_since(&self) -> Option<Instant> {
         self.last.map(|(_, since)| since)
     }
 
     pub(super) fn holds_user_buffers(&self) -> bool {
-        self.stream.as_ref().is_some_and(Stream::holds_user_buffers)
+        self.rc.as_ref().is_some_and(RcEndpoint::holds_user_buffers)
     }
 
     pub(super) fn unwatch(&mut self) {
@@ -125,13 +127,13 @@ impl AsFd for VerbsChannel {
 
 impl Channel for VerbsChannel {
     fn kind(&self) -> LinkKind {
-        let verbs = self.required || self.peer_switched || matches!(self.stage, Stage::Switched);
+        let verbs = self.required || self.peer_switched || matches!(self.state, State::Switched);
         if verbs { LinkKind::Verbs } else { LinkKind::Tcp }
     }
 
     fn capabilities(&self) -> Capabilities {
-        let cheap_poll = !self.socket_has_news;
-        match self.stream {
+        let cheap_poll = !self.socket_is_ready;
+        match self.rc {
             Some(_) => Capabilities {
                 max_eager: CHUNK,
                 max_chunk: CHUNK,
@@ -148,8 +150,8 @@ impl Channel for VerbsChannel {
 
     #[inline(never)]
     fn chunk(&self) -> usize {
-        // The switch may come between this and the write.
-        if self.stream.is_some() { CHUNK } else { self.socket.chunk() }
+        // The switch may come before the write, so the size must suit the QP already.
+        if self.rc.is_some() { CHUNK } else { self.socket.chunk() }
     }
 
     #[inline(never)]
@@ -159,19 +161,19 @@ impl Channel for VerbsChannel {
         payload: &B,
         level: Level,
     ) -> Result<Option<CompletionToken>, Full> {
-        if let Some(stream) = self.outgoing() {
-            return Ok(stream.write(header, payload, level)?.map(CompletionToken::from));
+        if let Some(rc) = self.outgoing() {
+            return Ok(rc.write(header, payload, level)?.map(CompletionToken::from));
         }
-        if matches!(self.stage, Stage::Refused(_)) {
+        if matches!(self.state, State::Refused(_)) {
             return Err(Full);
         }
         self.socket.write(header, payload, level)
     }
 
     fn write_last(&mut self, header: Header) -> Result<(), Full> {
-        match &mut self.stream {
-            Some(stream) if self.peer_switched || matches!(self.stage, Stage::Switched) => {
-                stream.sign_off();
+        match &mut self.rc {
+            Some(rc) if self.peer_switched || matches!(self.state, State::Switched) => {
+                rc.send_last_update();
                 self.last = Some((header, Instant::now()));
                 Ok(())
             }
@@ -181,8 +183,8 @@ impl Channel for VerbsChannel {
 
     #[inline(never)]
     fn is_complete(&mut self, token: CompletionToken) -> bool {
-        match Milestone::of(token).zip(self.stream.as_mut()) {
-            Some((milestone, stream)) => stream.has_reached(milestone),
+        match RcToken::of(token).zip(self.rc.as_mut()) {
+            Some((token, rc)) => rc.is_complete(token),
             None => self.socket.is_complete(token),
         }
     }
@@ -191,40 +193,42 @@ impl Channel for VerbsChannel {
     fn peek(&mut self) -> Result<Option<Header>, End> {
         loop {
             let switched = self.outgoing().is_some();
-            if let Stage::Refused(error) = self.stage {
+            if let State::Refused(error) = self.state {
                 return Err(End::Unreached(error));
             }
-            self.reading_stream = self.peer_switched;
-            match &mut self.stream {
-                Some(stream) if self.peer_switched => match stream.peek()? {
-                    None if self.socket_has_news || stream.fault.is_some() => {}
+            self.reading_rc = self.peer_switched;
+            match &mut self.rc {
+                Some(rc) if self.peer_switched => match rc.peek()? {
+                    None if self.socket_is_ready || rc.fault.is_some() => {}
                     frame => return Ok(frame),
                 },
-                Some(stream) if switched => stream.absorb(),
+                Some(rc) if switched => rc.process_completions(),
                 _ => {}
             }
 
-            self.reading_stream = false;
+            self.reading_rc = false;
             if self.fault().is_some() {
-                // The cause may be a close in good order, which only the socket can tell.
+                // The QP may have failed because the peer closed normally, which only the socket
+                // can tell.
                 self.socket.service();
             }
             let next = self.socket.peek_any();
             match next.map(|frame| frame.map(|header| (Control::of(&header), header))) {
-                Ok(Some((Some(Control::QpInfo), header))) => self.on_card(&header)?,
+                Ok(Some((Some(Control::QpInfo), header))) => self.on_qp_info(&header)?,
                 Ok(Some((Some(Control::Switch), _))) => self.on_switch()?,
                 Ok(Some((_, header))) if !header.has(LinkFlags::LAST) => {
                     let late = Violation("it used the socket after its switch").into();
                     return if self.peer_switched { Err(late) } else { next };
                 }
                 Ok(None) if self.fault().is_none() => {
-                    // From here on the poller speaks for the socket.
+                    // Once both sides have switched, the socket is read only when the poller
+                    // reports it.
                     let done = switched && self.peer_switched;
-                    self.socket_has_news = !done || self.socket.park() != Parked::Yes;
+                    self.socket_is_ready = !done || self.socket.park() != Parked::Yes;
                     return Ok(None);
                 }
-                // The end comes behind all that the queue pair has received.
-                _ if self.stream.as_mut().is_some_and(Stream::flush) => continue,
+                // The end is reported only after all that the QP has received.
+                _ if self.rc.as_mut().is_some_and(RcEndpoint::flush) => continue,
                 Ok(None) => return Err(self.failure()),
                 _ => return next,
             }
@@ -236,7 +240,7 @@ impl Channel for VerbsChannel {
     #[inline(never)]
     fn read(&mut self, into: &mut [u8]) -> usize {
         match self.incoming() {
-            Some(stream) => stream.inbox.read(into),
+            Some(rc) => rc.reassembly.read(into),
             None => self.socket.read(into),
         }
     }
@@ -244,14 +248,14 @@ impl Channel for VerbsChannel {
     #[inline(never)]
     fn consume(&mut self) {
         match self.incoming() {
-            Some(stream) => stream.consume(),
+            Some(rc) => rc.consume(),
             None => self.socket.consume(),
         }
     }
 
     #[inline(never)]
     fn release(&mut self) {
-        self.stream.iter_mut().for_each(Stream::release);
+        self.rc.iter_mut().for_each(RcEndpoint::release);
         self.socket.release();
     }
 
@@ -260,24 +264,24 @@ impl Channel for VerbsChannel {
     }
 
     fn deregister(&mut self, remote: RemoteBuffer) {
-        self.stream.iter_mut().for_each(|stream| stream.deregister(remote));
+        self.rc.iter_mut().for_each(|rc| rc.deregister(remote));
     }
 
     fn rdma_read(&mut self, from: RemoteBuffer, into: &mut [u8]) -> Option<CompletionToken> {
-        let stream = self.stream.as_mut().filter(|_| self.peer_switched)?;
-        stream.rdma_read(from, into).map(CompletionToken::from)
+        let rc = self.rc.as_mut().filter(|_| self.peer_switched)?;
+        rc.rdma_read(from, into).map(CompletionToken::from)
     }
 
     #[inline(never)]
     fn park(&mut self) -> Parked {
         let reading = self.peer_switched;
-        let quiet = self.stream.as_mut().is_none_or(|stream| stream.park(reading));
-        let refused = matches!(self.stage, Stage::Refused(_));
+        let quiet = self.rc.as_mut().is_none_or(|rc| rc.park(reading));
+        let refused = matches!(self.state, State::Refused(_));
         if quiet && !refused { self.socket.park() } else { Parked::No }
     }
 
     #[inline(never)]
     fn unpark(&mut self) {
-        self.stream.iter_mut().for_each(Stream::unpark);
+        self.rc.iter_mut().for_each(RcEndpoint::unpark);
     }
 }

@@ -9,14 +9,14 @@ use std::sync::Arc;
 use rdma_sys::*;
 
 use super::library::Library;
-use super::{Handle, Obstacle, check};
+use super::{Handle, VerbsError, check};
 use crate::link::sys::last_errno;
 
 /// `IBV_LINK_LAYER_ETHERNET` and `IBV_QPF_GRH_REQUIRED`, which `rdma-sys` lacks.
 const ETHERNET: u8 = 2;
 const GRH_REQUIRED: u8 = 1;
 
-/// What a port speaks. Only ports that speak the same can be connected.
+/// A port's link layer and RoCE version. Only ports with the same can be connected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Fabric {
     RoceV2,
@@ -24,7 +24,7 @@ pub(crate) enum Fabric {
     InfiniBand,
 }
 
-/// A port under one of its addresses.
+/// A port, with one entry of its GID table.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Port {
     pub(crate) device: String,
@@ -42,10 +42,10 @@ pub(crate) struct Port {
 
 /// What a device reports besides completions.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Event {
-    /// This queue pair has failed.
-    PairFailed(u32, &'static str),
-    /// The device or a shared queue has failed, and with it every queue pair.
+pub(crate) enum AsyncEvent {
+    /// The QP with this number has failed.
+    QpFailed(u32, &'static str),
+    /// The device, the CQ or the SRQ has failed, and with it every QP.
     Fatal(&'static str),
     /// The state or an address of some port has changed.
     PortChanged,
@@ -60,15 +60,17 @@ pub(crate) struct Device {
 }
 
 impl Device {
-    /// Opens the InfiniBand and RoCE devices. iWARP cannot be connected without its own manager.
-    pub(crate) fn open_all() -> Result<Vec<Self>, Obstacle> {
+    /// Opens the InfiniBand and RoCE devices. iWARP is left out, since it connects only through the
+    /// RDMA CM.
+    pub(crate) fn open_all() -> Result<Vec<Self>, VerbsError> {
         let library = Library::get()?;
         let mut count = 0;
-        // SAFETY: the list holds `count` devices until it is freed. Those opened outlive it.
+        // SAFETY: a non-null list holds `count` valid devices until it is freed, which is after
+        // their last use. Devices that were opened stay valid beyond that.
         let opened: Vec<_> = unsafe {
             let list = (library.ibv_get_device_list)(&mut count);
             if list.is_null() {
-                return Err(Obstacle::Call("ibv_get_device_list", last_errno()));
+                return Err(VerbsError::Call("ibv_get_device_list", last_errno()));
             }
             let devices = std::slice::from_raw_parts(list, count as usize).iter();
             let opened = devices
@@ -78,25 +80,27 @@ impl Device {
             (library.ibv_free_device_list)(list);
             opened
         };
-        let obstacle = opened.iter().find_map(|device| device.as_ref().err().cloned());
+        let error = opened.iter().find_map(|device| device.as_ref().err().cloned());
         let devices: Vec<_> = opened.into_iter().flatten().collect();
-        if devices.is_empty() { Err(obstacle.unwrap_or(Obstacle::NoDevice)) } else { Ok(devices) }
+        if devices.is_empty() { Err(error.unwrap_or(VerbsError::NoDevice)) } else { Ok(devices) }
     }
 
     /// # Safety
     /// `device` is from a list that is not yet freed.
-    unsafe fn open(library: &'static Library, device: *mut ibv_device) -> Result<Self, Obstacle> {
-        // SAFETY: the caller's promise. The attributes are all numbers.
+    unsafe fn open(library: &'static Library, device: *mut ibv_device) -> Result<Self, VerbsError> {
+        // SAFETY: `device` is valid while its list is, and its name ends in NUL. A new context has
+        // no other owner and no parents. `ibv_device_attr` holds only integers, so zeros are valid.
         let mut device = unsafe {
             let name = CStr::from_ptr((*device).name.as_ptr()).to_string_lossy().into_owned();
             let context = (library.ibv_open_device)(device);
             let context = Handle::new("ibv_open_device", context, library.ibv_close_device, &[])?;
             Self { library, context: Arc::new(context), name, limits: mem::zeroed() }
         };
-        // SAFETY: the context is open.
+        // SAFETY: the context is open, and `limits` is the struct that the call fills.
         let status = unsafe { (library.ibv_query_device)(device.as_ptr(), &mut device.limits) };
         check("ibv_query_device", status)?;
-        rustix::io::ioctl_fionbio(&device, true).map_err(|errno| Obstacle::Call("ioctl", errno))?;
+        rustix::io::ioctl_fionbio(&device, true)
+            .map_err(|errno| VerbsError::Call("ioctl", errno))?;
         Ok(device)
     }
 
@@ -105,7 +109,7 @@ impl Device {
     }
 
     /// Its ports as they are now, once for each entry of their GID tables.
-    pub(crate) fn ports(&self) -> Result<Vec<Port>, Obstacle> {
+    pub(crate) fn ports(&self) -> Result<Vec<Port>, VerbsError> {
         let numbers = 1..=self.limits.phys_port_cnt;
         let ports: Vec<_> = numbers.map(|number| self.port(number)).collect::<Result<_, _>>()?;
         let entries = self.gids(ports.iter().map(|port| port.gid_tbl_len as usize).sum())?;
@@ -122,7 +126,7 @@ impl Device {
                 active: port.state == ibv_port_state::IBV_PORT_ACTIVE,
                 fabric,
                 lid: port.lid,
-                // SAFETY: both views of a GID are plain bytes.
+                // SAFETY: both members of the union are 16 bytes of integers.
                 gid: unsafe { entry.gid.raw }.into(),
                 gid_index: entry.gid_index.try_into().ok()?,
                 global: fabric != Fabric::InfiniBand || port.flags & GRH_REQUIRED != 0,
@@ -133,8 +137,9 @@ impl Device {
         Ok(entries.into_iter().filter_map(describe).collect())
     }
 
-    fn port(&self, number: u8) -> Result<ibv_port_attr, Obstacle> {
-        // SAFETY: the attributes are all numbers, and the call fills a prefix of them.
+    fn port(&self, number: u8) -> Result<ibv_port_attr, VerbsError> {
+        // SAFETY: the context is open. `ibv_port_attr` holds only integers, so zeros are valid, and
+        // the older layout that this symbol fills is a prefix of it.
         unsafe {
             let mut port: ibv_port_attr = mem::zeroed();
             let query = self.library.ibv_query_port;
@@ -143,10 +148,11 @@ impl Device {
         }
     }
 
-    fn gids(&self, most: usize) -> Result<Vec<ibv_gid_entry>, Obstacle> {
+    fn gids(&self, most: usize) -> Result<Vec<ibv_gid_entry>, VerbsError> {
         let mut entries = Vec::with_capacity(most);
         let (query, size) = (self.library.query_gid_table, size_of::<ibv_gid_entry>());
-        // SAFETY: there is room for `most` entries, and it says how many it wrote.
+        // SAFETY: the vector has room for `most` entries of `size` bytes. The call initialises as
+        // many as it returns, which is at most `most`.
         unsafe {
             let count = query(self.as_ptr(), entries.as_mut_ptr(), most, 0, size);
             check("ibv_query_gid_table", count.min(0) as i32)?;
@@ -155,31 +161,36 @@ impl Device {
         Ok(entries)
     }
 
-    /// The next event. It is acknowledged at once, since until then its object cannot be destroyed.
-    pub(crate) fn event(&self) -> Option<Event> {
+    /// The next asynchronous event. It is acknowledged at once, since destroying its object would
+    /// wait for that.
+    pub(crate) fn event(&self) -> Option<AsyncEvent> {
         use ibv_event_type::*;
         let mut event = MaybeUninit::<ibv_async_event>::uninit();
         let event = event.as_mut_ptr();
-        // SAFETY: the call fills the event, whose object lives until the acknowledgement. The type
-        // is read as a number first, since a newer library has more types than the enumeration.
+        // SAFETY: a successful call fills `event`. `element.qp` is read only for QP events, and
+        // before the acknowledgement, until which the QP cannot be destroyed. A newer library has
+        // more event types than the Rust enum, so the type is range-checked as an integer first.
         unsafe {
             if (self.library.ibv_get_async_event)(self.as_ptr(), event) != 0 {
                 return None;
             }
             let number = (&raw const (*event).event_type).cast::<u32>().read();
             let kind = (number <= IBV_EVENT_GID_CHANGE as u32).then(|| (*event).event_type);
-            let meaning = kind.map_or(Event::Other, |kind| match kind {
+            let meaning = kind.map_or(AsyncEvent::Other, |kind| match kind {
                 IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR => {
-                    Event::PairFailed((*(*event).element.qp).qp_num, self.library.event_name(kind))
+                    AsyncEvent::QpFailed(
+                        (*(*event).element.qp).qp_num,
+                        self.library.event_name(kind),
+                    )
                 }
                 IBV_EVENT_DEVICE_FATAL | IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR => {
-                    Event::Fatal(self.library.event_name(kind))
+                    AsyncEvent::Fatal(self.library.event_name(kind))
                 }
                 IBV_EVENT_PORT_ACTIVE
                 | IBV_EVENT_PORT_ERR
                 | IBV_EVENT_LID_CHANGE
-                | IBV_EVENT_GID_CHANGE => Event::PortChanged,
-                _ => Event::Other,
+                | IBV_EVENT_GID_CHANGE => AsyncEvent::PortChanged,
+                _ => AsyncEvent::Other,
             });
             (self.library.ibv_ack_async_event)(event);
             Some(meaning)
@@ -187,10 +198,10 @@ impl Device {
     }
 }
 
-/// Readable while there is an [`Event`].
+/// Readable while there is an [`AsyncEvent`].
 impl AsFd for Device {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the descriptor is open for as long as the context.
+        // SAFETY: `self` keeps the context open, and `async_fd` is closed only with that.
         unsafe { BorrowedFd::borrow_raw((*self.as_ptr()).async_fd) }
     }
 }

@@ -1,6 +1,7 @@
 //! libibverbs, loaded on first need, so that weft also loads where it is absent.
 //!
-//! The data path needs no symbol: it goes through the tables of the objects themselves.
+//! The data path needs no symbols: its verbs are inline functions that call through the objects'
+//! own tables.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::Path;
@@ -8,18 +9,18 @@ use std::sync::LazyLock;
 
 use rdma_sys::*;
 
-use super::Obstacle;
+use super::VerbsError;
 
 /// The kernel lists here the devices that programs can use.
 const DEVICES: &str = "/sys/class/infiniband_verbs";
 
-/// It asks the kernel, and leaves the library unloaded.
+/// Whether the machine has a verbs device. This reads sysfs, and does not load the library.
 pub(crate) fn has_devices() -> bool {
     let mut entries = Path::new(DEVICES).read_dir().into_iter().flatten().flatten();
     entries.any(|entry| entry.file_name().as_encoded_bytes().starts_with(b"uverbs"))
 }
 
-/// What `ibv_query_gid_table`, an inline function that `rdma-sys` lacks, calls.
+/// The signature of `_ibv_query_gid_table`. `rdma-sys` lacks the inline function that wraps it.
 type QueryGidTable =
     unsafe extern "C" fn(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
 
@@ -30,17 +31,20 @@ macro_rules! library {
             pub(super) query_gid_table: QueryGidTable,
         }
 
-        // The types are those of the installed header. This links to nothing.
+        // Checks each signature against the installed header, without linking to the library.
         $(const _: unsafe extern "C" fn($($argument),*) $(-> $result)? = rdma_sys::$name;)*
 
         impl Library {
             fn load() -> Option<Self> {
-                // SAFETY: the name ends in NUL. The library is never unloaded.
+                // SAFETY: the name ends in NUL. The library is never closed, so its symbols stay
+                // valid.
                 let library = unsafe { libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW) };
                 if library.is_null() {
                     return None;
                 }
-                // SAFETY: each field has the type of the function that it is named after.
+                // SAFETY: `library` is open, and each name ends in NUL. Each type is checked
+                // against the header above, but for `QueryGidTable`, whose signature is fixed by
+                // the ABI of rdma-core 32.
                 unsafe {
                     Some(Self {
                         $($name: function(library, concat!(stringify!($name), "\0"))?,)*
@@ -83,36 +87,38 @@ library! {
 
 impl Library {
     /// The library, if the machine has a device for it.
-    pub(super) fn get() -> Result<&'static Self, Obstacle> {
+    pub(super) fn get() -> Result<&'static Self, VerbsError> {
         static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(Library::load);
         if !has_devices() {
-            return Err(Obstacle::NoDevice);
+            return Err(VerbsError::NoDevice);
         }
-        LIBRARY.as_ref().ok_or(Obstacle::NoLibrary)
+        LIBRARY.as_ref().ok_or(VerbsError::NoLibrary)
     }
 
     pub(super) fn status_name(&self, status: ibv_wc_status::Type) -> &'static str {
-        // SAFETY: it returns a constant string for any status.
+        // SAFETY: it returns a string literal for any value, and the library is never unloaded.
         unsafe { constant((self.ibv_wc_status_str)(status)) }
     }
 
     pub(super) fn event_name(&self, event: ibv_event_type) -> &'static str {
-        // SAFETY: it returns a constant string for any event.
+        // SAFETY: it returns a string literal for any value, and the library is never unloaded.
         unsafe { constant((self.ibv_event_type_str)(event)) }
     }
 }
 
 /// # Safety
-/// `text` is a C string that never goes.
+/// `text` points to a NUL-terminated string that is never changed or freed.
 unsafe fn constant(text: *const c_char) -> &'static str {
-    // SAFETY: the caller's promise.
+    // SAFETY: `text` is NUL-terminated, and valid for `'static`.
     unsafe { CStr::from_ptr(text) }.to_str().unwrap_or("unknown")
 }
 
 /// # Safety
-/// `library` is from `dlopen`, `name` ends in NUL, and `F` is a pointer to that function.
+/// `library` is an open `dlopen` handle, `name` ends in NUL, and `F` is that symbol's function
+/// pointer type.
 unsafe fn function<F>(library: *mut c_void, name: &str) -> Option<F> {
-    // SAFETY: the caller's promise.
+    // SAFETY: `dlsym` gets an open handle and a C string. A non-null result is the address of a
+    // function of type `F`, which has the size of a pointer.
     unsafe {
         let address = libc::dlsym(library, name.as_ptr().cast());
         (!address.is_null()).then(|| std::mem::transmute_copy(&address))

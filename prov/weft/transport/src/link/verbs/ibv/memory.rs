@@ -1,4 +1,4 @@
-//! Registered memory: the link's own buffers, and the program's for the time of one operation.
+//! Registered memory: the link's own buffers, and the program's for the duration of one operation.
 
 use std::ffi::c_void;
 use std::ops::{Deref, DerefMut};
@@ -9,48 +9,51 @@ use std::sync::Arc;
 use rdma_sys::*;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use super::{AsParent, Device, Handle, Obstacle};
+use super::{AsParent, Device, Handle, VerbsError};
 
-/// The size of a [`Buffer`]: whole cache lines, that hold the longest inject with its header.
-pub(crate) const BUFFER: usize = crate::MAX_INJECT + 64;
+/// A [`RegisteredBuffer`] is whole cache lines, and holds the longest inject with its header.
+pub(crate) const BUFFER_SIZE: usize = crate::MAX_INJECT + 64;
 
-/// A device, with the protection domain that everything of one context is in.
-pub(crate) struct Domain {
+/// A device, with the protection domain of all objects of one context.
+pub(crate) struct ProtectionDomain {
     pub(crate) device: Device,
     pub(super) handle: Arc<Handle<ibv_pd>>,
 }
 
-impl Domain {
-    pub(crate) fn new(device: Device) -> Result<Self, Obstacle> {
+impl ProtectionDomain {
+    pub(crate) fn new(device: Device) -> Result<Self, VerbsError> {
         let library = device.library;
-        // SAFETY: the context is open, and is all that a domain needs.
+        // SAFETY: the context is open. The new PD has no other owner, and depends only on that
+        // context.
         let handle = unsafe {
-            let domain = (library.ibv_alloc_pd)(device.as_ptr());
-            Handle::new("ibv_alloc_pd", domain, library.ibv_dealloc_pd, &[&device.context])?
+            let pd = (library.ibv_alloc_pd)(device.as_ptr());
+            Handle::new("ibv_alloc_pd", pd, library.ibv_dealloc_pd, &[&device.context])?
         };
         Ok(Self { device, handle: Arc::new(handle) })
     }
 
-    /// Lets peers that know its key read `bytes`, until the region is dropped.
-    pub(crate) fn expose(&self, bytes: &[u8]) -> Result<Region, Obstacle> {
+    /// Lets peers that know the rkey read `bytes`, until the region is dropped.
+    pub(crate) fn register_source(&self, bytes: &[u8]) -> Result<MemoryRegion, VerbsError> {
         let access = ibv_access_flags::IBV_ACCESS_REMOTE_READ;
         self.register(ptr::from_ref(bytes).cast_mut(), access, &self.handle)
     }
 
-    /// Lets reads from a peer land in `room`.
-    pub(crate) fn landing(&self, room: &mut [u8]) -> Result<Region, Obstacle> {
-        self.register(room, ibv_access_flags::IBV_ACCESS_LOCAL_WRITE, &self.handle)
+    /// Lets RDMA reads write to `into`.
+    pub(crate) fn register_destination(&self, into: &mut [u8]) -> Result<MemoryRegion, VerbsError> {
+        self.register(into, ibv_access_flags::IBV_ACCESS_LOCAL_WRITE, &self.handle)
     }
 
-    /// New buffers, whose memory goes with the last of them.
-    pub(crate) fn buffers(&self, count: usize) -> Result<Vec<Buffer>, Obstacle> {
-        let mapping = Arc::new(Mapping::new(count * BUFFER)?);
+    /// Maps and registers `count` buffers. Their memory is freed with the last of them.
+    pub(crate) fn buffers(&self, count: usize) -> Result<Vec<RegisteredBuffer>, VerbsError> {
+        let mapping = Arc::new(Mapping::new(count * BUFFER_SIZE)?);
         let bytes = ptr::slice_from_raw_parts_mut(mapping.start.as_ptr().cast(), mapping.len);
         let region = self.register(bytes, ibv_access_flags::IBV_ACCESS_LOCAL_WRITE, &mapping)?;
-        let (key, region) = (region.local_key(), Arc::new(region));
-        // SAFETY: the mapping holds `count` buffers.
-        let nth = |index| unsafe { mapping.start.cast::<[u8; BUFFER]>().add(index) };
-        Ok((0..count).map(|n| Buffer { bytes: nth(n), key, _region: region.clone() }).collect())
+        let (lkey, region) = (region.lkey(), Arc::new(region));
+        // SAFETY: `index < count`, and the mapping holds `count` buffers.
+        let nth = |index| unsafe { mapping.start.cast::<[u8; BUFFER_SIZE]>().add(index) };
+        Ok((0..count)
+            .map(|n| RegisteredBuffer { bytes: nth(n), lkey, _region: region.clone() })
+            .collect())
     }
 
     fn register(
@@ -58,95 +61,101 @@ impl Domain {
         bytes: *mut [u8],
         access: ibv_access_flags,
         holder: &dyn AsParent,
-    ) -> Result<Region, Obstacle> {
+    ) -> Result<MemoryRegion, VerbsError> {
         let library = self.device.library;
-        // SAFETY: the kernel checks the range and pins it. No access allows a remote write, so
-        // only a work request can change the bytes.
+        // SAFETY: the PD is alive, and the kernel checks the range and pins its pages. No access
+        // flag allows a remote write, so only a work request of ours can change the bytes. The new
+        // MR has no other owner, and depends only on the PD and `holder`.
         let handle = unsafe {
             let register = library.ibv_reg_mr;
             let region = register(self.handle.as_ptr(), bytes.cast(), bytes.len(), access.0 as i32);
             Handle::new("ibv_reg_mr", region, library.ibv_dereg_mr, &[&self.handle, holder])?
         };
-        Ok(Region { handle, address: bytes.addr() as u64, len: bytes.len() })
+        Ok(MemoryRegion { handle, address: bytes.addr() as u64, len: bytes.len() })
     }
 }
 
-/// A registration. Once it is dropped, the device touches that memory no more.
-pub(crate) struct Region {
+/// A registration. Once it is dropped, the device cannot reach that memory.
+pub(crate) struct MemoryRegion {
     handle: Handle<ibv_mr>,
     pub(super) address: u64,
     pub(crate) len: usize,
 }
 
-impl Region {
-    pub(super) fn local_key(&self) -> u32 {
-        // SAFETY: the region is alive, and its keys do not change.
+impl MemoryRegion {
+    pub(super) fn lkey(&self) -> u32 {
+        // SAFETY: `handle` keeps the MR alive, and its keys never change.
         unsafe { (*self.handle.as_ptr()).lkey }
     }
 
-    pub(crate) fn remote_key(&self) -> u32 {
-        // SAFETY: as above.
+    pub(crate) fn rkey(&self) -> u32 {
+        // SAFETY: `handle` keeps the MR alive, and its keys never change.
         unsafe { (*self.handle.as_ptr()).rkey }
     }
 }
 
-/// Registered bytes. Whoever has it has them alone: to post it is to give it away.
-pub(crate) struct Buffer {
-    bytes: NonNull<[u8; BUFFER]>,
-    key: u32,
-    _region: Arc<Region>,
+/// Exclusive ownership of one registered buffer. Posting it moves it into the queue until its
+/// completion.
+pub(crate) struct RegisteredBuffer {
+    bytes: NonNull<[u8; BUFFER_SIZE]>,
+    lkey: u32,
+    _region: Arc<MemoryRegion>,
 }
 
-// SAFETY: it owns its bytes, as a box does.
-unsafe impl Send for Buffer {}
+// SAFETY: no other value points to these bytes, and `_region` keeps them mapped on any thread.
+unsafe impl Send for RegisteredBuffer {}
 
-impl Buffer {
-    /// Its first `len` bytes, as the device names them.
-    pub(super) fn element(&self, len: usize) -> ibv_sge {
-        let length = len.min(BUFFER) as u32;
-        ibv_sge { addr: self.bytes.as_ptr().expose_provenance() as u64, length, lkey: self.key }
+impl RegisteredBuffer {
+    /// The scatter/gather entry for its first `len` bytes.
+    pub(super) fn sge(&self, len: usize) -> ibv_sge {
+        let length = len.min(BUFFER_SIZE) as u32;
+        ibv_sge { addr: self.bytes.as_ptr().expose_provenance() as u64, length, lkey: self.lkey }
     }
 }
 
-impl Deref for Buffer {
-    type Target = [u8; BUFFER];
+impl Deref for RegisteredBuffer {
+    type Target = [u8; BUFFER_SIZE];
 
     fn deref(&self) -> &Self::Target {
-        // SAFETY: the bytes are neither posted nor any other buffer's. They are mapped, but for a
-        // forked child, which only drops them.
+        // SAFETY: `_region` keeps the bytes mapped, and they are no other buffer's. The queues
+        // never dereference a buffer while it is posted, so the device is not writing. A forked
+        // child lacks the mapping, but only ever drops its buffers.
         unsafe { self.bytes.as_ref() }
     }
 }
 
-impl DerefMut for Buffer {
+impl DerefMut for RegisteredBuffer {
     fn deref_mut(&mut self) -> &mut Self::Target {
-        // SAFETY: as above.
+        // SAFETY: the bytes are mapped and not posted, as in `deref`, and `self` is borrowed
+        // exclusively.
         unsafe { self.bytes.as_mut() }
     }
 }
 
-/// Pages that a forked child does not get: a fork would have to copy them all, as they are pinned.
+/// Anonymous pages that a forked child does not inherit. They are pinned, so a fork would have to
+/// copy them all.
 struct Mapping {
     start: NonNull<c_void>,
     len: usize,
     owner: u32,
 }
 
-// SAFETY: it only unmaps; the bytes belong to the buffers.
+// SAFETY: a mapping belongs to the process, so any thread may unmap it.
 unsafe impl Send for Mapping {}
-// SAFETY: likewise.
+// SAFETY: a shared reference gives only the address and the length, which never change.
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    fn new(len: usize) -> Result<Self, Obstacle> {
+    fn new(len: usize) -> Result<Self, VerbsError> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks the place, never 0, and the advice is for that place alone.
+        // SAFETY: without `MAP_FIXED` the kernel picks a free range, never at 0. The advice covers
+        // exactly that range.
         unsafe {
             let start = mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE)
-                .map_err(|errno| Obstacle::Call("mmap", errno))?;
+                .map_err(|errno| VerbsError::Call("mmap", errno))?;
             let mapping = Self { start: NonNull::new_unchecked(start), len, owner: process::id() };
             mm::madvise(start, len, Advice::LinuxDontFork)
-                .map_err(|errno| Obstacle::Call("madvise", errno))?;
+                .map_err(|errno| VerbsError::Call("madvise", errno))?;
             Ok(mapping)
         }
     }
@@ -155,7 +164,8 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         if self.owner == process::id() {
-            // SAFETY: its region is gone, and so is every buffer.
+            // SAFETY: this process mapped the range. The MR holds the mapping and every buffer
+            // holds the MR, so nothing points into it any more.
             _ = unsafe { mm::munmap(self.start.as_ptr(), self.len) };
         }
     }

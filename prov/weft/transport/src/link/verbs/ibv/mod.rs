@@ -1,14 +1,14 @@
 //! A safe wrapper of libibverbs.
 //!
-//! Every object holds those that it was made from, and a queue holds the memory of its work
-//! requests, so nothing can be destroyed out of order or reused while the device has it.
+//! Every object keeps alive those that it was created from, and a queue owns the memory of its work
+//! requests. So nothing can be destroyed out of order, or reused while the device can reach it.
 
 #![allow(unsafe_code)]
 
 mod device;
 mod library;
 mod memory;
-mod pair;
+mod qp;
 mod queues;
 
 use std::any::Any;
@@ -20,42 +20,44 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use tracing::warn;
 
-pub(super) use self::device::{Device, Event, Fabric, Port};
+pub(super) use self::device::{AsyncEvent, Device, Fabric, Port};
 pub(super) use self::library::has_devices;
-pub(super) use self::memory::{BUFFER, Buffer, Domain, Region};
-pub(super) use self::pair::{Path, QueuePair};
-pub(super) use self::queues::{Completion, CompletionChannel, Queues};
-use super::Obstacle;
+pub(super) use self::memory::{BUFFER_SIZE, MemoryRegion, ProtectionDomain, RegisteredBuffer};
+pub(super) use self::qp::{Path, QueuePair};
+pub(super) use self::queues::{CompletionChannel, SharedQueues, WorkCompletion};
+use super::VerbsError;
 use crate::link::sys::last_errno;
 
 type Parent = Arc<dyn Any + Send + Sync>;
 
-/// An object of the library's. It is destroyed before its parents.
+/// Owns a libibverbs object, and keeps its parents alive until it is destroyed.
 struct Handle<T> {
     object: NonNull<T>,
     destroy: unsafe extern "C" fn(*mut T) -> c_int,
-    /// A forked child shares the kernel's objects with this process, and must not destroy them.
+    /// The process that created it. A forked child shares the kernel's objects, and must not
+    /// destroy them.
     owner: u32,
     _parents: Vec<Parent>,
 }
 
-// SAFETY: libibverbs is thread-safe.
+// SAFETY: no verbs object is tied to the thread that created it.
 unsafe impl<T> Send for Handle<T> {}
-// SAFETY: likewise.
+// SAFETY: a shared handle gives only the pointer, and libibverbs locks an object in each call on
+// it.
 unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Handle<T> {
-    /// Takes what `call` returned: null, with `errno` set, if it failed.
+    /// Takes ownership of what `call` returned, which is null, with `errno` set, if it failed.
     ///
     /// # Safety
-    /// The object is the caller's alone, needs no more than `parents`, and `destroy` frees it.
+    /// Nothing else owns `object`, it depends on no objects but `parents`, and `destroy` frees it.
     unsafe fn new(
         call: &'static str,
         object: *mut T,
         destroy: unsafe extern "C" fn(*mut T) -> c_int,
         parents: &[&dyn AsParent],
-    ) -> Result<Self, Obstacle> {
-        let object = NonNull::new(object).ok_or_else(|| Obstacle::Call(call, last_errno()))?;
+    ) -> Result<Self, VerbsError> {
+        let object = NonNull::new(object).ok_or_else(|| VerbsError::Call(call, last_errno()))?;
         let _parents = parents.iter().map(|parent| parent.as_parent()).collect();
         Ok(Self { object, destroy, owner: process::id(), _parents })
     }
@@ -70,7 +72,8 @@ impl<T> Drop for Handle<T> {
         if self.owner != process::id() {
             return;
         }
-        // SAFETY: the object is ours, and its children, which hold it, are gone.
+        // SAFETY: this handle is the only owner, and `destroy` matches the object. Every child
+        // holds the handle alive, so none is left, and the parents are dropped only after this.
         if let Err(why) = check("its destruction", unsafe { (self.destroy)(self.as_ptr()) }) {
             warn!("an {} is left: {why}", std::any::type_name::<T>());
         }
@@ -87,11 +90,11 @@ impl<T: Any + Send + Sync> AsParent for Arc<T> {
     }
 }
 
-/// Most calls return an error number, some its negative, and some -1 with `errno` set.
-fn check(call: &'static str, status: c_int) -> Result<(), Obstacle> {
+/// Checks a status. Most calls return an `errno`, some its negative, and some -1 with `errno` set.
+fn check(call: &'static str, status: c_int) -> Result<(), VerbsError> {
     match status {
         0 => Ok(()),
-        -1 => Err(Obstacle::Call(call, last_errno())),
-        _ => Err(Obstacle::Call(call, Errno::from_raw_os_error(status.abs()))),
+        -1 => Err(VerbsError::Call(call, last_errno())),
+        _ => Err(VerbsError::Call(call, Errno::from_raw_os_error(status.abs()))),
     }
 }

@@ -1,47 +1,48 @@
-//! The bytes that leave. What the socket does not take of a frame is spilled, and goes first.
+//! Writes frames to a socket. A frame is accepted whole, so whatever the socket does not take of it
+//! is copied, and sent before anything else.
 
 use std::io::IoSlice;
 
 use rustix::net::SendFlags;
 use zerocopy::IntoBytes;
 
-use super::socket::Socket;
+use super::socket::TcpSocket;
 use crate::buffer::gather;
 use crate::link::api::{Full, Header};
 use crate::{Error, SendBuffer};
 
-/// Up to this length, a copy costs less than a second run.
+/// Up to this length, copying the payload behind its header costs less than a second iovec.
 const SHORT: usize = 1024;
 
-/// The most runs of a frame that are sent in place.
+/// The most iovecs in one `sendmsg`. The rest of such a frame is copied.
 const RUNS: usize = 8;
 
 #[derive(Default)]
-pub(super) struct Outbox {
-    spill: Vec<u8>,
-    /// The part of the spill that has gone.
-    gone: usize,
-    /// The offset in the stream up to which the socket has taken it.
+pub(super) struct SendQueue {
+    unsent: Vec<u8>,
+    /// The bytes at the start of `unsent` that the socket has taken since.
+    flushed: usize,
+    /// The stream offset up to which the socket has taken bytes.
     pub(super) sent: u64,
     /// Why the socket takes no more. What has arrived on it can still be read.
     pub(super) failure: Option<Error>,
 }
 
-impl Outbox {
-    pub(super) fn spilled(&self) -> usize {
-        self.spill.len() - self.gone
+impl SendQueue {
+    pub(super) fn unsent_len(&self) -> usize {
+        self.unsent.len() - self.flushed
     }
 
-    /// The offset in the stream of the next byte to be written.
+    /// The stream offset of the next byte to be written.
     pub(super) fn offset(&self) -> u64 {
-        self.sent + self.spilled() as u64
+        self.sent + self.unsent_len() as u64
     }
 
     pub(super) fn push(&mut self, bytes: &[u8]) {
-        self.spill.extend_from_slice(bytes);
+        self.unsent.extend_from_slice(bytes);
     }
 
-    /// Spills a frame, but for its first `sent` bytes.
+    /// Queues a frame, except for its first `sent` bytes.
     pub(super) fn push_frame<B: SendBuffer + ?Sized>(
         &mut self,
         header: &Header,
@@ -54,22 +55,22 @@ impl Outbox {
         gather(payload, |at, run| push(Header::SIZE + at, run));
     }
 
-    /// Returns whether the spill is empty now.
-    pub(super) fn flush(&mut self, socket: &Socket, flags: SendFlags) -> bool {
-        if self.spilled() > 0 && self.failure.is_none() {
-            let result = socket.send(&self.spill[self.gone..], flags);
-            self.gone += self.count(result);
-            if self.spilled() == 0 {
+    /// Sends what is queued. Returns whether the queue is empty now.
+    pub(super) fn flush(&mut self, socket: &TcpSocket, flags: SendFlags) -> bool {
+        if self.unsent_len() > 0 && self.failure.is_none() {
+            let result = socket.send(&self.unsent[self.flushed..], flags);
+            self.flushed += self.count(result);
+            if self.unsent_len() == 0 {
                 self.clear();
             }
         }
-        self.spilled() == 0
+        self.unsent_len() == 0
     }
 
-    /// Takes a frame if the socket takes any of it.
+    /// Accepts a frame if the socket takes at least a byte of it.
     pub(super) fn write<B: SendBuffer + ?Sized>(
         &mut self,
-        socket: &Socket,
+        socket: &TcpSocket,
         header: &Header,
         payload: &B,
     ) -> Result<(), Full> {
@@ -78,7 +79,7 @@ impl Outbox {
         }
         if payload.size() <= SHORT {
             self.push_frame(header, payload, 0);
-            if self.flush(socket, SendFlags::empty()) || self.gone > 0 {
+            if self.flush(socket, SendFlags::empty()) || self.flushed > 0 {
                 return Ok(());
             }
             self.clear();
@@ -104,8 +105,8 @@ impl Outbox {
     }
 
     fn clear(&mut self) {
-        self.spill.clear();
-        self.spill.shrink_to(2 * SHORT);
-        self.gone = 0;
+        self.unsent.clear();
+        self.unsent.shrink_to(2 * SHORT);
+        self.flushed = 0;
     }
 }

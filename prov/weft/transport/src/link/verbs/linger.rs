@@ -1,7 +1,7 @@
-//! Detached channels, whose last frame waits until the peer's device has acknowledged the others.
-//! The peer's program has no part in that.
+//! Detached channels that linger. The last frame goes by the socket, and must not overtake those on
+//! the QP, so it waits until the peer's device has acknowledged them. That needs nothing of the
+//! peer's program.
 
-use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -10,44 +10,46 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::VerbsChannel;
 use super::ibv::CompletionChannel;
-use super::stream::Stream;
+use super::rc::RcEndpoint;
 use crate::LinkKind;
 use crate::link::poller::{Owner, Poller};
 use crate::link::tcp::TcpLink;
 
-pub(super) struct Lingering {
-    /// With the time at which each is given up.
+pub(super) struct LingeringChannels {
+    /// Each with the deadline at which it is abandoned.
     channels: Vec<(VerbsChannel, Instant)>,
-    /// Once the whole link is closing: the streams that are done, which go with it.
-    spent: Option<Vec<Stream>>,
+    /// Once the whole link is closing: the endpoints that are done, to be destroyed with it.
+    finished: Option<Vec<RcEndpoint>>,
     pub(super) completions: Option<CompletionChannel>,
     poller: Arc<Poller>,
 }
 
-impl Lingering {
+impl LingeringChannels {
     pub(super) fn new(poller: &Arc<Poller>) -> Self {
-        Self { channels: Vec::new(), spent: None, completions: None, poller: poller.clone() }
+        Self { channels: Vec::new(), finished: None, completions: None, poller: poller.clone() }
     }
 
-    /// Gives the channel's socket to `tcp`, by `deadline` at the latest.
+    /// Hands the channel's socket to `tcp`, by `deadline` at the latest.
     pub(super) fn add(&mut self, mut channel: VerbsChannel, deadline: Instant, tcp: &mut TcpLink) {
         if !channel.is_lingering() {
             return self.release(channel, tcp);
         }
-        // Nobody reads the socket now. If this fails, a sleeper learns of a hang-up only later.
+        // Nobody reads the socket now, so only its hang-up is watched. If that fails, a sleeper
+        // notices the hang-up later.
         channel.unwatch();
-        let owner = Owner::Link(LinkKind::Verbs, channel.as_fd().as_raw_fd());
+        let owner = Owner::link(LinkKind::Verbs, &channel);
         _ = self.poller.watch_for(&channel, owner, EventFlags::RDHUP);
         self.channels.push((channel, deadline));
     }
 
-    /// Says that the whole link is closing.
+    /// Notes that the whole link is closing, and brings any later deadline forward.
     pub(super) fn close_by(&mut self, deadline: Instant) {
         self.channels.iter_mut().for_each(|(_, own)| *own = deadline.min(*own));
-        self.spent = Some(Vec::new());
+        self.finished = Some(Vec::new());
     }
 
-    /// Releases those that are acknowledged, hung up or late. Returns whether there were any.
+    /// Releases the channels that are acknowledged, hung up or late. Returns whether there were
+    /// any.
     pub(super) fn poll(&mut self, tcp: &mut TcpLink) -> bool {
         if self.channels.is_empty() {
             return false;
@@ -72,11 +74,11 @@ impl Lingering {
     }
 
     fn release(&mut self, channel: VerbsChannel, tcp: &mut TcpLink) {
-        let (socket, stream) = channel.leave();
+        let (socket, rc) = channel.into_parts();
         tcp.detach(*socket);
-        match &mut self.spent {
-            Some(spent) => spent.extend(stream),
-            None => stream.into_iter().for_each(Stream::retire),
+        match &mut self.finished {
+            Some(finished) => finished.extend(rc),
+            None => rc.into_iter().for_each(RcEndpoint::retire),
         }
     }
 
@@ -88,7 +90,7 @@ impl Lingering {
         self.channels.iter().map(|&(_, deadline)| deadline).min()
     }
 
-    /// They tell of hang-ups and, if the device is armed, of acknowledgements.
+    /// The descriptors that signal hang-ups and, if the CQ is armed, acknowledgements.
     pub(super) fn descriptors(&self) -> impl Iterator<Item = PollFd<'_>> {
         let completions = self.completions.as_ref().filter(|_| !self.channels.is_empty());
         self.hang_ups().chain(completions.map(|fd| PollFd::new(fd, PollFlags::IN)))

@@ -11,29 +11,33 @@ use rdma_sys::*;
 
 use super::library::Library;
 use super::queues::Finished;
-use super::{Buffer, Domain, Handle, Obstacle, Port, Queues, Region, check};
+use super::{
+    Handle, MemoryRegion, Port, ProtectionDomain, RegisteredBuffer, SharedQueues, VerbsError, check,
+};
 
-/// Devices do not say how much they can send inline, so these are tried in turn.
+/// No query tells how much a device can send inline, so these sizes are tried in turn.
 const INLINE: [u32; 3] = [220, 60, 0];
 
-/// A packet is sent again after 4.096 µs × 2¹⁸, about a second. To Soft-RoCE, 7 times is for ever.
+/// A packet is retransmitted after 4.096 µs × 2¹⁸, about a second. Soft-RoCE takes a retry count of
+/// 7 as unlimited, hence 6.
 const ACK_TIMEOUT: u8 = 18;
 const RETRIES: u8 = 6;
 
-/// A receiver that is out of buffers is slow, not dead: 7 means for ever, and 12 every 0.64 ms.
+/// A receiver that is out of buffers is slow, not dead. So RNR retries are unlimited (7), one every
+/// 0.64 ms (12).
 const RNR_RETRIES: u8 = 7;
 const RNR_TIMER: u8 = 12;
 
 const HOP_LIMIT: u8 = 64;
 
-/// The way to a peer's queue pair, and what the two ends have agreed on.
+/// The path to a peer's QP, and the parameters that the two ends have agreed on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Path {
     pub(crate) lid: u16,
     pub(crate) gid: Ipv6Addr,
     pub(crate) global: bool,
     pub(crate) mtu: u16,
-    pub(crate) pair: u32,
+    pub(crate) qp_num: u32,
     /// The first packet sequence numbers.
     pub(crate) send_psn: u32,
     pub(crate) receive_psn: u32,
@@ -44,20 +48,21 @@ pub(crate) struct Path {
 /// What the device may use until a work request has finished.
 enum Held {
     Nothing,
-    Buffer(Buffer),
-    Region(#[expect(dead_code, reason = "it is held to be dropped")] Arc<Region>),
+    RegisteredBuffer(RegisteredBuffer),
+    MemoryRegion(#[expect(dead_code, reason = "it is held to be dropped")] Arc<MemoryRegion>),
 }
 
 pub(crate) struct QueuePair {
-    /// It goes before what is outstanding.
+    /// Declared first, so that the QP is destroyed before the memory that `outstanding` holds is
+    /// freed.
     handle: Handle<ibv_qp>,
     outstanding: VecDeque<Held>,
     library: &'static Library,
-    /// The work requests posted so far, which is also the identifier of the latest.
+    /// The number of work requests posted so far, which is also the `wr_id` of the latest.
     posted: u64,
-    /// The latest that asked for a completion.
+    /// The `wr_id` of the latest signalled request.
     signalled: u64,
-    pub(crate) number: u32,
+    pub(crate) qp_num: u32,
     pub(crate) depth: usize,
     pub(crate) max_inline: usize,
     /// The reads that the device can have outstanding, either way.
@@ -65,76 +70,82 @@ pub(crate) struct QueuePair {
 }
 
 impl QueuePair {
-    /// A queue pair for up to `depth` work requests, which is yet to be connected.
+    /// Creates a QP for up to `depth` work requests, in the INIT state.
     pub(crate) fn new(
-        domain: &Domain,
-        queues: &Queues,
+        pd: &ProtectionDomain,
+        queues: &SharedQueues,
         port: &Port,
         depth: usize,
-    ) -> Result<Self, Obstacle> {
-        let (library, limits) = (domain.device.library, &domain.device.limits);
+    ) -> Result<Self, VerbsError> {
+        let (library, limits) = (pd.device.library, &pd.device.limits);
         let depth = depth.min(limits.max_qp_wr as usize);
         let create = |inline| {
-            // SAFETY: the attributes are numbers and pointers to live objects, its parents.
+            // SAFETY: `ibv_qp_init_attr` holds only integers and pointers, so zeros are valid. The
+            // CQ and the SRQ are alive and become the parents, and the SRQ holds the PD. `made` is
+            // dereferenced only once it is known not to be null.
             unsafe {
                 let mut attributes: ibv_qp_init_attr = mem::zeroed();
                 attributes.qp_type = ibv_qp_type::IBV_QPT_RC;
-                attributes.send_cq = queues.completions.as_ptr();
-                attributes.recv_cq = queues.completions.as_ptr();
-                attributes.srq = queues.receives.as_ptr();
+                attributes.send_cq = queues.cq.as_ptr();
+                attributes.recv_cq = queues.cq.as_ptr();
+                attributes.srq = queues.srq.as_ptr();
                 attributes.cap.max_send_wr = depth as u32;
                 attributes.cap.max_send_sge = 1;
                 attributes.cap.max_inline_data = inline;
-                let made = (library.ibv_create_qp)(domain.handle.as_ptr(), &mut attributes);
-                let parents = [&queues.completions as _, &queues.receives as _];
+                let made = (library.ibv_create_qp)(pd.handle.as_ptr(), &mut attributes);
+                let parents = [&queues.cq as _, &queues.srq as _];
                 let handle = Handle::new("ibv_create_qp", made, library.ibv_destroy_qp, &parents)?;
                 Ok(((*made).qp_num, handle, inline))
             }
         };
         let created = INLINE[1..]
             .iter()
-            .fold(create(INLINE[0]), |made, &inline| made.or_else(|_: Obstacle| create(inline)));
-        let (number, handle, inline) = created?;
-        let pair = Self {
+            .fold(create(INLINE[0]), |made, &inline| made.or_else(|_: VerbsError| create(inline)));
+        let (qp_num, handle, inline) = created?;
+        let qp = Self {
             handle,
             outstanding: VecDeque::with_capacity(depth),
             library,
             posted: 0,
             signalled: 0,
-            number,
+            qp_num,
             depth,
             max_inline: inline as usize,
             max_reads: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).min(255) as u8,
         };
         let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
-        pair.enter(ibv_qp_state::IBV_QPS_INIT, mask, |attributes| {
+        qp.transition(ibv_qp_state::IBV_QPS_INIT, mask, |attributes| {
             attributes.port_num = port.number;
             attributes.qp_access_flags = ibv_access_flags::IBV_ACCESS_REMOTE_READ.0;
         })?;
-        Ok(pair)
+        Ok(qp)
     }
 
-    /// Makes it ready to receive, and then to send.
-    pub(crate) fn connect(&self, port: &Port, path: &Path) -> Result<(), Obstacle> {
+    /// Moves the QP to RTR, and then to RTS.
+    pub(crate) fn connect(&self, port: &Port, path: &Path) -> Result<(), VerbsError> {
         let mask = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN;
         let mask = mask | Mask::IBV_QP_RQ_PSN | Mask::IBV_QP_MAX_DEST_RD_ATOMIC;
-        self.enter(ibv_qp_state::IBV_QPS_RTR, mask | Mask::IBV_QP_MIN_RNR_TIMER, |attributes| {
-            attributes.path_mtu = (path.mtu / 128).ilog2();
-            attributes.dest_qp_num = path.pair;
-            attributes.rq_psn = path.receive_psn;
-            attributes.max_dest_rd_atomic = path.reads;
-            attributes.min_rnr_timer = RNR_TIMER;
-            let address = &mut attributes.ah_attr;
-            (address.port_num, address.dlid) = (port.number, path.lid);
-            if path.global {
-                address.is_global = 1;
-                address.grh.dgid.raw = path.gid.octets();
-                (address.grh.sgid_index, address.grh.hop_limit) = (port.gid_index, HOP_LIMIT);
-            }
-        })?;
+        self.transition(
+            ibv_qp_state::IBV_QPS_RTR,
+            mask | Mask::IBV_QP_MIN_RNR_TIMER,
+            |attributes| {
+                attributes.path_mtu = (path.mtu / 128).ilog2();
+                attributes.dest_qp_num = path.qp_num;
+                attributes.rq_psn = path.receive_psn;
+                attributes.max_dest_rd_atomic = path.reads;
+                attributes.min_rnr_timer = RNR_TIMER;
+                let address = &mut attributes.ah_attr;
+                (address.port_num, address.dlid) = (port.number, path.lid);
+                if path.global {
+                    address.is_global = 1;
+                    address.grh.dgid.raw = path.gid.octets();
+                    (address.grh.sgid_index, address.grh.hop_limit) = (port.gid_index, HOP_LIMIT);
+                }
+            },
+        )?;
         let mask = Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC | Mask::IBV_QP_TIMEOUT;
         let mask = mask | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
-        self.enter(ibv_qp_state::IBV_QPS_RTS, mask, |attributes| {
+        self.transition(ibv_qp_state::IBV_QPS_RTS, mask, |attributes| {
             attributes.sq_psn = path.send_psn;
             attributes.max_rd_atomic = path.reads;
             attributes.timeout = ACK_TIMEOUT;
@@ -142,23 +153,23 @@ impl QueuePair {
         })
     }
 
-    /// Stops it. What is outstanding, and whatever is posted later, completes with an error.
-    pub(crate) fn flush(&self) -> Result<(), Obstacle> {
-        self.enter(ibv_qp_state::IBV_QPS_ERR, Mask(0), |_| {})
+    /// Moves the QP to the error state. All outstanding and later requests complete with an error.
+    pub(crate) fn flush(&self) -> Result<(), VerbsError> {
+        self.transition(ibv_qp_state::IBV_QPS_ERR, Mask(0), |_| {})
     }
 
-    fn enter(
+    fn transition(
         &self,
         state: ibv_qp_state::Type,
         mask: Mask,
         set: impl FnOnce(&mut ibv_qp_attr),
-    ) -> Result<(), Obstacle> {
-        // SAFETY: the attributes are all numbers.
+    ) -> Result<(), VerbsError> {
+        // SAFETY: `ibv_qp_attr` holds only integers, so zeros are valid.
         let mut attributes: ibv_qp_attr = unsafe { mem::zeroed() };
         attributes.qp_state = state;
         set(&mut attributes);
         let (modify, mask) = (self.library.ibv_modify_qp, (mask | Mask::IBV_QP_STATE).0 as i32);
-        // SAFETY: the queue pair is alive.
+        // SAFETY: `handle` keeps the QP alive, and `attributes` outlives the call.
         check("ibv_modify_qp", unsafe { modify(self.handle.as_ptr(), &mut attributes, mask) })
     }
 
@@ -167,7 +178,7 @@ impl QueuePair {
         self.posted
     }
 
-    /// The number of those that are known to have finished, well or not.
+    /// The number of those that are known to have completed, with or without an error.
     pub(crate) fn finished(&self) -> u64 {
         self.posted - self.outstanding.len() as u64
     }
@@ -182,65 +193,68 @@ impl QueuePair {
         bytes: &[u8],
         immediate: u32,
         signal: bool,
-    ) -> Result<(), Obstacle> {
+    ) -> Result<(), VerbsError> {
         let addr = bytes.as_ptr().expose_provenance() as u64;
-        let element = ibv_sge { addr, length: bytes.len() as u32, lkey: 0 };
+        let sge = ibv_sge { addr, length: bytes.len() as u32, lkey: 0 };
         let mut request = send(immediate);
         if !bytes.is_empty() {
             request.send_flags = ibv_send_flags::IBV_SEND_INLINE.0;
         }
-        self.post(request, element, Held::Nothing, signal)
+        self.post(request, sge, Held::Nothing, signal)
     }
 
     /// Sends the first `len` bytes of `buffer`, which [`retire`](Self::retire) gives back.
     pub(crate) fn send(
         &mut self,
-        buffer: Buffer,
+        buffer: RegisteredBuffer,
         len: usize,
         immediate: u32,
         signal: bool,
-    ) -> Result<(), Obstacle> {
-        self.post(send(immediate), buffer.element(len), Held::Buffer(buffer), signal)
+    ) -> Result<(), VerbsError> {
+        self.post(send(immediate), buffer.sge(len), Held::RegisteredBuffer(buffer), signal)
     }
 
-    /// Reads into `range` of `region`, from an address and a key of the peer's.
+    /// Posts an RDMA read into `range` of `region`.
     ///
     /// # Safety
-    /// Nothing else may use those bytes until the read has finished, or the queue pair is dropped.
+    /// Those bytes stay allocated, and nothing else accesses them, until the read has completed or
+    /// the QP is dropped.
     pub(crate) unsafe fn read(
         &mut self,
-        region: &Arc<Region>,
+        region: &Arc<MemoryRegion>,
         range: Range<usize>,
         remote_addr: u64,
         rkey: u32,
-    ) -> Result<(), Obstacle> {
+    ) -> Result<(), VerbsError> {
         let addr = region.address + range.start as u64;
-        let element = ibv_sge { addr, length: range.len() as u32, lkey: region.local_key() };
+        let sge = ibv_sge { addr, length: range.len() as u32, lkey: region.lkey() };
         let mut request = request(ibv_wr_opcode::IBV_WR_RDMA_READ);
         request.wr.rdma = rdma_t { remote_addr, rkey };
-        self.post(request, element, Held::Region(region.clone()), true)
+        self.post(request, sge, Held::MemoryRegion(region.clone()), true)
     }
 
     fn post(
         &mut self,
         mut request: ibv_send_wr,
-        mut element: ibv_sge,
+        mut sge: ibv_sge,
         held: Held,
         signal: bool,
-    ) -> Result<(), Obstacle> {
+    ) -> Result<(), VerbsError> {
         if self.room() == 0 {
-            return Err(Obstacle::Call("ibv_post_send", rustix::io::Errno::NOBUFS));
+            return Err(VerbsError::Call("ibv_post_send", rustix::io::Errno::NOBUFS));
         }
         request.wr_id = self.posted + 1;
-        // A place in the queue is free again only once a completion at or behind it is polled.
+        // A send queue entry is freed only when its own or a later completion is polled, so some
+        // requests are signalled regardless.
         if signal || request.wr_id - self.signalled >= self.depth as u64 / 4 {
             request.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
             self.signalled = request.wr_id;
         }
-        // To some devices, an element of length 0 means 2 GiB.
-        (request.sg_list, request.num_sge) = (&raw mut element, i32::from(element.length > 0));
-        // SAFETY: the call copies the request and any inline bytes. Others are held until the
-        // request has finished.
+        // To some devices, an SGE of length 0 means 2 GiB.
+        (request.sg_list, request.num_sge) = (&raw mut sge, i32::from(sge.length > 0));
+        // SAFETY: `handle` keeps the QP alive. The call copies the request, its SGE and any inline
+        // bytes. Any other bytes belong to `held`, which stays in `outstanding` until the request
+        // has completed or the QP is destroyed.
         let status =
             unsafe { ibv_post_send(self.handle.as_ptr(), &mut request, &mut ptr::null_mut()) };
         check("ibv_post_send", status)?;
@@ -249,27 +263,27 @@ impl QueuePair {
         Ok(())
     }
 
-    /// Lets go of what the finished work requests held, and adds their buffers to `free`.
-    pub(crate) fn retire(&mut self, Finished(id): Finished, free: &mut Vec<Buffer>) {
+    /// Releases what the finished work requests held, and adds their buffers to `free`.
+    pub(crate) fn retire(&mut self, Finished(id): Finished, free: &mut Vec<RegisteredBuffer>) {
         let count = id.min(self.posted).saturating_sub(self.finished());
         free.extend(self.outstanding.drain(..count as usize).filter_map(Held::into_buffer));
     }
 
-    /// Destroys it, and only then adds the buffers that it held to `free`.
-    pub(crate) fn destroy(self, free: &mut Vec<Buffer>) {
+    /// Destroys the QP, and only then adds the buffers that it held to `free`.
+    pub(crate) fn destroy(self, free: &mut Vec<RegisteredBuffer>) {
         drop(self.handle);
         free.extend(self.outstanding.into_iter().filter_map(Held::into_buffer));
     }
 }
 
 impl Held {
-    fn into_buffer(self) -> Option<Buffer> {
-        if let Self::Buffer(buffer) = self { Some(buffer) } else { None }
+    fn into_buffer(self) -> Option<RegisteredBuffer> {
+        if let Self::RegisteredBuffer(buffer) = self { Some(buffer) } else { None }
     }
 }
 
 fn request(opcode: ibv_wr_opcode::Type) -> ibv_send_wr {
-    // SAFETY: a work request is numbers and pointers.
+    // SAFETY: `ibv_send_wr` holds only integers and pointers, so zeros are valid.
     ibv_send_wr { opcode, ..unsafe { mem::zeroed() } }
 }
 

@@ -1,4 +1,4 @@
-//! Why verbs cannot serve.
+//! Why verbs cannot be used, for one peer or for all.
 
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
@@ -6,7 +6,7 @@ use rustix::process::{Resource, getrlimit};
 use crate::{Error, RdmaDevice};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Obstacle {
+pub(crate) enum VerbsError {
     #[error("this machine has no InfiniBand or RoCE device")]
     NoDevice,
     #[error("libibverbs.so.1 is missing, or older than rdma-core 32")]
@@ -31,9 +31,9 @@ pub(crate) enum Obstacle {
     Declined,
 }
 
-impl Obstacle {
-    /// The error to give if no other link may serve.
-    pub(super) fn error(&self) -> Error {
+impl VerbsError {
+    /// The error that operations get if no other link may take over.
+    pub(super) fn to_error(&self) -> Error {
         Error::from(match self {
             Self::NoDevice | Self::NoLibrary | Self::NoPort(_) => Errno::NODEV,
             Self::NoSuchDevice(_) => Errno::NODEV,
@@ -47,7 +47,7 @@ impl Obstacle {
     }
 }
 
-/// The system's words for `errno`, and the limit to raise if `call` pins memory.
+/// The system's text for `errno`, and the limit to raise if `call` pins memory.
 fn describe(call: &str, errno: Errno) -> String {
     let words = Error::from(errno);
     let short = call.starts_with("ibv_") && matches!(errno, Errno::NOMEM | Errno::PERM);

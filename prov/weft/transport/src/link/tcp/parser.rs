@@ -1,11 +1,12 @@
-//! Cuts the bytes that arrive into frames. It does no I/O.
+//! Parses the incoming byte stream into frames. It does no I/O.
 
 use zerocopy::FromBytes;
 
-use super::frame::{MAX_WHOLE, parse_cursor};
+use super::frame::{MAX_UNSTREAMED, parse_cursor};
 use crate::link::api::{Header, LinkFlags, Violation};
 
-/// The buffer is allocated once, but used only as far as reads fill it, so a quiet peer costs little.
+/// The buffer is allocated at its largest, but its used part grows only when a read fills it. A
+/// quiet peer so keeps few pages resident.
 const SMALLEST: usize = 512;
 const LARGEST: usize = 64 << 10;
 
@@ -17,27 +18,29 @@ pub(super) enum Item {
 }
 
 #[derive(Default)]
-pub(super) struct Inbox {
+pub(super) struct FrameParser {
     buffer: Vec<u8>,
     /// The bytes in `start..end` are unread.
     start: usize,
     end: usize,
-    /// The offset in the stream of the first of them.
+    /// The stream offset of `start`.
     pub(super) offset: u64,
     /// The frame that is being read.
     current: Option<Header>,
-    /// The bytes of its payload that are unread. With no frame, they are to be skipped.
+    /// The unread bytes of its payload. With no current frame, they are to be skipped.
     left: usize,
-    /// Whether it has been read from.
+    /// Whether any read of its payload was tried.
     begun: bool,
     /// Whether a consumed frame has asked for the cursor.
     pub(super) owes_cursor: bool,
-    /// Whether the next bytes are likely those of a `Data` frame, which should not pass through here.
-    pub(super) expects_data: bool,
+    /// Whether a streamed frame is likely next. Its payload should go from the socket straight to
+    /// its destination, so the next fill reads little more than a header.
+    pub(super) expects_stream: bool,
+    /// Whether the last read filled the buffer, which therefore grows.
     filled: bool,
 }
 
-impl Inbox {
+impl FrameParser {
     pub(super) fn unread(&self) -> &[u8] {
         &self.buffer[self.start..self.end]
     }
@@ -47,8 +50,8 @@ impl Inbox {
         self.offset += len as u64;
     }
 
-    /// Has `recv` add to the unread bytes, of which there are too few for a frame.
-    /// Returns how many it added, and whether it had room for more.
+    /// Reads more into the buffer with `recv`. Returns the number of bytes, and whether the read
+    /// came short, which means that the socket is drained.
     pub(super) fn fill<E>(
         &mut self,
         recv: impl FnOnce(&mut [u8]) -> Result<usize, E>,
@@ -61,11 +64,11 @@ impl Inbox {
             self.buffer.reserve_exact(LARGEST - self.buffer.len());
             self.buffer.resize((4 * self.buffer.len()).clamp(SMALLEST, LARGEST), 0);
         }
-        let sip = self.expects_data && self.end < Header::SIZE;
-        let limit = if sip { SMALLEST } else { self.buffer.len() };
+        let header_only = self.expects_stream && self.end < Header::SIZE;
+        let limit = if header_only { SMALLEST } else { self.buffer.len() };
         let len = recv(&mut self.buffer[self.end..limit])?;
         self.end += len;
-        self.filled = !sip && self.end == limit;
+        self.filled = !header_only && self.end == limit;
         Ok((len, self.end < limit))
     }
 
@@ -81,24 +84,25 @@ impl Inbox {
                 return Ok(Some(Item::Cursor(offset)));
             }
             let whole = if header.has(LinkFlags::STREAM) { 0 } else { header.len() };
-            if whole > MAX_WHOLE {
+            if whole > MAX_UNSTREAMED {
                 return Err(Violation("it sent a frame of an impossible length"));
             }
             let short = payload.len() < whole;
-            self.expects_data = header.has(LinkFlags::STREAM);
+            self.expects_stream = header.has(LinkFlags::STREAM);
             if short {
                 return Ok(None);
             }
             self.skip(Header::SIZE);
             (self.current, self.left, self.begun) = (Some(header), header.len(), false);
         }
-        // Showing a frame that cannot move would make a dead link look busy.
+        // A streamed frame with no new bytes is hidden, or a dead connection would look busy.
         let stalled = self.begun && self.left > 0 && self.unread().is_empty();
         let current = self.current.filter(|_| !stalled);
         Ok(current.map(|header| Item::Frame(header.with_len(self.left))))
     }
 
-    /// Reads on in the payload: from the buffer, and then by `recv`, straight into place.
+    /// Copies out the next bytes of the payload: from the buffer, and then with `recv`, straight
+    /// into place.
     pub(super) fn read(&mut self, into: &mut [u8], recv: impl FnOnce(&mut [u8]) -> usize) -> usize {
         let wanted = into.len().min(self.left);
         let (buffered, rest) = into[..wanted].split_at_mut(wanted.min(self.end - self.start));

@@ -34,7 +34,7 @@ fn item() -> impl Strategy<Value = Seen> {
         prop_oneof![0..64usize, 0..=most].prop_map(move |len| Seen::Frame(streamed, bytes(len)))
     };
     let cursor = any::<u64>().prop_map(Seen::Cursor);
-    prop_oneof![cursor, frame(false, MAX_WHOLE), frame(true, 3 * LARGEST)]
+    prop_oneof![cursor, frame(false, MAX_UNSTREAMED), frame(true, 3 * LARGEST)]
 }
 
 /// Parses `stream`, which arrives in pieces of the sizes in `cuts`. It reads no more than `keep`
@@ -46,27 +46,27 @@ fn parse(mut stream: &[u8], cuts: &[usize], keep: usize) -> Result<(Vec<Seen>, u
         let piece = stream.split_off(..into.len().min(stream.len()).min(*cuts.next().unwrap()));
         piece.map_or(0, |piece| (into[..piece.len()].copy_from_slice(piece), piece.len()).1)
     };
-    let (mut inbox, mut seen, mut payload) = (Inbox::default(), Vec::new(), Vec::new());
+    let (mut parser, mut seen, mut payload) = (FrameParser::default(), Vec::new(), Vec::new());
     let mut room = vec![0; keep];
     loop {
-        assert!(inbox.buffer.capacity() <= LARGEST);
-        match inbox.peek()? {
+        assert!(parser.buffer.capacity() <= LARGEST);
+        match parser.peek()? {
             Some(Item::Cursor(offset)) => seen.push(Seen::Cursor(offset)),
             Some(Item::Frame(header)) => {
                 let (streamed, wanted) =
                     (header.has(LinkFlags::STREAM), header.len().min(keep - payload.len()));
-                let len = inbox.read(&mut room[..wanted], &mut recv);
+                let len = parser.read(&mut room[..wanted], &mut recv);
                 payload.extend_from_slice(&room[..len]);
                 assert!(len == wanted || streamed);
                 if len == wanted {
-                    inbox.consume();
+                    parser.consume();
                     seen.push(Seen::Frame(streamed, std::mem::take(&mut payload)));
                 }
             }
             None => {
-                let Ok((len, _)) = inbox.fill(|into| Ok::<_, Infallible>(recv(into)));
+                let Ok((len, _)) = parser.fill(|into| Ok::<_, Infallible>(recv(into)));
                 if len == 0 {
-                    return Ok((seen, inbox.offset));
+                    return Ok((seen, parser.offset));
                 }
             }
         }

@@ -1,0 +1,70 @@
+//! The start of a channel: the connect, and the two handshakes.
+
+use std::sync::Arc;
+
+use zerocopy::IntoBytes;
+
+use super::TcpChannel;
+use crate::Error;
+use crate::link::handshake::{self, Handshake, Role};
+use crate::link::tcp::TcpShared;
+use crate::link::tcp::frame::ACCEPTED;
+use crate::link::tcp::stream::{ByteStream, ConnectStatus};
+use crate::table::Key;
+
+impl TcpChannel {
+    pub(in crate::link::tcp) fn connect(
+        stream: ByteStream,
+        key: Key,
+        shared: &Arc<TcpShared>,
+    ) -> Result<Self, Error> {
+        let mut channel = Self::new(stream, key, shared);
+        let handshake = shared.local.handshake(channel.stream.peer, Role::Request);
+        channel.stream.send_queue.push(handshake.as_bytes());
+        // To a near host, the connect may be done already.
+        channel.poll_connect().inspect_err(|_| channel.unwatch())?;
+        channel.flush();
+        Ok(channel)
+    }
+
+    pub(in crate::link::tcp) fn accept(
+        stream: ByteStream,
+        request: &Handshake,
+        key: Key,
+        shared: &Arc<TcpShared>,
+    ) -> Self {
+        let mut channel = Self::new(stream, key, shared);
+        channel.incarnation = Some(request.incarnation());
+        channel.peer_verbs = Some(request.verbs());
+        channel.parser.offset = size_of::<Handshake>() as u64;
+        channel.stream.socket.keep_alive(shared.peer_timeout);
+        channel.stream.send_queue.push(&[ACCEPTED]);
+        let handshake = shared.local.handshake(request.from, Role::Reply);
+        channel.stream.send_queue.push(handshake.as_bytes());
+        channel.flush();
+        channel
+    }
+
+    pub(super) fn poll_connect(&mut self) -> Result<(), Error> {
+        match self.stream.poll_connect(|old| self.readiness.stop(old))? {
+            ConnectStatus::Pending => {}
+            ConnectStatus::Done => {
+                self.stream.socket.keep_alive(self.readiness.shared.peer_timeout)
+            }
+            ConnectStatus::Restarted => self.readiness.arm(&self.stream.socket, false)?,
+        }
+        Ok(())
+    }
+
+    /// Parses the peer's reply to our handshake. Returns whether it was complete.
+    pub(super) fn read_reply(&mut self) -> Result<bool, Error> {
+        let Some((&verdict, rest)) = self.parser.unread().split_first() else { return Ok(false) };
+        handshake::refusal(verdict).map_or(Ok(()), Err)?;
+        let Some(reply) = Handshake::parse(rest)? else { return Ok(false) };
+        self.readiness.shared.local.check(&reply, Role::Reply)?;
+        self.incarnation = Some(reply.incarnation());
+        self.peer_verbs = Some(reply.verbs());
+        self.parser.skip(size_of_val(&ACCEPTED) + size_of::<Handshake>());
+        Ok(true)
+    }
+}
