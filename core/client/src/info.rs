@@ -16,7 +16,8 @@ use crate::{Error, Result};
 #[derive(Debug)]
 pub struct Info {
     raw: NonNull<fi_info>,
-    /// An older host's is too short for a reference, so `raw` points at a boxed copy of it.
+    /// libfabric's own `domain_attr`. An older release allocates a shorter structure than ours, to
+    /// which no reference may be made, so `raw` points at a full-sized copy.
     host_domain: *mut fi_domain_attr,
 }
 
@@ -53,7 +54,7 @@ impl Info {
     /// # Safety
     /// `source` is null or a valid `fi_info`.
     unsafe fn copy(source: *const fi_info) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: `source` is null or a valid `fi_info`, and `fi_dupinfo` takes either.
         let mut raw = NonNull::new(unsafe { fi_dupinfo(source) }).expect("out of memory");
         // SAFETY: the copy is ours alone.
         let info = unsafe { raw.as_mut() };
@@ -71,10 +72,10 @@ impl Info {
     }
 
     /// # Safety
-    /// `owned` is a valid `fi_info`, which the caller was to free.
+    /// `owned` is a valid `fi_info`, which nothing else uses or frees.
     pub(crate) unsafe fn take(owned: *mut fi_info) -> Self {
         assert!(!owned.is_null(), "the provider gave no fi_info");
-        // SAFETY: the caller's promise.
+        // SAFETY: `owned` is valid until it is freed here, and nobody else frees it.
         unsafe {
             let info = Self::copy(owned);
             fi_freeinfo(owned);
@@ -174,7 +175,8 @@ impl Drop for Info {
     fn drop(&mut self) {
         let host_domain = self.host_domain;
         let ours = std::mem::replace(&mut self.domain_attr, host_domain);
-        // SAFETY: `copy` boxed ours. The host's takes back its pointers, and the host frees the rest.
+        // SAFETY: `ours` is the box that `copy` made. Its pointers go back into libfabric's
+        // structure, so `fi_freeinfo` frees each of them once.
         unsafe {
             copy_common(ours, host_domain);
             drop(Box::from_raw(ours));
@@ -231,7 +233,7 @@ impl Query<'_> {
 /// Both pointers are valid for those fields.
 unsafe fn copy_common(from: *const fi_domain_attr, to: *mut fi_domain_attr) {
     let len = std::mem::offset_of!(fi_domain_attr, max_ep_auth_key);
-    // SAFETY: the caller's promise.
+    // SAFETY: both structures are valid for `len` bytes, and are separate allocations.
     unsafe { ptr::copy_nonoverlapping(from.cast::<u8>(), to.cast(), len) }
 }
 

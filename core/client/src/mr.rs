@@ -24,7 +24,7 @@ impl Mr {
         key: u64,
     ) -> Result<Self> {
         let (start, len) = (memory.cast(), memory.len());
-        // SAFETY: the domain is open; the caller answers for the memory.
+        // SAFETY: the domain is open, and the memory allows `access` until the region closes.
         Handle::open(|out| unsafe {
             call!(domain.as_raw() => mr.reg(start, len, access, 0, key, 0, out, null_mut()))
         })
@@ -42,7 +42,7 @@ impl Mr {
         key: u64,
     ) -> Result<Self> {
         let (iov, count) = (iov.as_ptr(), iov.len());
-        // SAFETY: the domain is open; the caller answers for the memory.
+        // SAFETY: the domain is open, and the memory allows `access` until the region closes.
         Handle::open(|out| unsafe {
             call!(domain.as_raw() => mr.regv(iov, count, access, 0, key, 0, out, null_mut()))
         })
@@ -54,7 +54,7 @@ impl Mr {
     /// # Safety
     /// As for [`Mr::register`], and the pointers in `attr` are valid.
     pub unsafe fn register_attr(domain: &Domain, attr: &fi_mr_attr, flags: u64) -> Result<Self> {
-        // SAFETY: the domain is open; the caller answers for the attribute.
+        // SAFETY: the domain is open, and the memory that `attr` names outlives the region.
         Handle::open(|out| unsafe { call!(domain.as_raw() => mr.regattr(attr, flags, out)) })
             .map(Self)
     }

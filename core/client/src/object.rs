@@ -66,7 +66,7 @@ pub trait Object: Sized {
     /// # Safety
     /// `arg` is what `command` takes.
     unsafe fn control(&self, command: c_int, arg: *mut c_void) -> Result {
-        // SAFETY: the object is open; the caller answers for `arg`.
+        // SAFETY: the object is open, and `arg` has the type that `command` takes.
         unsafe { call!(self.fid() => ops.control(command, arg)) }.map(drop)
     }
 

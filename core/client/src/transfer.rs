@@ -9,7 +9,7 @@ macro_rules! posts {
         /// The buffers are valid, and left alone, until the operation ends or the endpoint closes.
         #[inline]
         pub unsafe fn $name(&self, $($param: $ty),*) -> Result {
-            // SAFETY: the endpoint is open; the caller answers for the buffers.
+            // SAFETY: the endpoint is open, and the buffers outlive the operation.
             unsafe { call!(self.as_raw() => $table.$slot($($arg),*)) }.map(drop)
         }
     )*};

@@ -226,7 +226,7 @@ fn unaligned_elements_work() {
 
 fn remote_data_comes_with_it() {
     let node = open();
-    let region = node.expose(&[0; 8]);
+    let region = node.register(&[0; 8]);
     let _initiator = node.spawn(|node, parent| {
         node.atomic(parent.at(0), SUM, &5_u64.to_ne_bytes()).data(7).form(Form::Msg).done();
     });
@@ -239,7 +239,7 @@ fn contenders_draw_each_ticket_once() {
     const DRAWS: usize = 1000;
     group(4, |rank| {
         let node = open();
-        let _region = node.expose(&[0; 8]);
+        let _region = node.register(&[0; 8]);
         let at = Remote { peer: rank.meet(&node)[0], addr: 0, key: KEY };
         let draw = |_| node.fetch(at, SUM, &1_u64.to_ne_bytes()).post();
         let draws: Vec<_> = (0..DRAWS).map(draw).collect();

@@ -26,7 +26,7 @@ fn serve() -> (Node, Listener) {
 
 fn every_kind_of_transfer_crosses_a_connection() {
     fn exchange(node: &Node, endpoint: &Endpoint, other: &Pipe) {
-        let region = node.expose(&[0; LARGE]);
+        let region = node.register(&[0; LARGE]);
         for (len, tag) in [(0, None), (8, Some(1)), (LARGE, None), (LARGE, Some(2))] {
             let send = node
                 .send(len as fi_addr_t, &pattern(len, len))

@@ -60,13 +60,13 @@ fn every_ending_gives_one_event_and_ends_each_operation() {
         });
         let accepted = node.accept(&listener);
         node.listen(&client);
-        let doomed = [
+        let failing = [
             node.send(PEER, &pattern(0, LARGE)).via(&accepted).post(),
             node.read(Remote { peer: PEER, addr: 0, key: KEY }, 8).via(&accepted).post(),
         ];
         client.send(&[]);
         node.expect_event(FI_SHUTDOWN, &accepted);
-        doomed.iter().for_each(|it| assert_ne!(node.outcome(it).error, 0, "{ending:?}"));
+        failing.iter().for_each(|it| assert_ne!(node.outcome(it).error, 0, "{ending:?}"));
         assert_ne!(node.send(PEER, b"anyone?").via(&accepted).error(), 0, "{ending:?}");
         node.assert_no_event();
         node.send(PEER, &[]).via(&beside).flags(FI_DELIVERY_COMPLETE).done();

@@ -71,7 +71,7 @@ fn another_thread_ends_a_wait() {
 fn each_counts_its_own_kind() {
     let counters = &[FI_SEND, FI_RECV, FI_WRITE, FI_READ];
     let node = Setup { counters, ..Setup::with(FI_RMA | FI_ATOMIC) }.open();
-    let _region = node.expose(&[0; LARGE]);
+    let _region = node.register(&[0; LARGE]);
     let at = Remote { peer: node.insert(&node.name()), addr: 0, key: KEY };
     let (long, swap) = (pattern(0, LARGE), Atomic { op: FI_CSWAP, ..SUM });
     let steps = [
@@ -137,7 +137,7 @@ fn a_target_counts_accesses() {
             assert_eq!(values(node), [0, 0]);
         },
         |node, peer| {
-            let region = node.expose(&[0; LARGE]);
+            let region = node.register(&[0; LARGE]);
             peer.send(&[]);
             node.counters[0].wait(1, patience_ms()).unwrap();
             assert!(region.contents() == pattern(0, LARGE));
@@ -151,7 +151,8 @@ fn a_target_counts_accesses() {
 fn a_region_counts_its_own_writes() {
     let node = Setup::with(FI_RMA | FI_ATOMIC | FI_RMA_EVENT).open();
     let counter = Counter::open(&node.domain, FI_WAIT_UNSPEC).unwrap();
-    let (counted, _other) = (node.expose(&[0; 8]), node.expose_as(&[0; 8], 1, FI_REMOTE_WRITE, 1));
+    let (counted, _other) =
+        (node.register(&[0; 8]), node.register_as(&[0; 8], 1, FI_REMOTE_WRITE, 1));
     counted.mr().bind(&counter, FI_REMOTE_WRITE).and(counted.mr().enable()).unwrap();
     let initiator = node.spawn(|node, parent| {
         node.write(Remote { key: 1, ..parent.at(0) }, &[1; 8]).done();
@@ -188,7 +189,7 @@ fn failures_count_as_errors_and_end_a_wait() {
 fn a_wait_sleeps_and_misses_no_wakeup() {
     let side = |first: bool| {
         move |node: &Node, peer: &Peer| {
-            let (_region, counter) = (node.expose(&[0; 8]), &node.counters[0]);
+            let (_region, counter) = (node.register(&[0; 8]), &node.counters[0]);
             let mut random = Random::new(first.into());
             node.barrier(peer);
             for round in 1..=500 {
@@ -209,7 +210,7 @@ fn a_wait_sleeps_and_misses_no_wakeup() {
 fn the_wait_descriptor_is_quiet_until_a_write_comes() {
     let setup = Setup { counters: &[FI_REMOTE_WRITE], ..Setup::with(FI_RMA | FI_RMA_EVENT) };
     let node = Setup { wait_obj: FI_WAIT_FD, ..setup }.open();
-    let (region, counter) = (node.expose(&[0; 8]), &node.counters[0]);
+    let (region, counter) = (node.register(&[0; 8]), &node.counters[0]);
     let writer = node.spawn(|node, parent| {
         for round in 1..=2_u64 {
             parent.recv();

@@ -60,7 +60,7 @@ fn sends_end_once_in_every_phase() {
 
         let send =
             |len, tag, level| node.send(victim.addr, &pattern(0, len)).tag(tag).flags(level).post();
-        let doomed = [send(LARGE, 2, 0), send(8, 2, FI_MATCH_COMPLETE)];
+        let failing = [send(LARGE, 2, 0), send(8, 2, FI_MATCH_COMPLETE)];
         let mut others = vec![send(LONG, 1, 0), send(8, 2, FI_DELIVERY_COMPLETE)];
         others.extend((0..200).map(|_| send(16 * KIB, 2, 0)));
         if matches!(phase, Phase::Unmatched | Phase::Receiving) {
@@ -69,7 +69,7 @@ fn sends_end_once_in_every_phase() {
         node.listen(&victim);
         victim.kill();
 
-        doomed
+        failing
             .iter()
             .for_each(|send| assert_eq!(node.outcome(send).error, FI_ECONNRESET, "{phase:?}"));
         for send in &others {
@@ -98,7 +98,7 @@ fn receives_end_once_in_every_phase() {
     assert_eq!(node.outcome(&matched).error, FI_ECONNRESET);
     assert_eq!(node.recv(LONG).tag(1).flags(FI_CLAIM).context_of(&claim).error(), FI_ECONNRESET);
 
-    // The offer that nothing had matched is either forgotten, or fails its receive.
+    // The RTS that nothing had matched is either forgotten, or fails its receive.
     let late = node.recv(LONG).tag(3).from(dead).post();
     node.settle();
     _ = node.endpoint.cancel(late.context());
@@ -298,9 +298,9 @@ fn survivors_lose_nothing_while_a_rank_restarts() {
                 })
             });
             let noise = node.recv(20 * KIB).tag(NOISE).post();
-            let doomed = node.send(node.insert(&vacancy.name), &pattern(0, LARGE)).attempt();
+            let failing = node.send(node.insert(&vacancy.name), &pattern(0, LARGE)).attempt();
             all_to_all(&node, rank, &[8, 20 * KIB, 8]);
-            doomed.iter().for_each(|send| assert_ne!(node.outcome(send).error, 0));
+            failing.iter().for_each(|send| assert_ne!(node.outcome(send).error, 0));
             restarted.into_iter().for_each(Child::kill);
             rank.barrier(|| node.progress());
             _ = node.endpoint.cancel(noise.context());

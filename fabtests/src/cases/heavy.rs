@@ -65,38 +65,39 @@ fn a_sleeping_sender_of_4_gib() {
     );
 }
 
-/// Each peer sleeps between its turns. Half call the hub first, and half are called.
+/// Each peer sleeps between its turns. Half connect to the server, and it connects to the rest.
 fn a_thousand_peers() {
     const PEERS: usize = 1000;
     sandbox::set_variable("FI_WEFT_STATS", "1");
     let setup = Setup::blocking();
-    let hub = setup.open();
+    let server = setup.open();
     sandbox::set_variable("FI_WEFT_STATS", "0");
     let peer = |index: usize| {
-        hub.spawn(move |node, hub| {
-            let call =
-                || assert_eq!(node.block(&node.send(hub.addr, &pattern(index, 8)).post()).error, 0);
+        server.spawn(move |node, server| {
+            let call = || {
+                assert_eq!(node.block(&node.send(server.addr, &pattern(index, 8)).post()).error, 0)
+            };
             let calls_first = index.is_multiple_of(2);
             calls_first.then(call);
-            hub.recv();
+            server.recv();
             node.block(&node.recv(8).post()).assert_pattern(!index, 8);
             (!calls_first).then(call);
 
-            let unmatched = node.send(hub.addr, &[0; 20 * KIB]).tag(1).post();
-            hub.barrier();
+            let unmatched = node.send(server.addr, &[0; 20 * KIB]).tag(1).post();
+            server.barrier();
             assert_eq!(node.block(&unmatched).error, FI_ECONNRESET);
         })
     };
-    let peers: Vec<_> = (0..PEERS).map(|index| (peer(index), hub.progress()).0).collect();
+    let peers: Vec<_> = (0..PEERS).map(|index| (peer(index), server.progress()).0).collect();
     peers.iter().for_each(|peer| peer.send(&[]));
     let answer =
-        |(index, peer): (usize, &Peer<Child>)| hub.send(peer.addr, &pattern(!index, 8)).post();
-    hub.wait_all(&peers.iter().enumerate().map(answer).collect::<Vec<_>>());
+        |(index, peer): (usize, &Peer<Child>)| server.send(peer.addr, &pattern(!index, 8)).post();
+    server.wait_all(&peers.iter().enumerate().map(answer).collect::<Vec<_>>());
     for (index, peer) in peers.iter().enumerate() {
-        hub.recv(8).from(peer.addr).done().assert_pattern(index, 8);
-        hub.listen(peer);
+        server.recv(8).from(peer.addr).done().assert_pattern(index, 8);
+        server.listen(peer);
     }
-    hub.close_logged().assert_stats(&[("peers", PEERS), ("notices_sent", PEERS)]);
+    server.close_logged().assert_stats(&[("peers", PEERS), ("notices_sent", PEERS)]);
     peers.iter().for_each(|peer| peer.send(&[]));
     peers.into_iter().for_each(Peer::join);
 }
@@ -130,7 +131,7 @@ fn endpoints_512_all_communicate() {
 
 /// Serves `count` clients. Every other one is killed, with a send to it unmatched.
 fn serve(server: &Node, count: usize) {
-    const LANES: usize = 4;
+    const SPAWNERS: usize = 4;
     let (name, setup) = (server.name(), Setup::blocking());
     let client = |killed: bool| {
         let node = setup.open();
@@ -142,13 +143,13 @@ fn serve(server: &Node, count: usize) {
         }
         node.close();
     };
-    let lane = |_| {
-        for n in 0..count / LANES {
+    let spawner = |_| {
+        for n in 0..count / SPAWNERS {
             let mut process = Child::fork(|_| client(n % 2 == 1));
             assert_eq!(process.wait().success(), n % 2 == 0);
         }
     };
-    let lanes = [(); LANES].map(|()| Child::spawn(lane));
+    let spawners = [(); SPAWNERS].map(|()| Child::spawn(spawner));
     let mut unmatched = std::collections::VecDeque::new();
     for _ in 0..count {
         let request = server.block(&server.recv(64).post());
@@ -162,7 +163,7 @@ fn serve(server: &Node, count: usize) {
             assert_eq!(server.outcome(&unmatched.pop_front().unwrap()).error, FI_ECONNRESET);
         }
     }
-    lanes.into_iter().for_each(Child::join);
+    spawners.into_iter().for_each(Child::join);
     unmatched.iter().for_each(|send| assert_eq!(server.outcome(send).error, FI_ECONNRESET));
     server.settle();
 }

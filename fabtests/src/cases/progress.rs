@@ -30,7 +30,7 @@ fn manual() -> Setup {
 /// A process with a thread cannot fork, so the parent's progress is manual.
 fn spawn_idler(node: &Node, contents: &[u8]) -> Peer<Child> {
     let idler = node.spawn_with(automatic(), |node, parent| {
-        let _region = node.expose(contents);
+        let _region = node.register(contents);
         parent.send(&[]);
         parent.await_death();
     });
@@ -118,7 +118,7 @@ fn a_target_needs_no_call() {
 fn an_initiator_needs_no_call() {
     const LEN: usize = 8 * MIB;
     let node = manual().open();
-    let region = node.expose(&vec![0; LEN]);
+    let region = node.register(&vec![0; LEN]);
     let setup = Setup { caps: automatic().caps | FI_TRIGGER, counters: &[FI_WRITE], ..automatic() };
     let initiator = node.spawn_with(setup, |node, parent| {
         let_it_fall_asleep();
@@ -179,7 +179,7 @@ fn close_stops_it_in_mid_transfer() {
     for mode in Disconnect::BOTH {
         let target = node.spawn_with(automatic(), |node, parent| {
             node.set_disconnect(mode);
-            let region = node.expose(&vec![0; LEN]);
+            let region = node.register(&vec![0; LEN]);
             parent.send(&[]);
             until("the write", || region.first_word() != 0);
             let (stack, _) = node.into_parts();
@@ -200,7 +200,7 @@ fn a_program_may_exit_while_it_runs() {
     let node = manual().open();
     for _ in 0..10 {
         let target = node.spawn_with(automatic(), |node, parent| {
-            let region = node.expose(&[0; LARGE]);
+            let region = node.register(&[0; LARGE]);
             parent.send(&[]);
             until("a write", || region.first_word() != 0);
             std::process::exit(0);

@@ -29,8 +29,8 @@ fn chosen_keys_tell_regions_apart() {
             peer.send(&[]);
         },
         |node, peer| {
-            let expose = |n| node.expose_as(&pattern(n, 64), KEYS[n], BOTH, 1);
-            let _regions: Vec<_> = (0..KEYS.len()).map(expose).collect();
+            let register = |n| node.register_as(&pattern(n, 64), KEYS[n], BOTH, 1);
+            let _regions: Vec<_> = (0..KEYS.len()).map(register).collect();
             node.barrier(peer);
         },
     );
@@ -47,7 +47,7 @@ fn provider_keys_and_virtual_addresses() {
 fn assert_basic(mr_mode: i32) {
     let node = Setup { mr_mode, ..Setup::with(FI_RMA | FI_ATOMIC) }.open();
     let (host, start) = node.spawn_host_of(|node| {
-        let (first, second) = (node.expose(&[0; 8]), node.expose(&[0; 64]));
+        let (first, second) = (node.register(&[0; 8]), node.register(&[0; 64]));
         assert_ne!(first.mr().key(), second.mr().key());
         second
     });
@@ -67,7 +67,7 @@ fn segments_are_one_range() {
     // The short one's first segments are empty or end within a word.
     for len in [8, 40, LARGE] {
         let (host, _) =
-            node.spawn_host_of(|node| node.expose_as(&pattern(0, len), KEY, BOTH, segments));
+            node.spawn_host_of(|node| node.register_as(&pattern(0, len), KEY, BOTH, segments));
         node.read(host.at(0), len).form(Form::Vector).done().assert_pattern(0, len);
         let mut model = pattern(0, len);
         model[1..len - 1].copy_from_slice(&pattern(1, len - 2));
@@ -89,7 +89,7 @@ fn the_whole_address_space_is_reached_by_address() {
         let everything = std::ptr::slice_from_raw_parts(std::ptr::null(), usize::MAX);
         // SAFETY: the parent reaches only the memory that is exposed below.
         std::mem::forget(unsafe { Mr::register(&node.domain, everything, BOTH, ALL) }.unwrap());
-        node.expose(&pattern(0, LARGE))
+        node.register(&pattern(0, LARGE))
     });
     let start = Remote { key: ALL, ..start };
     node.read(start, LARGE).done().assert_pattern(0, LARGE);
@@ -101,7 +101,7 @@ fn the_whole_address_space_is_reached_by_address() {
 
 fn every_endpoint_of_the_domain_serves_it() {
     let node = Setup::with(FI_RMA).open();
-    let _region = node.expose(&pattern(0, 64));
+    let _region = node.register(&pattern(0, 64));
     let later = node.sibling(&node.cq, &node.cq);
     let start = Remote { peer: node.insert(&later.name().unwrap()), addr: 0, key: KEY };
     node.read(start, 64).done().assert_pattern(0, 64);
@@ -109,7 +109,7 @@ fn every_endpoint_of_the_domain_serves_it() {
 
 fn a_region_keeps_its_domain_open() {
     let node = Setup::with(FI_RMA).open();
-    let mut region = node.expose(&[0; 8]);
+    let mut region = node.register(&[0; 8]);
     let (stack, _) = node.into_parts();
     drop((stack.endpoint, stack.cq, stack.av));
     let refusal = stack.domain.close().unwrap_err();

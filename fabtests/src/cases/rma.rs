@@ -59,7 +59,7 @@ fn every_form_reads_every_size() {
 
 fn a_node_reaches_its_own_memory() {
     let node = open();
-    let region = node.expose(&[0; LARGE]);
+    let region = node.register(&[0; LARGE]);
     let start = Remote { peer: node.insert(&node.name()), addr: 0, key: KEY };
     for len in [8, LARGE] {
         node.write(start, &pattern(len, len)).done();
@@ -72,7 +72,7 @@ fn a_target_needs_no_address_for_its_initiator() {
     let node = open();
     let (host, _) = node.spawn_host_of(|node| {
         node.av.remove(0).unwrap();
-        node.expose(&pattern(0, LARGE))
+        node.register(&pattern(0, LARGE))
     });
     node.read(host.at(0), LARGE).done().assert_pattern(0, LARGE);
     node.write(host.at(0), &pattern(1, LARGE)).done();
@@ -96,7 +96,7 @@ fn remote_data_comes_behind_its_bytes() {
             }
         },
         |node, peer| {
-            let region = node.expose(&[0; MIB]);
+            let region = node.register(&[0; MIB]);
             for (_, len) in WRITES {
                 peer.send(&[]);
                 let done = node.unsolicited();
@@ -110,7 +110,7 @@ fn remote_data_comes_behind_its_bytes() {
 
 fn remote_data_names_its_source_and_takes_no_receive() {
     let node = open();
-    let (region, receive) = (node.expose(&[0; 8]), node.recv(8).post());
+    let (region, receive) = (node.register(&[0; 8]), node.recv(8).post());
     node.insert(&node.name());
     let writer = node.spawn(|node, parent| {
         node.write(parent.at(0), b"unheard").done();
@@ -203,7 +203,7 @@ fn a_fence_waits_for_all_before_it() {
             node.wait_all(&posted);
         },
         |node, peer| {
-            let (region, last) = (node.expose(&[0; 12]), node.recv(4).tag(1).post());
+            let (region, last) = (node.register(&[0; 12]), node.recv(4).tag(1).post());
             peer.send(&[]);
             node.barrier(peer);
             node.settle();
@@ -235,7 +235,7 @@ fn a_completion_means_that_the_bytes_are_placed() {
             }
         },
         |node, peer| {
-            let region = node.expose(&[0; LARGE]);
+            let region = node.register(&[0; LARGE]);
             for (round, (_, len)) in rounds() {
                 peer.barrier();
                 node.listen(peer);
@@ -263,7 +263,7 @@ fn unmatched_sends_do_not_block_it() {
             node.wait_all(&sends);
         },
         |node, peer| {
-            let _region = node.expose(&[0; LARGE]);
+            let _region = node.register(&[0; LARGE]);
             node.barrier(peer);
             let receive = |n| (n, node.recv(len(n)).tag(n as u64).post());
             let receives: Vec<_> = (0..COUNT).rev().map(receive).collect();
@@ -276,7 +276,7 @@ fn unmatched_sends_do_not_block_it() {
 fn both_sides_flood_each_other() {
     const LEN: usize = 64 * KIB;
     let side = |node: &Node, peer: &Peer| {
-        let region = node.expose(&pattern(0, 2 * LEN));
+        let region = node.register(&pattern(0, 2 * LEN));
         node.barrier(peer);
         let both = |n| {
             (node.write(peer.at(LEN), &pattern(n, LEN)).post(), node.read(peer.at(0), LEN).post())

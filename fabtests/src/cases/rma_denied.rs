@@ -68,7 +68,7 @@ fn missing_rights() {
     const NO: i32 = FI_EACCES;
     let node = open();
     let host =
-        |access| node.spawn_host_of(|node| node.expose_as(&pattern(0, LEN), KEY, access, 1)).0;
+        |access| node.spawn_host_of(|node| node.register_as(&pattern(0, LEN), KEY, access, 1)).0;
     let (local, readable) = (host(FI_SEND | FI_RECV | FI_READ | FI_WRITE), host(FI_REMOTE_READ));
     let writable = host(FI_REMOTE_WRITE);
     for len in [8, LEN] {
@@ -94,7 +94,7 @@ fn a_closed_region() {
             node.mark(peer.addr);
         },
         |node, peer| {
-            let mut region = node.expose(&pattern(0, LEN));
+            let mut region = node.register(&pattern(0, LEN));
             node.barrier(peer);
             region.close();
             peer.send(&[]);
@@ -108,7 +108,7 @@ fn an_endpoint_that_lends_no_memory() {
     let node = open();
     let peer =
         node.spawn_with(Setup::with(FI_RMA | FI_READ | FI_WRITE | FI_RECV), |node, parent| {
-            let region = node.expose(&pattern(0, LEN));
+            let region = node.register(&pattern(0, LEN));
             parent.send(&[]);
             node.await_mark();
             assert!(region.contents() == pattern(0, LEN));
@@ -134,7 +134,7 @@ fn a_denied_inject_is_reported() {
 
 fn the_target_logs_why() {
     let node = open();
-    let region = node.expose_as(&[0; 8], KEY, FI_REMOTE_READ, 1);
+    let region = node.register_as(&[0; 8], KEY, FI_REMOTE_READ, 1);
     let start = Remote { peer: node.insert(&node.name()), addr: 0, key: KEY };
     let denied = [
         (node.read(Remote { key: 0xbad, ..start }, 8), ["key", "0xbad"]),

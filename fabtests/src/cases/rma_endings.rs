@@ -93,7 +93,7 @@ fn accesses_end_once_when_the_target_goes() {
     let bystander = node.spawn_host(&pattern(0, LARGE));
     for (phase, way) in endings() {
         let victim = node.spawn(|node, parent| {
-            let region = node.expose(&zeros);
+            let region = node.register(&zeros);
             if phase != Phase::Unmet {
                 node.await_mark();
             }
@@ -138,7 +138,7 @@ fn a_target_outlives_its_initiator() {
     let (node, payload) = (open(), vec![1; LONG]);
     let bystander = node.spawn_echo();
     for (phase, way) in endings() {
-        let region = node.expose(&vec![0; LONG]);
+        let region = node.register(&vec![0; LONG]);
         let victim = node.spawn(|node, parent| {
             if phase != Phase::Unmet {
                 node.mark(parent.addr);
@@ -178,7 +178,7 @@ fn a_target_outlives_its_initiator() {
 fn one_of_eight_clients_dies_alone() {
     const SHARE: usize = MIB;
     let node = open();
-    let region = node.expose(&vec![0; 8 + 8 * SHARE]);
+    let region = node.register(&vec![0; 8 + 8 * SHARE]);
     let client = |index: usize| {
         node.spawn(move |node, parent| {
             let share = parent.at(8 + index * SHARE);
@@ -217,7 +217,7 @@ fn close_under_a_write(next: impl FnOnce(&Node) -> Option<Region>) {
             node.mark(peer.addr);
         },
         |node, peer| {
-            let mut region = node.expose(&vec![0; LONG]);
+            let mut region = node.register(&vec![0; LONG]);
             peer.send(&[]);
             admit_write(node, peer, &region);
             region.close();
@@ -244,7 +244,7 @@ fn close_under_a_read(next: impl FnOnce(&Node) -> Option<Region>) {
             node.mark(peer.addr);
         },
         |node, peer| {
-            let mut region = node.expose(&vec![1; LONG]);
+            let mut region = node.register(&vec![1; LONG]);
             peer.send(&[]);
             admit_read(node, peer);
             region.close();
@@ -265,8 +265,8 @@ fn a_region_closes_under_a_read() {
 }
 
 fn a_reused_key_is_not_reached_by_an_old_access() {
-    close_under_a_write(|node| Some(node.expose(&vec![0; LONG])));
-    close_under_a_read(|node| Some(node.expose(&vec![2; LONG])));
+    close_under_a_write(|node| Some(node.register(&vec![0; LONG])));
+    close_under_a_read(|node| Some(node.register(&vec![2; LONG])));
 }
 
 /// The target does not poll until the sender, whom it does not know, has closed and exited.
@@ -274,7 +274,7 @@ fn an_inject_arrives_though_its_sender_closes_at_once() {
     let forced = target().link == "shm";
     for mode in Disconnect::BOTH.into_iter().filter(|&mode| forced || mode == Disconnect::Notify) {
         let node = open();
-        let (region, name) = (node.expose(&[0; 8 + 8 * 500]), node.name());
+        let (region, name) = (node.register(&[0; 8 + 8 * 500]), node.name());
         let sender = Child::spawn(|_| {
             let node = open();
             node.set_disconnect(mode);
@@ -313,7 +313,7 @@ fn a_closed_initiator_is_not_written() {
         let node = open();
         node.set_disconnect(mode);
         let target = node.spawn(|node, parent| {
-            let _region = node.expose(&vec![1; LONG]);
+            let _region = node.register(&vec![1; LONG]);
             admit_read(&node, &parent);
             parent.recv();
             node.settle();
@@ -329,7 +329,7 @@ fn a_closed_target_is_not_written() {
     for mode in Disconnect::BOTH {
         let node = open();
         node.set_disconnect(mode);
-        let region = node.expose(&vec![0; LONG]);
+        let region = node.register(&vec![0; LONG]);
         let initiator = node.spawn(|node, parent| {
             let write = node.write(parent.at(0), &vec![1; LONG]).data(1).post();
             begin_write(&node, &parent);

@@ -82,7 +82,7 @@ impl Scalable {
 
 fn every_context_reaches_every_context() {
     let side = |node: &Node, peer: &Peer| {
-        let region = node.expose(&[0; CONTEXTS * CONTEXTS]);
+        let region = node.register(&[0; CONTEXTS * CONTEXTS]);
         let (ours, theirs) = Scalable::meet(node, peer);
         let routes = || (0..CONTEXTS * CONTEXTS).map(|n| (n, n / CONTEXTS, n % CONTEXTS));
         let mut sends = Vec::new();
@@ -186,7 +186,7 @@ fn each_context_has_its_own_queue() {
 /// its addresses, and binds no queue to the receive context, which only serves RMA.
 fn the_orders_of_both_mpis_work() {
     let node = Setup::with(FI_RMA).open();
-    let (_region, whole) = (node.expose(&pattern(0, LARGE)), Scalable::bare(&node, CONTEXTS));
+    let (_region, whole) = (node.register(&pattern(0, LARGE)), Scalable::bare(&node, CONTEXTS));
     whole.enable().unwrap();
     let tx = whole.tx_context(0, Some(Default::default())).unwrap();
     let rx = whole.rx_context(0, Some(Default::default())).unwrap();

@@ -166,10 +166,10 @@ fn shared_receives_outlive_an_endpoint_and_a_peer() {
         let receives = [(); 2].map(|()| node.recv(8).via(&context).post());
         let name = first.name().unwrap();
         let victim = node.spawn(|node, _| {
-            node.send(node.insert(&name), b"doomed").flags(FI_DELIVERY_COMPLETE).done();
+            node.send(node.insert(&name), b"victim").flags(FI_DELIVERY_COMPLETE).done();
             sandbox::crash();
         });
-        assert_eq!(node.wait(&receives[0]).bytes, b"doomed");
+        assert_eq!(node.wait(&receives[0]).bytes, b"victim");
         node.until("the death", || victim.is_ready());
         node.settle();
         first.close().unwrap();

@@ -1,4 +1,4 @@
-//! Callers that are no peers, and peers that misbehave, cost only themselves.
+//! Connections from programs that are not peers, and peers that misbehave, cost only themselves.
 
 #![allow(unsafe_code)]
 
@@ -65,7 +65,7 @@ fn silence_and_half_a_greeting_block_nobody() {
     let (node, listeners) = open_with_listeners();
     let before = usage::descriptors().len();
     let calls = |listener| [&b""[..], b"w", b"weft"].map(|words| call(listener, words));
-    let callers: Vec<_> = listeners.iter().flat_map(calls).collect();
+    let connections: Vec<_> = listeners.iter().flat_map(calls).collect();
     node.settle();
 
     let newcomer = node.spawn(|node, parent| {
@@ -73,7 +73,7 @@ fn silence_and_half_a_greeting_block_nobody() {
     });
     assert_eq!(node.recv(9).done().bytes, b"let me in");
     newcomer.join();
-    drop(callers);
+    drop(connections);
     // With its first TCP peer, an endpoint sets one aside for its close.
     node.until("the descriptors to be freed", || usage::descriptors().len() <= before + 1);
 }

@@ -39,7 +39,7 @@ fn counters<const N: usize>(node: &Node) -> [Counter; N] {
 
 /// Has each kind of operation wait as `hold` says, for thresholds from 1, and then lets them go.
 fn release_every_kind(node: &Node, gate: &Counter, hold: impl Fn(Post, u64) -> Ticket) {
-    let region = node.expose(&[0; 8]);
+    let region = node.register(&[0; 8]);
     let at = Remote { peer: node.insert(&node.name()), addr: 0, key: KEY };
     let (swap, three) = (Atomic { op: FI_CSWAP, ..SUM }, 3_u64.to_ne_bytes());
     // With what each fetches, and what it leaves in the region.
@@ -194,7 +194,7 @@ fn an_alias_makes_the_flag_a_default() {
 fn a_relay_needs_no_call_but_a_wait() {
     let node = Setup { counters: &[FI_REMOTE_WRITE], ..setup() }.open();
     let relay = node.spawn(|node, parent| {
-        let (_region, writes) = (node.expose(&[0; 8]), &node.counters[0]);
+        let (_region, writes) = (node.register(&[0; 8]), &node.counters[0]);
         node.send(parent.addr, &pattern(0, LARGE)).after(writes, 2).post();
         parent.send(&[]);
         writes.wait(3, -1).unwrap();

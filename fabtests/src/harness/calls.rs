@@ -146,7 +146,7 @@ impl Post<'_> {
         let (ep, message) = (self.endpoint, self.message(lists, context));
         let Message { iov, addr: peer, tag, ignore, data, .. } = message;
         let (tagged, with_data) = (self.tag.is_some(), self.data.is_some());
-        // SAFETY: the caller answers for the buffers.
+        // SAFETY: the buffers last until the operation ends or the endpoint closes.
         unsafe {
             if matches!(self.verb, Verb::Recv(_)) {
                 return match (self.form, tagged) {
@@ -181,7 +181,7 @@ impl Post<'_> {
     /// The buffers last until the operation ends or the endpoint closes.
     unsafe fn call_rma(&self, buf: *mut [u8], lists: &Lists, context: usize, flags: u64) -> Result {
         let (ep, at, message) = (self.endpoint, self.remote, self.rma_message(lists, context));
-        // SAFETY: the caller answers for the buffers.
+        // SAFETY: the buffers last until the operation ends or the endpoint closes.
         unsafe {
             match (self.verb, self.form, self.data) {
                 (Verb::Read(_), Form::Plain, None) => ep.read(buf, at, context),
@@ -211,7 +211,7 @@ impl Post<'_> {
             (self.endpoint, self.remote, self.atomic_message(what, lists, context));
         let Lists { operands, compared, results, .. } = lists;
         assert!(self.data.is_none() || self.form == Form::Msg, "only a message has data");
-        // SAFETY: the caller answers for the buffers.
+        // SAFETY: the buffers last until the operation ends or the endpoint closes.
         unsafe {
             match (self.form, compared.first(), results.first()) {
                 (Form::Plain, _, None) => ep.atomic(operands[0], at, what, context),

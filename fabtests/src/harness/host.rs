@@ -10,13 +10,13 @@ pub(crate) type Host = Peer<Child>;
 impl Node {
     /// Starts a host with a copy of `contents`.
     pub(crate) fn spawn_host(&self, contents: &[u8]) -> Host {
-        self.spawn_host_of(|node| node.expose(contents)).0
+        self.spawn_host_of(|node| node.register(contents)).0
     }
 
-    /// Starts a host of the region that `expose` makes. Returns its key and virtual address too.
-    pub(crate) fn spawn_host_of(&self, expose: impl FnOnce(&Node) -> Region) -> (Host, Remote) {
+    /// Starts a host of the region that `register` makes. Returns its key and virtual address too.
+    pub(crate) fn spawn_host_of(&self, register: impl FnOnce(&Node) -> Region) -> (Host, Remote) {
         let host = self.spawn(|node, parent| {
-            let region = expose(&node);
+            let region = register(&node);
             parent.send_number(region.mr().key());
             parent.send_number(region.address());
             loop {

@@ -40,7 +40,7 @@ counted! {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn posix_memalign(out: *mut *mut c_void, align: usize, len: usize) -> c_int {
-    // SAFETY: the caller gives a valid alignment, and a place for the result.
+    // SAFETY: by `posix_memalign`'s contract, the alignment is valid and the result has a place.
     unsafe {
         *out = memalign(align, len);
         if (*out).is_null() { libc::ENOMEM } else { 0 }

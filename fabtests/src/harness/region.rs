@@ -21,12 +21,12 @@ pub(crate) struct Region {
 impl Node {
     /// Lets peers read and write a copy of `contents`, under [`KEY`].
     #[track_caller]
-    pub(crate) fn expose(&self, contents: &[u8]) -> Region {
-        self.expose_as(contents, KEY, FI_REMOTE_READ | FI_REMOTE_WRITE, 1)
+    pub(crate) fn register(&self, contents: &[u8]) -> Region {
+        self.register_as(contents, KEY, FI_REMOTE_READ | FI_REMOTE_WRITE, 1)
     }
 
     #[track_caller]
-    pub(crate) fn expose_as(
+    pub(crate) fn register_as(
         &self,
         contents: &[u8],
         key: u64,

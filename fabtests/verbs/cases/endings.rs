@@ -164,10 +164,10 @@ fn a_failed_work_request_ends_one_peers_operations() {
     let victim = silenced(|| spawn_met(&node, |_node, parent| parent.await_death()));
 
     let post = |len| node.send(victim.addr, &pattern(0, len)).flags(FI_TRANSMIT_COMPLETE).post();
-    let doomed = [post(8), post(16 * KIB), post(LARGE), node.recv(8).from(victim.addr).post()];
+    let failing = [post(8), post(16 * KIB), post(LARGE), node.recv(8).from(victim.addr).post()];
     let ((), log) = Log::of(|| {
         node.assert_echoes(&bystander);
-        doomed.iter().for_each(|doomed| assert_eq!(node.outcome(doomed).error, FI_ECONNRESET));
+        failing.iter().for_each(|failing| assert_eq!(node.outcome(failing).error, FI_ECONNRESET));
     });
     log.assert_mentions(&["queue pair", &socket_address(&victim.name).to_string(), "failed"]);
     node.assert_echoes(&bystander);
