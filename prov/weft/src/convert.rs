@@ -1,12 +1,13 @@
 //! The framework's types in the transport's terms, and back.
 
 use std::net::SocketAddr;
+use std::sync::mpsc::Sender;
 
 use weft_core::{self as core, RecvOp, SendOp};
-use weft_transport::{self as transport, Access, Address, Label, Queue, Selector, Visit};
+use weft_transport::{self as transport, Access, Address, Label, Queue, RmaRequest, Selector};
 
-use crate::control::Control;
 use crate::errno;
+use crate::event::Event;
 
 pub(crate) type Context = transport::Context<SendBuf, RecvBuf>;
 
@@ -44,10 +45,10 @@ impl transport::RecvBuffer for RecvBuf {
     }
 }
 
-/// Where operations end, and in the course of progress who hears of departures.
+/// The framework's completions, and the event queue of an endpoint that must know when peers leave.
 pub(crate) struct Done<'a, 'b>(
     pub(crate) &'a mut core::Completions<'b>,
-    pub(crate) Option<&'a Control>,
+    pub(crate) Option<&'a Sender<Event>>,
 );
 
 impl<'a, 'b> Done<'a, 'b> {
@@ -84,8 +85,9 @@ impl transport::Completions<SendBuf, RecvBuf> for Done<'_, '_> {
     }
 
     fn departed(&mut self, peer: Address, loss: Option<transport::Error>) {
-        if let Some(control) = self.1 {
-            control.departed(peer, loss);
+        if let Some(events) = self.1 {
+            // The receiver is in the same endpoint, so this cannot fail.
+            _ = events.send(Event::Departed(peer, loss));
         }
     }
 
@@ -95,8 +97,8 @@ impl transport::Completions<SendBuf, RecvBuf> for Done<'_, '_> {
 }
 
 impl transport::Memory for Done<'_, '_> {
-    fn permit(&mut self, asked: &Visit, way: Access, len: usize) -> Option<u64> {
-        self.0.permit(visit(asked).target, access(way), len)
+    fn permit(&mut self, request: &RmaRequest, way: Access, len: usize) -> Option<u64> {
+        self.0.permit(visit(request).target, access(way), len)
     }
 
     fn readable(&mut self, region: u64, offset: u64, len: usize) -> Option<&[u8]> {
@@ -107,16 +109,22 @@ impl transport::Memory for Done<'_, '_> {
         self.0.writable(region, offset, len)
     }
 
-    fn copied(&mut self, region: u64, asked: &Visit, way: Access, len: usize) {
-        self.0.copied(region, visit(asked), access(way), len);
+    fn copied(&mut self, region: u64, request: &RmaRequest, way: Access, len: usize) {
+        self.0.copied(region, visit(request), access(way), len);
     }
 
-    fn atomic(&mut self, asked: &Visit, code: u32, operands: &[u8], result: &mut [u8]) -> bool {
-        self.0.atomic(visit(asked), code, operands, result)
+    fn atomic(
+        &mut self,
+        request: &RmaRequest,
+        code: u32,
+        operands: &[u8],
+        result: &mut [u8],
+    ) -> bool {
+        self.0.atomic(visit(request), code, operands, result)
     }
 }
 
-fn visit(&Visit { source, target, data }: &Visit) -> core::Visit<Address> {
+fn visit(&RmaRequest { source, target, data }: &RmaRequest) -> core::Visit<Address> {
     core::Visit { source, target: core::Target { key: target.key, offset: target.offset }, data }
 }
 

@@ -1,17 +1,17 @@
 //! Where the receive contexts of scalable endpoints are.
 //!
-//! Context 0 has the endpoint's address, and tells the ports of all to whoever asks. The asker stays
-//! its peer, and so forgets the answer when the endpoint goes.
+//! Context 0 has the endpoint's address, and answers a query with the ports of all. Whoever asked stays
+//! its peer, and so learns when the endpoint closes and the answer is out of date.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 
 use weft_core::{Completions, Errno, Peer, Result};
 use weft_transport::{ActiveMessage, Address, EpAddr, Error, Label, Level, Rma, Target};
 
-use crate::control::Handler;
 use crate::convert::{Context, Done, RecvBuf, SendBuf};
 use crate::errno;
+use crate::event::Handler;
 
 /// The most operations that wait for one answer. A new connection has room for them all.
 const MAX_WAITING: usize = 1 << 15;
@@ -93,7 +93,7 @@ enum Entry {
 pub(crate) struct Directory {
     entries: HashMap<Address, Entry>,
     /// The queries that have yet to enter a link.
-    unsent: Vec<Address>,
+    unsent: HashSet<Address>,
 }
 
 fn no_such(peer: Address, index: usize) -> weft_core::Error {
@@ -101,16 +101,16 @@ fn no_such(peer: Address, index: usize) -> weft_core::Error {
 }
 
 impl Directory {
-    /// The way to a context. With [`Errno::AGAIN`] it has been asked for, and is not known yet.
-    pub(crate) fn route(&mut self, to: Peer<'_>) -> Result<&mut EpAddr> {
+    /// The epaddr of a receive context. With [`Errno::AGAIN`] it has been asked for, and is not known yet.
+    pub(crate) fn epaddr(&mut self, to: Peer<'_>) -> Result<&mut EpAddr> {
         let peer = Address::from(*to.address);
         if let Some(&Entry::Failed(error)) = self.entries.get(&peer) {
             self.entries.remove(&peer);
             return Err(errno::explain(error));
         }
         match self.entry(peer) {
-            Entry::Known(routes) => {
-                routes.get_mut(to.context).ok_or_else(|| no_such(peer, to.context))
+            Entry::Known(epaddrs) => {
+                epaddrs.get_mut(to.context).ok_or_else(|| no_such(peer, to.context))
             }
             _ => Err(Errno::AGAIN.into()),
         }
@@ -120,7 +120,7 @@ impl Directory {
         let entry = self.entries.entry(peer).or_insert(Entry::Failed(Error::Reset));
         if let Entry::Failed(_) = entry {
             *entry = Entry::Asked(Vec::new());
-            self.unsent.push(peer);
+            self.unsent.insert(peer);
         }
         entry
     }
@@ -135,27 +135,35 @@ impl Directory {
     ) -> Result<()> {
         let peer = Address::from(*to.address);
         match self.entry(peer) {
-            Entry::Known(routes) => {
-                let route = routes.get_mut(to.context).ok_or_else(|| no_such(peer, to.context))?;
-                operation.start(route, context, done).map_err(errno::explain)
+            Entry::Known(epaddrs) => {
+                let epaddr =
+                    epaddrs.get_mut(to.context).ok_or_else(|| no_such(peer, to.context))?;
+                operation.start(epaddr, context, done).map_err(errno::explain)
             }
             Entry::Asked(waiting) if waiting.len() < MAX_WAITING => {
                 waiting.push((to.context, operation));
-                self.ask(context, done);
+                self.send_queries(context, done);
                 Ok(())
             }
             _ => Err(Errno::AGAIN.into()),
         }
     }
 
-    /// Sends the queries that wait. Tells whether any failed.
-    pub(crate) fn ask(&mut self, context: &mut Context, done: &mut Completions<'_>) -> bool {
+    /// Sends the queries that wait. Returns whether any failed.
+    pub(crate) fn send_queries(
+        &mut self,
+        context: &mut Context,
+        done: &mut Completions<'_>,
+    ) -> bool {
+        if self.unsent.is_empty() {
+            return false;
+        }
         let query = ActiveMessage { handler: Handler::Query as u8, args: [0; 2], payload: &[] };
         let mut failed = false;
         for peer in std::mem::take(&mut self.unsent) {
             match context.request(&mut EpAddr::new(peer), query) {
                 Ok(()) => {}
-                Err(Error::Busy) => self.unsent.push(peer),
+                Err(Error::Busy) => _ = self.unsent.insert(peer),
                 Err(error) => {
                     self.forget(peer, error, done);
                     failed = true;
@@ -173,20 +181,20 @@ impl Directory {
         done: &mut Completions<'_>,
     ) {
         let Some(Entry::Asked(waiting)) = self.entries.get_mut(&peer) else { return };
-        let mut routes: Vec<_> = addresses.iter().copied().map(EpAddr::new).collect();
+        let mut epaddrs: Vec<_> = addresses.iter().copied().map(EpAddr::new).collect();
         for (index, operation) in waiting.drain(..) {
-            match routes.get_mut(index) {
+            match epaddrs.get_mut(index) {
                 // Only a full backlog refuses, which `MAX_WAITING` rules out.
-                Some(route) => _ = operation.start(route, context, done),
+                Some(epaddr) => _ = operation.start(epaddr, context, done),
                 None => operation.fail(&no_such(peer, index), done),
             }
         }
-        self.entries.insert(peer, Entry::Known(routes));
+        self.entries.insert(peer, Entry::Known(epaddrs));
     }
 
     /// Drops what is known of a peer that has gone, and fails what waited for it.
     pub(crate) fn forget(&mut self, peer: Address, error: Error, done: &mut Completions<'_>) {
-        self.unsent.retain(|&other| other != peer);
+        self.unsent.remove(&peer);
         if let Some(Entry::Asked(waiting)) = self.entries.remove(&peer) {
             if waiting.is_empty() {
                 self.entries.insert(peer, Entry::Failed(error));

@@ -9,7 +9,7 @@ use weft_core::{
 };
 use weft_transport::{self as transport, Claim, EpAddr};
 
-use crate::connection::{self, Connection};
+use crate::cm::{self, Cm};
 use crate::control::Control;
 use crate::convert::{self, Context, Done, RecvBuf, SendBuf};
 use crate::directory::Operation;
@@ -18,42 +18,43 @@ use crate::errno;
 pub(crate) struct Endpoint {
     pub(crate) context: Context,
     /// By index in the address vector. An entry is made by the first send.
-    routes: Vec<Option<EpAddr>>,
+    epaddrs: Vec<Option<EpAddr>>,
     control: Option<Box<Control>>,
 }
 
-/// The most polls that are spent on reading an address's earlier owner to its end.
-const FAREWELL: usize = 8;
+/// The most polls that a first send spends on draining the connection of a peer that may have left.
+const DRAIN_POLLS: usize = 8;
 
 impl Endpoint {
     pub(crate) fn new(mut context: Context, purpose: Purpose) -> Self {
-        connection::decline_all(&mut context);
-        let control = Connection::new(purpose).map(|it| Control::new(&mut context, Some(it)));
-        Self { context, routes: Vec::new(), control }
+        cm::reject_all(&mut context);
+        let control = Cm::new(purpose).map(|it| Control::new(&mut context, Some(it)));
+        Self { context, epaddrs: Vec::new(), control }
     }
 
-    /// The context, and its way to a peer's first receive context.
+    /// The context, and the epaddr of a peer's first receive context.
     #[inline(always)]
-    fn route(&mut self, to: Peer<'_>, done: &mut Completions<'_>) -> (&mut Context, &mut EpAddr) {
-        if !matches!(self.routes.get(to.index), Some(Some(_))) {
-            self.meet(to.index, EpAddr::new(*to.address), done);
+    fn epaddr(&mut self, to: Peer<'_>, done: &mut Completions<'_>) -> (&mut Context, &mut EpAddr) {
+        if !matches!(self.epaddrs.get(to.index), Some(Some(_))) {
+            self.add_epaddr(to.index, EpAddr::new(*to.address), done);
         }
-        (&mut self.context, self.routes[to.index].as_mut().expect("it has been met"))
+        (&mut self.context, self.epaddrs[to.index].as_mut().expect("it was just added"))
     }
 
-    /// A new address may be that of a peer that has just left, whose channel the send must not take.
+    /// A new entry may have the address of a peer that has just closed. The send must not take that
+    /// peer's channel, so progress gets a chance to see the channel end first.
     #[cold]
-    fn meet(&mut self, index: usize, route: EpAddr, done: &mut Completions<'_>) {
-        let connected = self.control.as_ref().is_some_and(|control| control.connection.is_some());
-        for _ in 0..if connected { 0 } else { FAREWELL } {
+    fn add_epaddr(&mut self, index: usize, epaddr: EpAddr, done: &mut Completions<'_>) {
+        let connected = self.control.as_ref().is_some_and(|control| control.cm.is_some());
+        for _ in 0..if connected { 0 } else { DRAIN_POLLS } {
             self.context.hurry();
             let moved = weft_core::Endpoint::progress(self, done);
-            if !moved || !self.context.peers().contains(route.address()) {
+            if !moved || !self.context.peers().contains(epaddr.address()) {
                 break;
             }
         }
-        self.routes.resize(self.routes.len().max(index + 1), None);
-        self.routes[index] = Some(route);
+        self.epaddrs.resize(self.epaddrs.len().max(index + 1), None);
+        self.epaddrs[index] = Some(epaddr);
     }
 
     /// Some programs retry without reading a queue, so a refusal makes the progress that ends it.
@@ -86,9 +87,9 @@ impl Endpoint {
         inject: impl FnOnce(&mut Context, &mut EpAddr) -> Result<(), transport::Error>,
     ) -> Result<()> {
         let control = self.control.get_or_insert_with(|| Control::new(&mut self.context, None));
-        let route = control.directory.route(to);
+        let epaddr = control.directory.epaddr(to);
         let injected =
-            route.and_then(|route| inject(&mut self.context, route).map_err(errno::explain));
+            epaddr.and_then(|epaddr| inject(&mut self.context, epaddr).map_err(errno::explain));
         injected.map_err(|error| self.refused(error, done))
     }
 }
@@ -113,8 +114,8 @@ impl weft_core::Endpoint for Endpoint {
             return self
                 .submit_now(to, done, move |context, to| context.inject(to, label, payload));
         }
-        let (context, route) = self.route(to, done);
-        let injected = context.inject(route, label, payload);
+        let (context, epaddr) = self.epaddr(to, done);
+        let injected = context.inject(epaddr, label, payload);
         injected.map_err(|error| self.refused(errno::explain(error), done))
     }
 
@@ -131,8 +132,8 @@ impl weft_core::Endpoint for Endpoint {
         if to.context != 0 {
             return self.submit(to, Operation::Send(label, SendBuf(op), level), done);
         }
-        let (context, route) = self.route(to, done);
-        let sent = context.send(route, label, SendBuf(op), level, &mut Done::new(done));
+        let (context, epaddr) = self.epaddr(to, done);
+        let sent = context.send(epaddr, label, SendBuf(op), level, &mut Done::new(done));
         sent.map_err(|error| self.refused(errno::explain(error), done))
     }
 
@@ -180,10 +181,10 @@ impl weft_core::Endpoint for Endpoint {
                 false => self.submit(to, Operation::Rma(target, rma), done),
             };
         }
-        let (context, route) = self.route(to, done);
+        let (context, epaddr) = self.epaddr(to, done);
         let started = match inject {
-            true => context.inject_rma(route, target, rma),
-            false => context.rma(route, target, rma, &mut Done::new(done)),
+            true => context.inject_rma(epaddr, target, rma),
+            false => context.rma(epaddr, target, rma, &mut Done::new(done)),
         };
         started.map_err(|error| self.refused(errno::explain(error), done))
     }
@@ -192,15 +193,15 @@ impl weft_core::Endpoint for Endpoint {
         if to.context != 0 {
             return self.submit(to, Operation::Fence, done);
         }
-        let (context, route) = self.route(to, done);
-        context.fence(route).map_err(|error| self.refused(errno::explain(error), done))
+        let (context, epaddr) = self.epaddr(to, done);
+        context.fence(epaddr).map_err(|error| self.refused(errno::explain(error), done))
     }
 
     fn manage(&mut self, step: CmStep<'_>, done: &mut Completions<'_>) -> Result<()> {
-        let connection = self.control.as_mut().and_then(|control| control.connection.as_mut());
-        let connection = connection.ok_or(Errno::NOSYS)?;
-        connection.step(step)?;
-        connection.attend(&mut self.context, done);
+        let cm = self.control.as_mut().and_then(|control| control.cm.as_mut());
+        let cm = cm.ok_or(Errno::NOSYS)?;
+        cm.step(step)?;
+        cm.progress(&mut self.context, done);
         if step == CmStep::Shutdown {
             while let Some(op) = self.cancel(|_| true) {
                 done.recv_failed(op, Errno::CANCELED.into());
@@ -223,17 +224,16 @@ impl weft_core::Endpoint for Endpoint {
 
     /// The peer stays connected, so nothing that was accepted for it is dropped.
     fn forget(&mut self, index: usize) {
-        if let Some(route) = self.routes.get_mut(index) {
-            *route = None;
+        if let Some(epaddr) = self.epaddrs.get_mut(index) {
+            *epaddr = None;
         }
     }
 
     #[inline(always)]
     fn progress(&mut self, done: &mut Completions<'_>) -> bool {
-        let moved = self.context.progress(&mut Done(done, self.control.as_deref()));
         match &mut self.control {
-            Some(control) => control.attend(&mut self.context, done) | moved,
-            None => moved,
+            None => self.context.progress(&mut Done::new(done)),
+            Some(control) => control.progress(&mut self.context, done),
         }
     }
 

@@ -2,13 +2,14 @@
 
 #![forbid(unsafe_code)]
 
-mod connection;
+mod cm;
 mod control;
 mod convert;
 mod directory;
 mod domain;
 mod endpoint;
 mod errno;
+mod event;
 mod settings;
 
 use weft_core::{

@@ -32,7 +32,7 @@ pub(crate) const PARAMS: &[Param] = &[
     },
     Param {
         name: "conn_timeout",
-        help: "When to give up on a host that does not answer, or a caller that does not greet",
+        help: "When to give up on a host that does not answer, or on an unfinished handshake",
         accepts: POSITIVE_TIME,
         default: "10s",
     },

@@ -49,14 +49,16 @@ impl fmt::Debug for Address {
 #[derive(Clone, Copy, Debug)]
 pub struct EpAddr {
     pub(crate) address: Address,
-    /// The connection that served last. It is checked before use, and spares the peer list's lock.
-    pub(crate) hint: u32,
+    /// The index and the id of the connection that served last. They are checked before use, and
+    /// spare a send the lookup in the locked peer list.
+    pub(crate) index: u32,
+    pub(crate) connection: u64,
 }
 
 impl EpAddr {
     /// The destination that listens at `address`.
     pub fn new(address: impl Into<Address>) -> Self {
-        Self { address: address.into(), hint: u32::MAX }
+        Self { address: address.into(), index: u32::MAX, connection: u64::MAX }
     }
 
     /// Where it listens.

@@ -1,5 +1,20 @@
 //! The memory that operations own while they run.
 
+use std::num::NonZeroU64;
+
+/// Where the bytes of a buffer are. A protocol is chosen by it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// Memory that the processor can read and write.
+    #[default]
+    Host,
+}
+
+/// The program's name for the registered region that a buffer lies in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Registration(pub NonZeroU64);
+
 /// The bytes of a message to send, in one or more contiguous runs.
 ///
 /// A peer may read them directly, at any time until the buffer is given back.
@@ -9,6 +24,18 @@ pub trait SendBuffer {
 
     /// The contiguous bytes that start at `offset`: at least one, unless `offset` is the end.
     fn run(&self, offset: usize) -> &[u8];
+
+    /// The kind of its memory.
+    #[inline(always)]
+    fn memory(&self) -> MemoryKind {
+        MemoryKind::Host
+    }
+
+    /// The region that it lies in, if the program has named one.
+    #[inline(always)]
+    fn registration(&self) -> Option<Registration> {
+        None
+    }
 }
 
 /// Room for a message, in one or more contiguous runs.
@@ -25,6 +52,24 @@ pub trait RecvBuffer: Sized {
     /// With `None`, the whole buffer takes the message.
     fn carve(&mut self, len: usize) -> Option<Self> {
         let _ = len;
+        None
+    }
+
+    /// What [`Context::cancel_by_id`](crate::Context::cancel_by_id) knows it by. It must not change
+    /// while the buffer is posted, and need not be unique.
+    fn id(&self) -> u64 {
+        0
+    }
+
+    /// The kind of its memory.
+    #[inline(always)]
+    fn memory(&self) -> MemoryKind {
+        MemoryKind::Host
+    }
+
+    /// The region that it lies in, if the program has named one.
+    #[inline(always)]
+    fn registration(&self) -> Option<Registration> {
         None
     }
 }

@@ -25,7 +25,7 @@ pub struct Config {
     pub key: JobKey,
     /// The one deadline of a close, which is spent only on bytes that have yet to leave.
     pub close_timeout: Duration,
-    /// When to give up on a host that does not answer a connect, or a caller that does not greet.
+    /// When to give up on a host that does not answer a connect, or on an unfinished handshake.
     pub connect_timeout: Duration,
     /// When to give up on a connected host that has gone silent.
     pub peer_timeout: Duration,

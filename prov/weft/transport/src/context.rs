@@ -1,12 +1,12 @@
-//! A context: the protocol engine, joined to the machine's links and clock.
+//! A context: the engine, joined to the machine's links and clock.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 use std::{fmt, process};
 
+use crate::engine::Engine;
 use crate::link::Links;
-use crate::pace::Pace;
-use crate::protocol::Engine;
+use crate::poll_throttle::PollThrottle;
 use crate::{
     ActiveMessage, Address, Claim, Completions, Config, Disconnect, Envelope, EpAddr, Error, Label,
     Level, PeerList, RecvBuffer, Rma, Selector, SendBuffer, Stats, Target, Token, Wait,
@@ -19,7 +19,7 @@ use crate::{
 /// notice, but may not use it.
 pub struct Context<S: SendBuffer, R: RecvBuffer> {
     engine: Engine<Links, S, R>,
-    pace: Pace,
+    throttle: PollThrottle,
     /// The process that has yet to close it.
     owner: Option<u32>,
 }
@@ -33,24 +33,24 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
     {
         let now = Instant::now();
         let engine = Engine::new(Links::open(config)?, config, now);
-        Ok(Self { engine, pace: Pace::new(now), owner: Some(process::id()) })
+        Ok(Self { engine, throttle: PollThrottle::new(now), owner: Some(process::id()) })
     }
 
     /// The address that peers know it by.
     pub fn address(&self) -> Address {
-        self.engine.link.address()
+        self.engine.link().address()
     }
 
     /// Its peer list.
     pub fn peers(&self) -> &PeerList {
-        &self.engine.peers
+        self.engine.peers()
     }
 
     /// Sends a short message, with no completion. Once accepted it arrives, even if this context
     /// closes at once. It gives [`Error::Busy`] if it cannot enter the link now.
     #[inline(always)]
     pub fn inject(&mut self, to: &mut EpAddr, label: Label, payload: &[u8]) -> Result<(), Error> {
-        self.pace.worked = true;
+        self.throttle.worked = true;
         self.engine.inject(to, label, payload)
     }
 
@@ -65,7 +65,7 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         level: Level,
         cq: &mut impl Completions<S, R>,
     ) -> Result<(), Error> {
-        self.pace.worked = true;
+        self.throttle.worked = true;
         self.engine.send(to, label, buffer, level, cq)
     }
 
@@ -77,7 +77,7 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         rma: Rma<S, R>,
         cq: &mut impl Completions<S, R>,
     ) -> Result<(), Error> {
-        self.pace.worked = true;
+        self.throttle.worked = true;
         self.engine.rma(to, target, rma, cq)
     }
 
@@ -89,7 +89,7 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         target: Target,
         rma: Rma<S, R>,
     ) -> Result<(), Error> {
-        self.pace.worked = true;
+        self.throttle.worked = true;
         self.engine.inject_rma(to, target, rma)
     }
 
@@ -101,7 +101,7 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
     /// Has the peers that connect from now on take `alias` for the source of our messages and
     /// operations, so that several contexts can be one sender.
     pub fn set_alias(&mut self, alias: Address) {
-        self.engine.alias = Some(alias);
+        self.engine.set_alias(alias);
     }
 
     /// Posts a receive, which takes the oldest message that matches.
@@ -122,17 +122,22 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
 
     /// Receives a message that this context claimed.
     pub fn recv_claimed(&mut self, claim: Claim, buffer: R, cq: &mut impl Completions<S, R>) {
-        self.engine.settle(claim, Some(buffer), cq);
+        self.engine.recv_claimed(claim, Some(buffer), cq);
     }
 
     /// Drops a message that this context claimed. Its send succeeds.
     pub fn discard(&mut self, claim: Claim, cq: &mut impl Completions<S, R>) {
-        self.engine.settle(claim, None, cq);
+        self.engine.recv_claimed(claim, None, cq);
     }
 
     /// Takes back the first receive that `wanted` picks, of those that have not been matched.
     pub fn cancel(&mut self, wanted: impl FnMut(&R) -> bool) -> Option<R> {
         self.engine.cancel(wanted)
+    }
+
+    /// The same for the receive whose [id](RecvBuffer::id) is `id`, in amortised constant time.
+    pub fn cancel_by_id(&mut self, id: u64) -> Option<R> {
+        self.engine.cancel_by_id(id)
     }
 
     /// Sets the handler of the active messages that name `index`.
@@ -141,12 +146,12 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         index: u8,
         handler: impl FnMut(&mut Token, ActiveMessage<'_>) + Send + 'static,
     ) {
-        self.engine.handlers.register(index, Box::new(handler));
+        self.engine.register(index, Box::new(handler));
     }
 
     /// Sends an active message, on the terms of [`inject`](Self::inject).
     pub fn request(&mut self, to: &mut EpAddr, message: ActiveMessage<'_>) -> Result<(), Error> {
-        self.pace.worked = true;
+        self.throttle.worked = true;
         self.engine.request(to, message)
     }
 
@@ -154,24 +159,24 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
     /// disconnect a verbs peer amid a long message, if its device has yet to acknowledge the others.
     #[inline(always)]
     pub fn progress(&mut self, cq: &mut impl Completions<S, R>) -> bool {
-        let moved = self.engine.poll(&self.pace.now, cq);
-        if self.pace.due(moved) { self.attend(cq) | moved } else { moved }
+        let moved = self.engine.poll(&self.throttle.now, cq);
+        if self.throttle.is_due(moved) { self.housekeep(cq) | moved } else { moved }
     }
 
     #[inline(never)]
-    fn attend(&mut self, cq: &mut impl Completions<S, R>) -> bool {
-        self.engine.attend(self.pace.now, cq);
-        let moved = self.engine.poll(&self.pace.now, cq);
-        self.pace.worked |= moved;
-        self.pace.any_parked = self.engine.any_parked();
-        self.engine.set_crowded(self.pace.is_crowded());
+    fn housekeep(&mut self, cq: &mut impl Completions<S, R>) -> bool {
+        self.engine.housekeep(self.throttle.now, cq);
+        let moved = self.engine.poll(&self.throttle.now, cq);
+        self.throttle.worked |= moved;
+        self.throttle.needs_link_poll = self.engine.needs_link_poll();
+        self.engine.set_oversubscribed(self.throttle.is_oversubscribed());
         moved
     }
 
-    /// Has the next [`progress`](Self::progress) do at once what it otherwise does now and then: it
-    /// looks for new, parked and departed peers, and runs the disconnects that are queued.
+    /// Has the next [`progress`](Self::progress) do the housekeeping that is otherwise throttled: it
+    /// looks for new, parked and departed peers, and runs the disconnects that are pending.
     pub fn hurry(&mut self) {
-        self.pace.hurry();
+        self.throttle.expire();
     }
 
     /// Prepares for a sleep on the context's [descriptor](AsFd). Any other call undoes it.
@@ -212,7 +217,7 @@ impl<S: SendBuffer, R: RecvBuffer> Drop for Context<S, R> {
 
 impl<S: SendBuffer, R: RecvBuffer> AsFd for Context<S, R> {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.engine.link.as_fd()
+        self.engine.link().as_fd()
     }
 }
 

@@ -13,32 +13,40 @@ mod buffer;
 pub mod cm;
 mod config;
 mod context;
+mod engine;
 mod error;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod link;
+mod matching;
 mod memory;
 mod message;
-mod pace;
-mod protocol;
+mod peer;
+mod poll_throttle;
+mod proto;
 #[cfg(test)]
 mod sim;
 mod stats;
 mod sync;
 mod table;
 mod throttle;
+mod wire;
 
 pub use address::{Address, EpAddr};
-pub use buffer::{RecvBuffer, SendBuffer};
+pub use buffer::{MemoryKind, RecvBuffer, Registration, SendBuffer};
 pub use config::{Config, Disconnect, RdmaDevice};
 pub use context::Context;
 pub use error::Error;
 pub use link::handshake::JobKey;
 pub use link::interface::{Interface, interfaces};
-pub use memory::{Access, MAX_ATOMIC, Memory, Rma, Target, Visit};
-pub use message::{Completions, Envelope, Label, Level, Queue, Selector, Wait};
-pub use protocol::am::{ActiveMessage, Token};
-pub use protocol::mailbox::Claim;
-pub use protocol::peers::PeerList;
-pub use protocol::wire::{MAX_EAGER, MAX_INJECT};
+pub use matching::Claim;
+pub use memory::{Access, MAX_ATOMIC, Memory, Rma, RmaRequest, Target};
+pub use message::{Completions, Envelope, Label, Level, Queue, Selector, SourceCache, Wait};
+pub use peer::list::PeerList;
+pub use proto::am::{ActiveMessage, Token};
 pub use stats::{Counters, LinkKind, Stats};
+pub use wire::{MAX_EAGER, MAX_INJECT};
+
+/// The former name of [`RmaRequest`].
+#[deprecated(note = "renamed to `RmaRequest`")]
+pub type Visit = RmaRequest;

@@ -1,6 +1,6 @@
-//! Remote memory access: what an initiator asks for, and what a target lends.
+//! Remote memory access: the initiator's operations, and the target's memory.
 
-use crate::Address;
+use crate::{Address, RecvBuffer, SendBuffer};
 
 /// The most bytes of operands, and of results, in one atomic operation.
 pub const MAX_ATOMIC: usize = 8192;
@@ -24,12 +24,12 @@ pub enum Rma<S, R> {
     Write {
         /// The bytes.
         buffer: S,
-        /// A word for the peer's program.
+        /// Immediate data, which the target gets in its [`RmaRequest`].
         data: Option<u64>,
     },
     /// Copies from the target.
     Read {
-        /// It is filled.
+        /// Room for the bytes, which also gives their number.
         buffer: R,
     },
     /// Runs [`Memory::atomic`] on the target.
@@ -40,9 +40,33 @@ pub enum Rma<S, R> {
         operands: S,
         /// Room for its output.
         result: Option<R>,
-        /// A word for the peer's program.
+        /// Immediate data, which the target gets in its [`RmaRequest`].
         data: Option<u64>,
     },
+}
+
+impl<S: SendBuffer, R: RecvBuffer> Rma<S, R> {
+    pub(crate) fn input_len(&self) -> usize {
+        match self {
+            Self::Write { buffer, .. } | Self::Atomic { operands: buffer, .. } => buffer.size(),
+            Self::Read { .. } => 0,
+        }
+    }
+
+    pub(crate) fn output_len(&self) -> usize {
+        match self {
+            Self::Read { buffer } | Self::Atomic { result: Some(buffer), .. } => buffer.capacity(),
+            _ => 0,
+        }
+    }
+
+    pub(crate) fn output(&mut self) -> Option<&mut R> {
+        match self {
+            Self::Write { .. } => None,
+            Self::Read { buffer } => Some(buffer),
+            Self::Atomic { result, .. } => result.as_mut(),
+        }
+    }
 }
 
 /// The direction of a copy, as its initiator sees it.
@@ -56,12 +80,12 @@ pub enum Access {
 
 /// A copy or an atomic operation that a peer asks of this context's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Visit {
+pub struct RmaRequest {
     /// The initiator.
     pub source: Address,
-    /// Where.
+    /// The region and the offset.
     pub target: Target,
-    /// The initiator's word of data.
+    /// The initiator's immediate data.
     pub data: Option<u64>,
 }
 
@@ -71,7 +95,7 @@ pub struct Visit {
 /// be withdrawn at any moment, and the initiator then gets [`Error::Denied`](crate::Error::Denied).
 pub trait Memory {
     /// Allows a copy of `len` bytes, by a handle that must not outlive the region, or denies it.
-    fn permit(&mut self, visit: &Visit, access: Access, len: usize) -> Option<u64>;
+    fn permit(&mut self, request: &RmaRequest, access: Access, len: usize) -> Option<u64>;
 
     /// From 1 to `len` contiguous bytes at `offset`, or `None` if the region is gone.
     fn readable(&mut self, region: u64, offset: u64, len: usize) -> Option<&[u8]>;
@@ -79,16 +103,22 @@ pub trait Memory {
     /// The same, to be written.
     fn writable(&mut self, region: u64, offset: u64, len: usize) -> Option<&mut [u8]>;
 
-    /// The last byte of a permitted copy has been moved.
-    fn copied(&mut self, region: u64, visit: &Visit, access: Access, len: usize);
+    /// Reports that a permitted remote read or write has finished.
+    fn copied(&mut self, region: u64, request: &RmaRequest, access: Access, len: usize);
 
     /// Runs an atomic operation and fills `result`, or else changes nothing and returns false.
-    fn atomic(&mut self, visit: &Visit, code: u32, operands: &[u8], result: &mut [u8]) -> bool;
+    fn atomic(
+        &mut self,
+        request: &RmaRequest,
+        code: u32,
+        operands: &[u8],
+        result: &mut [u8],
+    ) -> bool;
 }
 
 /// Denies everything.
 impl Memory for () {
-    fn permit(&mut self, _: &Visit, _: Access, _: usize) -> Option<u64> {
+    fn permit(&mut self, _: &RmaRequest, _: Access, _: usize) -> Option<u64> {
         None
     }
 
@@ -100,9 +130,9 @@ impl Memory for () {
         None
     }
 
-    fn copied(&mut self, _: u64, _: &Visit, _: Access, _: usize) {}
+    fn copied(&mut self, _: u64, _: &RmaRequest, _: Access, _: usize) {}
 
-    fn atomic(&mut self, _: &Visit, _: u32, _: &[u8], _: &mut [u8]) -> bool {
+    fn atomic(&mut self, _: &RmaRequest, _: u32, _: &[u8], _: &mut [u8]) -> bool {
         false
     }
 }

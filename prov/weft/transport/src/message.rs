@@ -1,6 +1,8 @@
-//! What is said about messages: how they are labelled, selected and completed.
+//! How messages are labelled, selected and completed.
 
 use std::time::Duration;
+
+use weft_matching::Pattern;
 
 use crate::{Address, Error, Memory};
 
@@ -51,17 +53,15 @@ pub struct Selector {
 }
 
 impl Selector {
-    #[inline]
-    pub(crate) fn matches(&self, envelope: &Envelope) -> bool {
-        self.takes(envelope.tag, &envelope.source)
-    }
-
     #[inline(always)]
-    pub(crate) fn takes(&self, tag: u64, source: &Address) -> bool {
-        (self.tag ^ tag) & !self.ignore == 0
-            && self.source.as_ref().is_none_or(|only| only == source)
+    pub(crate) fn pattern(&self) -> Pattern<Address> {
+        Pattern { tag: self.tag, ignore: self.ignore, source: self.source }
     }
 }
+
+/// Two words that a context keeps for the program with each source, zero at first. The program can
+/// cache its own name for the source there, and so need not look the address up for each message.
+pub type SourceCache = [u64; 2];
 
 /// How far a message must have come for its send to complete.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -93,7 +93,15 @@ pub trait Completions<S, R> {
     /// A receive has ended.
     fn received(&mut self, buffer: R, result: Result<&Envelope, Error>);
 
-    /// An [`Rma`](crate::Rma) that had room for an answer has ended.
+    /// A receive has succeeded, and the source of its message has `cache`. By default this is
+    /// [`received`](Self::received), which also reports messages whose sender has left.
+    #[inline(always)]
+    fn received_from(&mut self, buffer: R, envelope: &Envelope, cache: &mut SourceCache) {
+        let _ = cache;
+        self.received(buffer, Ok(envelope));
+    }
+
+    /// A remote read, or an atomic operation with a result, has ended.
     fn fetched(&mut self, buffer: R, result: Result<(), Error>) {
         let _ = (buffer, result);
     }

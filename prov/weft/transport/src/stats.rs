@@ -64,7 +64,7 @@ counters! {
     received,
     /// Their bytes.
     received_bytes,
-    /// The bytes read straight from the memory of senders: by RDMA, or if they were not polling.
+    /// The bytes read straight from the memory of senders: by RDMA or by CMA.
     pulled_bytes,
     /// Disconnect messages sent.
     notices_sent,

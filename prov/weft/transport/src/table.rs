@@ -2,7 +2,7 @@
 
 use slab::Slab;
 
-/// An index, and the generation that tells its successive tenants apart.
+/// An index, and the generation that tells its successive entries apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Key {
     pub(crate) index: u32,
@@ -49,7 +49,7 @@ impl<T> Table<T> {
         (*generation == key.generation).then_some(value)
     }
 
-    /// The present tenant of `index`, whatever its generation.
+    /// The entry at `index`, whatever its generation.
     #[inline]
     pub(crate) fn at(&mut self, index: u32) -> Option<&mut T> {
         self.slab.get_mut(index as usize).map(|(_, value)| value)
@@ -64,15 +64,6 @@ impl<T> Table<T> {
         self.slab.len()
     }
 
-    /// One more than the highest index that may be in use.
-    pub(crate) fn span(&self) -> u32 {
-        self.slab.capacity() as u32
-    }
-
-    pub(crate) fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        self.slab.iter_mut().map(|(_, (_, value))| value)
-    }
-
     pub(crate) fn drain(&mut self) -> impl Iterator<Item = T> {
         self.slab.drain().map(|(_, value)| value)
     }
@@ -83,7 +74,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_stale_key_does_not_find_the_next_tenant() {
+    fn a_stale_key_does_not_find_the_next_entry() {
         let mut table = Table::default();
         let old = table.insert("old");
         assert_eq!(table.remove(old), Some("old"));

@@ -1,4 +1,4 @@
-//! Keeps strangers from flooding the log.
+//! A rate limit for log lines that peers can provoke.
 
 use std::fmt;
 use std::time::{Duration, Instant};

@@ -14,7 +14,7 @@
 //!
 //! A [`Manager`] does no I/O. Its one owner tells it what happens, and takes its messages and events.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -34,7 +34,7 @@ enum Kind {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Message {
     kind: Kind,
-    /// The caller's name for the connection. It keeps apart those who had one address in turn.
+    /// The caller's name for the connection. It tells apart successive callers at one address.
     id: u64,
     data: Vec<u8>,
 }
@@ -45,9 +45,15 @@ impl Message {
         ActiveMessage { handler, args: [self.kind as u64, self.id], payload: &self.data }
     }
 
-    /// The answer of a context that takes no part in it, if its sender needs one: it would wait for
-    /// ever, or think itself connected.
+    /// The former name of [`refusal`](Self::refusal).
+    #[deprecated(note = "renamed to `refusal`")]
     pub fn rebuff(&self) -> Option<Self> {
+        self.refusal()
+    }
+
+    /// The reply of a context that does not expect this message, if its sender needs one. Without it,
+    /// the sender would wait for ever, or think itself connected.
+    pub fn refusal(&self) -> Option<Self> {
         let kind = match self.kind {
             Kind::Request => Kind::Reject,
             Kind::Accept => Kind::Shutdown,
@@ -82,7 +88,7 @@ pub struct Call {
 pub enum Event {
     /// A listener is asked for one.
     Requested(Call, Vec<u8>),
-    /// It stands, with that peer.
+    /// It is established, with that peer.
     Connected(Address, Vec<u8>),
     /// The other side declined.
     Rejected(Vec<u8>),
@@ -104,7 +110,7 @@ enum State {
     /// With the listener, or with the acceptor once that is known.
     Calling(Address),
     /// The program has yet to accept that caller.
-    Offered(Address),
+    Requested(Address),
     /// `Accept` has yet to leave, and no data may go ahead of it.
     Accepting(Address),
     Connected(Address),
@@ -137,7 +143,7 @@ impl Manager {
 
     /// One that will answer `call`.
     pub fn acceptor(call: Call) -> Self {
-        Self::new(State::Offered(call.caller), call.id)
+        Self::new(State::Requested(call.caller), call.id)
     }
 
     /// Asks `listener` for a connection.
@@ -161,7 +167,7 @@ impl Manager {
 
     /// Has an acceptor agree.
     pub fn accept(&mut self, data: &[u8]) -> Result<(), WrongState> {
-        let State::Offered(caller) = self.state else { return Err(WrongState) };
+        let State::Requested(caller) = self.state else { return Err(WrongState) };
         self.post(caller, Kind::Accept, self.id, data);
         self.state = State::Accepting(caller);
         Ok(())
@@ -173,7 +179,7 @@ impl Manager {
             State::Listening | State::Idle => return Err(WrongState),
             State::Over => return Ok(()),
             State::Calling(_) => {}
-            State::Offered(caller) => self.post(caller, Kind::Reject, self.id, &[]),
+            State::Requested(caller) => self.post(caller, Kind::Reject, self.id, &[]),
             State::Accepting(peer) | State::Connected(peer) => {
                 self.post(peer, Kind::Shutdown, self.id, &[])
             }
@@ -184,7 +190,7 @@ impl Manager {
 
     /// A message has arrived.
     pub fn received(&mut self, from: Address, message: Message) {
-        let rebuff = message.rebuff();
+        let refusal = message.refusal();
         let Message { kind, id, data } = message;
         let ours = id == self.id;
         match (self.state, kind) {
@@ -201,7 +207,7 @@ impl Manager {
             (State::Calling(_), Kind::Reject) if ours => self.end(Event::Rejected(data)),
             (State::Calling(_), Kind::Accept) if ours => self.establish(from, data),
             (State::Connected(_), Kind::Shutdown) if ours => self.end(Event::Ended(None)),
-            _ => self.outbox.extend(rebuff.map(|answer| (from, answer))),
+            _ => self.outbox.extend(refusal.map(|answer| (from, answer))),
         }
     }
 
@@ -219,11 +225,11 @@ impl Manager {
 
     /// Offers `send` the messages that wait. Those for a peer that is [busy](Error::Busy) stay.
     pub fn flush(&mut self, mut send: impl FnMut(Address, &Message) -> Result<(), Error>) {
-        let (mut busy, mut next) = (Vec::new(), 0);
+        let (mut busy, mut next) = (HashSet::new(), 0);
         while let Some(&(to, ref message)) = self.outbox.get(next) {
             let mut sent = if busy.contains(&to) { Err(Error::Busy) } else { send(to, message) };
-            // An acceptor may have answered and left while we knocked. Its channel is then at our
-            // own door, where a second try finds it.
+            // An acceptor may have answered and left while we connected. Its own connection is
+            // then pending here, and a second try finds it.
             if message.kind == Kind::Watch && sent.is_err_and(|error| error != Error::Busy) {
                 sent = send(to, message);
             }
@@ -235,7 +241,7 @@ impl Manager {
                     }
                 }
                 Err(Error::Busy) => {
-                    busy.push(to);
+                    busy.insert(to);
                     next += 1;
                 }
                 Err(error) => self.departed(to, Some(error)),

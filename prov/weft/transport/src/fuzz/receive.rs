@@ -9,11 +9,11 @@ use arbitrary::{Result, Unstructured};
 use zerocopy::IntoBytes;
 
 use super::tape::{Deck, Tape};
-use crate::protocol::Engine;
-use crate::protocol::wire::{Header, MAX_EAGER, Opcode};
+use crate::engine::Engine;
+use crate::wire::{Header, MAX_EAGER, Opcode};
 use crate::{
     Access, ActiveMessage, Address, Completions, Config, Disconnect, Envelope, EpAddr, Error,
-    Label, Level, Memory, Queue, RecvBuffer, Rma, Selector, Target, Token, Visit,
+    Label, Level, Memory, Queue, RecvBuffer, Rma, RmaRequest, Selector, Target, Token,
 };
 
 const REGION: usize = 2 * MAX_EAGER;
@@ -84,8 +84,8 @@ impl Completions<Vec<u8>, Room> for Program {
 
 /// It panics if the engine reaches beyond what was permitted.
 impl Memory for Program {
-    fn permit(&mut self, visit: &Visit, _: Access, len: usize) -> Option<u64> {
-        (visit.target.offset.checked_add(len as u64)? <= REGION as u64).then_some(0)
+    fn permit(&mut self, request: &RmaRequest, _: Access, len: usize) -> Option<u64> {
+        (request.target.offset.checked_add(len as u64)? <= REGION as u64).then_some(0)
     }
 
     fn readable(&mut self, _: u64, offset: u64, len: usize) -> Option<&[u8]> {
@@ -96,9 +96,9 @@ impl Memory for Program {
         Some(&mut self.region[offset as usize..][..len])
     }
 
-    fn copied(&mut self, _: u64, _: &Visit, _: Access, _: usize) {}
+    fn copied(&mut self, _: u64, _: &RmaRequest, _: Access, _: usize) {}
 
-    fn atomic(&mut self, _: &Visit, code: u32, _: &[u8], _: &mut [u8]) -> bool {
+    fn atomic(&mut self, _: &RmaRequest, code: u32, _: &[u8], _: &mut [u8]) -> bool {
         code == 0
     }
 }
@@ -143,7 +143,7 @@ struct Scene {
 impl Scene {
     fn progress(&mut self) {
         self.now += Duration::from_micros(20);
-        self.engine.attend(self.now, &mut self.program);
+        self.engine.housekeep(self.now, &mut self.program);
         self.engine.poll(&self.now, &mut self.program);
     }
 
@@ -157,7 +157,7 @@ impl Scene {
         if self.rogue.0.borrow().detached {
             self.rogue = Tape::default();
             self.rogue.0.borrow_mut().can_pull = input.arbitrary()?;
-            self.engine.link.0.push((self.rogue.clone(), address(1)));
+            self.engine.link().0.borrow_mut().push((self.rogue.clone(), address(1)));
         }
         let (to, program) = (&mut EpAddr::new(address(1)), &mut self.program);
         match input.int_in_range(0..=9)? {
@@ -193,11 +193,11 @@ pub fn receive(input: &[u8]) {
     let (now, mut config) = (Instant::now(), Config::new(Ipv4Addr::LOCALHOST.into()));
     config.unexpected_budget = MAX_EAGER;
     let (rogue, sound) = <(Tape, Tape)>::default();
-    let deck = Deck(vec![(rogue.clone(), address(1)), (sound.clone(), address(2))]);
+    let deck = Deck(vec![(rogue.clone(), address(1)), (sound.clone(), address(2))].into());
     let program = Program { lent: Rc::default(), last: None, region: vec![0; REGION] };
     let mut scene = Scene { engine: Engine::new(deck, &config, now), program, rogue, now };
     let echo = |token: &mut Token, message: ActiveMessage<'_>| _ = token.reply(message);
-    scene.engine.handlers.register(0, Box::new(echo));
+    scene.engine.register(0, Box::new(echo));
 
     let mut input = Unstructured::new(input);
     while !input.is_empty() && scene.step(&mut input).is_ok() {}
@@ -205,7 +205,7 @@ pub fn receive(input: &[u8]) {
     while !scene.rogue.0.borrow().detached {
         scene.progress();
     }
-    assert_eq!(scene.engine.peers.addresses(), [address(2)]);
+    assert_eq!(scene.engine.peers().addresses(), [address(2)]);
 
     for queue in [Queue::Untagged, Queue::Tagged] {
         while scene.engine.peek(&any_message(queue)).is_some() {

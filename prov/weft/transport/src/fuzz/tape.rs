@@ -8,8 +8,8 @@ use std::time::Duration;
 use crate::link::api::{
     Capabilities, Channel, CompletionToken, End, Full, Incarnation, Link, Parked, RemoteAccess,
 };
-use crate::protocol::wire::Header;
 use crate::table::Key;
+use crate::wire::Header;
 use crate::{Address, Disconnect, Error, Level, LinkKind, SendBuffer};
 
 #[derive(Default)]
@@ -100,9 +100,9 @@ impl Channel for Tape {
     fn unpark(&mut self) {}
 }
 
-/// The callers that wait to be accepted.
+/// The pending connections.
 #[derive(Default)]
-pub(super) struct Deck(pub(super) Vec<(Tape, Address)>);
+pub(super) struct Deck(pub(super) RefCell<Vec<(Tape, Address)>>);
 
 impl Link for Deck {
     type Channel = Tape;
@@ -114,7 +114,7 @@ impl Link for Deck {
     fn poll(&mut self, _: &mut Vec<Key>) {}
 
     fn accept(&mut self, _: Key) -> Option<(Tape, Address)> {
-        self.0.pop()
+        self.0.get_mut().pop()
     }
 
     fn service(&mut self, _: &mut Tape, _: Key) {}

@@ -1,10 +1,10 @@
 //! The teardown of a large job, in which every endpoint has a channel with every other.
 //!
 //! Endpoints take part a group at a time, which bounds the memory: a group talks to all that have
-//! not closed, takes in what earlier groups left at its doors, and closes in random order while its
+//! not closed, accepts the connections that earlier groups left, and closes in random order while its
 //! members still poll. `WEFT_SIM_GROUP=2048` has all connected at once, in several GiB.
 
-use super::ledger::{Kind, State};
+use super::oracle::{Kind, State};
 use super::schedule::setting;
 use super::world::{Action, Plan, World};
 use crate::{Counters, Disconnect, Level};
@@ -37,7 +37,7 @@ fn tear_down(how: Disconnect) -> Counters {
             }
         }
     }
-    let messages = &world.ledger.messages;
+    let messages = &world.oracle.messages;
     assert!(messages.len() >= NODES * (NODES - 1) / 2);
     assert!(messages.iter().all(|message| message.state == State::Succeeded && message.delivered));
     let mut total = Counters::default();

@@ -1,9 +1,9 @@
 //! Faults that teardown has had in other fabrics' software, each in the scenario that showed it.
 //! The world's audits run throughout.
 
-use super::ledger::{Kind, Message, State};
 use super::memory::LONGEST;
 use super::net::Node;
+use super::oracle::{Kind, Message, State};
 use super::world::{Action, EVICT, Plan, STAY, World};
 use crate::{Counters, Disconnect, Level, LinkKind};
 
@@ -29,7 +29,7 @@ impl World {
         for _ in 0..2 {
             self.step(node, Action::Post { to, kind, tag, len });
             self.settle(node..node + 1);
-            if self.ledger.messages.last().unwrap().state != State::Withdrawn {
+            if self.oracle.messages.last().unwrap().state != State::Withdrawn {
                 return;
             }
         }
@@ -42,7 +42,7 @@ impl World {
     }
 
     fn delivered(&self) -> usize {
-        self.ledger.messages.iter().filter(|message| message.delivered).count()
+        self.oracle.messages.iter().filter(|message| message.delivered).count()
     }
 }
 
@@ -80,14 +80,14 @@ fn dapl_scm_a_disconnect_waits_for_the_dispatch_to_end() {
 
 /// DAPL's datagram CM searched and unlinked in two steps, and freed what was linked in between.
 #[test]
-fn dapl_ucm_a_peer_that_returns_while_it_is_seen_off_is_not_freed() {
+fn dapl_ucm_a_peer_that_returns_while_it_is_reaped_is_not_freed() {
     in_every_world(2, |world| {
         world.tell(1, 0, Kind::Inject, 0, 8);
         world.step(0, Action::Progress);
         world.step(1, Action::Close(Disconnect::Notify));
         world.step(1, Action::Restart);
         world.tell(1, 0, Kind::Inject, 0, 8);
-        // This finds the old channel's end, and then the new channel at the door.
+        // This finds the old channel's end, and then the new channel's pending connection.
         world.step(0, Action::Poll);
         let counters = world.closed(0, Disconnect::Notify);
         assert_eq!((counters.notices_received, counters.peers, counters.notices_sent), (1, 1, 1));
@@ -124,7 +124,7 @@ fn opensm_close_stops_intake_then_retires_work_then_frees() {
             (0..8).for_each(|_| world.step(1, Action::Poll));
             world.conclude();
             let handled = |message: &&Message| message.from == 2 && message.delivered;
-            assert_eq!(world.ledger.messages.iter().filter(handled).count(), 0);
+            assert_eq!(world.oracle.messages.iter().filter(handled).count(), 0);
         });
     }
 }

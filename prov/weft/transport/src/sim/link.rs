@@ -5,13 +5,13 @@ use std::mem;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use super::net::{self, Exit, Frame, Life, Net, Port};
+use super::net::{self, Exit, Frame, Net, Pid, Socket};
 use crate::buffer::gather;
 use crate::link::api::{
     Capabilities, Channel, CompletionToken, End, Full, Incarnation, Link, Parked, RemoteAccess,
 };
-use crate::protocol::wire::{Header, MAX_EAGER, Opcode};
 use crate::table::Key;
+use crate::wire::{Header, MAX_EAGER, Opcode};
 use crate::{Address, Disconnect, Error, Level, LinkKind, SendBuffer};
 
 /// How long a parking may stay uncertain.
@@ -24,7 +24,7 @@ pub(super) type Shared = Rc<RefCell<Net>>;
 
 pub(super) struct SimChannel {
     net: Shared,
-    port: Port,
+    socket: Socket,
     local: bool,
     /// The bytes read of the frame that is shown.
     offset: usize,
@@ -32,33 +32,33 @@ pub(super) struct SimChannel {
     serviced: bool,
     /// Whether the engine has been shown a reason to let go of it.
     ended: bool,
-    /// The pipe's [`mileage`](Self::mileage) when a write or a token first had to wait.
+    /// The pipe's [`progress`](Self::progress) when a write or a token first had to wait.
     starved_at: Option<u32>,
     grace_ends: Option<Instant>,
 }
 
 impl SimChannel {
-    fn new(net: &Shared, port: Port) -> Self {
-        let (net, local) = (Rc::clone(net), net.borrow().is_local(port));
+    fn new(net: &Shared, socket: Socket) -> Self {
+        let (net, local) = (Rc::clone(net), net.borrow().is_local(socket));
         let (offset, ended, starved_at, grace_ends) = Default::default();
-        Self { net, port, local, offset, serviced: !local, ended, starved_at, grace_ends }
+        Self { net, socket, local, offset, serviced: !local, ended, starved_at, grace_ends }
     }
 
     /// Grows with all that a writer can wait for.
-    fn mileage(&self, net: &Net) -> u32 {
-        let side = &net[self.port];
+    fn progress(&self, net: &Net) -> u32 {
+        let side = &net[self.socket];
         let left = if self.local { 0 } else { side.arrived };
-        left + side.acknowledged + u32::from(!net.is_dialling(self.port))
+        left + side.acknowledged + u32::from(!net.is_connecting(self.socket))
     }
 
     fn starve(&mut self) {
-        let mileage = self.mileage(&self.net.borrow());
-        self.starved_at.get_or_insert(mileage);
+        let progress = self.progress(&self.net.borrow());
+        self.starved_at.get_or_insert(progress);
     }
 
     /// The next frame's header, and how many of its bytes have arrived, unless all those are read.
     fn next(&self, net: &Net) -> Option<(Header, usize)> {
-        let far = &net[self.port.far()];
+        let far = &net[self.socket.far()];
         let header = far.frames.front()?.header;
         let partial = far.partial as usize;
         match far.consumed < far.arrived {
@@ -72,20 +72,20 @@ impl SimChannel {
         let net = &mut *self.net.borrow_mut();
         use Opcode::{Atomic, Eager, Read, Request, Rts, Write};
         if let Some(first @ (Eager | Rts | Request | Write | Read | Atomic)) = header.opcode() {
-            let earlier = net.routes[header.args()[1] as usize].replace((self.port, first));
+            let earlier = net.routes[header.args()[1] as usize].replace((self.socket, first));
             assert_eq!(earlier, None, "a message was written twice");
         }
-        let side = &mut net[self.port];
-        assert!(!side.notice, "a frame follows the disconnect message");
-        side.notice = header.opcode() == Some(Opcode::Disconnect);
+        let side = &mut net[self.socket];
+        assert!(!side.disconnected, "a frame follows the disconnect message");
+        side.disconnected = header.opcode() == Some(Opcode::Disconnect);
         side.frames.push_back(Frame { header, payload });
         side.written += 1;
         if self.local {
             side.arrived += 1;
-            net.ring(self.port.far());
+            net.doorbell(self.socket.far());
         }
-        net.stir(self.port);
-        net[self.port].written
+        net.schedule(self.socket);
+        net[self.socket].written
     }
 }
 
@@ -104,8 +104,8 @@ impl Channel for SimChannel {
     }
 
     fn incarnation(&self) -> Option<Incarnation> {
-        let far = &self.net.borrow()[self.port.far()];
-        far.life().filter(|_| far.introduced).map(|life| life as Incarnation)
+        let far = &self.net.borrow()[self.socket.far()];
+        far.pid().filter(|_| far.handshake_done).map(|pid| pid as Incarnation)
     }
 
     fn write<B: SendBuffer + ?Sized>(
@@ -116,9 +116,9 @@ impl Channel for SimChannel {
     ) -> Result<Option<CompletionToken>, Full> {
         let full = {
             let net = self.net.borrow();
-            let side = &net[self.port];
+            let side = &net[self.socket];
             let left = if self.local { side.released } else { side.arrived };
-            net.is_dialling(self.port) || side.written - left >= net.room
+            net.is_connecting(self.socket) || side.written - left >= net.room
         };
         if full {
             self.starve();
@@ -132,7 +132,7 @@ impl Channel for SimChannel {
     }
 
     fn write_last(&mut self, header: Header) -> Result<(), Full> {
-        if self.net.borrow().is_dialling(self.port) {
+        if self.net.borrow().is_connecting(self.socket) {
             return Err(Full);
         }
         self.push(header, Box::default());
@@ -140,7 +140,7 @@ impl Channel for SimChannel {
     }
 
     fn is_complete(&mut self, CompletionToken(frames): CompletionToken) -> bool {
-        let reached = u64::from(self.net.borrow()[self.port].acknowledged) >= frames;
+        let reached = u64::from(self.net.borrow()[self.socket].acknowledged) >= frames;
         if !reached {
             self.starve();
         }
@@ -149,7 +149,7 @@ impl Channel for SimChannel {
 
     fn peek(&mut self) -> Result<Option<Header>, End> {
         let net = &mut *self.net.borrow_mut();
-        let ending = net[self.port].ending().filter(|_| self.serviced);
+        let ending = net[self.socket].ending().filter(|_| self.serviced);
         let Some((header, _)) = self.next(net) else {
             self.ended |= ending.is_some();
             return ending.map_or(Ok(None), Err);
@@ -158,7 +158,7 @@ impl Channel for SimChannel {
         // A step is atomic, but a real peer may write `Done` just after this look.
         if opcode == Opcode::Done && ending.is_none() && net.one_in(2) {
             let is_data = |frame: &Frame| frame.header.opcode() == Some(Opcode::Data);
-            if !net[self.port.far()].frames.iter().any(is_data) {
+            if !net[self.socket.far()].frames.iter().any(is_data) {
                 return Ok(None);
             }
         }
@@ -171,13 +171,14 @@ impl Channel for SimChannel {
         let Some((header, arrived)) = self.next(&net) else { return 0 };
         assert!(self.offset + into.len() <= header.len(), "a read goes beyond its frame");
         let len = into.len().min(arrived - self.offset);
-        into[..len].copy_from_slice(&net[self.port.far()].frames[0].payload[self.offset..][..len]);
+        into[..len]
+            .copy_from_slice(&net[self.socket.far()].frames[0].payload[self.offset..][..len]);
         self.offset += len;
         len
     }
 
     fn consume(&mut self) {
-        let far = &mut self.net.borrow_mut()[self.port.far()];
+        let far = &mut self.net.borrow_mut()[self.socket.far()];
         assert!(far.consumed < far.arrived, "a frame was consumed before it had arrived");
         far.frames.pop_front();
         far.consumed += 1;
@@ -185,15 +186,15 @@ impl Channel for SimChannel {
     }
 
     fn release(&mut self) {
-        let (net, far) = (&mut *self.net.borrow_mut(), self.port.far());
+        let (net, far) = (&mut *self.net.borrow_mut(), self.socket.far());
         net[far].released = net[far].consumed;
         if self.local {
             net[far].acknowledged = net[far].released;
-            net.feed(far);
+            net.report_room(far);
             self.grace_ends = net.one_in(4).then(|| net.now + GRACE);
         }
-        net.stir(self.port);
-        net.stir(far);
+        net.schedule(self.socket);
+        net.schedule(far);
     }
 
     fn shares_cache(&mut self) -> bool {
@@ -203,47 +204,50 @@ impl Channel for SimChannel {
     fn cma_read(&mut self, address: u64, into: &mut [u8]) -> bool {
         let net = &mut *self.net.borrow_mut();
         // A real copy may end just before the hang-up, which here is a step of the past.
-        let hung_up = net[self.port.far()].exit.is_some();
+        let hung_up = net[self.socket.far()].exit.is_some();
         if net.one_in(if hung_up { 2 } else { 16 }) {
             into.fill(0);
             return false;
         }
-        net.memory.read(self.port.far(), address, into);
+        net.memory.read(self.socket.far(), address, into);
         true
     }
 
     fn park(&mut self) -> Parked {
         let net = &mut *self.net.borrow_mut();
-        let mileage = self.mileage(net);
-        let fed = self.starved_at.take_if(|&mut at| at != mileage).is_some();
-        if fed || self.next(net).is_some() || self.serviced && net[self.port].ending().is_some() {
+        let progress = self.progress(net);
+        let has_room = self.starved_at.take_if(|&mut at| at != progress).is_some();
+        if has_room
+            || self.next(net).is_some()
+            || self.serviced && net[self.socket].ending().is_some()
+        {
             return Parked::No;
         }
         // Until its grace has ended, it misses every doorbell.
         if let Some(end) = self.grace_ends.filter(|&end| end > net.now) {
             return Parked::For(end - net.now);
         }
-        (net[self.port].parked, net[self.port].starved) = (true, self.starved_at.is_some());
+        (net[self.socket].parked, net[self.socket].starved) = (true, self.starved_at.is_some());
         Parked::Yes
     }
 
     fn unpark(&mut self) {
-        self.net.borrow_mut()[self.port].parked = false;
+        self.net.borrow_mut()[self.socket].parked = false;
     }
 }
 
 pub(super) struct SimLink {
     net: Shared,
-    life: Life,
-    /// Whether the door has been heard since it was last found empty.
-    knocked: bool,
+    pid: Pid,
+    /// Whether a poll has seen the listener since it was last found empty.
+    readable: bool,
     listening: bool,
     closed: bool,
 }
 
 impl SimLink {
-    pub(super) fn new(net: &Shared, life: Life) -> Self {
-        Self { net: Rc::clone(net), life, knocked: false, listening: true, closed: false }
+    pub(super) fn new(net: &Shared, pid: Pid) -> Self {
+        Self { net: Rc::clone(net), pid, readable: false, listening: true, closed: false }
     }
 }
 
@@ -251,47 +255,47 @@ impl Link for SimLink {
     type Channel = SimChannel;
 
     fn connect(&mut self, to: Address, key: Key) -> Result<SimChannel, Error> {
-        let port = self.net.borrow_mut().dial(self.life, net::node(to), key)?;
-        Ok(SimChannel::new(&self.net, port))
+        let socket = self.net.borrow_mut().connect(self.pid, net::node(to), key)?;
+        Ok(SimChannel::new(&self.net, socket))
     }
 
     fn poll(&mut self, ready: &mut Vec<Key>) {
-        let process = &mut self.net.borrow_mut().processes[self.life];
-        process.looks += 1;
-        assert!(process.looks < 1 << 20, "an endpoint polls for what will not come");
+        let process = &mut self.net.borrow_mut().processes[self.pid];
+        process.link_polls += 1;
+        assert!(process.link_polls < 1 << 20, "an endpoint polls for what will not come");
         ready.append(&mut process.ready);
-        self.knocked = true;
+        self.readable = true;
     }
 
     fn accept(&mut self, key: Key) -> Option<(SimChannel, Address)> {
         let mut net = self.net.borrow_mut();
-        self.knocked &= !net.processes[self.life].door.is_empty();
-        let port = self.knocked.then(|| net.processes[self.life].door.pop_front())??;
-        net[port].key = Some(key);
-        if net.is_local(port) {
-            net.introduce(port);
+        self.readable &= !net.processes[self.pid].pending.is_empty();
+        let socket = self.readable.then(|| net.processes[self.pid].pending.pop_front())??;
+        net[socket].key = Some(key);
+        if net.is_local(socket) {
+            net.finish_handshake(socket);
         }
-        if net[port].ending().is_some() {
-            net.report(port);
+        if net[socket].ending().is_some() {
+            net.report(socket);
         }
-        net.stir(port);
-        let peer = net::address(net[port.far()].node.into());
+        net.schedule(socket);
+        let peer = net::address(net[socket.far()].node.into());
         drop(net);
-        Some((SimChannel::new(&self.net, port), peer))
+        Some((SimChannel::new(&self.net, socket), peer))
     }
 
     fn service(&mut self, channel: &mut SimChannel, _: Key) {
-        channel.serviced |= self.net.borrow()[channel.port].ending().is_some();
+        channel.serviced |= self.net.borrow()[channel.socket].ending().is_some();
     }
 
     fn probe(&mut self, channel: &mut SimChannel) -> bool {
         let mut net = self.net.borrow_mut();
-        let far = &net[channel.port.far()];
-        let dead = channel.local && far.life().is_some() && far.exit.is_some();
+        let far = &net[channel.socket.far()];
+        let dead = channel.local && far.pid().is_some() && far.exit.is_some();
         if dead {
-            let reported = mem::take(&mut net.processes[self.life].ready);
-            net.end(channel.port, Error::Reset);
-            net.processes[self.life].ready = reported;
+            let reported = mem::take(&mut net.processes[self.pid].ready);
+            net.end(channel.socket, Error::Reset);
+            net.processes[self.pid].ready = reported;
             channel.serviced = true;
         }
         !dead
@@ -303,7 +307,7 @@ impl Link for SimLink {
 
     fn stop_listening(&mut self) {
         let net = &mut *self.net.borrow_mut();
-        net.listeners[net.processes[self.life].node] = None;
+        net.listeners[net.processes[self.pid].node] = None;
         self.listening = false;
     }
 
@@ -311,8 +315,8 @@ impl Link for SimLink {
         assert!(self.listening, "close frees channels one by one");
         let mut net = self.net.borrow_mut();
         let exit = if channel.ended { Exit::Followed } else { Exit::Evicted };
-        net.hang_up(channel.port, exit, false);
-        net.processes[self.life].detached.push(channel.port);
+        net.hang_up(channel.socket, exit, false);
+        net.processes[self.pid].detached.push(channel.socket);
     }
 
     fn detach_all(&mut self, channels: Vec<SimChannel>, how: Disconnect) {
@@ -320,21 +324,21 @@ impl Link for SimLink {
         assert!(!mem::replace(&mut self.closed, true), "a close has more than one deadline");
         let net = &mut *self.net.borrow_mut();
         let mut late = false;
-        for &SimChannel { port, local, .. } in &channels {
-            let deaf = net[port.far()].life().is_some_and(|life| net.processes[life].stopped);
-            let side = &net[port];
+        for &SimChannel { socket, local, .. } in &channels {
+            let deaf = net[socket.far()].pid().is_some_and(|pid| net.processes[pid].stopped);
+            let side = &net[socket];
             let stuck = !local && (side.cut || deaf && side.written - side.consumed > net.room);
             let notified = how == Disconnect::Notify && !stuck;
             late |= how == Disconnect::Notify && stuck;
-            net.hang_up(port, if notified { Exit::Notified } else { Exit::Abrupt }, false);
+            net.hang_up(socket, if notified { Exit::Notified } else { Exit::Abrupt }, false);
         }
         if late {
             net.now += DEADLINE;
         }
-        let left = |&port: &Port| net[port].key.is_some();
-        assert!(!net.processes[self.life].ports.iter().any(left), "close left a channel open");
+        let left = |&socket: &Socket| net[socket].key.is_some();
+        assert!(!net.processes[self.pid].sockets.iter().any(left), "close left a channel open");
         net.exit(
-            self.life,
+            self.pid,
             if how == Disconnect::Notify { Exit::Refused } else { Exit::Abrupt },
             false,
         );

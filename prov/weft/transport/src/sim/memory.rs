@@ -4,8 +4,8 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::LazyLock;
 
-use super::net::Port;
-use crate::protocol::wire::MAX_EAGER;
+use super::net::Socket;
+use crate::wire::MAX_EAGER;
 use crate::{RecvBuffer, SendBuffer};
 
 /// The longest message.
@@ -25,13 +25,13 @@ struct Loan {
     bytes: Box<[u8]>,
     returned: Cell<bool>,
     /// The ends that hung up while it was still lent.
-    revoked: RefCell<Vec<Port>>,
+    revoked: RefCell<Vec<Socket>>,
 }
 
 #[derive(Default)]
 pub(super) struct Memory {
     loans: Vec<Rc<Loan>>,
-    pub(super) pulls: usize,
+    pub(super) cma_reads: usize,
 }
 
 impl Memory {
@@ -45,20 +45,20 @@ impl Memory {
         Outgoing { id, len, split, loan }
     }
 
-    pub(super) fn revoke(&mut self, port: Port) {
+    pub(super) fn revoke(&mut self, socket: Socket) {
         let lent = self.loans.iter().filter(|loan| !loan.returned.get());
-        lent.for_each(|loan| loan.revoked.borrow_mut().push(port));
+        lent.for_each(|loan| loan.revoked.borrow_mut().push(socket));
     }
 
-    /// Copies what is at `location` now, or was there just before `owner` hung up.
-    pub(super) fn read(&mut self, owner: Port, location: u64, into: &mut [u8]) {
-        self.pulls += 1;
+    /// Copies what is at `address` now, or was there just before `owner` hung up.
+    pub(super) fn read(&mut self, owner: Socket, address: u64, into: &mut [u8]) {
+        self.cma_reads += 1;
         let within = |loan: &Loan| {
-            let offset = location.checked_sub(loan.bytes.as_ptr() as u64)? as usize;
+            let offset = address.checked_sub(loan.bytes.as_ptr() as u64)? as usize;
             (offset + into.len() <= loan.bytes.len()).then_some(offset)
         };
         let found = self.loans.iter().find_map(|loan| Some((loan, within(loan)?)));
-        let (loan, offset) = found.expect("a pull stays within a buffer that was offered");
+        let (loan, offset) = found.expect("a CMA read stays within a buffer that an RTS named");
         if loan.returned.get() && !loan.revoked.borrow().contains(&owner) {
             into.fill(0);
         } else {

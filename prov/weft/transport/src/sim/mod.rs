@@ -1,21 +1,21 @@
-//! A deterministic simulator: the real [`Engine`](crate::protocol::Engine) over links that exist
+//! A deterministic simulator: the real [`Engine`](crate::engine::Engine) over links that exist
 //! only in memory, under a seeded scheduler and a virtual clock.
 //!
 //! A [`schedule`] picks [`Action`](world::Action)s, the [`world`] performs them on endpoints that
-//! are joined by the [`net`], and the [`ledger`] and the [`audit`] hold what follows to the promises.
+//! are joined by the [`net`], and the [`oracle`] and the [`audit`] hold what follows to the promises.
 //!
-//! A new kind of operation takes a [`Kind`](ledger::Kind), its call in `Endpoint::post`, and a
+//! A new kind of operation takes a [`Kind`](oracle::Kind), its call in `Endpoint::post`, and a
 //! weight in the schedule. The rules for ending exactly once then apply to it.
 
 mod all_to_all;
 mod audit;
 mod history;
-mod ledger;
 mod link;
 mod memory;
 #[cfg(loom)]
 mod model;
 mod net;
+mod oracle;
 mod races;
 mod region;
 mod schedule;

@@ -3,8 +3,8 @@
 
 use loom::thread;
 
-use super::ledger::Kind;
 use super::net::address;
+use super::oracle::Kind;
 use super::world::{Action, EVICT, Plan, STAY, World};
 use crate::{Disconnect, LinkKind};
 
@@ -18,8 +18,8 @@ fn race(
     let run = move || {
         let mut world = World::new(Plan { nodes: 2, hosts: 1, room: 8, budget: 0 }, 0);
         world.tell(1, 0, Kind::Request, tag, 8);
-        world.ledger.evictions.push((0, 1));
-        let peers = world.endpoints[0].as_ref().unwrap().engine.peers.clone();
+        world.oracle.evictions.push((0, 1));
+        let peers = world.endpoints[0].as_ref().unwrap().engine.peers().clone();
         let list = peers.clone();
         let other = thread::spawn(move || {
             assert!(list.addresses().iter().all(|&peer| peer == address(1)));

@@ -1,7 +1,7 @@
 //! What lies between the endpoints: listeners, and pipes that are local or remote.
 //!
 //! A local pipe is like shared memory: a frame is there once it is written. A remote one is like a
-//! socket: greetings, bytes, acknowledgements and hang-ups each move only when they are carried.
+//! socket: handshakes, bytes, acknowledgements and hang-ups each move only when they are carried.
 
 use std::collections::VecDeque;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -12,15 +12,15 @@ use fastrand::Rng;
 
 use super::memory::Memory;
 use crate::link::api::End;
-use crate::protocol::wire::{Header, Opcode};
 use crate::table::Key;
+use crate::wire::{Header, Opcode};
 use crate::{Address, Error};
 
 /// An address, at which one endpoint after another may live.
 pub(super) type Node = usize;
 
-/// One endpoint, from its opening to its close or death. It serves as the incarnation.
-pub(super) type Life = usize;
+/// One endpoint's process, from its opening to its close or death. It serves as the incarnation.
+pub(super) type Pid = usize;
 
 pub(super) fn address(node: Node) -> Address {
     SocketAddr::from((Ipv4Addr::LOCALHOST, node as u16)).into()
@@ -32,9 +32,9 @@ pub(super) fn node(address: Address) -> Node {
 
 /// One end of a pipe. The even one opened it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Port(u32);
+pub(super) struct Socket(u32);
 
-impl Port {
+impl Socket {
     pub(super) fn far(self) -> Self {
         Self(self.0 ^ 1)
     }
@@ -74,7 +74,7 @@ impl fmt::Debug for Frame {
 #[derive(Debug, Default)]
 pub(super) struct Side {
     pub(super) node: u16,
-    life: Option<u32>,
+    pid: Option<u32>,
     /// The engine's name for it, while the engine has it.
     pub(super) key: Option<Key>,
     /// Those that are not yet consumed.
@@ -87,13 +87,13 @@ pub(super) struct Side {
     /// The bytes that have arrived of the next frame.
     pub(super) partial: u32,
     /// Whether the far end knows its incarnation.
-    pub(super) introduced: bool,
+    pub(super) handshake_done: bool,
     pub(super) exit: Option<Exit>,
     /// The error that it reads after the last frame that arrived.
     ending: Option<Error>,
     pub(super) parked: bool,
     pub(super) starved: bool,
-    pub(super) notice: bool,
+    pub(super) disconnected: bool,
     pub(super) cut: bool,
     /// Whether a remote close dropped what it had yet to send.
     pub(super) dropped: bool,
@@ -101,8 +101,8 @@ pub(super) struct Side {
 }
 
 impl Side {
-    pub(super) fn life(&self) -> Option<Life> {
-        self.life.map(|life| life as Life)
+    pub(super) fn pid(&self) -> Option<Pid> {
+        self.pid.map(|pid| pid as Pid)
     }
 
     pub(super) fn ending(&self) -> Option<End> {
@@ -118,14 +118,14 @@ impl Side {
 pub(super) struct Process {
     pub(super) node: Node,
     /// Every end that it ever had, or that waited for it.
-    pub(super) ports: Vec<Port>,
+    pub(super) sockets: Vec<Socket>,
     pub(super) ready: Vec<Key>,
-    pub(super) door: VecDeque<Port>,
+    pub(super) pending: VecDeque<Socket>,
     /// The ends that it has let go of one by one, since the last audit.
-    pub(super) detached: Vec<Port>,
+    pub(super) detached: Vec<Socket>,
     pub(super) stopped: bool,
-    /// The times that it has asked the system for news.
-    pub(super) looks: usize,
+    /// The times that it has polled its link.
+    pub(super) link_polls: usize,
 }
 
 pub(super) struct Net {
@@ -133,28 +133,28 @@ pub(super) struct Net {
     pub(super) now: Instant,
     pub(super) memory: Memory,
     pub(super) processes: Vec<Process>,
-    pub(super) listeners: Vec<Option<Life>>,
+    pub(super) listeners: Vec<Option<Pid>>,
     /// For each message, the end that wrote its first frame, and that frame's opcode.
-    pub(super) routes: Vec<Option<(Port, Opcode)>>,
+    pub(super) routes: Vec<Option<(Socket, Opcode)>>,
     /// The frames that fit in a ring, in a send buffer, and in a receive buffer.
     pub(super) room: u32,
     hosts: usize,
     sides: Vec<Side>,
     /// The ends from which something may be waiting to be carried.
-    moving: Vec<Port>,
+    moving: Vec<Socket>,
 }
 
-impl std::ops::Index<Port> for Net {
+impl std::ops::Index<Socket> for Net {
     type Output = Side;
 
-    fn index(&self, port: Port) -> &Side {
-        &self.sides[port.0 as usize]
+    fn index(&self, socket: Socket) -> &Side {
+        &self.sides[socket.0 as usize]
     }
 }
 
-impl std::ops::IndexMut<Port> for Net {
-    fn index_mut(&mut self, port: Port) -> &mut Side {
-        &mut self.sides[port.0 as usize]
+impl std::ops::IndexMut<Socket> for Net {
+    fn index_mut(&mut self, socket: Socket) -> &mut Side {
+        &mut self.sides[socket.0 as usize]
     }
 }
 
@@ -170,134 +170,134 @@ impl Net {
         self.rng.u32(..odds) == 0
     }
 
-    pub(super) fn is_local(&self, port: Port) -> bool {
-        let host = |port| usize::from(self[port].node) % self.hosts;
-        host(port) == host(port.far())
+    pub(super) fn is_local(&self, socket: Socket) -> bool {
+        let host = |socket| usize::from(self[socket].node) % self.hosts;
+        host(socket) == host(socket.far())
     }
 
-    pub(super) fn spawn(&mut self, node: Node) -> Life {
+    pub(super) fn spawn(&mut self, node: Node) -> Pid {
         self.processes.push(Process { node, ..Process::default() });
         *self.listeners[node].insert(self.processes.len() - 1)
     }
 
-    pub(super) fn dial(&mut self, life: Life, to: Node, key: Key) -> Result<Port, Error> {
-        let port = Port(self.sides.len() as u32);
-        let node = self.processes[life].node as u16;
-        self.sides.push(Side { node, life: Some(life as u32), key: Some(key), ..Side::default() });
+    pub(super) fn connect(&mut self, pid: Pid, to: Node, key: Key) -> Result<Socket, Error> {
+        let socket = Socket(self.sides.len() as u32);
+        let node = self.processes[pid].node as u16;
+        self.sides.push(Side { node, pid: Some(pid as u32), key: Some(key), ..Side::default() });
         self.sides.push(Side { node: to as u16, ..Side::default() });
-        if self.is_local(port) && self.listeners[to].is_none() {
-            self.sides.truncate(port.0 as usize);
+        if self.is_local(socket) && self.listeners[to].is_none() {
+            self.sides.truncate(socket.0 as usize);
             return Err(Error::Refused);
         }
-        self.processes[life].ports.push(port);
+        self.processes[pid].sockets.push(socket);
         // Now and then a local listener's queue is full.
-        if self.is_local(port) && !self.one_in(8) {
-            self.establish(port);
+        if self.is_local(socket) && !self.one_in(8) {
+            self.establish(socket);
         }
-        self.stir(port);
-        Ok(port)
+        self.schedule(socket);
+        Ok(socket)
     }
 
-    pub(super) fn is_dialling(&self, port: Port) -> bool {
-        self[port.far()].life.is_none()
+    pub(super) fn is_connecting(&self, socket: Socket) -> bool {
+        self[socket.far()].pid.is_none()
     }
 
-    fn establish(&mut self, port: Port) {
-        let Some(life) = self.listeners[usize::from(self[port.far()].node)] else {
-            self[port.far()].exit = Some(Exit::Refused);
-            return self.end(port, Error::Refused);
+    fn establish(&mut self, socket: Socket) {
+        let Some(pid) = self.listeners[usize::from(self[socket.far()].node)] else {
+            self[socket.far()].exit = Some(Exit::Refused);
+            return self.end(socket, Error::Refused);
         };
-        self[port.far()].life = Some(life as u32);
-        self.processes[life].ports.push(port.far());
-        if self.is_local(port) {
-            self.introduce(port);
+        self[socket.far()].pid = Some(pid as u32);
+        self.processes[pid].sockets.push(socket.far());
+        if self.is_local(socket) {
+            self.finish_handshake(socket);
         }
-        self.ring(port);
+        self.doorbell(socket);
     }
 
-    pub(super) fn introduce(&mut self, port: Port) {
-        self[port].introduced = true;
-        if let (true, Some(life), None) =
-            (port.opened(), self[port.far()].life(), self[port.far()].exit)
+    pub(super) fn finish_handshake(&mut self, socket: Socket) {
+        self[socket].handshake_done = true;
+        if let (true, Some(pid), None) =
+            (socket.opened(), self[socket.far()].pid(), self[socket.far()].exit)
         {
-            self.processes[life].door.push_back(port.far());
+            self.processes[pid].pending.push_back(socket.far());
         }
     }
 
-    /// Reports `port` to its engine, if that has it.
-    pub(super) fn report(&mut self, port: Port) {
-        if let (Some(life), Some(key)) = (self[port].life(), self[port].key) {
-            self.processes[life].ready.push(key);
+    /// Reports `socket` to its engine, if that has it.
+    pub(super) fn report(&mut self, socket: Socket) {
+        if let (Some(pid), Some(key)) = (self[socket].pid(), self[socket].key) {
+            self.processes[pid].ready.push(key);
         }
     }
 
-    /// Reports `port` if it is parked, and so no longer polled.
-    pub(super) fn ring(&mut self, port: Port) {
-        if mem::take(&mut self[port].parked) {
-            self.report(port);
+    /// Reports `socket` if it is parked, and so no longer polled.
+    pub(super) fn doorbell(&mut self, socket: Socket) {
+        if mem::take(&mut self[socket].parked) {
+            self.report(socket);
         }
     }
 
     /// Tells a writer of room or of a token, if it has asked.
-    pub(super) fn feed(&mut self, port: Port) {
-        if self[port].starved {
-            self.ring(port);
+    pub(super) fn report_room(&mut self, socket: Socket) {
+        if self[socket].starved {
+            self.doorbell(socket);
         }
     }
 
-    pub(super) fn end(&mut self, port: Port, error: Error) {
-        self[port].ending.get_or_insert(error);
-        self.report(port);
+    pub(super) fn end(&mut self, socket: Socket, error: Error) {
+        self[socket].ending.get_or_insert(error);
+        self.report(socket);
     }
 
     /// Closes an end. If a forked child `lingers` with a copy, a local peer is not told.
-    pub(super) fn hang_up(&mut self, port: Port, exit: Exit, lingers: bool) {
-        (self[port].exit, self[port].key) = (Some(exit), None);
-        if self.is_local(port) {
-            self.memory.revoke(port);
+    pub(super) fn hang_up(&mut self, socket: Socket, exit: Exit, lingers: bool) {
+        (self[socket].exit, self[socket].key) = (Some(exit), None);
+        if self.is_local(socket) {
+            self.memory.revoke(socket);
             if !lingers {
-                self.end(port.far(), Error::Reset);
+                self.end(socket.far(), Error::Reset);
             }
         } else if exit == Exit::Abrupt {
-            let (arrived, written) = (self[port].arrived, self[port].written);
+            let (arrived, written) = (self[socket].arrived, self[socket].written);
             let kept = self.rng.u32(arrived..=written);
-            let side = &mut self[port];
+            let side = &mut self[socket];
             side.frames.truncate((kept - side.consumed) as usize + usize::from(side.partial > 0));
             (side.written, side.dropped) = (kept, true);
         }
-        if self[port.far()].exit.is_some() {
-            (self[port].frames, self[port.far()].frames) = Default::default();
+        if self[socket.far()].exit.is_some() {
+            (self[socket].frames, self[socket.far()].frames) = Default::default();
         }
-        self.stir(port);
-        self.stir(port.far());
+        self.schedule(socket);
+        self.schedule(socket.far());
     }
 
     /// Closes all that a process still has open or waiting.
-    pub(super) fn exit(&mut self, life: Life, exit: Exit, lingers: bool) {
-        self.listeners[self.processes[life].node].take_if(|listener| *listener == life);
-        self.processes[life].door.clear();
-        for port in self.processes[life].ports.clone() {
-            if self[port].exit.is_none() {
-                self.hang_up(port, exit, lingers && self[port].key.is_some());
+    pub(super) fn exit(&mut self, pid: Pid, exit: Exit, lingers: bool) {
+        self.listeners[self.processes[pid].node].take_if(|listener| *listener == pid);
+        self.processes[pid].pending.clear();
+        for socket in self.processes[pid].sockets.clone() {
+            if self[socket].exit.is_none() {
+                self.hang_up(socket, exit, lingers && self[socket].key.is_some());
             }
         }
     }
 
-    /// Loses the network under one of the remote pipes of `life`.
-    pub(super) fn cut(&mut self, life: Life) {
-        let Some(&port) = self.rng.choice(&self.processes[life].ports) else { return };
-        if !self.is_local(port) && !self.is_dialling(port) {
-            for port in [port, port.far()] {
-                self[port].cut = true;
-                self.stir(port);
+    /// Loses the network under one of the remote pipes of `pid`.
+    pub(super) fn cut(&mut self, pid: Pid) {
+        let Some(&socket) = self.rng.choice(&self.processes[pid].sockets) else { return };
+        if !self.is_local(socket) && !self.is_connecting(socket) {
+            for socket in [socket, socket.far()] {
+                self[socket].cut = true;
+                self.schedule(socket);
             }
         }
     }
 
-    pub(super) fn stir(&mut self, port: Port) {
-        let instant = self.is_local(port) && !self.is_dialling(port);
-        if !instant && !mem::replace(&mut self[port].moving, true) {
-            self.moving.push(port);
+    pub(super) fn schedule(&mut self, socket: Socket) {
+        let instant = self.is_local(socket) && !self.is_connecting(socket);
+        if !instant && !mem::replace(&mut self[socket].moving, true) {
+            self.moving.push(socket);
         }
     }
 
@@ -306,58 +306,63 @@ impl Net {
         let mut carried = 0;
         while carried < count && !self.moving.is_empty() {
             let pick = self.rng.usize(..self.moving.len());
-            let port = self.moving[pick];
-            if self.advance(port) {
+            let socket = self.moving[pick];
+            if self.advance(socket) {
                 carried += 1;
             } else {
-                self[port].moving = false;
+                self[socket].moving = false;
                 self.moving.swap_remove(pick);
             }
         }
         carried > 0
     }
 
-    /// Carries the next thing from `port` to its far end, if there is one.
-    fn advance(&mut self, port: Port) -> bool {
-        let (near, far) = (&self[port], &self[port.far()]);
-        if far.exit.is_some() || far.ending.is_some() || near.life.is_none() {
+    /// Carries the next thing from `socket` to its far end, if there is one.
+    fn advance(&mut self, socket: Socket) -> bool {
+        let (near, far) = (&self[socket], &self[socket.far()]);
+        if far.exit.is_some() || far.ending.is_some() || near.pid.is_none() {
             return false;
         }
-        if far.life.is_none() {
+        if far.pid.is_none() {
             let wanted = near.exit.is_none();
-            return wanted && (self.establish(port), true).1;
+            return wanted && (self.establish(socket), true).1;
         }
-        if self.is_local(port) {
+        if self.is_local(socket) {
             return false;
         }
         if near.cut {
-            self.end(port.far(), Error::Os(libc::ETIMEDOUT));
-        } else if !near.introduced && (port.opened() || near.key.is_some() || near.written > 0) {
-            self.introduce(port);
+            self.end(socket.far(), Error::Os(libc::ETIMEDOUT));
+        } else if !near.handshake_done
+            && (socket.opened() || near.key.is_some() || near.written > 0)
+        {
+            self.finish_handshake(socket);
         } else if far.acknowledged < far.released && !near.dropped {
-            self[port.far()].acknowledged = far.released;
-            self.feed(port.far());
+            self[socket.far()].acknowledged = far.released;
+            self.report_room(socket.far());
         } else if near.arrived < near.written {
-            return near.arrived - near.consumed < self.room && (self.deliver(port), true).1;
+            return near.arrived - near.consumed < self.room && (self.deliver(socket), true).1;
         } else if let Some(exit) = near.exit {
-            self.end(port.far(), if exit == Exit::Refused { Error::Refused } else { Error::Reset });
+            self.end(
+                socket.far(),
+                if exit == Exit::Refused { Error::Refused } else { Error::Reset },
+            );
         } else {
             return false;
         }
         true
     }
 
-    fn deliver(&mut self, port: Port) {
-        let side = &self[port];
+    fn deliver(&mut self, socket: Socket) {
+        let side = &self[socket];
         let header = side.frames[(side.arrived - side.consumed) as usize].header;
         let (len, partial) = (header.len() as u32, side.partial);
         if header.opcode() == Some(Opcode::Data) && partial + 1 < len && self.one_in(3) {
-            self[port].partial = self.rng.u32(partial + 1..len);
+            self[socket].partial = self.rng.u32(partial + 1..len);
         } else {
-            self[port].arrived += 1;
-            self[port].partial = 0;
-            self.feed(port);
+            self[socket].arrived += 1;
+            self[socket].partial = 0;
+            self.report_room(socket);
         }
-        self.ring(port.far());
+        self.doorbell(socket.far());
     }
 }

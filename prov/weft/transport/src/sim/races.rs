@@ -1,10 +1,10 @@
 //! Races that random schedules meet too seldom to be relied on.
 
 use super::history::in_every_world;
-use super::ledger::{Kind, State};
 use super::memory::LONGEST;
+use super::oracle::{Kind, State};
 use super::world::{Action, World};
-use crate::protocol::wire::MAX_EAGER;
+use crate::wire::MAX_EAGER;
 use crate::{Disconnect, Level, Wait};
 
 /// Has both nodes send first, which over a network makes two channels. Node 1 awaits more.
@@ -30,7 +30,7 @@ fn a_peer_with_two_channels_is_told_whichever_ends_first() {
                 world.step(1, Action::Progress);
             }
             world.settle(0..2);
-            assert_eq!(world.ledger.receives[0].state, State::Pending);
+            assert_eq!(world.oracle.receives[0].state, State::Pending);
         });
     }
 }
@@ -42,15 +42,15 @@ fn an_earlier_disconnect_message_does_not_hide_a_death() {
         world.step(0, Action::Carry(usize::MAX));
         world.step(0, Action::Evict(1));
         world.settle(0..2);
-        let connected = !world.endpoints[1].as_ref().unwrap().engine.peers.addresses().is_empty();
+        let connected = !world.endpoints[1].as_ref().unwrap().engine.peers().addresses().is_empty();
         world.step(0, Action::Kill { child_lingers: false });
         world.settle(0..2);
-        assert_eq!(world.ledger.receives[0].state == State::Failed, connected);
+        assert_eq!(world.oracle.receives[0].state == State::Failed, connected);
     });
 }
 
 #[test]
-fn a_send_succeeds_if_its_receiver_pulls_it_and_closes() {
+fn a_send_succeeds_if_its_receiver_reads_it_by_cma_and_closes() {
     in_every_world(2, |world| {
         world.tell(0, 1, Kind::Send(Level::Delivery), 0, MAX_EAGER + 1);
         world.step(1, Action::Recv { from: None, tag: None, capacity: LONGEST });
@@ -59,7 +59,7 @@ fn a_send_succeeds_if_its_receiver_pulls_it_and_closes() {
         world.step(0, Action::Progress);
         world.step(1, Action::Close(Disconnect::Notify));
         world.settle(0..2);
-        let message = &world.ledger.messages[0];
+        let message = &world.oracle.messages[0];
         assert_eq!(message.state == State::Succeeded, message.delivered);
     });
 }

@@ -5,11 +5,11 @@ use std::{env, iter, panic};
 
 use fastrand::Rng;
 
-use super::ledger::{Kind, State};
 use super::memory::LONGEST;
 use super::net::Node;
+use super::oracle::{Kind, State};
 use super::world::{Action, EVICT, Plan, World};
-use crate::protocol::wire::MAX_EAGER;
+use crate::wire::MAX_EAGER;
 use crate::{Disconnect, Level, MAX_INJECT};
 
 /// The failing seeds that one run reports.
@@ -104,7 +104,7 @@ fn run(seed: u64, verbose: bool) -> World {
         }
         for _ in 0..times {
             if verbose {
-                eprintln!("node {node}, message {}: {action:?}", world.ledger.messages.len());
+                eprintln!("node {node}, message {}: {action:?}", world.oracle.messages.len());
             }
             world.act(node, action);
             world.audit(node);
@@ -122,7 +122,7 @@ fn random_schedules_keep_the_promises() {
     if let Some(seed) = setting("WEFT_SIM_SEED") {
         return drop(run(seed, true));
     }
-    let (mut delivered, mut failed, mut pulls) = (0, 0, 0);
+    let (mut delivered, mut failed, mut cma_reads) = (0, 0, 0);
     let schedules = setting("WEFT_SIM_SCHEDULES").unwrap_or(10_000);
     let mut faults = 0;
     for seed in 0..schedules {
@@ -131,22 +131,24 @@ fn random_schedules_keep_the_promises() {
             faults += 1;
             if faults == MAX_FAULTS { break } else { continue }
         };
-        let messages = &world.ledger.messages;
+        let messages = &world.oracle.messages;
         delivered += messages.iter().filter(|message| message.delivered).count();
         failed += messages.iter().filter(|message| message.state == State::Failed).count();
-        pulls += world.net.borrow().memory.pulls;
+        cma_reads += world.net.borrow().memory.cma_reads;
     }
     assert_eq!(faults, 0, "schedules broke a promise");
-    println!("{schedules} schedules: {delivered} delivered, {failed} failed, {pulls} pulls");
-    assert!(delivered > failed && failed > 0 && pulls > 0, "the schedules are too tame");
+    println!(
+        "{schedules} schedules: {delivered} delivered, {failed} failed, {cma_reads} CMA reads"
+    );
+    assert!(delivered > failed && failed > 0 && cma_reads > 0, "the schedules are too tame");
 }
 
 #[test]
 fn a_seed_replays_exactly() {
     let outcome = |seed| {
         let world = run(seed, false);
-        let (net, ledger) = (world.net.borrow(), &world.ledger);
-        format!("{:?}", (&net.rng, &net.routes, &ledger.messages, &ledger.receives))
+        let (net, oracle) = (world.net.borrow(), &world.oracle);
+        format!("{:?}", (&net.rng, &net.routes, &oracle.messages, &oracle.receives))
     };
     (0..200).for_each(|seed| assert_eq!(outcome(seed), outcome(seed)));
 }

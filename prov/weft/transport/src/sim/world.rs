@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use super::ledger::{Kind, Ledger, Receive, State};
 use super::link::{Shared, SimLink};
 use super::memory::{Incoming, Outgoing, content};
-use super::net::{self, Exit, Life, Net, Node};
+use super::net::{self, Exit, Net, Node, Pid};
+use super::oracle::{Kind, Oracle, Receive, State};
 use super::region;
-use crate::protocol::Engine;
+use crate::engine::Engine;
 use crate::{
     ActiveMessage, Config, Disconnect, Envelope, EpAddr, Label, Queue, Rma, Selector, Stats, Token,
     Wait,
@@ -74,7 +74,7 @@ pub(super) struct Plan {
 }
 
 pub(super) struct Endpoint {
-    pub(super) life: Life,
+    pub(super) pid: Pid,
     pub(super) engine: Engine<SimLink, Outgoing, Incoming>,
     /// When it wakes by itself, if it sleeps.
     pub(super) asleep: Option<Option<Instant>>,
@@ -86,7 +86,7 @@ pub(super) struct Endpoint {
 pub(super) struct World {
     pub(super) plan: Plan,
     pub(super) net: Shared,
-    pub(super) ledger: Ledger,
+    pub(super) oracle: Oracle,
     pub(super) endpoints: Vec<Option<Endpoint>>,
     /// What each close reported.
     pub(super) reports: Vec<Stats>,
@@ -102,19 +102,19 @@ impl World {
     pub(super) fn new(plan: Plan, seed: u64) -> Self {
         let net = Net::new(Rng::with_seed(seed), plan.nodes, plan.hosts, plan.room);
         let net = Rc::new(RefCell::new(net));
-        let ledger = Ledger::new(&net, plan.nodes);
-        let mut world = Self { plan, net, ledger, endpoints: Vec::new(), reports: Vec::new() };
+        let oracle = Oracle::new(&net, plan.nodes);
+        let mut world = Self { plan, net, oracle, endpoints: Vec::new(), reports: Vec::new() };
         world.endpoints = (0..plan.nodes).map(|node| Some(world.open(node))).collect();
         world
     }
 
     fn open(&mut self, node: Node) -> Endpoint {
-        let life = self.net.borrow_mut().spawn(node);
-        self.ledger.ended.push(false);
+        let pid = self.net.borrow_mut().spawn(node);
+        self.oracle.ended.push(false);
         let mut config = Config::new(Ipv4Addr::LOCALHOST.into());
         config.unexpected_budget = self.plan.budget;
-        let mut engine = Engine::new(SimLink::new(&self.net, life), &config, self.net.borrow().now);
-        let (peers, (log, handled)) = (engine.peers.clone(), mpsc::channel());
+        let mut engine = Engine::new(SimLink::new(&self.net, pid), &config, self.net.borrow().now);
+        let (peers, (log, handled)) = (engine.peers().clone(), mpsc::channel());
         let on_request = move |token: &mut Token, message: ActiveMessage<'_>| {
             let (source, [tag, id]) = (token.source(), message.args);
             if tag == EVICT {
@@ -125,12 +125,12 @@ impl World {
             let envelope = Envelope { source, tag, data: Some(id), len: message.payload.len() };
             log.send((envelope, message.payload.to_vec())).unwrap();
         };
-        engine.handlers.register(REQUEST, Box::new(on_request));
+        engine.register(REQUEST, Box::new(on_request));
         let on_reply = |_: &mut Token, message: ActiveMessage<'_>| {
             assert_eq!(message.payload, content(message.args[1] as usize, message.payload.len()));
         };
-        engine.handlers.register(REPLY, Box::new(on_reply));
-        Endpoint { life, engine, asleep: None, destinations: Vec::new(), handled }
+        engine.register(REPLY, Box::new(on_reply));
+        Endpoint { pid, engine, asleep: None, destinations: Vec::new(), handled }
     }
 
     /// Whether the endpoint at `node` would run if it were given a processor.
@@ -138,88 +138,86 @@ impl World {
         let (net, Some(endpoint)) = (self.net.borrow(), &self.endpoints[node]) else {
             return false;
         };
-        let process = &net.processes[endpoint.life];
-        let readable = !process.ready.is_empty() || !process.door.is_empty();
+        let process = &net.processes[endpoint.pid];
+        let readable = !process.ready.is_empty() || !process.pending.is_empty();
         let due = |alarm: Option<Instant>| readable || alarm.is_some_and(|at| at <= net.now);
         !process.stopped && endpoint.asleep.is_none_or(due)
     }
 
     /// Has `action` happen at `node`, if it can.
     pub(super) fn act(&mut self, node: Node, action: Action) {
-        let life = self.endpoints[node].as_ref().map(|endpoint| endpoint.life);
-        match (action, life) {
+        let pid = self.endpoints[node].as_ref().map(|endpoint| endpoint.pid);
+        match (action, pid) {
             (Action::Carry(count), _) => _ = self.net.borrow_mut().carry(count),
             (Action::Wait(time), _) => self.net.borrow_mut().now += time,
             (Action::Restart, None) => self.endpoints[node] = Some(self.open(node)),
             (Action::Restart, _) | (_, None) => {}
-            (Action::Stop(stop), Some(life)) => {
-                self.net.borrow_mut().processes[life].stopped = stop
+            (Action::Stop(stop), Some(pid)) => self.net.borrow_mut().processes[pid].stopped = stop,
+            (Action::Cut, Some(pid)) => {
+                self.oracle.troubled.fill(true);
+                self.net.borrow_mut().cut(pid);
             }
-            (Action::Cut, Some(life)) => {
-                self.ledger.troubled.fill(true);
-                self.net.borrow_mut().cut(life);
-            }
-            (Action::Kill { child_lingers }, Some(life)) => {
-                (self.ledger.ended[life], self.ledger.troubled[node]) = (true, true);
-                self.net.borrow_mut().exit(life, Exit::Abrupt, child_lingers);
+            (Action::Kill { child_lingers }, Some(pid)) => {
+                (self.oracle.ended[pid], self.oracle.troubled[node]) = (true, true);
+                self.net.borrow_mut().exit(pid, Exit::Abrupt, child_lingers);
                 self.endpoints[node] = None;
             }
-            (_, Some(life)) if self.net.borrow().processes[life].stopped => {}
+            (_, Some(pid)) if self.net.borrow().processes[pid].stopped => {}
             (Action::Poll | Action::Progress | Action::Sleep, _) if !self.is_runnable(node) => {}
             (Action::Close(how), _) => self.close(node, how),
-            _ => self.endpoints[node].as_mut().unwrap().call(action, &mut self.ledger),
+            _ => self.endpoints[node].as_mut().unwrap().call(action, &mut self.oracle),
         }
     }
 
     fn close(&mut self, node: Node, how: Disconnect) {
         let mut endpoint = self.endpoints[node].take().unwrap();
-        (self.ledger.ended[endpoint.life], self.ledger.troubled[node]) = (true, true);
+        (self.oracle.ended[endpoint.pid], self.oracle.troubled[node]) = (true, true);
         let before = self.before_close(&endpoint);
         let stats = endpoint.engine.close(how);
         self.audit_close(&endpoint, how, &before);
         self.reports.push(stats);
-        // The ledger objects to anything that these calls bring forth.
-        endpoint.call(Action::Progress, &mut self.ledger);
+        // The oracle fails the test if these calls complete anything.
+        endpoint.call(Action::Progress, &mut self.oracle);
     }
 }
 
 impl Endpoint {
     /// Makes one of a program's calls.
-    fn call(&mut self, action: Action, ledger: &mut Ledger) {
-        let now = ledger.net.borrow().now + POLL;
-        ledger.net.borrow_mut().now = now;
+    fn call(&mut self, action: Action, oracle: &mut Oracle) {
+        let now = oracle.net.borrow().now + POLL;
+        oracle.net.borrow_mut().now = now;
         self.asleep = None;
         match action {
-            Action::Post { to, kind, tag, len } => self.post(to, kind, tag, len, ledger),
+            Action::Post { to, kind, tag, len } => self.post(to, kind, tag, len, oracle),
             Action::Recv { from, tag, capacity } => {
-                let (id, selector) = (ledger.receives.len(), selector(from, tag));
-                let (life, state) = (self.life, State::Pending);
-                ledger.receives.push(Receive { life, selector, state, message: None });
-                let split = ledger.net.borrow_mut().rng.usize(..=4 * capacity);
+                let (id, selector) = (oracle.receives.len(), selector(from, tag));
+                let (pid, state) = (self.pid, State::Pending);
+                oracle.receives.push(Receive { pid, selector, state, message: None });
+                let split = oracle.net.borrow_mut().rng.usize(..=4 * capacity);
                 self.engine.recv(
                     selector,
                     Incoming { id, bytes: vec![0; capacity], split },
-                    ledger,
+                    oracle,
                 );
             }
             Action::Discard => {
                 if let Some(claim) = self.engine.claim(&selector(None, None)) {
-                    let id = ledger.deliver(self.life, claim.envelope(), &[]);
-                    ledger.messages[id].denied = true;
-                    self.engine.settle(claim, None, ledger);
+                    let id = oracle.deliver(self.pid, claim.envelope(), &[]);
+                    oracle.messages[id].denied = true;
+                    self.engine.recv_claimed(claim, None, oracle);
                 }
             }
-            Action::Cancel => _ = self.cancel(ledger),
+            Action::Cancel => _ = self.cancel(oracle),
             Action::Fence(peer) => self.engine.fence(net::address(peer)).unwrap(),
             Action::Evict(peer) => {
-                if self.engine.peers.disconnect(net::address(peer)) {
-                    self.note_eviction(peer, ledger);
+                if self.engine.peers().disconnect(net::address(peer)) {
+                    self.note_eviction(peer, oracle);
                 }
             }
-            Action::Poll => _ = self.engine.poll(&now, ledger),
+            Action::Poll => _ = self.engine.poll(&now, oracle),
             Action::Progress | Action::Sleep => {
-                self.engine.attend(now, ledger);
-                self.engine.poll(&now, ledger);
+                self.engine.housekeep(now, oracle);
+                self.engine.poll(&now, oracle);
                 if let Action::Sleep = action
                     && let Wait::Sleep(timeout) = self.engine.arm(now)
                 {
@@ -229,20 +227,20 @@ impl Endpoint {
             _ => unreachable!("{action:?} is not a call"),
         }
         while let Ok((envelope, payload)) = self.handled.try_recv() {
-            ledger.deliver(self.life, &envelope, &payload);
+            oracle.deliver(self.pid, &envelope, &payload);
             if envelope.tag == EVICT {
-                self.note_eviction(net::node(envelope.source), ledger);
+                self.note_eviction(net::node(envelope.source), oracle);
             }
         }
     }
 
-    fn post(&mut self, to: Node, kind: Kind, tag: u64, len: usize, ledger: &mut Ledger) {
-        let id = ledger.open(self.life, to, kind, tag, len);
+    fn post(&mut self, to: Node, kind: Kind, tag: u64, len: usize, oracle: &mut Oracle) {
+        let id = oracle.open(self.pid, to, kind, tag, len);
         let label = Label { queue: Queue::Tagged, tag, data: Some(id as u64) };
         let known = self.destinations.len();
         self.destinations.extend((known..=to).map(|node| EpAddr::new(net::address(node))));
         let (destination, payload) = (&mut self.destinations[to], content(id, len));
-        let net = Rc::clone(&ledger.net);
+        let net = Rc::clone(&oracle.net);
         let split = net.borrow_mut().rng.usize(..=4 * len);
         let outgoing = || net.borrow_mut().memory.outgoing(id, len, split);
         let incoming = || Incoming { id, bytes: vec![0; len], split };
@@ -252,7 +250,7 @@ impl Endpoint {
                 let message = ActiveMessage { handler: REQUEST, args: [tag, id as u64], payload };
                 self.engine.request(destination, message)
             }
-            Kind::Send(level) => self.engine.send(destination, label, outgoing(), level, ledger),
+            Kind::Send(level) => self.engine.send(destination, label, outgoing(), level, oracle),
             Kind::Write | Kind::Read | Kind::Atomic => {
                 let rma = match kind {
                     Kind::Write => Rma::Write { buffer: outgoing(), data: None },
@@ -264,23 +262,23 @@ impl Endpoint {
                         data: None,
                     },
                 };
-                self.engine.rma(destination, region::target(id), rma, ledger)
+                self.engine.rma(destination, region::target(id), rma, oracle)
             }
         };
         if result.is_err() || matches!(kind, Kind::Inject | Kind::Request) {
-            ledger.close(id, result);
+            oracle.close(id, result);
         }
     }
 
     /// Takes back the oldest receive that is unmatched. Returns whether there was one.
-    pub(super) fn cancel(&mut self, ledger: &mut Ledger) -> bool {
+    pub(super) fn cancel(&mut self, oracle: &mut Oracle) -> bool {
         let cancelled = self.engine.cancel(|_| true);
-        cancelled.map(|buffer| ledger.receives[buffer.id].state = State::Withdrawn).is_some()
+        cancelled.map(|buffer| oracle.receives[buffer.id].state = State::Withdrawn).is_some()
     }
 
-    fn note_eviction(&self, peer: Node, ledger: &mut Ledger) {
-        ledger.evictions.push((self.life, peer));
-        ledger.troubled[peer] = true;
-        ledger.troubled[ledger.net.borrow().processes[self.life].node] = true;
+    fn note_eviction(&self, peer: Node, oracle: &mut Oracle) {
+        oracle.evictions.push((self.pid, peer));
+        oracle.troubled[peer] = true;
+        oracle.troubled[oracle.net.borrow().processes[self.pid].node] = true;
     }
 }

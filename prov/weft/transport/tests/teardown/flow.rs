@@ -20,7 +20,7 @@ fn node() -> Node {
 
 /// Polls both until neither has anything to do. Over shared memory, that is for good.
 fn settle(one: &mut Node, other: &mut Node) {
-    // After `arm`, progress asks the link for news at once.
+    // After `arm`, progress asks the link for events at once.
     let busy = |node: &mut Node| (node.context.arm() == Wait::Busy) | node.progress();
     while busy(one) | busy(other) {}
 }

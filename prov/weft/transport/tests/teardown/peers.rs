@@ -54,7 +54,7 @@ fn force_tells_it_nothing_and_fails_the_receives_directed_at_the_closer() {
 }
 
 #[test]
-fn a_source_that_is_still_at_the_door_gets_its_notice_too() {
+fn a_source_that_is_still_pending_gets_its_notice_too() {
     let [server, mut client] = nodes(LinkKind::Shm);
     client.inject(server.address, b"unheard").unwrap();
     client.recv(Some(server.address), 8);
@@ -114,7 +114,7 @@ fn disconnects_that_are_repeated_or_cross_are_harmless() {
 }
 
 #[test]
-fn a_long_message_is_pulled_before_its_sender_closes_or_not_at_all() {
+fn a_long_message_is_read_by_cma_before_its_sender_closes_or_not_at_all() {
     for how in MODES {
         let [mut sender, mut receiver] = nodes(LinkKind::Shm);
         (0..2).for_each(|_| sender.send(receiver.address, payload(1 << 20), Level::Delivery));

@@ -12,8 +12,8 @@ use super::segment::{RING_SIZE, Ring};
 use crate::link::Links;
 use crate::link::api::{Channel, Link};
 use crate::link::channel::AnyChannel;
-use crate::protocol::wire::{Header, MAX_EAGER, Opcode};
 use crate::table::Key;
+use crate::wire::{Header, MAX_EAGER, Opcode};
 use crate::{
     Address, Completions, Config, Context, Disconnect, Envelope, EpAddr, Error, Label, Level,
     LinkKind, Queue, Selector,

@@ -1,0 +1,310 @@
+//! The engine: a context without its I/O and its clock. The simulator runs it over links of its own.
+
+#![forbid(unsafe_code)]
+
+#[cfg(all(test, not(loom)))]
+mod tests;
+
+use std::mem;
+use std::time::Instant;
+
+use tracing::info;
+
+use crate::link::api::Link;
+use crate::matching::Body;
+use crate::peer::close::{self, Closer};
+use crate::peer::connect::Connector;
+use crate::peer::connection::RxState;
+use crate::peer::table::{ConnectionOf, Connections};
+use crate::proto::am::Handler;
+use crate::proto::send::Operation;
+use crate::proto::{eager, rma, rndv};
+use crate::{
+    ActiveMessage, Address, Claim, Completions, Config, Disconnect, Envelope, EpAddr, Error, Label,
+    Level, MAX_INJECT, PeerList, RecvBuffer, Rma, Selector, SendBuffer, Stats, Target, Wait,
+};
+
+/// The state of one context. Only its owner changes it.
+pub(crate) struct Engine<L: Link, S, R> {
+    connections: Connections<L, S, R>,
+    rx: RxState<R>,
+    connector: Connector,
+    closer: Closer,
+}
+
+impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
+    pub(crate) fn new(link: L, config: &Config, now: Instant) -> Self {
+        Self {
+            connections: Connections::new(link, now),
+            rx: RxState::new(config.unexpected_budget),
+            connector: Connector::new(config, now),
+            closer: Closer::default(),
+        }
+    }
+
+    pub(crate) fn link(&self) -> &L {
+        &self.connections.link
+    }
+
+    pub(crate) fn peers(&self) -> &PeerList {
+        &self.connections.peers
+    }
+
+    pub(crate) fn set_alias(&mut self, alias: Address) {
+        self.connector.alias = Some(alias);
+    }
+
+    pub(crate) fn register(&mut self, index: u8, handler: Handler) {
+        self.rx.handlers.register(index, handler);
+    }
+
+    fn resolve(&mut self, to: &mut EpAddr) -> Result<&mut ConnectionOf<L, S, R>, Error> {
+        self.connector.resolve(&mut self.connections, to)
+    }
+
+    #[inline(always)]
+    pub(crate) fn inject(
+        &mut self,
+        to: &mut EpAddr,
+        label: Label,
+        payload: &[u8],
+    ) -> Result<(), Error> {
+        if payload.len() > MAX_INJECT {
+            return Err(Error::TooLong);
+        }
+        let connection = match self.connections.fast_path(to) {
+            Some(connection) => connection,
+            None => self.resolve(to)?,
+        };
+        connection.sends.inject(&mut connection.io, label, payload)
+    }
+
+    #[inline(always)]
+    pub(crate) fn send(
+        &mut self,
+        to: &mut EpAddr,
+        label: Label,
+        buffer: S,
+        level: Level,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<(), Error> {
+        let connection = match self.connections.fast_path(to) {
+            Some(connection) => connection,
+            None => match self.resolve(to) {
+                Ok(connection) => connection,
+                Err(error) => {
+                    cq.sent(buffer, Err(error));
+                    return Ok(());
+                }
+            },
+        };
+        let refused = connection.sends.try_send(&mut connection.io, label, buffer, level, cq);
+        refused.or_else(|buffer| connection.enqueue(Operation::Send { label, buffer, level }))
+    }
+
+    pub(crate) fn request(
+        &mut self,
+        to: &mut EpAddr,
+        message: ActiveMessage<'_>,
+    ) -> Result<(), Error> {
+        message.check()?;
+        let connection = self.resolve(to)?;
+        connection.sends.inject_request(&mut connection.io, message)
+    }
+
+    pub(crate) fn rma(
+        &mut self,
+        to: &mut EpAddr,
+        target: Target,
+        rma: Rma<S, R>,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<(), Error> {
+        let request = rma::Request::new(target, rma, usize::MAX)?;
+        match self.resolve(to) {
+            Ok(connection) => {
+                let refused = connection.sends.try_rma(&mut connection.io, request);
+                refused.or_else(|request| connection.enqueue(Operation::Rma(request)))
+            }
+            Err(error) => {
+                rma::complete(request.rma, Err(error), cq);
+                Ok(())
+            }
+        }
+    }
+
+    pub(crate) fn inject_rma(
+        &mut self,
+        to: &mut EpAddr,
+        target: Target,
+        rma: Rma<S, R>,
+    ) -> Result<(), Error> {
+        let request = rma::Request::new(target, rma, MAX_INJECT)?;
+        let connection = self.resolve(to)?;
+        connection.sends.try_rma(&mut connection.io, request).map_err(|_| Error::Busy)
+    }
+
+    pub(crate) fn fence(&mut self, to: Address) -> Result<(), Error> {
+        let Some(key) = self.peers().primary(to) else { return Ok(()) };
+        if !self.connections.get(key).is_some_and(|it| it.sends.needs_fence(&it.io)) {
+            return Ok(());
+        }
+        self.connections.wake(key).map_or(Ok(()), |it| it.enqueue(Operation::Fence))
+    }
+
+    #[inline(always)]
+    pub(crate) fn recv(&mut self, selector: Selector, buffer: R, cq: &mut impl Completions<S, R>) {
+        if self.rx.matcher.has_unexpected(selector.queue) {
+            return self.recv_unexpected(selector, buffer, cq);
+        }
+        self.rx.matcher.post(selector, buffer);
+    }
+
+    /// Gives a receive the unexpected messages that it matches, and posts what is left of it.
+    #[inline(never)]
+    fn recv_unexpected(
+        &mut self,
+        selector: Selector,
+        mut buffer: R,
+        cq: &mut impl Completions<S, R>,
+    ) {
+        while let Some(claim) = self.claim(&selector) {
+            match buffer.carve(claim.envelope.len) {
+                Some(piece) => self.recv_claimed(claim, Some(piece), cq),
+                None => return self.recv_claimed(claim, Some(buffer), cq),
+            }
+        }
+        self.rx.matcher.post(selector, buffer);
+    }
+
+    pub(crate) fn peek(&mut self, selector: &Selector) -> Option<Envelope> {
+        self.rx.matcher.peek(selector)
+    }
+
+    #[inline(always)]
+    pub(crate) fn claim(&mut self, selector: &Selector) -> Option<Claim> {
+        self.rx.matcher.claim(selector)
+    }
+
+    /// Receives a claimed message into `buffer`, or discards it if there is none.
+    #[inline]
+    pub(crate) fn recv_claimed(
+        &mut self,
+        Claim { envelope, connection, body }: Claim,
+        buffer: Option<R>,
+        cq: &mut impl Completions<S, R>,
+    ) {
+        let cost = body.cost();
+        let mut sender = self.connections.wake(connection);
+        if let Some(sender) = &mut sender {
+            sender.io.rx_credit.release(cost);
+            sender.review_credit();
+        }
+        match (body, buffer, sender) {
+            (Body::Eager(block), buffer, sender) => {
+                if let Some(mut buffer) = buffer {
+                    eager::copy_unexpected(&block, &envelope, &mut buffer);
+                    match sender {
+                        Some(sender) => sender.io.received(buffer, &envelope, cq),
+                        None => cq.received(buffer, Ok(&envelope)),
+                    }
+                }
+                self.rx.matcher.pool.put(block);
+            }
+            (Body::Rts(rts), Some(buffer), Some(sender)) => {
+                let matched = rndv::Match { rts, envelope, buffer, expected: false };
+                sender.start_rndv(matched, &mut self.rx.stream_policy, cq);
+            }
+            (Body::Rts(rts), None, Some(sender)) => {
+                rndv::Receiver::discard(&mut sender.io, &rts, cq)
+            }
+            (Body::Rts(_), Some(buffer), None) => cq.received(buffer, Err(Error::Reset)),
+            (Body::Rts(_), None, None) => {}
+        }
+        if self.rx.matcher.budget.release(cost) {
+            self.unthrottle();
+        }
+    }
+
+    /// Tells the senders that were held back that the unexpected queues have room again.
+    #[cold]
+    fn unthrottle(&mut self) {
+        for key in self.rx.throttled.drain(..) {
+            if self.connections.get(key).is_some_and(|it| it.unthrottle()) {
+                self.connections.wake(key);
+            }
+        }
+    }
+
+    pub(crate) fn cancel(&mut self, wanted: impl FnMut(&R) -> bool) -> Option<R> {
+        self.rx.matcher.cancel(wanted)
+    }
+
+    pub(crate) fn cancel_by_id(&mut self, id: u64) -> Option<R> {
+        self.rx.matcher.cancel_by_id(id)
+    }
+
+    /// Polls the active connections. Returns whether anything happened.
+    #[inline(always)]
+    pub(crate) fn poll(&mut self, now: &Instant, cq: &mut impl Completions<S, R>) -> bool {
+        let moved = self.connections.poll(now, &mut self.rx, cq);
+        if self.connections.any_ended() {
+            self.closer.reap(&mut self.connections, &mut self.connector, &mut self.rx, *now, cq);
+        }
+        moved
+    }
+
+    /// The work that takes system calls, and so is not done at every poll: it finds new, parked and
+    /// dead peers, for the next [`poll`](Self::poll) to act on.
+    pub(crate) fn housekeep(&mut self, now: Instant, cq: &mut impl Completions<S, R>) {
+        close::run_pending_disconnects(&mut self.connections, cq);
+        if self.connections.any_ended() {
+            self.closer.reap(&mut self.connections, &mut self.connector, &mut self.rx, now, cq);
+        }
+        self.reset_prober_if_active(now);
+        self.connections.sweep(now);
+        self.connector.prober.run(&mut self.connections, now);
+        self.connector.poll_link(&mut self.connections);
+    }
+
+    /// Any send or frame makes its connection active. Call this before connections are parked.
+    fn reset_prober_if_active(&mut self, now: Instant) {
+        if self.connections.any_active() {
+            self.connector.prober.reset(now);
+        }
+    }
+
+    /// Whether the next frame may well be one that only [`housekeep`](Self::housekeep) can find.
+    pub(crate) fn needs_link_poll(&mut self) -> bool {
+        self.connections.needs_link_poll()
+    }
+
+    /// Says whether the thread shares its core, which bears on the protocol of long messages.
+    pub(crate) fn set_oversubscribed(&mut self, oversubscribed: bool) {
+        self.rx.stream_policy.oversubscribed = oversubscribed;
+    }
+
+    /// Parks every connection, so that any event makes the link's descriptor readable.
+    pub(crate) fn arm(&mut self, now: Instant) -> Wait {
+        self.reset_prober_if_active(now);
+        self.connections.park_all(self.connector.prober.timeout(now))
+    }
+
+    pub(crate) fn close(&mut self, how: Disconnect) -> Stats {
+        Self::close_all(&mut [self], how).remove(0)
+    }
+
+    /// All leave their peers before any waits for its link, so that their deadlines run together.
+    pub(crate) fn close_all(engines: &mut [&mut Self], how: Disconnect) -> Vec<Stats> {
+        let mut unfinished = Vec::new();
+        for Self { connections, connector, closer, rx } in engines.iter_mut().map(|it| &mut **it) {
+            unfinished.push(closer.close(connections, connector, how));
+            let unread = rx.matcher.unexpected_count();
+            if unread > 0 {
+                info!("closing with {unread} messages that no receive took");
+            }
+        }
+        L::drain(&mut engines.iter_mut().map(|it| &mut it.connections.link).collect::<Vec<_>>());
+        drop(unfinished);
+        engines.iter_mut().map(|engine| mem::take(&mut engine.closer.stats)).collect()
+    }
+}

@@ -1,0 +1,80 @@
+//! The budget for unexpected messages.
+
+use crate::wire::CREDIT_WINDOW;
+
+/// The least room for headers between the budget and the cap.
+const HEADROOM: usize = 16 << 20;
+
+/// How full the unexpected queues are. Flow control acts on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Pressure {
+    Free,
+    OverBudget,
+    OverCap,
+}
+
+/// The memory that a context's unexpected messages take.
+pub(crate) struct Budget {
+    limit: usize,
+    held: usize,
+    pressure: Pressure,
+}
+
+impl Budget {
+    pub(crate) fn new(limit: usize) -> Self {
+        Self { limit, held: 0, pressure: Pressure::Free }
+    }
+
+    pub(crate) fn cap(&self) -> usize {
+        self.limit.saturating_add(self.limit.max(HEADROOM))
+    }
+
+    #[inline]
+    pub(crate) fn pressure(&self) -> Pressure {
+        self.pressure
+    }
+
+    #[inline]
+    pub(crate) fn hold(&mut self, cost: usize) {
+        self.held += cost;
+        if self.held > self.limit {
+            let over =
+                if self.held > self.cap() { Pressure::OverCap } else { Pressure::OverBudget };
+            self.pressure = self.pressure.max(over);
+        }
+    }
+
+    /// Returns whether the pressure fell. It falls well below where it rose, so that it cannot flap.
+    #[inline]
+    pub(crate) fn release(&mut self, cost: usize) -> bool {
+        self.held -= cost;
+        self.pressure = match self.pressure {
+            Pressure::Free => return false,
+            _ if self.held <= self.limit / 2 => Pressure::Free,
+            Pressure::OverCap if self.held < self.cap() - CREDIT_WINDOW => Pressure::OverBudget,
+            _ => return false,
+        };
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pressure_rises_at_the_budget_and_the_cap_and_falls_below_them() {
+        let mut budget = Budget::new(32 << 20);
+        budget.hold(32 << 20);
+        assert_eq!(budget.pressure(), Pressure::Free);
+        budget.hold(1);
+        assert_eq!(budget.pressure(), Pressure::OverBudget);
+        budget.hold(32 << 20);
+        assert_eq!(budget.pressure(), Pressure::OverCap);
+        assert!(!budget.release(2));
+        assert!(budget.release(32 << 20));
+        assert_eq!(budget.pressure(), Pressure::OverBudget);
+        assert!(budget.release(16 << 20));
+        assert_eq!(budget.pressure(), Pressure::Free);
+    }
+}

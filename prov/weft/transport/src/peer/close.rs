@@ -1,0 +1,178 @@
+//! How peers leave the peer list: one by one as their connections end, or all at once at close.
+
+use std::mem;
+use std::time::Instant;
+
+use hashbrown::hash_map::Entry;
+use tracing::{debug, info, warn};
+
+use super::connect::Connector;
+use super::connection::{RxState, Unfinished};
+use super::table::Connections;
+use crate::link::api::{Channel, End, Link};
+use crate::table::Key;
+use crate::throttle::Throttle;
+use crate::{Address, Completions, Disconnect, Envelope, Error, RecvBuffer, SendBuffer, Stats};
+
+/// Drops operations without a completion, as their own context's close does.
+struct Silent;
+
+impl<S, R> Completions<S, R> for Silent {
+    fn sent(&mut self, _: S, _: Result<(), Error>) {}
+
+    fn received(&mut self, _: R, _: Result<&Envelope, Error>) {}
+}
+
+#[derive(Default)]
+pub(crate) struct Closer {
+    /// The counters of the connections that have ended.
+    pub(crate) stats: Stats,
+    violations: Throttle,
+}
+
+impl Closer {
+    /// Stops intake, leaves the peers as `how` says, and detaches their channels in bulk. The
+    /// buffers that it returns must be kept until the link has [drained](Link::drain).
+    pub(crate) fn close<L: Link, S: SendBuffer, R: RecvBuffer>(
+        &mut self,
+        connections: &mut Connections<L, S, R>,
+        connector: &mut Connector,
+        how: Disconnect,
+    ) -> Vec<Unfinished<S, R>> {
+        connections.link.stop_listening();
+        if how == Disconnect::Notify {
+            // Pending connections are peers too, and are owed their disconnect message.
+            connector.poll_link(connections);
+        }
+        for peer in connections.peers.take_all() {
+            let primary = peer.connections.first().and_then(|&key| connections.get(key));
+            let Some(connection) = primary else { continue };
+            connection.io.counters.peers += 1;
+            if how == Disconnect::Notify {
+                notify(connections, &peer.connections, &mut Silent);
+            }
+        }
+        connections.active.clear();
+        let all = connections.table.drain().inspect(|connection| {
+            *self.stats.entry(connection.io.channel.kind()).or_default() += connection.io.counters;
+        });
+        let (channels, unfinished) = all.map(|it| it.finish(&mut Silent)).unzip();
+        connections.link.detach_all(channels, how);
+        unfinished
+    }
+
+    /// Frees the connections that have ended and the peers that have none left, and fails what
+    /// waited for them. It works on the whole batch, so that many deaths cost one pass.
+    #[cold]
+    pub(crate) fn reap<L: Link, S: SendBuffer, R: RecvBuffer>(
+        &mut self,
+        connections: &mut Connections<L, S, R>,
+        connector: &mut Connector,
+        rx: &mut RxState<R>,
+        now: Instant,
+        cq: &mut impl Completions<S, R>,
+    ) {
+        let mut departing = Vec::new();
+        for (key, end) in mem::take(&mut connections.ended) {
+            let Some(connection) = connections.table.remove(key) else { continue };
+            let (peer, io) = (connection.peer, &connection.io);
+            let error = self.log(peer, end, now);
+            *self.stats.entry(io.channel.kind()).or_default() += io.counters;
+            match connections.peers.unlink(peer, key, io.channel.incarnation(), end) {
+                Some(next) => connections.get(next).into_iter().for_each(|it| it.set_primary(true)),
+                None => departing.push((peer, io.source)),
+            }
+            if let Some(Entry::Occupied(mut users)) =
+                connection.alias().map(|it| rx.aliases.entry(it))
+            {
+                *users.get_mut() -= 1;
+                if *users.get() == 0 {
+                    users.remove();
+                }
+            }
+            let (channel, unfinished) = connection.finish(cq);
+            connections.link.detach(channel);
+            if !unfinished.fail(error, cq) && matches!(end, End::Unreached(_)) {
+                connector.unreported.insert(peer, error);
+            }
+        }
+        connections.active.retain(|&key| connections.table.get_mut(key).is_some());
+        if !departing.is_empty() {
+            // A peer that has a pending connection here has not left.
+            connector.poll_link(connections);
+        }
+        for (peer, source) in departing {
+            remove_peer(connections, peer, source, rx, cq);
+        }
+    }
+
+    /// Logs the end of a connection, and returns the error for its operations.
+    fn log(&mut self, peer: Address, end: End, now: Instant) -> Error {
+        match end {
+            End::Violation(violation) => {
+                if let Some(omitted) = self.violations.admit(now) {
+                    warn!("dropping {peer}: {}{omitted}", violation.0);
+                }
+            }
+            End::Unreached(error) => warn!("cannot reach {peer}: {error}"),
+            _ => debug!("a connection with {peer} has ended: {end:?}"),
+        }
+        match end {
+            End::Disconnected | End::Evicted => Error::Reset,
+            End::Lost(error) | End::Unreached(error) => error,
+            End::Violation(_) => Error::Protocol,
+        }
+    }
+}
+
+/// Runs the disconnects that handlers and other threads have queued. Their connections are left to
+/// be [reaped](Closer::reap), so all peers are told before any detach can wait.
+pub(crate) fn run_pending_disconnects<L: Link, S: SendBuffer, R: RecvBuffer>(
+    connections: &mut Connections<L, S, R>,
+    cq: &mut impl Completions<S, R>,
+) {
+    for keys in connections.peers.take_pending_disconnects() {
+        notify(connections, &keys, cq);
+        connections.ended.extend(keys.into_iter().map(|key| (key, End::Evicted)));
+    }
+}
+
+/// Sends a peer its disconnect message. A second channel gets a duplicate: it may end first, or be
+/// the only one that has reached the peer, and it has responses of its own to write.
+fn notify<L: Link, S: SendBuffer, R: RecvBuffer>(
+    connections: &mut Connections<L, S, R>,
+    keys: &[Key],
+    cq: &mut impl Completions<S, R>,
+) {
+    let mut told = false;
+    for &key in keys {
+        let Some(connection) = connections.get(key) else { continue };
+        if connection.disconnect(told, cq).is_ok() && !mem::replace(&mut told, true) {
+            connection.io.counters.notices_sent += 1;
+        }
+    }
+}
+
+/// Frees `peer` unless it has connected again. If it was lost, fails the receives that are directed
+/// at the `source` of its messages.
+fn remove_peer<L: Link, S: SendBuffer, R: RecvBuffer>(
+    connections: &mut Connections<L, S, R>,
+    peer: Address,
+    source: Address,
+    rx: &mut RxState<R>,
+    cq: &mut impl Completions<S, R>,
+) {
+    let Some(gone) = connections.peers.remove_if_unconnected(peer) else { return };
+    cq.departed(peer, gone.loss.or(gone.unreached));
+    let Some(error) = gone.loss else { return };
+    info!("{peer} is gone without a disconnect message: {error}");
+    // Several contexts can be one source, and another may still have a message for these receives.
+    let direct = connections.peers.connections(source);
+    let is_source = |key| connections.get(key).is_some_and(|it| it.io.source == source);
+    if rx.aliases.contains_key(&source) || direct.into_iter().any(is_source) {
+        return;
+    }
+    while let Some(buffer) = rx.matcher.remove_directed(source) {
+        cq.received(buffer, Err(error));
+    }
+}

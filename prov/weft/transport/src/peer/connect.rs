@@ -1,0 +1,126 @@
+//! How peers enter the peer list: by our first send, or by theirs.
+
+use std::time::Instant;
+
+use hashbrown::HashMap;
+use tracing::{debug, warn};
+
+use super::connection::Connection;
+use super::probe::Prober;
+use super::table::{ConnectionOf, Connections};
+use crate::link::api::{Channel, Link};
+use crate::table::Key;
+use crate::{Address, Config, EpAddr, Error, RecvBuffer, SendBuffer};
+
+pub(crate) struct Connector {
+    /// What new peers are told to take for the source of our messages.
+    pub(crate) alias: Option<Address>,
+    pub(crate) prober: Prober,
+    /// Connects that failed with no operation to report it. The next operation does.
+    pub(super) unreported: HashMap<Address, Error>,
+    /// Room for the link's list of channels with events.
+    ready: Vec<Key>,
+}
+
+impl Connector {
+    pub(crate) fn new(config: &Config, now: Instant) -> Self {
+        let prober = Prober::new(config.peer_timeout, now);
+        Self { alias: None, prober, unreported: HashMap::new(), ready: Vec::with_capacity(64) }
+    }
+
+    /// The connection that carries our messages to `to`, made if need be, and awake for the answer.
+    /// It is cached in `to` for the [fast path](Connections::fast_path).
+    #[inline(never)]
+    pub(crate) fn resolve<'a, L: Link, S: SendBuffer, R: RecvBuffer>(
+        &mut self,
+        connections: &'a mut Connections<L, S, R>,
+        to: &mut EpAddr,
+    ) -> Result<&'a mut ConnectionOf<L, S, R>, Error> {
+        let cached = connections.table.at(to.index);
+        let cached = cached.filter(|it| it.id == to.connection && it.is_primary());
+        let key = match cached.map(|it| it.io.key).or_else(|| connections.peers.primary(to.address))
+        {
+            Some(key) => key,
+            None => self.connect(connections, to.address)?,
+        };
+        let connection = connections.wake(key).ok_or(Error::Reset)?;
+        (to.index, to.connection) = (key.index, connection.id);
+        connection.try_open_fast_path();
+        Ok(connection)
+    }
+
+    #[cold]
+    fn connect<L: Link, S: SendBuffer, R: RecvBuffer>(
+        &mut self,
+        connections: &mut Connections<L, S, R>,
+        peer: Address,
+    ) -> Result<Key, Error> {
+        // If the peer's own connect is pending here, one channel serves both sides.
+        self.poll_link(connections);
+        if let Some(key) = connections.peers.primary(peer) {
+            return Ok(key);
+        }
+        if let Some(error) = self.unreported.remove(&peer) {
+            return Err(error);
+        }
+        let channel = connections.link.connect(peer, connections.table.next_key());
+        let channel = channel.inspect_err(|error| warn!("cannot reach {peer}: {error}"))?;
+        Ok(self.register(connections, peer, channel, true))
+    }
+
+    /// Wakes the connections for which the link has events, and accepts the pending ones.
+    pub(crate) fn poll_link<L: Link, S: SendBuffer, R: RecvBuffer>(
+        &mut self,
+        connections: &mut Connections<L, S, R>,
+    ) {
+        connections.link.poll(&mut self.ready);
+        self.ready.drain(..).for_each(|key| connections.service(key));
+        while let Some((channel, peer)) = connections.link.accept(connections.table.next_key()) {
+            self.accept(connections, peer, channel);
+        }
+    }
+
+    fn accept<L: Link, S: SendBuffer, R: RecvBuffer>(
+        &mut self,
+        connections: &mut Connections<L, S, R>,
+        peer: Address,
+        channel: L::Channel,
+    ) {
+        // Wake the peer's other channels first, so that an earlier incarnation's frames come first.
+        let earlier = connections.peers.connections(peer);
+        earlier.iter().for_each(|&key| connections.service(key));
+        // Read each incarnation once: the peer sets it when it accepts, which may be right now.
+        let incarnation = |&key| connections.get(key)?.io.channel.incarnation();
+        let incarnations: Vec<_> = earlier.iter().map(incarnation).collect();
+        // Moving our messages to another channel loses their order, so only a restart does it. All
+        // channels are compared, since a dead incarnation's may have been accepted last.
+        let primary = incarnations.first().is_none_or(Option::is_some)
+            && !incarnations.contains(&channel.incarnation());
+        if let Some(first) = earlier.first().and_then(|&key| connections.get(key)) {
+            first.set_primary(!primary);
+        }
+        self.unreported.remove(&peer);
+        self.register(connections, peer, channel, primary);
+    }
+
+    /// The one place where a connection is made, and a peer enters the list.
+    fn register<L: Link, S: SendBuffer, R: RecvBuffer>(
+        &mut self,
+        connections: &mut Connections<L, S, R>,
+        peer: Address,
+        channel: L::Channel,
+        primary: bool,
+    ) -> Key {
+        debug!("connected with {peer} over {}", channel.kind());
+        let key = connections.table.next_key();
+        let mut connection = Connection::new(channel, key, peer, primary);
+        if let Some(alias) = self.alias {
+            connection.sends.send_alias(&mut connection.io, alias);
+        }
+        connections.table.insert(connection);
+        connections.peers.register(peer, key, primary);
+        connections.active.push(key);
+        self.prober.add(key);
+        key
+    }
+}

@@ -1,0 +1,377 @@
+//! One channel to a peer, with the state of each protocol on it.
+//!
+//! Every frame that arrives goes through [`Connection::dispatch`]. Frames come only from connections,
+//! and a connection is made only by registering its peer, so no source can be missing from the peer
+//! list.
+
+use std::mem;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use hashbrown::HashMap;
+
+use crate::link::api::{Channel, End, Full, Parked, Violation};
+use crate::matching::{Matcher, Pressure};
+use crate::proto::am::Handlers;
+use crate::proto::flow::Grant;
+use crate::proto::io::{FrameIo, Next, Output};
+use crate::proto::send::{Operation, SendQueue};
+use crate::proto::{eager, rma, rndv};
+use crate::table::Key;
+use crate::wire::{DataKind, Header, MAX_EAGER, Opcode};
+use crate::{Address, Completions, Error, RecvBuffer, Rma, SendBuffer};
+
+/// The most frames taken from one peer while others wait.
+const BATCH: usize = 256;
+
+/// An [`EpAddr`](crate::EpAddr) may be used with any context, so ids are unique in the process.
+static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+
+/// The receive state that all connections of a context share.
+pub(crate) struct RxState<R> {
+    pub(crate) matcher: Matcher<R>,
+    pub(crate) handlers: Handlers,
+    pub(crate) stream_policy: rndv::StreamPolicy,
+    /// The connections whose senders must be told when the budget's pressure falls.
+    pub(crate) throttled: Vec<Key>,
+    /// How many connections use each alias.
+    pub(super) aliases: HashMap<Address, usize>,
+}
+
+impl<R: RecvBuffer> RxState<R> {
+    pub(crate) fn new(unexpected_budget: usize) -> Self {
+        let (handlers, stream_policy, throttled, aliases) = Default::default();
+        let matcher = Matcher::new(unexpected_budget);
+        Self { matcher, handlers, stream_policy, throttled, aliases }
+    }
+}
+
+/// How the context learns of a connection's events.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Watch {
+    Polled,
+    /// Parked, but still polled until the link is sure to report events.
+    Parking,
+    Parked,
+}
+
+pub(crate) struct Connection<C, S, R> {
+    pub(crate) io: FrameIo<C, S, R>,
+    pub(crate) sends: SendQueue<S, R>,
+    rndv: rndv::Receiver<R>,
+    rma: rma::Responder,
+    pub(super) peer: Address,
+    pub(super) id: u64,
+    /// The id while a send may go straight to the channel, and else 0. That takes a connection that
+    /// is primary, is polled and has no backlog. Whatever changes one of those clears this, so the
+    /// fast path checks them all, and that its cached index is right, by one comparison.
+    fast_id: u64,
+    /// Whether it carries our messages to the peer.
+    primary: bool,
+    watch: Watch,
+    /// The sweeps since the last frame in either direction.
+    pub(super) quiet: u8,
+    /// Whether a frame has arrived since the last probe.
+    pub(super) heard: bool,
+    /// Whether it is in [`RxState::throttled`].
+    listed_as_throttled: bool,
+}
+
+impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
+    pub(super) fn new(channel: C, key: Key, peer: Address, primary: bool) -> Self {
+        debug_assert!(MAX_EAGER <= channel.capabilities().max_eager);
+        Self {
+            io: FrameIo::new(channel, key, peer),
+            sends: SendQueue::new(),
+            rndv: rndv::Receiver::new(),
+            rma: rma::Responder::default(),
+            peer,
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            fast_id: 0,
+            primary,
+            watch: Watch::Polled,
+            quiet: 0,
+            heard: true,
+            listed_as_throttled: false,
+        }
+    }
+
+    pub(super) fn is_primary(&self) -> bool {
+        self.primary
+    }
+
+    pub(super) fn set_primary(&mut self, primary: bool) {
+        (self.primary, self.fast_id) = (primary, 0);
+    }
+
+    /// Whether it has `id`, and its fast path is open.
+    #[inline(always)]
+    pub(super) fn is_fast(&self, id: u64) -> bool {
+        self.fast_id == id
+    }
+
+    pub(super) fn try_open_fast_path(&mut self) {
+        if self.primary && self.watch == Watch::Polled && self.sends.backlog_len() == 0 {
+            self.fast_id = self.id;
+        }
+    }
+
+    /// Adds an operation to the backlog.
+    #[inline(never)]
+    pub(crate) fn enqueue(&mut self, operation: Operation<S, R>) -> Result<(), Error> {
+        self.fast_id = 0;
+        self.sends.enqueue(&mut self.io, operation)
+    }
+
+    /// Has the context poll it again. Returns whether it must be added to the active list.
+    #[inline]
+    pub(super) fn wake(&mut self) -> bool {
+        self.quiet = 0;
+        if self.watch == Watch::Polled {
+            return false;
+        }
+        self.io.channel.unpark();
+        mem::replace(&mut self.watch, Watch::Polled) == Watch::Parked
+    }
+
+    /// Asks the link to report its events, unless it has work that no event would announce.
+    pub(super) fn park(&mut self) -> Parked {
+        if self.rndv.wants_cma_read() || self.io.output == Output::Ready {
+            return Parked::No;
+        }
+        let parked = self.io.channel.park();
+        // A channel reports new room only once. If that was now, another attempt to park must fail
+        // too, until a flush has used the room.
+        if parked == Parked::No && self.io.output == Output::Blocked {
+            self.io.output = Output::Ready;
+        }
+        self.watch = if parked == Parked::Yes { Watch::Parked } else { Watch::Parking };
+        self.fast_id = 0;
+        parked
+    }
+
+    /// Whether any operation on it is unfinished.
+    pub(super) fn awaits_peer(&self) -> bool {
+        self.io.output != Output::Idle || self.sends.has_in_flight(&self.io) || !self.rndv.is_idle()
+    }
+
+    /// A quick check: true only if [`poll`](Self::poll) would do nothing.
+    #[inline(always)]
+    pub(super) fn is_idle(&self) -> bool {
+        self.io.channel.is_idle() && self.io.output == Output::Idle && !self.rndv.wants_cma_read()
+    }
+
+    /// Handles the frames that have arrived, and writes what waits. Returns whether anything moved.
+    #[inline(never)]
+    pub(super) fn poll(
+        &mut self,
+        now: &Instant,
+        rx: &mut RxState<R>,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<bool, End> {
+        let (mut moved, emptied) = match self.io.channel.peek()? {
+            Some(header) => (true, self.receive(header, rx, cq)?),
+            None => (false, true),
+        };
+        if emptied && self.rndv.wants_cma_read() {
+            moved |= self.rndv.progress_cma(&mut self.io, *now, cq)?;
+        }
+        if self.io.output != Output::Idle && self.flush(rx, cq) {
+            moved = true;
+            self.wake();
+        }
+        Ok(moved)
+    }
+
+    /// Handles a batch of frames, from `header` on. Returns whether that emptied the channel.
+    #[inline(always)]
+    fn receive(
+        &mut self,
+        mut header: Header,
+        rx: &mut RxState<R>,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<bool, End> {
+        self.heard = true;
+        self.wake();
+        self.rndv.heard();
+        let mut emptied = false;
+        for _ in 0..BATCH {
+            let next = self.dispatch(&header, rx, cq)?;
+            if next == Next::Stall {
+                break;
+            }
+            self.io.channel.consume();
+            if next == Next::Release {
+                self.io.channel.release();
+            }
+            let Some(next) = self.io.channel.peek()? else {
+                emptied = true;
+                break;
+            };
+            header = next;
+        }
+        self.io.channel.release();
+        if self.io.rx_credit.wants_grant(rx.matcher.budget.pressure()) {
+            self.io.output = Output::Ready;
+        }
+        Ok(emptied)
+    }
+
+    /// The active-message handler: it hands a frame to its protocol.
+    #[inline(never)]
+    fn dispatch(
+        &mut self,
+        header: &Header,
+        rx: &mut RxState<R>,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<Next, End> {
+        let (io, matcher) = (&mut self.io, &mut rx.matcher);
+        match header.opcode().ok_or(Violation("it sent an unknown opcode"))? {
+            Opcode::Eager => eager::on_eager(io, header, matcher, cq)?,
+            Opcode::Rts => {
+                if let Some(matched) = self.rndv.on_rts(io, header, matcher)? {
+                    self.start_rndv(matched, &mut rx.stream_policy, cq);
+                }
+            }
+            Opcode::Cts => self.sends.rndv.on_cts(io, header)?,
+            Opcode::Data => {
+                let kind =
+                    header.data_kind().ok_or(Violation("it sent bytes of an unknown kind"))?;
+                return Ok(match kind {
+                    DataKind::Message => self.rndv.on_data(io, header, cq)?,
+                    DataKind::Prefix => self.rndv.on_prefix(io, header, cq)?,
+                    DataKind::Write => self.rma.on_write_data(io, header.len(), cq.memory())?,
+                    DataKind::Response => {
+                        self.sends.rma.on_response(&mut io.channel, header, cq)?
+                    }
+                });
+            }
+            Opcode::Done => self.sends.rndv.on_done(io, header, cq)?,
+            Opcode::Credit => io.tx_credit.accept(Grant::of(header))?,
+            Opcode::Write => self.rma.on_write(io, header, cq.memory())?,
+            Opcode::Read => self.rma.on_read(io, header, &mut matcher.pool, cq)?,
+            Opcode::Atomic => self.rma.on_atomic(io, header, &mut matcher.pool, cq)?,
+            Opcode::Ack => self.sends.rma.on_ack(header.args(), cq)?,
+            Opcode::Request | Opcode::Reply => {
+                rx.handlers.run(io, header, self.peer, &mut matcher.pool, cq)?;
+            }
+            Opcode::Alias => self.on_alias(header, rx)?,
+            Opcode::Disconnect => {
+                let [acked, duplicate] = header.args();
+                self.sends.rma.on_ack([acked, 0], cq)?;
+                io.counters.notices_received += u64::from(duplicate == 0);
+                return Err(End::Disconnected);
+            }
+        }
+        Ok(Next::Continue)
+    }
+
+    /// All messages of a connection have one source, which is what lets it cache a name for them.
+    fn on_alias(&mut self, header: &Header, rx: &mut RxState<R>) -> Result<(), Violation> {
+        if self.alias().is_some() || self.io.counters.received > 0 {
+            return Err(Violation("it changed the source of its messages"));
+        }
+        self.io.source = self.io.read_payload(header)?;
+        if let Some(alias) = self.alias() {
+            *rx.aliases.entry(alias).or_default() += 1;
+        }
+        Ok(())
+    }
+
+    /// The source of the peer's messages, if that is not its own address.
+    pub(super) fn alias(&self) -> Option<Address> {
+        Some(self.io.source).filter(|&source| source != self.peer)
+    }
+
+    pub(crate) fn start_rndv(
+        &mut self,
+        matched: rndv::Match<R>,
+        policy: &mut rndv::StreamPolicy,
+        cq: &mut impl Completions<S, R>,
+    ) {
+        self.rndv.start(&mut self.io, matched, policy, !self.sends.rndv.is_idle(), cq);
+    }
+
+    /// Has the next flush reconsider the sender's credit. Returns whether it is being held back.
+    #[inline]
+    pub(crate) fn review_credit(&mut self) -> bool {
+        let throttled = self.io.rx_credit.is_throttled();
+        if throttled {
+            self.io.output = Output::Ready;
+        }
+        throttled
+    }
+
+    /// The same, for a connection that was just taken from [`RxState::throttled`].
+    pub(crate) fn unthrottle(&mut self) -> bool {
+        self.listed_as_throttled = false;
+        self.review_credit()
+    }
+
+    /// Completes what is acknowledged, and writes what waits. Returns whether anything moved.
+    #[inline(never)]
+    fn flush(&mut self, rx: &mut RxState<R>, cq: &mut impl Completions<S, R>) -> bool {
+        let (before, pressure) = (self.waiting(), rx.matcher.budget.pressure());
+        let io = &mut self.io;
+        io.burst = 0;
+        self.rndv.complete_rdma_reads(io);
+        io.complete_sends(cq);
+        // Credit goes after responses, so that a peer that does not read cannot make them pile up.
+        let responded = io.write_responses(cq).and_then(|()| io.write_grant(pressure)).is_ok();
+        if pressure != Pressure::Free && !mem::replace(&mut self.listed_as_throttled, true) {
+            rx.throttled.push(io.key);
+        }
+        let moved = (self.waiting() < before)
+            | self.sends.write_backlog(&mut self.io, cq)
+            | self.sends.rndv.write_streams(&mut self.io, cq)
+            | (self.io.burst > 0);
+        self.io.output = match responded && self.waiting() == 0 && !self.sends.rndv.is_streaming() {
+            true => Output::Idle,
+            false if moved => Output::Ready,
+            false => Output::Blocked,
+        };
+        moved
+    }
+
+    fn waiting(&self) -> usize {
+        self.io.waiting() + self.sends.backlog_len() + self.rndv.rdma_reads()
+    }
+
+    /// Writes the disconnect message, behind whatever can still go without waiting.
+    pub(super) fn disconnect(
+        &mut self,
+        duplicate: bool,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<(), Full> {
+        if !self.io.is_serving_read() && self.io.write_responses(cq).is_ok() {
+            self.sends.write_backlog(&mut self.io, cq);
+        }
+        self.io.write_disconnect(duplicate)
+    }
+
+    /// Takes the connection apart, completing the operations that needed nothing more of it.
+    pub(super) fn finish(mut self, cq: &mut impl Completions<S, R>) -> (C, Unfinished<S, R>) {
+        self.rndv.complete_rdma_reads(&mut self.io);
+        let (channel, mut sends) = self.io.finish(cq);
+        let rmas = self.sends.finish(&mut sends);
+        (channel, Unfinished { sends, rmas, receives: self.rndv.finish() })
+    }
+}
+
+/// The buffers that a connection leaves. Its peer may read them until the channel is detached.
+pub(crate) struct Unfinished<S, R> {
+    sends: Vec<S>,
+    rmas: Vec<Rma<S, R>>,
+    receives: Vec<R>,
+}
+
+impl<S, R> Unfinished<S, R> {
+    /// Fails the operations. Returns whether this side had initiated any of them.
+    pub(super) fn fail(self, error: Error, cq: &mut impl Completions<S, R>) -> bool {
+        let initiated = !self.sends.is_empty() || !self.rmas.is_empty();
+        self.sends.into_iter().for_each(|buffer| cq.sent(buffer, Err(error)));
+        self.rmas.into_iter().for_each(|operation| rma::complete(operation, Err(error), cq));
+        self.receives.into_iter().for_each(|buffer| cq.received(buffer, Err(error)));
+        initiated
+    }
+}

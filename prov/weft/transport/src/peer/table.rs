@@ -1,0 +1,143 @@
+//! A context's connections. Those in use are polled, and the quiet ones are parked, so that a poll
+//! costs by the active peers alone.
+
+use std::time::{Duration, Instant};
+
+use super::connection::{Connection, RxState};
+use super::list::PeerList;
+use crate::link::api::{Channel, End, Link, Parked};
+use crate::table::{Key, Table};
+use crate::{Completions, EpAddr, RecvBuffer, SendBuffer, Wait};
+
+/// How often a sweep looks for quiet connections.
+const SWEEP: Duration = Duration::from_millis(1);
+
+/// The sweeps without a frame after which a connection is parked.
+const QUIET: u8 = 3;
+
+/// Up to this many connections that are cheap to poll are parked only for sleep.
+const FEW: usize = 16;
+
+pub(crate) type ConnectionOf<L, S, R> = Connection<<L as Link>::Channel, S, R>;
+
+pub(crate) struct Connections<L: Link, S, R> {
+    pub(crate) link: L,
+    pub(crate) peers: PeerList,
+    pub(super) table: Table<ConnectionOf<L, S, R>>,
+    /// The connections that are polled, in the order in which they woke.
+    pub(super) active: Vec<Key>,
+    /// The connections that have ended, and are yet to be reaped.
+    pub(super) ended: Vec<(Key, End)>,
+    next_sweep: Instant,
+}
+
+impl<L: Link, S: SendBuffer, R: RecvBuffer> Connections<L, S, R> {
+    pub(crate) fn new(link: L, now: Instant) -> Self {
+        let (peers, table, active, ended) = Default::default();
+        Self { link, peers, table, active, ended, next_sweep: now }
+    }
+
+    /// The connection that `to` has cached, if a send may go straight to its channel.
+    #[inline(always)]
+    pub(crate) fn fast_path(&mut self, to: &EpAddr) -> Option<&mut ConnectionOf<L, S, R>> {
+        let connection = self.table.at(to.index).filter(|it| it.is_fast(to.connection))?;
+        connection.quiet = 0;
+        Some(connection)
+    }
+
+    pub(crate) fn get(&mut self, key: Key) -> Option<&mut ConnectionOf<L, S, R>> {
+        self.table.get_mut(key)
+    }
+
+    /// Finds a connection, and has it polled from now on.
+    #[inline]
+    pub(crate) fn wake(&mut self, key: Key) -> Option<&mut ConnectionOf<L, S, R>> {
+        let connection = self.table.get_mut(key)?;
+        if connection.wake() {
+            self.active.push(key);
+        }
+        Some(connection)
+    }
+
+    /// Has the link handle a connection's events, and wakes it.
+    pub(super) fn service(&mut self, key: Key) {
+        if let Some(connection) = self.table.get_mut(key) {
+            self.link.service(&mut connection.io.channel, key);
+            self.wake(key);
+        }
+    }
+
+    /// Polls the active connections. Returns whether anything happened.
+    #[inline(always)]
+    pub(crate) fn poll(
+        &mut self,
+        now: &Instant,
+        rx: &mut RxState<R>,
+        cq: &mut impl Completions<S, R>,
+    ) -> bool {
+        let mut moved = false;
+        for key in &self.active {
+            let Some(connection) = self.table.at(key.index) else { continue };
+            if connection.is_idle() {
+                continue;
+            }
+            moved |= connection.poll(now, rx, cq).unwrap_or_else(|end| {
+                self.ended.push((*key, end));
+                true
+            });
+        }
+        moved
+    }
+
+    #[inline(always)]
+    pub(crate) fn any_ended(&self) -> bool {
+        !self.ended.is_empty()
+    }
+
+    pub(crate) fn any_active(&self) -> bool {
+        !self.active.is_empty()
+    }
+
+    /// Whether the next frame may well be one that only a system call can find.
+    pub(crate) fn needs_link_poll(&mut self) -> bool {
+        let mut is_cheap =
+            |key| self.table.get_mut(key).is_some_and(|it| it.io.channel.capabilities().cheap_poll);
+        let all_cheap = self.active.iter().all(|&key| is_cheap(key));
+        !all_cheap || self.active.is_empty() || self.active.len() < self.table.len()
+    }
+
+    /// Parks the connections that have been quiet, if it is time to look for them.
+    pub(crate) fn sweep(&mut self, now: Instant) {
+        if now < self.next_sweep {
+            return;
+        }
+        self.next_sweep = now + SWEEP;
+        let few = self.table.len() <= FEW;
+        self.active.retain(|&key| {
+            let Some(connection) = self.table.get_mut(key) else { return false };
+            connection.quiet = connection.quiet.saturating_add(1);
+            let stays = few && connection.io.channel.capabilities().cheap_poll;
+            stays || connection.quiet < QUIET || connection.park() != Parked::Yes
+        });
+    }
+
+    /// Parks every connection, so that any event makes the link's descriptor readable. The sleep
+    /// that this allows is no longer than `timeout`.
+    pub(crate) fn park_all(&mut self, timeout: Option<Duration>) -> Wait {
+        let mut timeout = self.link.timeout().into_iter().chain(timeout).min();
+        let mut busy = self.peers.any_disconnect_pending();
+        self.active.retain(|&key| {
+            let Some(connection) = self.table.get_mut(key) else { return false };
+            if busy {
+                return true;
+            }
+            match connection.park() {
+                Parked::No => busy = true,
+                Parked::For(time) => timeout = Some(timeout.map_or(time, |other| other.min(time))),
+                Parked::Yes => return false,
+            }
+            true
+        });
+        if busy { Wait::Busy } else { Wait::Sleep(timeout) }
+    }
+}

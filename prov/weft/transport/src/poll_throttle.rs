@@ -1,0 +1,108 @@
+//! The poll throttle: how often progress may spend a system call on finding new, parked or dead peers.
+
+use std::mem;
+use std::time::{Duration, Instant};
+
+use rustix::time::{ClockId, Timespec, clock_gettime};
+
+/// In a tight loop, the clock is read once in this many polls.
+const STRIDE: u32 = 32;
+
+/// Polls that are further apart than this can each afford to read the clock.
+const SLOW_POLL: Duration = Duration::from_micros(1);
+
+/// The time between system calls while messages flow.
+const BUSY: Duration = Duration::from_micros(500);
+
+/// The same when they do not. It grows with the time spent idle, within these bounds.
+const IDLE: (Duration, Duration) = (Duration::from_micros(4), Duration::from_micros(20));
+
+/// The same when every peer is polled, so that a system call can find only a new or a dead one.
+const ALL_POLLED: Duration = Duration::from_micros(100);
+
+/// This many slow, empty polls in a row show that the thread shares its core.
+const OVERSUBSCRIBED: u8 = 4;
+
+pub(crate) struct PollThrottle {
+    /// The latest reading of the clock.
+    pub(crate) now: Instant,
+    stride: u32,
+    countdown: u32,
+    /// The kernel's coarse clock, which is cheaper to read. Without it, a program that leaves a tight
+    /// loop to poll once a second would miss its new peers for a whole stride.
+    tick: Timespec,
+    /// Whether a message moved since the latest reading.
+    pub(crate) worked: bool,
+    last_work: Instant,
+    slow_polls: u8,
+    /// Whether any peer can be heard only by a system call.
+    pub(crate) needs_link_poll: bool,
+    /// `None` if housekeeping is due at once.
+    last_housekeeping: Option<Instant>,
+}
+
+impl PollThrottle {
+    pub(crate) fn new(now: Instant) -> Self {
+        Self {
+            now,
+            stride: 1,
+            countdown: 1,
+            tick: clock_gettime(ClockId::MonotonicCoarse),
+            worked: false,
+            last_work: now,
+            slow_polls: 0,
+            needs_link_poll: true,
+            last_housekeeping: None,
+        }
+    }
+
+    /// Counts a poll, and says whether housekeeping is due.
+    #[inline(always)]
+    pub(crate) fn is_due(&mut self, moved: bool) -> bool {
+        self.worked |= moved;
+        self.countdown -= 1;
+        (self.countdown == 0 || !moved && self.has_ticked()) && self.read_clock()
+    }
+
+    /// Whether the thread has had other things to do than to poll.
+    pub(crate) fn is_oversubscribed(&self) -> bool {
+        self.slow_polls >= OVERSUBSCRIBED
+    }
+
+    /// Makes housekeeping due at the next poll.
+    pub(crate) fn expire(&mut self) {
+        (self.countdown, self.last_housekeeping) = (1, None);
+    }
+
+    #[inline(always)]
+    fn has_ticked(&mut self) -> bool {
+        let tick = clock_gettime(ClockId::MonotonicCoarse);
+        mem::replace(&mut self.tick, tick) != tick
+    }
+
+    #[inline(never)]
+    fn read_clock(&mut self) -> bool {
+        let now = Instant::now();
+        let polls = self.stride.saturating_sub(self.countdown).max(1);
+        let slow = now - self.now > SLOW_POLL * polls;
+        self.stride = if slow { 1 } else { STRIDE };
+        (self.now, self.countdown) = (now, self.stride);
+        if mem::take(&mut self.worked) {
+            self.last_work = now;
+        } else if slow {
+            self.slow_polls = self.slow_polls.saturating_add(1);
+        } else if polls == STRIDE {
+            self.slow_polls = 0;
+        }
+        let interval = match now - self.last_work {
+            idle if idle < IDLE.0 => BUSY,
+            idle if self.needs_link_poll => (idle / 8).clamp(IDLE.0, IDLE.1),
+            _ => ALL_POLLED,
+        };
+        let due = self.last_housekeeping.is_none_or(|last| now - last >= interval);
+        if due {
+            self.last_housekeeping = Some(now);
+        }
+        due
+    }
+}

@@ -1,0 +1,316 @@
+//! What every protocol borrows from its connection: the channel, the credit, and the frames and
+//! completions that have to wait for the peer.
+
+use std::collections::VecDeque;
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::flow::{RxCredit, TxCredit};
+use super::region::RegionCopy;
+use crate::link::api::{Channel, CompletionToken, Full, Violation};
+use crate::matching::{Body, Claim, Matcher, Pressure};
+use crate::table::Key;
+use crate::wire::{DataKind, Header, Opcode};
+use crate::{
+    Address, Completions, Counters, Envelope, Error, Level, Queue, RecvBuffer, SendBuffer,
+    SourceCache,
+};
+
+/// The most `Data` frames that one flush writes of a transfer, so that other peers get their turn.
+pub(super) const BURST: usize = 16;
+
+/// Whether a connection has work for its next flush.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Output {
+    Idle,
+    /// Something may move at once.
+    Ready,
+    /// All that is left waits for the peer.
+    Blocked,
+}
+
+/// What a frame's handler tells the loop that reads the channel.
+#[derive(PartialEq, Eq)]
+pub(crate) enum Next {
+    Continue,
+    /// The frame was long, so its sender should have the room back at once.
+    Release,
+    /// The rest of the frame has yet to arrive.
+    Stall,
+}
+
+/// Responses need no credit, go ahead of the send backlog, and keep their order.
+enum Response<R> {
+    Frame(Header, Vec<u8>),
+    /// The receive completes only once its `Done` is written, since the program may then close.
+    Done(Header, R, Envelope),
+    Ack {
+        count: u64,
+        denied: bool,
+    },
+    /// The bytes of a long remote read.
+    Read(RegionCopy),
+}
+
+/// A send that is written, but has yet to reach its completion level.
+struct Unacked<S> {
+    token: CompletionToken,
+    /// The key in its RTS, if it had one.
+    rts: Option<Key>,
+    buffer: S,
+}
+
+pub(crate) struct FrameIo<C, S, R> {
+    pub(crate) channel: C,
+    /// The connection's key.
+    pub(crate) key: Key,
+    /// The source of the messages that arrive: the peer, or the alias that it gave.
+    pub(crate) source: Address,
+    pub(crate) source_cache: SourceCache,
+    pub(crate) tx_credit: TxCredit,
+    pub(crate) rx_credit: RxCredit,
+    pub(crate) counters: Counters,
+    pub(crate) output: Output,
+    responses: VecDeque<Response<R>>,
+    unacked: VecDeque<Unacked<S>>,
+    /// The chunks of remote reads and writes since the start of the latest flush.
+    pub(crate) burst: usize,
+}
+
+impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
+    pub(crate) fn new(channel: C, key: Key, source: Address) -> Self {
+        Self {
+            channel,
+            key,
+            source,
+            source_cache: SourceCache::default(),
+            tx_credit: TxCredit::new(),
+            rx_credit: RxCredit::new(),
+            counters: Counters::default(),
+            output: Output::Idle,
+            responses: VecDeque::new(),
+            unacked: VecDeque::new(),
+            burst: 0,
+        }
+    }
+
+    /// Reads the payload of a frame whose payload is a `T`.
+    pub(crate) fn read_payload<T: FromBytes + IntoBytes>(
+        &mut self,
+        header: &Header,
+    ) -> Result<T, Violation> {
+        if header.len() != size_of::<T>() {
+            return Err(Violation("a frame has the wrong length"));
+        }
+        let mut payload = T::new_zeroed();
+        self.channel.read(payload.as_mut_bytes());
+        Ok(payload)
+    }
+
+    /// Queues a message that matched no receive, on its sender's account.
+    #[inline(always)]
+    pub(super) fn keep_unexpected(
+        &mut self,
+        matcher: &mut Matcher<R>,
+        queue: Queue,
+        envelope: Envelope,
+        body: Body,
+    ) {
+        let cost = matcher.push_unexpected(queue, Claim { envelope, connection: self.key, body });
+        self.rx_credit.hold(cost, &matcher.budget, &self.source);
+    }
+
+    /// Completes a receive that holds one of this connection's messages.
+    #[inline(always)]
+    pub(crate) fn received(
+        &mut self,
+        buffer: R,
+        envelope: &Envelope,
+        cq: &mut impl Completions<S, R>,
+    ) {
+        cq.received_from(buffer, envelope, &mut self.source_cache);
+    }
+
+    /// Writes a frame on which no send's completion waits.
+    #[inline]
+    pub(super) fn write(&mut self, header: Header, payload: &[u8]) -> Result<(), Full> {
+        self.channel.write(header, payload, Level::Inject).map(drop)
+    }
+
+    /// The same for a frame that costs credit. The backlog must be empty, or it would be overtaken.
+    #[inline]
+    pub(super) fn inject(&mut self, header: Header, payload: &[u8]) -> Result<(), Error> {
+        if !self.tx_credit.covers(payload.len()) || self.write(header, payload).is_err() {
+            return Err(Error::Busy);
+        }
+        self.tx_credit.spend(payload.len());
+        Ok(())
+    }
+
+    /// Writes the start of `run` as a `Data` frame, and returns its length.
+    pub(super) fn write_chunk(&mut self, kind: DataKind, run: &[u8]) -> Result<usize, Full> {
+        if self.burst == BURST {
+            return Err(Full);
+        }
+        let len = run.len().min(self.channel.chunk());
+        self.write(Header::data(kind, 0, len), &run[..len])?;
+        self.burst += 1;
+        Ok(len)
+    }
+
+    /// Gives the peer the credit that it is owed.
+    pub(crate) fn write_grant(&mut self, pressure: Pressure) -> Result<(), Full> {
+        if let Some(grant) = self.rx_credit.due(pressure) {
+            self.write(grant.header(), &[])?;
+            self.rx_credit.granted(grant);
+        }
+        Ok(())
+    }
+
+    /// Completes a send whose last byte is written: now, or when its token is complete.
+    #[inline]
+    pub(super) fn written(
+        &mut self,
+        buffer: S,
+        token: Option<CompletionToken>,
+        rts: Option<Key>,
+        cq: &mut impl Completions<S, R>,
+    ) {
+        match token {
+            None => cq.sent(buffer, Ok(())),
+            Some(token) => {
+                self.unacked.push_back(Unacked { token, rts, buffer });
+                self.output = Output::Ready;
+            }
+        }
+    }
+
+    /// Completes the sends that have reached their level.
+    pub(crate) fn complete_sends(&mut self, cq: &mut impl Completions<S, R>) {
+        while self.unacked.front().is_some_and(|send| self.channel.is_complete(send.token))
+            && let Some(send) = self.unacked.pop_front()
+        {
+            cq.sent(send.buffer, Ok(()));
+        }
+    }
+
+    /// Stops waiting for the token of a rendezvous. The scan is bounded by the channel's room.
+    pub(super) fn take_unacked(&mut self, rts: Key) -> Option<S> {
+        let position = self.unacked.iter().position(|send| send.rts == Some(rts))?;
+        Some(self.unacked.remove(position)?.buffer)
+    }
+
+    pub(super) fn has_unacked(&self) -> bool {
+        !self.unacked.is_empty()
+    }
+
+    /// The number of responses and sends that wait here.
+    pub(crate) fn waiting(&self) -> usize {
+        self.responses.len() + self.unacked.len()
+    }
+
+    /// Responds with a frame, which is copied only if it has to wait.
+    pub(super) fn respond(
+        &mut self,
+        header: Header,
+        payload: &[u8],
+        cq: &mut impl Completions<S, R>,
+    ) {
+        if self.write_responses(cq).and_then(|()| self.write(header, payload)).is_err() {
+            self.responses.push_back(Response::Frame(header, payload.to_vec()));
+            self.output = Output::Ready;
+        }
+    }
+
+    /// Queues a `Done` frame, and the receive that completes once it is written.
+    pub(super) fn queue_done(&mut self, header: Header, buffer: R, envelope: Envelope) {
+        self.responses.push_back(Response::Done(header, buffer, envelope));
+    }
+
+    /// Responds with the bytes of a long remote read, which are read as the channel has room.
+    pub(super) fn respond_read(&mut self, read: RegionCopy, cq: &mut impl Completions<S, R>) {
+        self.responses.push_back(Response::Read(read));
+        self.try_write_responses(cq);
+    }
+
+    /// Acknowledges an RMA request at the end of this poll, so that one frame serves a whole batch.
+    pub(super) fn acknowledge(&mut self, denied: bool) {
+        match self.responses.back_mut() {
+            Some(Response::Ack { count, denied: same }) if *same == denied => *count += 1,
+            _ => self.responses.push_back(Response::Ack { count: 1, denied }),
+        }
+        self.output = Output::Ready;
+    }
+
+    /// Writes the queued responses, and leaves those that find no room to the next flush.
+    pub(super) fn try_write_responses(&mut self, cq: &mut impl Completions<S, R>) {
+        if self.write_responses(cq).is_err() {
+            self.output = Output::Ready;
+        }
+    }
+
+    pub(crate) fn write_responses(&mut self, cq: &mut impl Completions<S, R>) -> Result<(), Full> {
+        while let Some(mut response) = self.responses.pop_front() {
+            if let Err(full) = self.write_response(&mut response, cq) {
+                self.responses.push_front(response);
+                return Err(full);
+            }
+            self.complete_response(response, cq);
+        }
+        Ok(())
+    }
+
+    fn write_response(
+        &mut self,
+        response: &mut Response<R>,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<(), Full> {
+        match response {
+            Response::Frame(header, payload) => self.write(*header, payload),
+            Response::Done(header, ..) => self.write(*header, &[]),
+            Response::Ack { count, denied } => {
+                self.write(Header::new(Opcode::Ack, 0, [*count, u64::from(*denied)], 0), &[])
+            }
+            Response::Read(read) => {
+                while let Some(run) = read.readable(cq.memory()) {
+                    read.done += self.write_chunk(DataKind::Response, run)?;
+                }
+                if !read.finish(cq.memory()) {
+                    return Ok(());
+                }
+                *response = Response::Ack { count: 1, denied: true };
+                self.write_response(response, cq)
+            }
+        }
+    }
+
+    fn complete_response(&mut self, response: Response<R>, cq: &mut impl Completions<S, R>) {
+        if let Response::Done(_, buffer, envelope) = response {
+            self.received(buffer, &envelope, cq);
+        }
+    }
+
+    /// Whether a response has yet to read from a region.
+    pub(crate) fn is_serving_read(&self) -> bool {
+        self.responses.iter().any(|response| matches!(response, Response::Read(_)))
+    }
+
+    /// Writes the disconnect message. It acknowledges the writes whose `Ack` found no room: our
+    /// program may have seen them, so their initiator must not think them lost.
+    pub(crate) fn write_disconnect(&mut self, duplicate: bool) -> Result<(), Full> {
+        let acked = match self.responses.front() {
+            Some(&Response::Ack { count, denied: false }) => count,
+            _ => 0,
+        };
+        self.channel.write_last(Header::new(Opcode::Disconnect, 0, [acked, duplicate.into()], 0))
+    }
+
+    /// Completes what needs nothing more of the channel. Returns that, and the sends that are left.
+    pub(crate) fn finish(mut self, cq: &mut impl Completions<S, R>) -> (C, Vec<S>) {
+        self.complete_sends(cq);
+        while let Some(response) = self.responses.pop_front() {
+            self.complete_response(response, cq);
+        }
+        (self.channel, self.unacked.into_iter().map(|send| send.buffer).collect())
+    }
+}

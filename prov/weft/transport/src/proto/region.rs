@@ -1,0 +1,54 @@
+//! A peer's read or write of a local region, while it is being served.
+
+use crate::{Access, Memory, RmaRequest};
+
+/// The region is looked up again for each piece, since the program may close it at any moment.
+pub(super) struct RegionCopy {
+    request: RmaRequest,
+    access: Access,
+    /// `None` once access is denied.
+    region: Option<u64>,
+    pub(super) len: usize,
+    pub(super) done: usize,
+}
+
+impl RegionCopy {
+    pub(super) fn new(
+        request: RmaRequest,
+        access: Access,
+        len: usize,
+        memory: &mut dyn Memory,
+    ) -> Self {
+        Self { request, access, region: memory.permit(&request, access, len), len, done: 0 }
+    }
+
+    fn offset(&self) -> u64 {
+        self.request.target.offset.wrapping_add(self.done as u64)
+    }
+
+    /// The next bytes to read. There are none at the end, or once access is denied.
+    pub(super) fn readable<'a>(&mut self, memory: &'a mut dyn Memory) -> Option<&'a [u8]> {
+        let region = self.region.filter(|_| self.done < self.len)?;
+        let run = memory.readable(region, self.offset(), self.len - self.done);
+        self.region = run.is_some().then_some(region);
+        run
+    }
+
+    /// Room for up to `len` of the next bytes, unless access is denied.
+    pub(super) fn writable<'a>(
+        &mut self,
+        len: usize,
+        memory: &'a mut dyn Memory,
+    ) -> Option<&'a mut [u8]> {
+        let region = self.region?;
+        let run = memory.writable(region, self.offset(), len);
+        self.region = run.is_some().then_some(region);
+        run
+    }
+
+    /// Reports the finished copy to the program. Returns true if it was denied instead.
+    pub(super) fn finish(&self, memory: &mut dyn Memory) -> bool {
+        let report = |region| memory.copied(region, &self.request, self.access, self.len);
+        self.region.map(report).is_none()
+    }
+}

@@ -1,0 +1,55 @@
+//! Remote reads, writes and atomics, emulated by frames.
+//!
+//! The target serves requests in the order of their arrival, and responds in that order: with the
+//! bytes that were asked for, or with an `Ack`. So a response needs no identifier, and one `Ack`
+//! serves for a run of writes.
+
+mod initiator;
+mod responder;
+
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+pub(crate) use self::initiator::{Initiator, Request, complete};
+pub(crate) use self::responder::Responder;
+use crate::SendBuffer;
+use crate::wire::MAX_EAGER;
+
+/// The payload of a `Read`, and the start of that of a `Write`. The bytes of a short write follow
+/// it, and those of a long one come as `Data`.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct CopyRequest {
+    len: U64,
+    data: U64,
+}
+
+/// The start of the payload of an `Atomic`. The operands follow it.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct AtomicRequest {
+    code: U32,
+    result_len: U32,
+    data: U64,
+}
+
+/// The bytes of a copy of `len` that travel in one frame: all or none, since a long one is streamed.
+/// The target may have to buffer such a response, so the initiator pays credit for it.
+fn unstreamed(len: usize) -> usize {
+    if len <= MAX_EAGER { len } else { 0 }
+}
+
+/// A request, and a buffer behind it.
+struct Prefixed<'a, B: ?Sized>(&'a [u8], &'a B);
+
+impl<B: SendBuffer + ?Sized> SendBuffer for Prefixed<'_, B> {
+    #[inline]
+    fn size(&self) -> usize {
+        self.0.len() + self.1.size()
+    }
+
+    #[inline]
+    fn run(&self, offset: usize) -> &[u8] {
+        offset.checked_sub(self.0.len()).map_or_else(|| &self.0[offset..], |at| self.1.run(at))
+    }
+}

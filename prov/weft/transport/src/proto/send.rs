@@ -1,0 +1,200 @@
+//! The send queue of a connection: it chooses each operation's protocol, and keeps all in order.
+
+use std::collections::VecDeque;
+
+use zerocopy::IntoBytes;
+
+use super::io::{FrameIo, Output};
+use super::rma::{Initiator, Request};
+use super::{eager, rndv};
+use crate::link::api::{Channel, Full};
+use crate::wire::{Header, MAX_EAGER, Opcode};
+use crate::{
+    ActiveMessage, Address, Completions, Error, Label, Level, MemoryKind, RecvBuffer, Rma,
+    SendBuffer,
+};
+
+/// The most operations that wait for one peer.
+const MAX_BACKLOG: usize = 1 << 16;
+
+/// What can wait in the backlog.
+pub(crate) enum Operation<S, R> {
+    Send {
+        label: Label,
+        buffer: S,
+        level: Level,
+    },
+    Rma(Request<S, R>),
+    /// Holds up the rest until all before it are complete.
+    Fence,
+    Alias(Address),
+}
+
+pub(crate) struct SendQueue<S, R> {
+    /// The operations that found no room or no credit, and all that came after them.
+    backlog: VecDeque<Operation<S, R>>,
+    pub(crate) rndv: rndv::Sender<S>,
+    pub(crate) rma: Initiator<S, R>,
+}
+
+impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
+    pub(crate) fn new() -> Self {
+        Self { backlog: VecDeque::new(), rndv: rndv::Sender::new(), rma: Initiator::new() }
+    }
+
+    #[inline]
+    pub(crate) fn backlog_len(&self) -> usize {
+        self.backlog.len()
+    }
+
+    /// Fails if an operation that starts now would overtake the backlog.
+    #[inline]
+    fn ensure_turn(&self) -> Result<(), Error> {
+        if self.backlog.is_empty() { Ok(()) } else { Err(Error::Busy) }
+    }
+
+    pub(crate) fn inject<C: Channel>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        label: Label,
+        payload: &[u8],
+    ) -> Result<(), Error> {
+        self.ensure_turn()?;
+        eager::inject(io, label, payload)
+    }
+
+    pub(crate) fn inject_request<C: Channel>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        request: ActiveMessage<'_>,
+    ) -> Result<(), Error> {
+        self.ensure_turn()?;
+        io.inject(request.header(Opcode::Request), request.payload)
+    }
+
+    /// Starts a send, or gives its buffer back to be [queued](Self::enqueue).
+    #[inline(always)]
+    pub(crate) fn try_send<C: Channel>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        label: Label,
+        buffer: S,
+        level: Level,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<(), S> {
+        if !self.backlog.is_empty() {
+            return Err(buffer);
+        }
+        self.start_send(io, label, buffer, level, cq)
+    }
+
+    /// The same for RMA.
+    pub(crate) fn try_rma<C: Channel>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        request: Request<S, R>,
+    ) -> Result<(), Request<S, R>> {
+        if self.backlog.is_empty() { self.rma.start(io, request) } else { Err(request) }
+    }
+
+    /// Chooses the protocol of a message.
+    #[inline(always)]
+    fn start_send<C: Channel>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        label: Label,
+        buffer: S,
+        level: Level,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<(), S> {
+        let max_eager = match buffer.memory() {
+            MemoryKind::Host => MAX_EAGER,
+        };
+        // Only a rendezvous tells the sender that its message was matched.
+        let len = buffer.size();
+        if len <= max_eager && level != Level::Match && io.tx_credit.allows_eager(len) {
+            eager::send(io, label, buffer, level, cq)
+        } else {
+            self.rndv.start(io, label, buffer, level)
+        }
+    }
+
+    /// Whether a fence would have anything to wait for, that no other fence waits for already.
+    pub(crate) fn needs_fence<C: Channel>(&self, io: &FrameIo<C, S, R>) -> bool {
+        match self.backlog.back() {
+            None => self.has_in_flight(io),
+            Some(last) => !matches!(last, Operation::Fence),
+        }
+    }
+
+    /// Whether any operation has left the backlog, but is not complete.
+    pub(crate) fn has_in_flight<C: Channel>(&self, io: &FrameIo<C, S, R>) -> bool {
+        io.has_unacked() || !self.rndv.is_idle() || !self.rma.is_idle()
+    }
+
+    pub(crate) fn enqueue<C>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        operation: Operation<S, R>,
+    ) -> Result<(), Error> {
+        if self.backlog.len() >= MAX_BACKLOG {
+            return Err(Error::Busy);
+        }
+        self.backlog.push_back(operation);
+        io.output = Output::Ready;
+        Ok(())
+    }
+
+    /// Sends the alias, as the first operation of a new connection.
+    pub(crate) fn send_alias<C: Channel>(&mut self, io: &mut FrameIo<C, S, R>, alias: Address) {
+        if Self::write_alias(io, alias).is_err() {
+            self.backlog.push_front(Operation::Alias(alias));
+            io.output = Output::Ready;
+        }
+    }
+
+    fn write_alias<C: Channel>(io: &mut FrameIo<C, S, R>, alias: Address) -> Result<(), Full> {
+        io.write(Header::new(Opcode::Alias, 0, [0; 2], size_of::<Address>()), alias.as_bytes())
+    }
+
+    /// Starts operations from the backlog until one is refused. Returns whether any has left it.
+    pub(crate) fn write_backlog<C: Channel>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        cq: &mut impl Completions<S, R>,
+    ) -> bool {
+        let before = self.backlog.len();
+        while let Some(operation) = self.backlog.pop_front() {
+            let refused = match operation {
+                Operation::Send { label, buffer, level } => {
+                    let refused = self.start_send(io, label, buffer, level, cq).err();
+                    refused.map(|buffer| Operation::Send { label, buffer, level })
+                }
+                Operation::Rma(request) => self.rma.start(io, request).err().map(Operation::Rma),
+                Operation::Fence => self.has_in_flight(io).then_some(operation),
+                Operation::Alias(alias) => {
+                    Self::write_alias(io, alias).is_err().then_some(operation)
+                }
+            };
+            if let Some(operation) = refused {
+                self.backlog.push_front(operation);
+                break;
+            }
+        }
+        self.backlog.len() < before
+    }
+
+    /// Adds the unfinished sends to `sends`, and returns the unfinished RMA operations.
+    pub(crate) fn finish(self, sends: &mut Vec<S>) -> Vec<Rma<S, R>> {
+        sends.extend(self.rndv.finish());
+        let mut rmas = self.rma.finish();
+        for operation in self.backlog {
+            match operation {
+                Operation::Send { buffer, .. } => sends.push(buffer),
+                Operation::Rma(request) => rmas.push(request.rma),
+                Operation::Fence | Operation::Alias(_) => {}
+            }
+        }
+        rmas
+    }
+}

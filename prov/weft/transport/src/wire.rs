@@ -1,0 +1,201 @@
+//! The frames that every link carries. Each is an active message: a header that names a handler,
+//! two arguments, and a payload. All numbers are little-endian.
+
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+pub(crate) use crate::link::api::Header;
+use crate::link::api::LinkFlags;
+use crate::{Address, Envelope, Label, Queue, RmaRequest, Target};
+
+/// The longest payload of an inject or of a program's active message.
+pub const MAX_INJECT: usize = 4096;
+
+/// The longest message whose send can complete before it has met its receive.
+pub const MAX_EAGER: usize = 16 << 10;
+
+/// The credit that each direction of a connection starts with, and is topped up to.
+pub(crate) const CREDIT_WINDOW: usize = 1 << 20;
+
+/// The credit that a frame costs: its payload, and about its entry in the unexpected queue.
+#[inline(always)]
+pub(crate) const fn credit_cost(payload: usize) -> usize {
+    payload + 128
+}
+
+/// The built-in handlers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Opcode {
+    /// A whole message. Arguments: tag, data.
+    Eager = 1,
+    /// Request to send. Arguments: tag, data. Payload: an [`Rts`].
+    Rts,
+    /// Clear to send. Arguments: the sender's key, the receiver's key. Payload: the length wanted.
+    /// The flags are 1 if the receiver takes the eager prefix, or would have taken one.
+    Cts,
+    /// The next bytes of a [`DataKind`]. Argument, for a message: the receiver's key.
+    Data,
+    /// The receiver needs no more of a message. Argument: the sender's key. Flags: as for `Cts`.
+    Done,
+    /// Arguments: the credit added, and whether payloads may be eager.
+    Credit,
+    /// The sender has closed. It is the last frame. Arguments: a last count for `Ack`, and whether
+    /// it duplicates the one on another channel.
+    Disconnect,
+    /// For the program's handler table, and may be answered.
+    Request,
+    /// The answer to a request.
+    Reply,
+    /// To the receiver's memory. Arguments: key, offset.
+    Write,
+    /// From the receiver's memory. Arguments: key, offset.
+    Read,
+    /// On the receiver's memory. Arguments: key, offset.
+    Atomic,
+    /// Completes the oldest of those three. Arguments: how many, and whether they were denied.
+    Ack,
+    /// The source of the sender's messages, if not its own address. It precedes them. Payload: an [`Address`].
+    Alias,
+}
+
+impl Opcode {
+    pub(crate) const ALL: [Self; 14] = {
+        use Opcode::*;
+        [
+            Eager, Rts, Cts, Data, Done, Credit, Disconnect, Request, Reply, Write, Read, Atomic,
+            Ack, Alias,
+        ]
+    };
+
+    /// What the links need to know about such a frame.
+    #[inline(always)]
+    fn link_flags(self) -> LinkFlags {
+        match self {
+            Self::Eager => LinkFlags::MESSAGE,
+            Self::Request => LinkFlags::ACTIVE_MESSAGE,
+            Self::Rts | Self::Read | Self::Alias => LinkFlags::EXPENDABLE,
+            Self::Cts => LinkFlags::SOLICITS_STREAM,
+            // Holding back the tails of `Data` frames measured slower than sending them.
+            Self::Data => LinkFlags::STREAM | LinkFlags::NO_DELAY,
+            Self::Credit => LinkFlags::EXPENDABLE | LinkFlags::NO_DELAY,
+            Self::Ack => LinkFlags::NO_DELAY,
+            Self::Disconnect => LinkFlags::LAST,
+            Self::Done | Self::Reply | Self::Write | Self::Atomic => LinkFlags::NONE,
+        }
+    }
+}
+
+/// What the bytes of a `Data` frame belong to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum DataKind {
+    /// A message whose CTS was sent.
+    Message,
+    /// The latest `Write`.
+    Write,
+    /// The response to the oldest `Read` or `Atomic`.
+    Response,
+    /// The eager prefix of the latest RTS.
+    Prefix,
+}
+
+const TAGGED: u8 = 1 << 0;
+const HAS_DATA: u8 = 1 << 1;
+
+/// The protocol's reading of the fields that are opaque to links. The flags are the bits of a
+/// [`Label`], a [`DataKind`], or the index of a program's handler.
+impl Header {
+    #[inline]
+    pub(crate) fn new(opcode: Opcode, flags: u8, args: [u64; 2], len: usize) -> Self {
+        Self::from_parts(opcode as u8, flags, args, len).with(opcode.link_flags())
+    }
+
+    /// The same as `opcode() == Some(opcode)`, with no table.
+    #[inline]
+    pub(crate) fn is(&self, opcode: Opcode) -> bool {
+        self.frame_type() == Self::new(opcode, 0, [0; 2], 0).frame_type()
+    }
+
+    #[inline]
+    pub(crate) fn labelled(opcode: Opcode, label: &Label, len: usize) -> Self {
+        let queue = if label.queue == Queue::Tagged { TAGGED } else { 0 };
+        let data = if label.data.is_some() { HAS_DATA } else { 0 };
+        Self::new(opcode, queue | data, [label.tag, label.data.unwrap_or(0)], len)
+    }
+
+    #[inline]
+    pub(crate) fn targeted(opcode: Opcode, target: Target, has_data: bool, len: usize) -> Self {
+        Self::new(opcode, if has_data { HAS_DATA } else { 0 }, [target.key, target.offset], len)
+    }
+
+    #[inline]
+    pub(crate) fn data(kind: DataKind, key: u64, len: usize) -> Self {
+        let header = Self::new(Opcode::Data, kind as u8, [key, 0], len);
+        if kind == DataKind::Write { header.with(LinkFlags::EXPENDABLE) } else { header }
+    }
+
+    /// Tells the link whether more `Data` of the message follows. Only the last completes its send.
+    #[inline]
+    pub(crate) fn followed(self, more: bool) -> Self {
+        self.with(if more { LinkFlags::EXPENDABLE } else { LinkFlags::AWAITED })
+    }
+
+    #[inline]
+    pub(crate) fn data_kind(&self) -> Option<DataKind> {
+        [DataKind::Message, DataKind::Write, DataKind::Response, DataKind::Prefix]
+            .get(usize::from(self.flags()))
+            .copied()
+    }
+
+    #[inline]
+    pub(crate) fn rma_request(&self, source: Address, data: u64) -> RmaRequest {
+        let [key, offset] = self.args();
+        let data = (self.flags() & HAS_DATA != 0).then_some(data);
+        RmaRequest { source, target: Target { key, offset }, data }
+    }
+
+    #[inline]
+    pub(crate) fn opcode(&self) -> Option<Opcode> {
+        let index = usize::from(self.frame_type() & Self::OPCODE_MASK).wrapping_sub(1);
+        Opcode::ALL.get(index).copied().filter(|&opcode| self.is(opcode))
+    }
+
+    #[inline]
+    pub(crate) fn queue(&self) -> Queue {
+        if self.flags() & TAGGED == 0 { Queue::Untagged } else { Queue::Tagged }
+    }
+
+    #[inline]
+    pub(crate) fn envelope(&self, source: Address, len: usize) -> Envelope {
+        let [tag, data] = self.args();
+        Envelope { source, tag, data: (self.flags() & HAS_DATA != 0).then_some(data), len }
+    }
+}
+
+/// The payload of a request to send.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(crate) struct Rts {
+    pub(crate) len: U64,
+    /// The sender's key for the message.
+    pub(crate) key: U64,
+    /// Where the message is in the sender's memory, or 0 if it cannot be read from there.
+    pub(crate) address: U64,
+    /// The remote key of that memory, on a link with RDMA.
+    pub(crate) rkey: U32,
+    /// The length of the eager prefix, which is cut short if the channel fills.
+    pub(crate) prefix: U32,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A link may deliver a frame in pieces if it is flagged so, which only `Data` can cope with.
+    #[test]
+    fn an_opcode_with_other_link_flags_is_unknown() {
+        let known = |byte: u8| Header::from_words([byte.into(), 0, 0]).opcode();
+        let bytes: Vec<_> = (0..=u8::MAX).filter(|&byte| known(byte).is_some()).collect();
+        assert_eq!(bytes, [1, 2, 3, 5, 6, 8, 9, 10, 11, 12, 13, 14, 0x47, 0x84]);
+        assert_eq!([known(0x47), known(0x84)], [Some(Opcode::Disconnect), Some(Opcode::Data)]);
+    }
+}
