@@ -58,9 +58,9 @@ test-net: system hosts build ## Test between hosts that are network namespaces, 
 	@scripts/require nftables
 	fabtests/net/run /usr $(hosts)/mpich $(hosts)/openmpi
 
-test-models: ## Check the ring, the wake-up and the peer list with loom
+test-models: ## Check the ring, the wake-up, the peer list and the workers' locks with loom
 	@scripts/require rust
-	RUSTFLAGS='--cfg loom' $(transport) --target-dir $(CARGO_TARGET_DIR)/loom --lib ::model::
+	RUSTFLAGS='--cfg loom' $(transport) --package weft-core --target-dir $(CARGO_TARGET_DIR)/loom --lib ::model::
 
 test-leaks: toolchain ## Run the close and churn tests under valgrind
 	@scripts/require libfabric valgrind

@@ -1,24 +1,59 @@
-//! Counters, and those that are bound to an endpoint.
+//! Counters, and the set of them that is bound to an endpoint.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use weft_sys::*;
 
-use crate::Result;
-use crate::completions::UNBOUND;
-use crate::error::{ensure, ensure_flags};
+use crate::error::{Result, ensure, ensure_flags};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// Everything that changes a counter belongs to one worker, and holds its lock. So the atomics only
+/// let its endpoints share it, and no change needs an atomic read-modify-write.
+#[derive(Debug, Default)]
+#[repr(align(64))]
 pub(crate) struct Counter {
-    pub(crate) successes: u64,
-    pub(crate) errors: u64,
-    /// Tells it from the counters that had its key before.
-    pub(crate) serial: u64,
+    pub(crate) successes: Count,
+    pub(crate) errors: Count,
+    /// Whether triggered work waits for it, and must be told of its next change.
+    watched: AtomicBool,
 }
 
-/// A counter that may have been closed since.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct WeakCounter {
-    pub(crate) key: usize,
-    pub(crate) serial: u64,
+impl Counter {
+    /// Asks for its next change to be listed in [`Counters::changed`].
+    pub(crate) fn watch(&self) {
+        self.watched.store(true, Relaxed);
+    }
+
+    /// Successes and errors together.
+    pub(crate) fn total(&self) -> u64 {
+        self.successes.get().wrapping_add(self.errors.get())
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Count(AtomicU64);
+
+impl Count {
+    #[inline(always)]
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn change(&self, change: Change) {
+        let value = match change {
+            Change::Add(more) => self.get().wrapping_add(more),
+            Change::Set(value) => value,
+        };
+        self.0.store(value, Relaxed);
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Change {
+    Add(u64),
+    Set(u64),
 }
 
 /// What a counter can be bound for. The bits are adjacent, from `FI_READ` up.
@@ -32,33 +67,68 @@ pub(crate) const fn events_of(sides: u64) -> u64 {
         | if sides & FI_RECV != 0 { EVENTS & !TRANSMIT } else { 0 }
 }
 
-/// The key of an endpoint's counter for each of [`EVENTS`].
-#[derive(Debug)]
-pub(crate) struct Bindings([usize; 6]);
+/// An endpoint's counters.
+#[derive(Debug, Default)]
+pub(crate) struct Counters {
+    /// One for each of [`EVENTS`].
+    bound: [Option<Arc<Counter>>; 6],
+    /// The [watched](Counter::watch) counters that it has changed, for its worker to collect.
+    pub(crate) changed: Vec<Arc<Counter>>,
+}
 
-impl Bindings {
-    pub(crate) const NONE: Self = Self([UNBOUND; 6]);
+/// The place of the one event among `flags`.
+#[inline(always)]
+fn index(flags: u64) -> usize {
+    ((flags & EVENTS) / FI_READ).trailing_zeros() as usize
+}
 
-    /// The counter for an entry with `flags`, which name one event.
+#[inline(always)]
+fn count(counter: &Arc<Counter>, success: bool, changed: &mut Vec<Arc<Counter>>) {
+    (if success { &counter.successes } else { &counter.errors }).change(Change::Add(1));
+    if counter.watched.load(Relaxed) {
+        list_changed(counter, changed);
+    }
+}
+
+#[cold]
+fn list_changed(counter: &Arc<Counter>, changed: &mut Vec<Arc<Counter>>) {
+    counter.watched.store(false, Relaxed);
+    changed.push(counter.clone());
+}
+
+impl Counters {
+    /// Counts the end of an operation whose completion has `flags`, if a counter is bound for it.
     #[inline(always)]
-    pub(crate) fn of(&self, flags: u64) -> usize {
-        self.0[((flags & EVENTS) / FI_READ).trailing_zeros() as usize]
+    pub(crate) fn count(&mut self, flags: u64, success: bool) {
+        if let Some(counter) = &self.bound[index(flags)] {
+            count(counter, success, &mut self.changed);
+        }
     }
 
-    pub(crate) fn bind(&mut self, counter: usize, events: u64) -> Result<()> {
+    /// Counts in a counter that is not the endpoint's own: a region's, or that of deferred work.
+    pub(crate) fn count_in(&mut self, counter: &Arc<Counter>, success: bool) {
+        count(counter, success, &mut self.changed);
+    }
+
+    /// Whether `counter` is the one that is bound for completions with `flags`.
+    pub(crate) fn is_bound(&self, counter: &Arc<Counter>, flags: u64) -> bool {
+        self.bound[index(flags)].as_ref().is_some_and(|bound| Arc::ptr_eq(bound, counter))
+    }
+
+    pub(crate) fn bind(&mut self, counter: &Arc<Counter>, events: u64) -> Result<()> {
         ensure_flags(events, EVENTS)?;
-        let free = self.named(events).all(|bound| *bound == UNBOUND);
+        let free = self.named(events).all(|bound| bound.is_none());
         ensure!(free, INVAL, "the endpoint already has a counter for that event");
-        self.named(events).for_each(|bound| *bound = counter);
+        self.named(events).for_each(|bound| *bound = Some(counter.clone()));
         Ok(())
     }
 
     pub(crate) fn unbind(&mut self, events: u64) {
-        self.named(events).for_each(|bound| *bound = UNBOUND);
+        self.named(events).for_each(|bound| *bound = None);
     }
 
-    fn named(&mut self, events: u64) -> impl Iterator<Item = &mut usize> {
+    fn named(&mut self, events: u64) -> impl Iterator<Item = &mut Option<Arc<Counter>>> {
         let named = move |(n, bound)| (events & FI_READ << n != 0).then_some(bound);
-        (0..6u32).zip(&mut self.0).filter_map(named)
+        (0..6u32).zip(&mut self.bound).filter_map(named)
     }
 }

@@ -10,44 +10,41 @@
 //! The library does not link to libfabric, and loads in every release from 1.17 on. Its entry points
 //! are generic over the provider, whose code is inlined into them.
 
+// Each module imports only those above it, and `ffi`, which is last, is the only way in from C.
 mod atomic;
-mod av;
-mod backoff;
-mod capabilities;
-mod cm;
-mod completions;
-mod counter;
-mod cq;
 mod error;
-mod ffi;
-mod message;
-mod monitor;
-mod multi_recv;
-mod negotiate;
-mod op;
-mod params;
-mod port;
-mod probe;
-mod provider;
-mod region;
-mod rma;
-mod select;
-mod shared_rx;
-mod state;
-mod target;
-mod transfer;
-mod wait;
-mod work;
+mod sync;
 
-pub use capabilities::{Capabilities, Caps, EndpointType, MAX_IOV};
-pub use cm::{CmEvent, CmStep, ConnRequest, Purpose};
-pub use completions::Completions;
+mod counter;
+
+mod op;
+
+mod domain;
+mod info;
+
+mod completion;
+
+mod provider;
+
+mod endpoint;
+
+mod trigger;
+
+mod worker;
+
+mod ffi;
+
+pub use completion::completions::Completions;
+pub use completion::target::{Access, Visit};
 pub use error::{Errno, Error, Result};
 #[doc(hidden)]
 pub use ffi::initialize as __initialize;
-pub use message::{Envelope, Filter, Header, Level, Peer};
-pub use op::{RecvOp, SendOp};
-pub use params::{Param, Params};
-pub use provider::{Domain, Endpoint, EndpointConfig, Interface, Provider, Wait};
-pub use rma::{Rma, Target};
-pub use target::{Access, Visit};
+pub use info::capabilities::{Capabilities, Caps, EndpointType};
+pub use info::params::{Param, Params};
+pub use info::select::Interface;
+pub use op::buffers::{MAX_IOV, MemoryKind, Registration};
+pub use op::cm::{CmEvent, CmStep, ConnRequest, Purpose};
+pub use op::message::{Envelope, Filter, Header, Level, Peer};
+pub use op::rma::{Rma, Target};
+pub use op::transfer::{RecvOp, SendOp};
+pub use provider::{Domain, Endpoint, EndpointConfig, Provider, Wait};

@@ -1,13 +1,24 @@
 //! The traits that a provider implements.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use crate::{
-    Capabilities, CmStep, Completions, Envelope, Errno, Error, Filter, Header, Level, Param,
-    Params, Peer, Purpose, RecvOp, Result, Rma, SendOp, Target,
-};
+use crate::completion::completions::Completions;
+use crate::error::{Errno, Error, Result};
+use crate::info::capabilities::Capabilities;
+use crate::info::params::{Param, Params};
+use crate::info::select::Interface;
+use crate::op::cm::{CmStep, Purpose};
+use crate::op::message::{Envelope, Filter, Header, Level, Peer};
+use crate::op::rma::{Rma, Target};
+use crate::op::transfer::{RecvOp, SendOp};
+
+/// The type of a provider's endpoints.
+pub(crate) type EndpointOf<P> = <<P as Provider>::Domain as Domain>::Endpoint;
+
+/// The type of its claimed messages.
+pub(crate) type ClaimOf<P> = <EndpointOf<P> as Endpoint>::Claim;
 
 /// A libfabric provider. [`export_provider!`](crate::export_provider) makes a library of it.
 pub trait Provider: 'static {
@@ -19,6 +30,9 @@ pub trait Provider: 'static {
     const CAPABILITIES: Capabilities;
     /// Its environment variables.
     const PARAMS: &'static [Param] = &[];
+    /// Whether threads may call a domain and its different endpoints at the same time. With this,
+    /// endpoints that share no queue or counter share no lock. Without it, a domain has one lock.
+    const INDEPENDENT_ENDPOINTS: bool = false;
 
     /// What `fi_domain` opens.
     type Domain: Domain;
@@ -30,20 +44,10 @@ pub trait Provider: 'static {
     fn interfaces(params: &Params) -> Result<Vec<Interface>>;
 }
 
-/// A local address that endpoints can have. `fi_getinfo` gives one result for each.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Interface {
-    /// The name of the fabric, such as the subnet.
-    pub fabric: String,
-    /// The name of the domain, such as the device.
-    pub domain: String,
-    /// The address.
-    pub address: IpAddr,
-}
-
 /// The parent of endpoints.
 ///
-/// Calls on a domain and on its endpoints never overlap, at any threading level.
+/// Calls on one domain or one endpoint never overlap, at any threading level. Nor do calls on a
+/// domain and on its endpoints, unless the provider has [`Provider::INDEPENDENT_ENDPOINTS`].
 pub trait Domain: Sized + Send + 'static {
     /// What `fi_endpoint` opens.
     type Endpoint: Endpoint;
@@ -152,6 +156,12 @@ pub trait Endpoint: Send + 'static {
     /// Withdraws the oldest receive that is `wanted` and has met no message.
     fn cancel(&mut self, wanted: impl Fn(&RecvOp) -> bool) -> Option<RecvOp>;
 
+    /// Withdraws the oldest receive that has this [`context`](RecvOp::context) and has met no
+    /// message: `fi_cancel`. The default searches by [`cancel`](Self::cancel).
+    fn cancel_context(&mut self, context: usize) -> Option<RecvOp> {
+        self.cancel(|op| op.context() == context)
+    }
+
     /// Describes the unexpected message that a receive with `filter` would take.
     fn peek(&mut self, filter: Filter<'_>) -> Option<Envelope> {
         let _ = filter;
@@ -220,8 +230,10 @@ pub trait Endpoint: Send + 'static {
     /// Prepares for a sleep. After [`Wait::Sleep`], and until the next call on the endpoint, any new
     /// work must make [`wait_fd`](Self::wait_fd) readable. [`progress`](Self::progress) follows
     /// every sleep, and must take what made it readable.
+    ///
+    /// An endpoint that has been quiet is armed in the same way, so that polls can skip it.
     fn arm(&mut self) -> Wait;
 
-    /// The descriptor to sleep on.
+    /// The descriptor to sleep on. It is the same for the life of the endpoint.
     fn wait_fd(&self) -> BorrowedFd<'_>;
 }

@@ -7,13 +7,13 @@ use weft_sys::*;
 
 use super::endpoint::Ep;
 use super::rma::{remote, segment};
-use super::transfer::{Context, Descriptors, Poster, call, cq_data, entry_points, list};
+use super::transfer::{Context, Descriptors, call, cq_data, entry_points, list};
 use super::{Out, required, status};
 use crate::atomic::{Atomic, Form};
+use crate::endpoint::rma::{Remote, Verb};
 use crate::error::{ensure, ensure_flags, error};
-use crate::op::{Lent, Loan};
-use crate::rma::{Remote, Verb};
-use crate::work::Trigger;
+use crate::op::buffers::{Iov, UserIov};
+use crate::worker::counter::Condition;
 use crate::{Errno, MAX_IOV, Provider, Result};
 
 entry_points! {
@@ -173,7 +173,7 @@ fn in_bytes<'a>(
     arrays: &[&[fi_ioc]],
     (count, size): (usize, usize),
     room: &'a mut [iovec],
-) -> Result<Loan<'a>> {
+) -> Result<Iov<'a>> {
     let mut used = 0;
     for array in arrays {
         let other = elements(array);
@@ -183,7 +183,7 @@ fn in_bytes<'a>(
             used += 1;
         }
     }
-    Ok(if used == 0 { Loan::One(std::ptr::null(), 0) } else { Loan::Many(&room[..used]) })
+    Ok(Iov::Many(&room[..used]))
 }
 
 fn elements(array: &[fi_ioc]) -> usize {
@@ -193,14 +193,13 @@ fn elements(array: &[fi_ioc]) -> usize {
 impl<P: Provider> Ep<P> {
     /// # Safety
     ///
-    /// As for [`Poster::send`], and for [`atomic_when`](Self::atomic_when).
+    /// As for [`condition`](Self::condition), and for [`atomic_when`](Self::atomic_when).
     #[inline(never)]
     unsafe fn atomic(&self, request: Request, arrays: Arrays<'_>) -> Result<()> {
         // SAFETY: as promised.
         unsafe {
-            let triggered = request.flags & FI_TRIGGER != 0;
-            let trigger = triggered.then(|| self.threshold(request.context.expose_provenance()));
-            self.atomic_when(request, arrays, trigger.transpose()?)
+            let after = self.condition(request.flags, request.context.expose_provenance())?;
+            self.atomic_when(request, arrays, after)
         }
     }
 
@@ -212,7 +211,7 @@ impl<P: Provider> Ep<P> {
         &self,
         request: Request,
         Arrays { form, inputs, result }: Arrays<'_>,
-        trigger: Option<Trigger>,
+        after: Option<Condition<'_, P>>,
     ) -> Result<()> {
         let Request { peer, target, datatype, op, context, flags, data, inject } = request;
         let atomic = Atomic::new(form, datatype, op).ok_or_else(|| {
@@ -231,10 +230,10 @@ impl<P: Provider> Ep<P> {
             (form != Form::Base).then(|| in_bytes(slice::from_ref(&result), shape, result_room));
         // SAFETY: as promised.
         let (call, result) = unsafe {
-            (call(operands, peer, context, flags), result.transpose()?.map(|it| Lent::new(it)))
+            (call(operands, peer, context, flags), result.transpose()?.map(|it| UserIov::new(it)))
         };
         let remote = remote(Verb::Atomic(atomic, result), target.addr, target.key);
-        self.rma_when(call, Remote { data, inject, ..remote }, trigger)
+        self.handle.rma(call, Remote { data, inject, ..remote }, after)
     }
 }
 

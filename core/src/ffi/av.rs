@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::net::SocketAddr;
 use std::ptr;
+use std::sync::Arc;
 
 use weft_sys::*;
 
@@ -11,14 +12,15 @@ use super::host::c_string;
 use super::info::invalid;
 use super::object::{Class, Object};
 use super::{Out, array, counted, give, give_text, required, sockaddr, status, string, table};
-use crate::av::AddressVector;
-use crate::av::shared::SharedTable;
+use crate::domain::av::named::NamedTable;
+use crate::domain::av::table::Table;
+use crate::domain::av::vector::AddressVector;
 use crate::error::{ensure, ensure_flags, error};
 use crate::{Provider, Result};
 
 pub(super) struct Av<P: Provider> {
     domain: &'static Object<Domain<P>>,
-    pub(super) key: usize,
+    pub(super) vector: Arc<AddressVector>,
     read_only: bool,
     /// The `map_addr` of a named one: the `fi_addr_t` of each address, in the order of insertion.
     _map: Vec<fi_addr_t>,
@@ -31,10 +33,6 @@ impl<P: Provider> Class for Av<P> {
 
     fn header(&self, fid: fid) -> fid_av {
         fid_av { fid, ops: table(&Self::OPS) }
-    }
-
-    fn close(this: &Object<Self>) {
-        this.domain.state.enter(|state| state.avs.remove(this.key));
     }
 }
 
@@ -63,9 +61,8 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
         let name = unsafe { string(wanted.name) }.map(|name| format!("{}/{name:?}", P::NAME));
         ensure!(name.is_some() || !read_only, INVAL, "FI_READ is for a named address vector");
         let shared =
-            name.map(|name| SharedTable::open(&name, wanted.count, !read_only)).transpose()?;
-        let mut map: Vec<_> =
-            (0..shared.as_ref().map_or(0, SharedTable::capacity) as u64).collect();
+            name.map(|name| NamedTable::open(&name, wanted.count, !read_only)).transpose()?;
+        let mut map: Vec<_> = (0..shared.as_ref().map_or(0, NamedTable::capacity) as u64).collect();
         if shared.is_some() {
             // SAFETY: the manual has it written back.
             unsafe { (*attr).map_addr = map.as_mut_ptr().cast() };
@@ -75,9 +72,9 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
             // SAFETY: the manual has the choice written back.
             unsafe { (*attr).r#type = chosen };
         }
-        let av = AddressVector::new(bits as u32, wanted.flags & FI_AV_USER_ID != 0, shared);
-        let key = domain.state.enter(|state| state.avs.insert(av));
-        Object::open(Av { domain, key, read_only, _map: map }, context, out).uses(domain);
+        let table = Table::new(wanted.flags & FI_AV_USER_ID != 0, shared);
+        let vector = AddressVector::new(bits as u32, table).into();
+        Object::open(Av { domain, vector, read_only, _map: map }, context, out).uses(domain);
         Ok(())
     })
 }
@@ -126,8 +123,8 @@ impl<P: Provider> Av<P> {
         ensure!(!with_ids || !indices.is_null(), INVAL, "FI_AV_USER_ID needs the IDs in fi_addr");
         let report = flags & FI_SYNC_ERR != 0;
         ensure!(!report || !context.is_null(), INVAL, "FI_SYNC_ERR needs an array as the context");
-        self.domain.state.enter(|state| {
-            let (av, mut inserted) = (&mut state.avs[self.key], 0);
+        self.vector.extend(|av| {
+            let mut inserted = 0;
             ensure!(
                 !with_ids || !av.by_user_id,
                 INVAL,
@@ -145,7 +142,7 @@ impl<P: Provider> Av<P> {
                 // SAFETY: as promised.
                 unsafe {
                     if with_ids && code == 0 {
-                        av.set_user_id(index, indices.add(n).read())?;
+                        av.set_user_id(index as usize, indices.add(n).read());
                     }
                     if !indices.is_null() {
                         indices.add(n).write(index);
@@ -213,7 +210,7 @@ impl<P: Provider> Av<P> {
             let countable =
                 nodes.checked_mul(services.max(1)).is_some_and(|it| c_int::try_from(it).is_ok());
             ensure!(countable, INVAL, "{nodes} nodes of {services} services are too many");
-            // Names are resolved before the domain is entered, since that can take long.
+            // Names are resolved before the table is locked, since that can take long.
             let first = |n| av.resolve(&c_string(&sockaddr::nth_node(&node, n)?), string(service));
             let mut firsts = Vec::new();
             firsts.try_reserve(nodes).map_err(|_| error!(NOMEM, "{nodes} nodes are too many"))?;
@@ -240,7 +237,7 @@ impl<P: Provider> Av<P> {
             ensure_flags(flags, 0)?;
             // SAFETY: by the caller's contract.
             let av = unsafe { Object::<Self>::of(av) };
-            av.domain.state.enter(|state| state.avs[av.key].set_user_id(index, id))
+            av.vector.set_user_id(index, id)
         })
     }
 
@@ -256,7 +253,7 @@ impl<P: Provider> Av<P> {
             let (av, indices) =
                 unsafe { (Object::<Self>::of(av), array(indices, count, "fi_addr")?) };
             av.ensure_writable()?;
-            av.domain.state.enter(|state| state.remove_addresses(av.key, indices))
+            av.vector.remove(indices)
         })
     }
 
@@ -269,11 +266,8 @@ impl<P: Provider> Av<P> {
         // SAFETY: by the caller's contract.
         status("fi_av_lookup", || unsafe {
             let av = Object::<Self>::of(av);
-            let find = |state: &mut crate::state::State<P>| {
-                state.avs[av.key].peer(index).map(|it| *it.address)
-            };
             // A short buffer is no error here: the length tells of it.
-            give(&sockaddr::encode(av.domain.state.enter(find)?), buffer.cast(), len).map(drop)
+            give(&sockaddr::encode(av.vector.lookup(index)?), buffer.cast(), len).map(drop)
         })
     }
 

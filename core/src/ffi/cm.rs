@@ -7,7 +7,7 @@ use weft_sys::*;
 use super::endpoint::{Ep, Role};
 use super::object::Object;
 use super::options::{Options, give_address};
-use super::passive::Handle;
+use super::passive::Request;
 use super::{array, status};
 use crate::error::{ensure, ensure_flags, error};
 use crate::{CmStep, Provider, Purpose, Result};
@@ -40,10 +40,6 @@ impl<P: Provider> Ep<P> {
         }
     }
 
-    fn manage(&self, step: CmStep<'_>) -> Result<()> {
-        self.domain.state.enter(|state| state.manage(self.key, step))
-    }
-
     unsafe extern "C" fn connect(
         ep: *mut fid_ep,
         address: *const c_void,
@@ -62,7 +58,7 @@ impl<P: Provider> Ep<P> {
                 ep.domain.format.decode(address.cast()).0?,
                 cm_data::<P>(data, len)?,
             );
-            ep.enable().and_then(|()| ep.manage(step))
+            ep.enable().and_then(|()| ep.handle.manage(step))
         })
     }
 
@@ -74,8 +70,8 @@ impl<P: Provider> Ep<P> {
                 return Err(error!(OPBADSTATE, "the endpoint was not opened for a request"));
             };
             ep.enable()?;
-            ep.manage(CmStep::Accept(data))?;
-            Handle::retire(ep.domain.fabric, request);
+            ep.handle.manage(CmStep::Accept(data))?;
+            Request::retire(ep.domain.fabric, request);
             Ok(())
         })
     }
@@ -85,7 +81,7 @@ impl<P: Provider> Ep<P> {
             ensure_flags(flags, 0)?;
             // SAFETY: by the caller's contract.
             let ep = unsafe { Object::<Self>::of(ep) };
-            ep.purpose().and_then(|_| ep.manage(CmStep::Shutdown))
+            ep.purpose().and_then(|_| ep.handle.manage(CmStep::Shutdown))
         })
     }
 
@@ -95,9 +91,7 @@ impl<P: Provider> Ep<P> {
             let ep = Object::<Self>::of(ep);
             let peer = match ep.purpose()? {
                 Purpose::Accepting(request) => Some(request.peer),
-                _ => ep.domain.state.enter(|state| {
-                    state.avs[state.ports[ep.key].outlet.av].connection()?.peer.get().copied()
-                }),
+                _ => ep.handle.with(|endpoint| endpoint.bindings.connection.as_ref()?.peer),
             };
             give_address(
                 peer.ok_or_else(|| error!(NOTCONN, "the endpoint is not connected"))?,

@@ -1,6 +1,5 @@
 //! `fid_cntr`.
 
-use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 
 use weft_sys::*;
@@ -9,18 +8,14 @@ use super::domain::Domain;
 use super::object::{Class, Object};
 use super::waitable::WaitObject;
 use super::{Out, required, status, table, timeout};
-use crate::counter::{Counter, WeakCounter};
+use crate::counter::Change;
 use crate::error::{ensure, ensure_flags};
-use crate::state::State;
-use crate::wait::{Signal, wait};
+use crate::worker::counter::CounterHandle;
 use crate::{Errno, Provider, Result};
 
 pub(super) struct Cntr<P: Provider> {
-    domain: &'static Object<Domain<P>>,
-    pub(super) counter: WeakCounter,
+    pub(super) handle: CounterHandle<P>,
     wait: WaitObject,
-    /// The sum of both counts when the program last looked. The domain's lock guards it.
-    seen: Cell<u64>,
 }
 
 impl<P: Provider> Class for Cntr<P> {
@@ -33,8 +28,7 @@ impl<P: Provider> Class for Cntr<P> {
     }
 
     fn close(this: &Object<Self>) {
-        this.domain.state.enter(|state| state.close_counter(this.counter.key));
-        this.wait.rest(&this.domain.state);
+        this.handle.close(this.wait.fd.as_ref());
     }
 
     unsafe fn control(
@@ -65,9 +59,9 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
             "events is {events}; supported: FI_CNTR_EVENTS_COMP"
         );
         // Programs wait even on a counter that has no wait object.
-        let wait = WaitObject::new(wait_obj, &domain.state)?;
-        let counter = domain.state.enter(|state| state.sinks.open_counter());
-        Object::open(Cntr { domain, counter, wait, seen: 0.into() }, context, out).uses(domain);
+        let wait = WaitObject::new(wait_obj)?.reserve(&domain.workers)?;
+        let handle = CounterHandle::new(&domain.workers);
+        Object::open(Cntr { handle, wait }, context, out).uses(domain);
         Ok(())
     })
 }
@@ -84,38 +78,15 @@ impl<P: Provider> Cntr<P> {
         ..fi_ops_cntr::ENOSYS
     };
 
-    fn count<'a>(&self, state: &'a mut State<P>, of_errors: bool) -> &'a mut u64 {
-        let Counter { successes, errors, .. } = &mut state.sinks.counters[self.counter.key];
-        if of_errors { errors } else { successes }
-    }
-
-    /// Tells whether it has changed since the last look.
-    fn look(&self, state: &State<P>) -> bool {
-        let Counter { successes, errors, .. } = state.sinks.counters[self.counter.key];
-        let sum = successes.wrapping_add(errors);
-        self.seen.replace(sum) != sum
-    }
-
     pub(super) fn trywait(&self) -> Result<()> {
-        let domain = &self.domain.state;
-        self.wait.fd(Errno::INVAL)?.trywait(&[domain], |_| domain.enter_quietly(|it| self.look(it)))
+        self.handle.trywait(self.wait.fd(Errno::INVAL)?)
     }
 
     unsafe extern "C" fn read<const ERRORS: bool>(cntr: *mut fid_cntr) -> u64 {
         let mut count = 0;
         status("fi_cntr_read", || {
             // SAFETY: by the caller's contract.
-            let cntr = unsafe { Object::<Self>::of(cntr) };
-            let idle = cntr.domain.state.enter(|state| {
-                let worked = state.progress();
-                count = *cntr.count(state, ERRORS);
-                // A look at the errors must not hide a success that the program has yet to read.
-                let changed = !ERRORS && cntr.look(state);
-                state.backoff.polled(!worked && !changed)
-            });
-            if idle {
-                crate::backoff::hand_over();
-            }
+            count = unsafe { Object::<Self>::of(cntr) }.handle.read(ERRORS);
             Ok(())
         });
         count
@@ -126,13 +97,9 @@ impl<P: Provider> Cntr<P> {
         value: u64,
     ) -> c_int {
         status(if ADD { "fi_cntr_add" } else { "fi_cntr_set" }, || {
+            let change = if ADD { Change::Add(value) } else { Change::Set(value) };
             // SAFETY: by the caller's contract.
-            let cntr = unsafe { Object::<Self>::of(cntr) };
-            cntr.domain.state.enter(|state| {
-                let count = cntr.count(state, ERRORS);
-                *count = if ADD { count.wrapping_add(value) } else { value };
-                state.fire();
-            });
+            unsafe { Object::<Self>::of(cntr) }.handle.change(ERRORS, change);
             Ok(())
         })
     }
@@ -140,17 +107,7 @@ impl<P: Provider> Cntr<P> {
     unsafe extern "C" fn wait(cntr: *mut fid_cntr, threshold: u64, milliseconds: c_int) -> c_int {
         status("fi_cntr_wait", || {
             // SAFETY: by the caller's contract.
-            let cntr = unsafe { Object::<Self>::of(cntr) };
-            let errors = cntr.domain.state.enter_quietly(|state| *cntr.count(state, true));
-            let reached = |state: &mut State<P>| match state.sinks.counters[cntr.counter.key] {
-                now if now.successes >= threshold => Ok(0),
-                now if now.errors != errors => Err(Errno::AVAIL),
-                _ => Err(Errno::AGAIN),
-            };
-            match wait(&cntr.domain.state, &Signal::default(), timeout(milliseconds), &reached) {
-                Err(error) if error.errno() == Errno::AGAIN => Err(Errno::TIMEDOUT.into()),
-                result => result.map(drop),
-            }
+            unsafe { Object::<Self>::of(cntr) }.handle.wait(threshold, timeout(milliseconds))
         })
     }
 }

@@ -11,19 +11,20 @@ use super::host::host;
 use super::object::{Class, Object};
 use super::waitable::WaitObject;
 use super::{Out, counted, give_text, required, sockaddr, status, string, table, timeout};
-use crate::cq::{Entry, Failure};
+use crate::completion::cq::{Failure, Output};
 use crate::error::{ensure, ensure_flags};
-use crate::negotiate::MAX_ERR_DATA;
-use crate::wait::{Signal, wait};
+use crate::info::negotiate::MAX_ERR_DATA;
+use crate::worker::cq::CqHandle;
 use crate::{Errno, Provider, Result};
 
+/// Every poll reads it, so it shares no cache line with what another thread writes.
+#[repr(align(64))]
 pub(super) struct Cq<P: Provider> {
     domain: &'static Object<Domain<P>>,
-    pub(super) key: usize,
+    pub(super) handle: CqHandle<P>,
     ops: &'static fi_ops_cq,
     wait: WaitObject,
-    signal: Signal,
-    /// The cause of the last error, for a program that brings no buffer. The domain's lock guards it.
+    /// The cause of the last error, for a program that brings no buffer. The worker's lock guards it.
     cause: UnsafeCell<[c_char; MAX_ERR_DATA]>,
 }
 
@@ -37,8 +38,7 @@ impl<P: Provider> Class for Cq<P> {
     }
 
     fn close(this: &Object<Self>) {
-        this.domain.state.enter(|state| state.sinks.cqs.remove(this.key));
-        this.wait.rest(&this.domain.state);
+        this.handle.close(this.wait.fd.as_ref());
     }
 
     unsafe fn control(
@@ -66,7 +66,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
         ensure_flags(wanted.flags, FI_AFFINITY)?;
         // A threshold is a hint, which the manual lets a provider ignore.
         ensure!(wait_cond <= FI_CQ_COND_THRESHOLD, INVAL, "{wait_cond} is no wait condition");
-        let wait = WaitObject::new(wait_obj, &domain.state)?;
+        let wait = WaitObject::new(wait_obj)?.reserve(&domain.workers)?;
         let ops = match format {
             FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => &const { Cq::<P>::ops::<fi_cq_entry>() },
             FI_CQ_FORMAT_MSG => &const { Cq::<P>::ops::<fi_cq_msg_entry>() },
@@ -78,54 +78,31 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
             // SAFETY: it was read above, and is the program's to have written.
             unsafe { (*attr).format = FI_CQ_FORMAT_CONTEXT };
         }
-        let key = domain.state.enter(|state| state.sinks.cqs.insert(Default::default()));
-        let (signal, cause) = (Signal::default(), [0; MAX_ERR_DATA].into());
-        Object::open(Cq { domain, key, ops, wait, signal, cause }, context, out).uses(domain);
+        let (handle, cause) = (CqHandle::new(&domain.workers), [0; MAX_ERR_DATA].into());
+        Object::open(Cq { domain, handle, ops, wait, cause }, context, out).uses(domain);
         Ok(())
     })
 }
 
-/// A writer of entries in the format `F`, and of their sources unless `sources` is null.
+/// The arrays of a read, whose entries have the format `F`.
 ///
 /// # Safety
 ///
-/// `F` is one of the formats. Each array that is not null has room for `count` elements, and the
-/// writer is given no higher number.
+/// `F` is one of the formats, and each array that is not null has room for `count` elements.
 #[inline(always)]
-unsafe fn writer<F>(
+unsafe fn output<F>(
     buffer: *mut c_void,
     sources: *mut fi_addr_t,
     count: usize,
-) -> Result<impl Fn(usize, &Entry) + Copy> {
+) -> Result<Output<F>> {
     ensure!(!buffer.is_null() || count == 0, INVAL, "buf is null");
-    // SAFETY: as promised, and every format is a prefix of `Entry`.
-    Ok(move |n, entry: &Entry| unsafe {
-        buffer.cast::<F>().add(n).write_unaligned(ptr::from_ref(entry).cast::<F>().read());
-        if !sources.is_null() {
-            sources.add(n).write(entry.source);
-        }
-    })
+    // SAFETY: the entries are not null unless there is no room for any.
+    Ok(unsafe { Output::new(buffer.cast(), sources, count) })
 }
 
 impl<P: Provider> Cq<P> {
     pub(super) fn trywait(&self) -> Result<()> {
-        let domain = &self.domain.state;
-        self.wait.fd(Errno::INVAL)?.trywait(&[domain], |_| {
-            self.signal.take_unseen()
-                || domain.enter_quietly(|it| !it.sinks.cqs[self.key].is_empty())
-        })
-    }
-
-    /// What has come meanwhile is read at once: a program that is told of nothing may yield again.
-    #[cold]
-    #[inline(never)]
-    fn read_after_yield(
-        &self,
-        count: usize,
-        write: impl Fn(usize, &Entry),
-    ) -> Result<usize, Errno> {
-        crate::backoff::hand_over();
-        self.domain.state.enter(|state| state.read(self.key, count, write))
+        self.handle.trywait(self.wait.fd(Errno::INVAL)?)
     }
 
     const fn ops<F>() -> fi_ops_cq {
@@ -160,17 +137,9 @@ impl<P: Provider> Cq<P> {
             move || {
                 let sources = if SOURCES { sources } else { ptr::null_mut() };
                 // SAFETY: by the caller's contract.
-                let (cq, write) =
-                    unsafe { (Object::<Self>::of(cq), writer::<F>(buffer, sources, count)?) };
-                let key = cq.key;
-                let (read, idle) = cq.domain.state.enter(
-                    #[inline(always)]
-                    move |state| {
-                        let read = state.read(key, count, write);
-                        (read, state.backoff.polled(read == Err(Errno::AGAIN)))
-                    },
-                );
-                let read = if idle { cq.read_after_yield(count, write) } else { read };
+                let (cq, output) =
+                    unsafe { (Object::<Self>::of(cq), output::<F>(buffer, sources, count)?) };
+                let read = cq.handle.read(output);
                 // An empty queue is the common case, and takes no detour through the log.
                 Ok(read.unwrap_or_else(|errno| -errno.raw() as usize))
             },
@@ -198,13 +167,10 @@ impl<P: Provider> Cq<P> {
     ) -> isize {
         counted("fi_cq_sread", || {
             // SAFETY: by the caller's contract.
-            let (cq, write) =
-                unsafe { (Object::<Self>::of(cq), writer::<F>(buffer, sources, count)?) };
+            let (cq, output) =
+                unsafe { (Object::<Self>::of(cq), output::<F>(buffer, sources, count)?) };
             cq.wait.ensure_blocks()?;
-            let limit = timeout(milliseconds);
-            wait(&cq.domain.state, &cq.signal, limit, &|state| {
-                state.sinks.cqs[cq.key].read(count, write)
-            })
+            cq.handle.wait(output, timeout(milliseconds))
         })
     }
 
@@ -212,7 +178,7 @@ impl<P: Provider> Cq<P> {
         status("fi_cq_signal", || {
             // SAFETY: by the caller's contract.
             let cq = unsafe { Object::<Self>::of(cq) };
-            cq.signal.raise(&cq.domain.state);
+            cq.handle.signal();
             Ok(())
         })
     }
@@ -222,21 +188,18 @@ impl<P: Provider> Cq<P> {
             ensure!(!out.is_null(), INVAL, "buf is null");
             // SAFETY: by the caller's contract.
             let cq = unsafe { Object::<Self>::of(cq) };
-            cq.domain.state.enter(|state| {
-                let failure = state.sinks.cqs[cq.key].read_failure().ok_or(Errno::AGAIN)?;
-                // SAFETY: by the caller's contract, and the domain is entered.
-                unsafe { cq.report(&failure, out) };
-                Ok(1)
-            })
+            // SAFETY: `out` is the program's entry, and `read_failure` holds the worker's lock.
+            let reported = cq.handle.read_failure(|failure| unsafe { cq.report(failure, out) });
+            Ok(reported.map(|()| 1).ok_or(Errno::AGAIN)?)
         })
     }
 
     /// # Safety
     ///
-    /// `out` is the program's entry, of the size that its API version gives. The domain is entered.
+    /// `out` is the program's entry, of the size that its API version gives. The worker is locked.
     unsafe fn report(
         &self,
-        Failure { entry, overflow, error, stranger }: &Failure,
+        Failure { entry, overflow, error, unknown_source }: &Failure,
         out: *mut fi_cq_err_entry,
     ) {
         let (api, errno) = (self.domain.fabric.api_version(), error.errno().raw());
@@ -257,7 +220,7 @@ impl<P: Provider> Cq<P> {
             }
             let (data, room) =
                 ((*out).err_data, if lent { (*out).err_data_size } else { MAX_ERR_DATA });
-            let size = match (stranger.map(sockaddr::encode), error.cause()) {
+            let size = match (unknown_source.map(sockaddr::encode), error.cause()) {
                 (Some(address), _) => {
                     ptr::copy_nonoverlapping(
                         address.as_ptr(),

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Mutex, OnceLock};
 
 use weft_sys::*;
@@ -15,13 +16,13 @@ use super::progress::ProgressThread;
 use super::sockaddr::Format;
 use super::{Out, atomic, av, cntr, cq, endpoint, mr, required, scalable, shared, status, table};
 use crate::error::{ensure, ensure_flags, error};
-use crate::monitor::{Monitor, lock};
-use crate::select::{Choice, select};
-use crate::state::State;
+use crate::info::select::{Choice, select};
+use crate::sync::lock;
+use crate::worker::domain::Workers;
 use crate::{Domain as _, Errno, Provider, Result};
 
 pub(super) struct Domain<P: Provider> {
-    pub(super) state: Monitor<State<P>>,
+    pub(super) workers: Workers<P>,
     pub(super) fabric: &'static Object<Fabric<P>>,
     pub(super) attr: fi_domain_attr,
     pub(super) address: IpAddr,
@@ -29,7 +30,9 @@ pub(super) struct Domain<P: Provider> {
     pub(super) auth_key: Option<Vec<u8>>,
     /// For the connected endpoints that are bound to none.
     pub(super) eq: OnceLock<&'static Object<EventQueue<P>>>,
-    thread: Mutex<Option<ProgressThread>>,
+    /// How many regions it has opened.
+    pub(super) registered: AtomicUsize,
+    thread: Mutex<Option<ProgressThread<P>>>,
 }
 
 impl<P: Provider> Class for Domain<P> {
@@ -38,12 +41,12 @@ impl<P: Provider> Class for Domain<P> {
     const NAME: &'static str = "domain";
 
     fn header(&self, fid: fid) -> fid_domain {
-        fid_domain { fid, ops: table(&Self::OPS), mr: table(&mr::Region::<P>::OPS) }
+        fid_domain { fid, ops: table(&Self::OPS), mr: table(&mr::Mr::<P>::OPS) }
     }
 
     fn close(this: &Object<Self>) {
         if let Some(thread) = lock(&this.thread).take() {
-            thread.join(&this.state);
+            thread.join();
         }
     }
 
@@ -75,10 +78,12 @@ impl<P: Provider> Class for Domain<P> {
             let &fi_fid_var { name, val } = required(argument.cast(), "the argument")?;
             if command == FI_GET_VAL {
                 let out = Out::new(val.cast(), "val")?;
-                this.state.enter(|state| state.domain.get_val(name)).map(|value| out.set(value))
+                this.workers
+                    .with_provider(|domain| domain.get_val(name))
+                    .map(|value| out.set(value))
             } else {
                 let value = *required(val.cast(), "val")?;
-                this.state.enter(|state| state.domain.set_val(name, value))
+                this.workers.with_provider(|domain| domain.set_val(name, value))
             }
         }
     }
@@ -136,42 +141,28 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
             let fabric = Object::<Fabric<P>>::of(fabric);
             (fabric, Info::accept(info, fabric)?, Out::new(out, "domain")?)
         };
-        let (state, choice) = open_state::<P>(&info)?;
-        let fi_domain_attr { threading, data_progress, .. } = info.attrs.domain;
-        // An event queue is the fabric's, so any thread may read it, and so move connections on.
-        let entered_by_others =
-            data_progress == FI_PROGRESS_AUTO || info.attrs.ep.r#type == FI_EP_MSG;
-        let state = match threading {
-            // SAFETY: at this level, the program keeps its calls on a domain's objects apart. That
-            // is taken to include control calls, as the documentation says.
-            FI_THREAD_DOMAIN if !entered_by_others => unsafe { Monitor::without_lock(state) },
-            _ => Monitor::new(state),
-        };
+        let (workers, choice) = open_workers::<P>(&info)?;
         let address = choice.interface.address;
         let format = Format::new(choice.format, address.is_ipv4());
         // No mode is needed, but a program that opens a domain with one gets it.
         let attr = fi_domain_attr { mr_mode: info.mr_mode, ..info.attrs.domain };
         let auth_key = info.domain_key;
-        let (eq, thread) = Default::default();
-        let domain = Domain { state, fabric, attr, address, format, auth_key, eq, thread };
-        let domain = Object::create(domain, context);
-        domain.uses(fabric);
-        if data_progress == FI_PROGRESS_AUTO {
-            let thread = ProgressThread::start(&domain.state).map_err(|error| {
-                // SAFETY: no one else knows of it.
-                unsafe { Object::<Domain<P>>::close(domain.header().cast()) };
+        let automatic = attr.data_progress == FI_PROGRESS_AUTO;
+        let thread =
+            automatic.then(|| ProgressThread::start(&workers)).transpose().map_err(|error| {
                 Errno::NOMEM.because(format_args!("cannot start the progress thread: {error}"))
             });
-            *lock(&domain.thread) = Some(thread?);
-        }
-        out.set(domain.header());
+        let (thread, eq, registered) = (thread?.into(), OnceLock::new(), AtomicUsize::new(0));
+        let domain =
+            Domain { workers, fabric, attr, address, format, auth_key, eq, registered, thread };
+        Object::open(domain, context, out).uses(fabric);
         Ok(())
     })
 }
 
 /// Opens the provider's domain on the interface that `info` selects.
-pub(super) fn open_state<P: Provider>(info: &Info) -> Result<(State<P>, Choice)> {
+pub(super) fn open_workers<P: Provider>(info: &Info) -> Result<(Workers<P>, Choice)> {
     let params = host().params::<P>();
     let choice = select(&P::interfaces(&params)?, &info.request).map_err(invalid)?.remove(0);
-    Ok((State::new(P::Domain::open(&params, &choice.interface)?), choice))
+    Ok((Workers::new(P::Domain::open(&params, &choice.interface)?), choice))
 }

@@ -2,9 +2,10 @@
 
 use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
-use std::sync::OnceLock;
+use std::slice;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use weft_sys::*;
 
@@ -16,19 +17,21 @@ use super::eq::EventQueue;
 use super::info::Info;
 use super::object::{Class, Object, unknown_command};
 use super::options::{Configurable, Options, bare_header};
-use super::passive::Handle;
+use super::passive::Request;
 use super::shared::{Srx, Stx};
-use super::transfer::Messages;
 use super::{Out, counted, required, status, table};
-use crate::av::AddressVector;
+use crate::completion::bindings::Connection;
 use crate::counter::{EVENTS, events_of};
+use crate::endpoint::state::BOTH;
 use crate::error::{ensure, ensure_flags, error};
-use crate::port::{BOTH, Port};
+use crate::worker::endpoint::EndpointHandle;
 use crate::{Caps, Domain as _, EndpointConfig, Provider, Purpose, Result};
 
+/// Every transfer reads it, so it shares no cache line with what another thread writes.
+#[repr(align(64))]
 pub(super) struct Ep<P: Provider> {
     pub(super) domain: &'static Object<Domain<P>>,
-    pub(super) key: usize,
+    pub(super) handle: EndpointHandle<P>,
     /// The flags of the calls that take none.
     pub(super) tx_flags: AtomicU64,
     pub(super) rx_flags: AtomicU64,
@@ -40,9 +43,9 @@ pub(super) struct Ep<P: Provider> {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
-    /// It owns its port.
+    /// It owns its endpoint.
     Whole(Purpose),
-    /// It is that side of a scalable endpoint's port.
+    /// It is that side of one index of a scalable endpoint.
     Context(u64),
     /// It is another handle of an endpoint, with other default flags.
     Alias,
@@ -65,7 +68,7 @@ impl<P: Provider> Class for Ep<P> {
         };
         let bare = bare_header(fid { fclass, ..fid }, &Self::OPS, &Self::CM);
         let has = |kind| P::CAPABILITIES.caps.contains(kind);
-        let (msg, tagged) = Messages::<Self>::of(self.sides().unwrap_or(BOTH));
+        let (msg, tagged) = Self::message_tables(self.sides().unwrap_or(BOTH));
         let transmits = fclass != FI_CLASS_RX_CTX;
         fid_ep {
             msg: if has(Caps::MSG) { msg } else { bare.msg },
@@ -77,45 +80,48 @@ impl<P: Provider> Class for Ep<P> {
     }
 
     fn close(this: &Object<Self>) {
-        this.domain.state.enter(|state| match this.role {
-            Role::Whole(_) => state.close_ports(&[this.key]),
-            Role::Context(side) => state.close_side(this.key, side),
+        match this.role {
+            // SAFETY: this is the object's last call, and its aliases have closed.
+            Role::Whole(_) => unsafe {
+                EndpointHandle::close(&this.domain.workers, slice::from_ref(&this.handle));
+            },
+            Role::Context(side) => this.handle.close_side(side),
             Role::Alias => {}
-        });
+        }
         if let Some(eq) = this.eq.get() {
-            eq.detach(&this.domain.state, this.address());
+            eq.detach(&this.domain.workers, this.address());
         }
     }
 
     unsafe fn bind(this: &'static Object<Self>, other: *mut fid, flags: u64) -> Result<()> {
         let (domain, sides) = (this.domain, this.sides()?);
-        this.port(|port| port.ensure_disabled(sides))?;
+        this.handle.with(|endpoint| endpoint.ensure_disabled(sides))?;
         // A context takes what concerns its own side, of flags that may name both.
         let own = flags & !(EVENTS & !events_of(sides));
         // SAFETY: a domain opens children of these classes with no other types.
         unsafe {
             if let Some(cq) = domain.child::<Cq<P>>(other) {
-                this.port(|port| port.bind_cq(cq.key, own)).map(|()| this.uses(cq))
+                this.handle.bind_cq(&cq.handle, own).map(|()| this.uses(cq))
             } else if let Some(cntr) = domain.child::<Cntr<P>>(other) {
-                this.port(|port| port.outlet.counters.bind(cntr.counter.key, own))
-                    .map(|()| this.uses(cntr))
+                this.handle.bind_counter(&cntr.handle, own).map(|()| this.uses(cntr))
             } else if let Some(av) = domain.child::<Av<P>>(other) {
                 // The manual defines no flags here, and programs pass directions.
                 ensure_flags(flags, BOTH)?;
                 // A context has the address vector of its endpoint, and may be told so again.
                 if sides != BOTH {
-                    let same = this.port(|port| port.outlet.av == av.key);
+                    let bound = this.handle.with(|endpoint| endpoint.bindings.av.clone());
+                    let same = bound.is_some_and(|bound| Arc::ptr_eq(&bound, &av.vector));
                     ensure!(same, INVAL, "an address vector is bound to the scalable endpoint");
                     return Ok(());
                 }
-                this.port(|port| port.bind_av(av.key)).map(|()| this.uses(av))
+                this.handle.with(|endpoint| endpoint.bind_av(&av.vector)).map(|()| this.uses(av))
             } else if let Some(eq) = domain.event_queue(other) {
                 this.bind_eq(eq)
             } else if let Some(stx) = domain.child::<Stx>(other).filter(|_| sides == BOTH) {
                 this.uses(stx);
                 Ok(())
             } else if let Some(srx) = domain.child::<Srx<P>>(other).filter(|_| sides == BOTH) {
-                srx.admit(this.key).map(|()| this.uses(srx))
+                this.handle.bind_srx(&srx.handle).map(|()| this.uses(srx))
             } else {
                 Err(error!(
                     INVAL,
@@ -147,7 +153,7 @@ impl<P: Provider> Class for Ep<P> {
                     (flags, Out::new(fid.cast(), "fid")?, (*this.header()).fid.context)
                 };
                 let defaults = [&this.tx_flags, &this.rx_flags].map(|it| it.load(Relaxed));
-                let alias = Self::new(this.domain, this.key, Role::Alias, defaults);
+                let alias = Self::new(this.domain, this.handle.clone(), Role::Alias, defaults);
                 alias.set_defaults(flags)?;
                 let alias = Object::open(alias, context, out);
                 alias.uses(this);
@@ -161,15 +167,15 @@ impl<P: Provider> Class for Ep<P> {
 
 impl<P: Provider> Configurable for Ep<P> {
     fn option(&self, name: c_int) -> Option<usize> {
-        self.port(|port| port.size_option(name))
+        self.handle.with(|endpoint| endpoint.size_option(name))
     }
 
     fn set_option(&self, name: c_int, value: usize) -> Result<()> {
-        self.port(|port| port.set_size_option(name, value))
+        self.handle.with(|endpoint| endpoint.set_size_option(name, value))
     }
 
     fn name(&self) -> Result<SocketAddr> {
-        Ok(self.domain.state.enter(|state| state.address(self.key)))
+        Ok(self.handle.address())
     }
 
     fn rename(&self, address: SocketAddr) -> Result<()> {
@@ -178,7 +184,7 @@ impl<P: Provider> Configurable for Ep<P> {
         };
         let address = self.domain.format.check(address)?;
         let config = EndpointConfig { address, auth_key: self.auth_key.as_deref(), purpose };
-        self.domain.state.enter(|state| state.rename(self.key, &config))
+        self.handle.rename(&self.domain.workers, &config)
     }
 }
 
@@ -208,37 +214,32 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
         };
         let ((mut address, auth_key), attrs) = (domain.place(&info)?, info.attrs);
         let connected = attrs.ep.r#type == FI_EP_MSG;
-        let usable = !connected || domain.state.has_lock();
-        ensure!(
-            usable,
-            INVAL,
-            "with FI_THREAD_DOMAIN, FI_EP_MSG needs a domain that was opened for it"
-        );
-        let handle =
-            (connected && !info.handle.is_null()).then(|| Handle::find(domain.fabric, info.handle));
-        let handle = handle.transpose()?;
-        let purpose = match handle {
-            Some(handle) => {
+        let request = (connected && !info.handle.is_null())
+            .then(|| Request::find(domain.fabric, info.handle));
+        let request = request.transpose()?;
+        let purpose = match request {
+            Some(request) => {
                 // The port is the passive endpoint's.
                 address.set_port(0);
-                Purpose::Accepting(handle.request)
+                Purpose::Accepting(request.request)
             }
             None if connected => Purpose::Connecting,
             None => Purpose::Unconnected,
         };
         let config = EndpointConfig { address, auth_key: auth_key.as_deref(), purpose };
-        let (key, address) = domain.state.enter(|state| -> Result<_> {
-            let mut port = Port::new(state.domain.endpoint(&config)?, attrs.caps);
-            port.max_msg_size = attrs.ep.max_msg_size;
-            if connected {
-                port.outlet.av = state.avs.insert(AddressVector::for_connection());
-            }
-            let key = state.ports.insert(port);
-            Ok((key, state.address(key)))
-        })?;
-        let referred = handle.map_or(Ok(()), |handle| handle.refer(address));
-        referred.inspect_err(|_| domain.state.enter(|state| state.close_ports(&[key])))?;
-        let ep = Ep::new(domain, key, Role::Whole(purpose), [attrs.tx.op_flags, attrs.rx.op_flags]);
+        let provider = domain.workers.with_provider(|provider| provider.endpoint(&config))?;
+        let handle = EndpointHandle::new(&domain.workers, provider, attrs.caps);
+        handle.with(|endpoint| {
+            endpoint.max_msg_size = attrs.ep.max_msg_size;
+            endpoint.bindings.connection = connected.then(Connection::default);
+        });
+        if let Some(Err(error)) = request.map(|request| request.refer(handle.address())) {
+            // SAFETY: the handle has no clones, and is dropped at once.
+            unsafe { EndpointHandle::close(&domain.workers, slice::from_ref(&handle)) };
+            return Err(error);
+        }
+        let ep =
+            Ep::new(domain, handle, Role::Whole(purpose), [attrs.tx.op_flags, attrs.rx.op_flags]);
         Object::open(Ep { auth_key, ..ep }, context, out).uses(domain);
         Ok(())
     })
@@ -252,7 +253,7 @@ impl<P: Provider> Object<Ep<P>> {
     fn bind_eq(&self, eq: &'static Object<EventQueue<P>>) -> Result<()> {
         if self.is_connected() {
             ensure!(self.eq.set(eq).is_ok(), INVAL, "the endpoint already has an event queue");
-            eq.attach(&self.domain.state, self.key, self.address());
+            eq.handle.attach(&self.domain.workers, &self.handle, self.address());
         }
         self.uses(eq);
         Ok(())
@@ -265,7 +266,7 @@ impl<P: Provider> Object<Ep<P>> {
                 self.domain.eq.get().ok_or_else(|| error!(NOEQ, "no event queue is bound"))?,
             )?;
         }
-        self.port(|port| port.enable(sides))
+        self.handle.start(|endpoint| endpoint.enable(sides))
     }
 }
 
@@ -275,19 +276,15 @@ impl<P: Provider> Ep<P> {
     /// With the default flags of sends, and of receives.
     pub(super) fn new(
         domain: &'static Object<Domain<P>>,
-        key: usize,
+        handle: EndpointHandle<P>,
         role: Role,
         defaults: [u64; 2],
     ) -> Self {
         let [tx_flags, rx_flags] = defaults.map(AtomicU64::new);
-        Self { domain, key, tx_flags, rx_flags, role, auth_key: None, eq: OnceLock::new() }
+        Self { domain, handle, tx_flags, rx_flags, role, auth_key: None, eq: OnceLock::new() }
     }
 
-    pub(super) fn port<R>(&self, work: impl FnOnce(&mut Port<P>) -> R) -> R {
-        self.domain.state.enter(|state| work(&mut state.ports[self.key]))
-    }
-
-    /// The sides of its port that it sets up.
+    /// The sides of its endpoint that it sets up.
     fn sides(&self) -> Result<u64> {
         match self.role {
             Role::Whole(_) => Ok(BOTH),
@@ -314,7 +311,7 @@ impl<P: Provider> Ep<P> {
         counted("fi_cancel", || {
             // SAFETY: by the caller's contract.
             let ep = unsafe { Object::<Self>::of(ep) };
-            ep.domain.state.enter(|state| state.cancel(ep.key, context.expose_provenance()));
+            ep.handle.cancel(context.expose_provenance());
             Ok(0)
         })
     }

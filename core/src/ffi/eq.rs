@@ -1,11 +1,9 @@
 //! `fid_eq`. Reading it makes progress in the domains of the connected endpoints that are bound to it.
 
-use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
 use std::ptr;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::Mutex;
 
 use weft_sys::*;
 
@@ -15,21 +13,16 @@ use super::object::{Class, Object};
 use super::passive::Pep;
 use super::waitable::WaitObject;
 use super::{Out, array, counted, cq, required, status, table, timeout};
-use crate::cm::{Event, Events, Tap};
+use crate::completion::eq::Event;
 use crate::error::{ensure, ensure_flags};
-use crate::monitor::{Monitor, lock};
-use crate::state::State;
-use crate::wait::WaitFd;
-use crate::{CmEvent, Errno, Error, Provider, Result};
+use crate::sync::lock;
+use crate::worker::domain::Workers;
+use crate::worker::eq::EqHandle;
+use crate::{CmEvent, Errno, Provider, Result};
 
-type Source<P> = &'static Monitor<State<P>>;
-
-/// Locks are taken in this order: `sources`, a domain, `events`.
 pub(super) struct EventQueue<P: Provider> {
     fabric: &'static Object<Fabric<P>>,
-    events: Arc<Events>,
-    /// Each domain, with the number of its endpoints that are bound here.
-    sources: Mutex<Vec<(Source<P>, usize)>>,
+    pub(super) handle: EqHandle<P>,
     wait: WaitObject,
     /// The data of the last error, for a program that brings no buffer.
     error_data: Mutex<Vec<u8>>,
@@ -66,13 +59,25 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
             (Object::<Fabric<P>>::of(fabric), required(attr, "attr")?, Out::new(out, "eq")?)
         };
         ensure_flags(attr.flags, FI_WRITE | FI_AFFINITY)?;
-        let events = Monitor::new(VecDeque::new());
-        let (wait, events) = (WaitObject::new(attr.wait_obj, &events)?, events.into());
-        let (sources, error_data) = Default::default();
-        Object::open(EventQueue { fabric, events, sources, wait, error_data }, context, out)
-            .uses(fabric);
+        let (handle, wait) = (EqHandle::new(), WaitObject::new(attr.wait_obj)?);
+        Object::open(
+            EventQueue { fabric, handle, wait, error_data: Mutex::default() },
+            context,
+            out,
+        )
+        .uses(fabric);
         Ok(())
     })
+}
+
+/// A failure has no code.
+fn code_and_data(event: &CmEvent) -> (Option<u32>, &[u8]) {
+    match event {
+        CmEvent::Requested(_, data) => (Some(FI_CONNREQ), data),
+        CmEvent::Connected(_, data) => (Some(FI_CONNECTED), data),
+        CmEvent::Shutdown => (Some(FI_SHUTDOWN), &[]),
+        CmEvent::Failed(_, data) => (None, data),
+    }
 }
 
 impl<P: Provider> EventQueue<P> {
@@ -85,59 +90,21 @@ impl<P: Provider> EventQueue<P> {
         ..fi_ops_eq::ENOSYS
     };
 
-    /// Takes the events of `port`, whose C object is at `fid`, until it is [detached](Self::detach).
-    pub(super) fn attach(&self, domain: Source<P>, port: usize, fid: usize) {
-        let mut sources = lock(&self.sources);
-        match sources.iter_mut().find(|(known, _)| ptr::eq(*known, domain)) {
-            Some((_, endpoints)) => *endpoints += 1,
-            None => sources.push((domain, 1)),
-        }
-        domain.enter(|state| state.ports[port].outlet.tap = Some(Tap(self.events.clone(), fid)));
-        // Sleepers have a new domain to watch.
-        self.events.wake();
-    }
-
-    /// Lets go of an endpoint that raises no more events, and drops those that are unread.
-    pub(super) fn detach(&self, domain: &Monitor<State<P>>, fid: usize) {
-        lock(&self.sources).retain_mut(|(known, endpoints)| {
-            *endpoints -= usize::from(ptr::eq(*known, domain));
-            if let (0, Some(fd)) = (*endpoints, &self.wait.fd) {
-                fd.forget(domain);
+    /// Lets go of the closed endpoint at `fid`, and drops its unread events.
+    pub(super) fn detach(&self, domain: &Workers<P>, fid: usize) {
+        self.handle.detach(domain, self.wait.fd.as_ref());
+        lock(&self.handle.queue.events).retain(|event| match *event {
+            Event::Cm { fid: owner, info, .. } if owner == fid => {
+                // SAFETY: it is null, or was only ever peeked at, and so is still ours.
+                unsafe { host().free_info(ptr::with_exposed_provenance_mut(info)) };
+                false
             }
-            *endpoints > 0
-        });
-        self.events.enter(|events| {
-            events.retain(|event| match *event {
-                Event::Cm { fid: owner, info, .. } if owner == fid => {
-                    // SAFETY: it is null, or was only ever peeked at, and so is still ours.
-                    unsafe { host().free_info(ptr::with_exposed_provenance_mut(info)) };
-                    false
-                }
-                _ => true,
-            });
+            _ => true,
         });
     }
 
     pub(super) fn trywait(&self) -> Result<()> {
-        self.arm(self.wait.fd(Errno::INVAL)?)
-    }
-
-    fn arm(&self, fd: &WaitFd) -> Result<()> {
-        let sources = lock(&self.sources);
-        let domains: Vec<_> = sources.iter().map(|&(domain, _)| domain).collect();
-        fd.rest(&self.events);
-        fd.trywait(&domains, |bell| {
-            self.events.enter_quietly(|events| {
-                self.events.listen(bell);
-                !events.is_empty()
-            })
-        })
-    }
-
-    fn progress(&self) {
-        for (domain, _) in &*lock(&self.sources) {
-            domain.enter(State::progress);
-        }
+        self.handle.trywait(self.wait.fd(Errno::INVAL)?)
     }
 
     /// Reads an event.
@@ -153,43 +120,38 @@ impl<P: Provider> EventQueue<P> {
         flags: u64,
     ) -> Result<usize> {
         ensure_flags(flags, FI_PEEK)?;
-        self.events.enter_quietly(|events| {
-            let event = events.front_mut().ok_or(Errno::AGAIN)?;
-            let (code, head, data) = match event {
-                Event::Written(code, bytes) => (*code, bytes.clone(), &[][..]),
-                Event::Cm { fid, event, info } => {
-                    if let (CmEvent::Requested(request, _), 0) = (&*event, *info) {
-                        // SAFETY: `Completions::connection` lets only a passive endpoint raise
-                        // requests, and they go when it closes.
-                        let pep = unsafe {
-                            Object::<Pep<P>>::of(ptr::with_exposed_provenance_mut::<fid>(*fid))
-                        };
-                        *info = pep.describe(*request)?.expose_provenance();
-                    }
-                    let (code, data) = event.parts();
-                    // An `fi_eq_cm_entry`.
-                    (
-                        code.ok_or(Errno::AVAIL)?,
-                        [*fid, *info].map(usize::to_ne_bytes).concat(),
-                        data,
-                    )
+        let mut events = lock(&self.handle.queue.events);
+        let event = events.front_mut().ok_or(Errno::AGAIN)?;
+        let (code, head, data) = match event {
+            Event::Written(code, bytes) => (*code, bytes.clone(), &[][..]),
+            Event::Cm { fid, event, info } => {
+                if let (CmEvent::Requested(request, _), 0) = (&*event, *info) {
+                    // SAFETY: `Completions::connection` lets only a passive endpoint raise
+                    // requests, and they go when it closes.
+                    let pep = unsafe {
+                        Object::<Pep<P>>::of(ptr::with_exposed_provenance_mut::<fid>(*fid))
+                    };
+                    *info = pep.describe(*request)?.expose_provenance();
                 }
-            };
-            let least = head.len();
-            ensure!(!buffer.is_null(), INVAL, "buf is null");
-            ensure!(least <= room, TOOSMALL, "an event of {least} bytes does not fit in {room}");
-            // A connection's data is cut to the room that there is.
-            let bytes = [&head, &data[..data.len().min(room - least)]].concat();
-            // SAFETY: as promised, and the bytes fit.
-            unsafe {
-                Out::new(kind, "event")?.set(code);
-                ptr::copy_nonoverlapping(bytes.as_ptr(), buffer, bytes.len());
+                let (code, data) = code_and_data(event);
+                // An `fi_eq_cm_entry`.
+                (code.ok_or(Errno::AVAIL)?, [*fid, *info].map(usize::to_ne_bytes).concat(), data)
             }
-            if flags & FI_PEEK == 0 {
-                events.pop_front();
-            }
-            Ok(bytes.len())
-        })
+        };
+        let least = head.len();
+        ensure!(!buffer.is_null(), INVAL, "buf is null");
+        ensure!(least <= room, TOOSMALL, "an event of {least} bytes does not fit in {room}");
+        // A connection's data is cut to the room that there is.
+        let bytes = [&head, &data[..data.len().min(room - least)]].concat();
+        // SAFETY: as promised, and the bytes fit.
+        unsafe {
+            Out::new(kind, "event")?.set(code);
+            ptr::copy_nonoverlapping(bytes.as_ptr(), buffer, bytes.len());
+        }
+        if flags & FI_PEEK == 0 {
+            events.pop_front();
+        }
+        Ok(bytes.len())
     }
 
     unsafe extern "C" fn read(
@@ -202,7 +164,7 @@ impl<P: Provider> EventQueue<P> {
         // SAFETY: by the caller's contract.
         counted("fi_eq_read", || unsafe {
             let eq = Object::<Self>::of(eq);
-            eq.progress();
+            eq.handle.progress();
             eq.take(kind, buffer.cast(), room, flags)
         })
     }
@@ -219,58 +181,29 @@ impl<P: Provider> EventQueue<P> {
             // SAFETY: by the caller's contract.
             let eq = unsafe { Object::<Self>::of(eq) };
             eq.wait.ensure_blocks()?;
-            let deadline = timeout(milliseconds).map(|limit| Instant::now() + limit);
             // SAFETY: by the caller's contract.
-            let take = || unsafe { eq.take(kind, buffer.cast(), room, flags) };
-            let again = |error: &Error| error.errno() == Errno::AGAIN;
-            // From here on `arm` makes the progress, which does not wake the other sleepers in vain.
-            eq.progress();
-            let mut result = take();
-            if !result.as_ref().is_err_and(again) {
-                return result;
-            }
-            // A descriptor of its own, so that no other thread swallows its wake-up.
-            let fd = WaitFd::new()?;
-            while result.as_ref().is_err_and(again) {
-                let left = deadline.map(|it| it.saturating_duration_since(Instant::now()));
-                if left == Some(Duration::ZERO) {
-                    break;
-                }
-                result = match eq.arm(&fd).and_then(|()| Ok(fd.sleep(left)?)) {
-                    Err(error) if !again(&error) => Err(error),
-                    _ => take(),
-                };
-            }
-            eq.rest(&fd);
-            result
+            eq.handle.wait(timeout(milliseconds), || unsafe {
+                eq.take(kind, buffer.cast(), room, flags)
+            })
         })
-    }
-
-    fn rest(&self, fd: &WaitFd) {
-        lock(&self.sources).iter().for_each(|(domain, _)| fd.rest(domain));
-        fd.rest(&self.events);
     }
 
     unsafe extern "C" fn readerr(eq: *mut fid_eq, out: *mut fi_eq_err_entry, flags: u64) -> isize {
         counted("fi_eq_readerr", || {
             // SAFETY: by the caller's contract.
             let eq = unsafe { Object::<Self>::of(eq) };
-            eq.events.enter_quietly(|events| {
-                let Some(Event::Cm { fid, event: CmEvent::Failed(error, data), .. }) =
-                    events.front()
-                else {
-                    return Err(Errno::AGAIN.into());
-                };
-                ensure!(!out.is_null(), INVAL, "buf is null");
-                // SAFETY: by the caller's contract. An object's events go when it closes.
-                unsafe {
-                    eq.report(ptr::with_exposed_provenance_mut(*fid), error.errno(), data, out)
-                };
-                if flags & FI_PEEK == 0 {
-                    events.pop_front();
-                }
-                Ok(size_of::<fi_eq_err_entry>())
-            })
+            let mut events = lock(&eq.handle.queue.events);
+            let Some(Event::Cm { fid, event: CmEvent::Failed(error, data), .. }) = events.front()
+            else {
+                return Err(Errno::AGAIN.into());
+            };
+            ensure!(!out.is_null(), INVAL, "buf is null");
+            // SAFETY: by the caller's contract. An object's events go when it closes.
+            unsafe { eq.report(ptr::with_exposed_provenance_mut(*fid), error.errno(), data, out) };
+            if flags & FI_PEEK == 0 {
+                events.pop_front();
+            }
+            Ok(size_of::<fi_eq_err_entry>())
         })
     }
 
@@ -325,7 +258,7 @@ impl<P: Provider> EventQueue<P> {
             // SAFETY: by the caller's contract.
             let (eq, bytes) =
                 unsafe { (Object::<Self>::of(eq), array(buffer.cast(), len, "buf")?) };
-            eq.events.enter(|events| events.push_back(Event::Written(kind, bytes.to_vec())));
+            eq.handle.queue.push(Event::Written(kind, bytes.to_vec()));
             Ok(len)
         })
     }

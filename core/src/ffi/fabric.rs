@@ -10,7 +10,7 @@ use crate::Provider;
 
 /// A fabric is only a parent: the `fi_info` of a domain selects the interface.
 pub(super) struct Fabric<P: Provider> {
-    pub(super) handles: passive::Handles<P>,
+    pub(super) requests: passive::Requests<P>,
 }
 
 impl<P: Provider> Class for Fabric<P> {
@@ -50,7 +50,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
     status("fi_fabric", || {
         // SAFETY: by the caller's contract.
         let out = unsafe { Out::new(out, "fabric") }?;
-        Object::open(Fabric::<P> { handles: Default::default() }, context, out);
+        Object::open(Fabric::<P> { requests: Default::default() }, context, out);
         Ok(())
     })
 }

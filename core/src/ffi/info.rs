@@ -12,8 +12,8 @@ use super::host::{c_string, host};
 use super::object::Object;
 use super::provider::version_of;
 use super::{Out, log, required, sockaddr, status, string};
-use crate::negotiate::{Attrs, negotiate};
-use crate::select::{Choice, Request, select};
+use crate::info::negotiate::{Attrs, negotiate};
+use crate::info::select::{Choice, Request, select};
 use crate::{Errno, Error, Provider, Result};
 
 /// The host's flag for a query from a utility provider, which looks for one to layer itself on.

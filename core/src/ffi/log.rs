@@ -12,8 +12,8 @@ use tracing::{Event, Level, Metadata, Subscriber, span};
 use weft_sys::*;
 
 use super::host::{Host, host};
-use crate::monitor::lock;
-use crate::params::misspelling;
+use crate::info::params::misspelling;
+use crate::sync::lock;
 use crate::{Error, Provider};
 
 /// The library has its own copy of `tracing`, so a program's subscriber is not disturbed.

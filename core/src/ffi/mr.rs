@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
 
 use weft_sys::*;
 
@@ -10,22 +11,23 @@ use super::domain::Domain;
 use super::endpoint::Ep;
 use super::object::{Class, Object};
 use super::{Out, array, status};
-use crate::completions::UNBOUND;
+use crate::domain::mr::region::{REMOTE, Region};
 use crate::error::{ensure, ensure_flags};
-use crate::region::{self, REMOTE};
 use crate::{Provider, Result};
 
 /// Programs pass their capabilities as access rights too.
 const KINDS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_COLLECTIVE;
 
-pub(super) struct Region<P: Provider> {
+pub(super) struct Mr<P: Provider> {
     domain: &'static Object<Domain<P>>,
     key: u64,
+    /// What `fi_mr_desc` gives, and operations then carry as their `Registration`. It is not 0.
+    desc: usize,
     /// Whether peers may name it, in which case its key is unique.
     remote: bool,
 }
 
-impl<P: Provider> Class for Region<P> {
+impl<P: Provider> Class for Mr<P> {
     type Fid = fid_mr;
     const CLASS: usize = FI_CLASS_MR;
     const NAME: &'static str = "memory region";
@@ -33,12 +35,12 @@ impl<P: Provider> Class for Region<P> {
     const NO_OPS: &'static [c_int] = &[FI_ENABLE, FI_REFRESH];
 
     fn header(&self, fid: fid) -> fid_mr {
-        fid_mr { fid, mem_desc: ptr::null_mut(), key: self.key }
+        fid_mr { fid, mem_desc: ptr::without_provenance_mut(self.desc), key: self.key }
     }
 
     fn close(this: &Object<Self>) {
         if this.remote {
-            this.domain.state.enter(|state| state.sinks.regions.remove(this.key));
+            this.domain.workers.regions.remove(this.key);
         }
     }
 
@@ -56,18 +58,16 @@ impl<P: Provider> Class for Region<P> {
             return Ok(());
         };
         ensure!(flags == FI_REMOTE_WRITE, BADFLAGS, "a region counts FI_REMOTE_WRITE alone");
-        this.domain.state.enter(|state| {
-            if let Some(region) = state.sinks.regions.by_key(this.key).filter(|_| this.remote) {
-                ensure!(region.counter == UNBOUND, INVAL, "the region already has a counter");
-                region.counter = cntr.counter.key;
-            }
-            this.uses(cntr);
-            Ok(())
-        })
+        let workers = &this.domain.workers;
+        if let Some(region) = workers.regions.get(this.key).filter(|_| this.remote) {
+            cntr.handle.bind_region(workers, &region)?;
+        }
+        this.uses(cntr);
+        Ok(())
     }
 }
 
-impl<P: Provider> Region<P> {
+impl<P: Provider> Mr<P> {
     pub(super) const OPS: fi_ops_mr = fi_ops_mr {
         reg: Some(Self::reg),
         regv: Some(Self::regv),
@@ -143,11 +143,12 @@ impl<P: Provider> Region<P> {
                         || domain.attr.mr_mode & bit != 0
                 };
                 // SAFETY: by the caller's contract, the memory is there until the region closes.
-                let region = unsafe { region::Region::new(iov, access, mode(FI_MR_VIRT_ADDR)) }?;
+                let region = unsafe { Region::new(iov, access, mode(FI_MR_VIRT_ADDR)) }?;
                 let chosen = (!mode(FI_MR_PROV_KEY)).then_some(requested);
-                key = domain.state.enter(|state| state.sinks.regions.insert(region, chosen))?;
+                key = domain.workers.regions.insert(region, chosen)?;
             }
-            Object::open(Self { domain, key, remote }, context, out).uses(domain);
+            let desc = domain.registered.fetch_add(1, Relaxed) + 1;
+            Object::open(Self { domain, key, desc, remote }, context, out).uses(domain);
             Ok(())
         })
     }

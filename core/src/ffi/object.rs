@@ -13,7 +13,7 @@ use weft_sys::*;
 use super::{Out, status, table};
 use crate::Result;
 use crate::error::{ensure, error};
-use crate::monitor::lock;
+use crate::sync::lock;
 
 /// A class of libfabric object.
 pub(super) trait Class: Sized + 'static {
@@ -98,20 +98,15 @@ impl<T: Class> Object<T> {
 
     /// Hands a new object to the program.
     pub(super) fn open(inner: T, context: *mut c_void, out: Out<*mut T::Fid>) -> &'static Self {
-        let object = Self::create(inner, context);
-        out.set(object.header());
-        object
-    }
-
-    /// Makes an object, which lives until it is closed.
-    pub(super) fn create(inner: T, context: *mut c_void) -> &'static Self {
         let header = inner.header(fid { fclass: T::CLASS, context, ops: table(&Self::OPS) }).into();
         let (users, uses) = Default::default();
         let object =
             Box::into_raw(Box::new(Self { header, inner, users, uses, owner: process::id() }));
         object.expose_provenance();
         // SAFETY: the box lives until the object is closed.
-        unsafe { &*object }
+        let object = unsafe { &*object };
+        out.set(object.header());
+        object
     }
 
     /// # Safety
@@ -154,7 +149,7 @@ impl<T: Class> Object<T> {
         ptr::with_exposed_provenance_mut(self.header.get().addr())
     }
 
-    pub(super) unsafe extern "C" fn close(fid: *mut fid) -> c_int {
+    unsafe extern "C" fn close(fid: *mut fid) -> c_int {
         status("fi_close", || {
             // SAFETY: by the caller's contract.
             let this = unsafe { Self::of(fid) };
@@ -187,7 +182,7 @@ struct Free<T: Class>(*mut Object<T>);
 
 impl<T: Class> Drop for Free<T> {
     fn drop(&mut self) {
-        // SAFETY: `create` made the box, the program has given it up, and no object refers to it.
+        // SAFETY: `open` made the box, the program has given it up, and no object refers to it.
         let mut place = unsafe { Box::from_raw(self.0.cast::<ManuallyDrop<Object<T>>>()) };
         // SAFETY: it is not used again. Its memory goes last, so that no new object has its address
         // while its parents still list that.

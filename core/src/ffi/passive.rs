@@ -2,14 +2,14 @@
 
 use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
-use std::ptr;
 use std::sync::{Mutex, OnceLock};
+use std::{ptr, slice};
 
 use hashbrown::HashMap;
 use weft_sys::*;
 
 use super::cm::cm_data;
-use super::domain::open_state;
+use super::domain::open_workers;
 use super::eq::EventQueue;
 use super::fabric::Fabric;
 use super::info::{self, Info};
@@ -18,18 +18,16 @@ use super::options::{Configurable, Options};
 use super::sockaddr::Format;
 use super::{Out, status, table};
 use crate::error::{ensure, error};
-use crate::monitor::{Monitor, lock};
-use crate::port::{BOTH, Port};
-use crate::select::Choice;
-use crate::state::State;
+use crate::info::select::Choice;
+use crate::sync::lock;
+use crate::worker::domain::Workers;
+use crate::worker::endpoint::EndpointHandle;
 use crate::{CmStep, ConnRequest, Domain as _, EndpointConfig, Provider, Purpose, Result};
-
-/// The key of the only port.
-const PORT: usize = 0;
 
 pub(super) struct Pep<P: Provider> {
     fabric: &'static Object<Fabric<P>>,
-    state: Monitor<State<P>>,
+    workers: Workers<P>,
+    handle: EndpointHandle<P>,
     /// What it was opened with, which its requests repeat.
     info: Info,
     choice: Mutex<Choice>,
@@ -39,37 +37,37 @@ pub(super) struct Pep<P: Provider> {
 /// The `handle` of a request's `fi_info`. It lasts until the request is answered, or its passive
 /// endpoint closes.
 #[repr(C)]
-pub(super) struct Handle<P: Provider> {
+pub(super) struct Request<P: Provider> {
     fid: fid,
     pep: &'static Object<Pep<P>>,
     pub(super) request: ConnRequest,
 }
 
-/// The handles of a fabric.
-pub(super) type Handles<P> = Mutex<HashMap<ConnRequest, Box<Handle<P>>>>;
+/// The open requests of a fabric.
+pub(super) type Requests<P> = Mutex<HashMap<ConnRequest, Box<Request<P>>>>;
 
-impl<P: Provider> Clone for Handle<P> {
+impl<P: Provider> Clone for Request<P> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<P: Provider> Copy for Handle<P> {}
+impl<P: Provider> Copy for Request<P> {}
 
-impl<P: Provider> Handle<P> {
+impl<P: Provider> Request<P> {
     /// A program may pass a handle that is long gone, so it is looked up and never followed.
     pub(super) fn find(fabric: &Fabric<P>, handle: *mut fid) -> Result<Self> {
         let found =
-            lock(&fabric.handles).values().find(|it| ptr::eq(&it.fid, handle)).map(|it| **it);
+            lock(&fabric.requests).values().find(|it| ptr::eq(&it.fid, handle)).map(|it| **it);
         found.ok_or_else(|| error!(INVAL, "the handle is no open connection request"))
     }
 
     pub(super) fn refer(&self, to: SocketAddr) -> Result<()> {
-        self.pep.state.enter(|state| state.manage(PORT, CmStep::Refer(self.request, to)))
+        self.pep.handle.manage(CmStep::Refer(self.request, to))
     }
 
     pub(super) fn retire(fabric: &Fabric<P>, request: ConnRequest) {
-        lock(&fabric.handles).remove(&request);
+        lock(&fabric.requests).remove(&request);
     }
 }
 
@@ -85,11 +83,12 @@ impl<P: Provider> Class for Pep<P> {
     }
 
     fn close(this: &Object<Self>) {
-        this.state.enter(|state| state.close_ports(&[PORT]));
+        // SAFETY: this is the object's last call, and its handle has no clones.
+        unsafe { EndpointHandle::close(&this.workers, slice::from_ref(&this.handle)) };
         if let Some(eq) = this.eq.get() {
-            eq.detach(&this.state, this.address());
+            eq.detach(&this.workers, this.address());
         }
-        lock(&this.fabric.handles).retain(|_, handle| !ptr::eq(handle.pep, this));
+        lock(&this.fabric.requests).retain(|_, handle| !ptr::eq(handle.pep, this));
     }
 
     unsafe fn bind(this: &'static Object<Self>, other: *mut fid, _flags: u64) -> Result<()> {
@@ -97,7 +96,7 @@ impl<P: Provider> Class for Pep<P> {
         let eq = unsafe { this.fabric.child::<EventQueue<P>>(other) };
         let eq = eq.ok_or_else(|| error!(INVAL, "the object is no event queue of the fabric"))?;
         ensure!(this.eq.set(eq).is_ok(), INVAL, "the endpoint already has an event queue");
-        eq.attach(&this.state, PORT, this.address());
+        eq.handle.attach(&this.workers, &this.handle, this.address());
         this.uses(eq);
         Ok(())
     }
@@ -105,21 +104,21 @@ impl<P: Provider> Class for Pep<P> {
 
 impl<P: Provider> Configurable for Pep<P> {
     fn option(&self, name: c_int) -> Option<usize> {
-        self.state.enter(|state| state.ports[PORT].size_option(name))
+        self.handle.with(|endpoint| endpoint.size_option(name))
     }
 
     fn set_option(&self, name: c_int, value: usize) -> Result<()> {
-        self.state.enter(|state| state.ports[PORT].set_size_option(name, value))
+        self.handle.with(|endpoint| endpoint.set_size_option(name, value))
     }
 
     fn name(&self) -> Result<SocketAddr> {
-        Ok(self.state.enter(|state| state.address(PORT)))
+        Ok(self.handle.address())
     }
 
     fn rename(&self, address: SocketAddr) -> Result<()> {
         let Choice { format, source, .. } = *lock(&self.choice);
         let config = config(&self.info, Format::new(format, source.is_ipv4()).check(address)?);
-        self.state.enter(|state| state.rename(PORT, &config))
+        self.handle.rename(&self.workers, &config)
     }
 }
 
@@ -146,11 +145,15 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
             (fabric, Info::accept(info, fabric)?, Out::new(out, "pep")?)
         };
         ensure!(info.attrs.ep.r#type == FI_EP_MSG, INVAL, "a passive endpoint is of FI_EP_MSG");
-        let (mut state, choice) = open_state::<P>(&info)?;
-        state.ports.insert(Port::new(state.domain.endpoint(&config(&info, choice.source))?, 0));
-        let (state, choice) = (Monitor::new(state), choice.into());
-        Object::open(Pep { fabric, state, info, choice, eq: OnceLock::new() }, context, out)
-            .uses(fabric);
+        let (workers, choice) = open_workers::<P>(&info)?;
+        let provider = workers.with_provider(|it| it.endpoint(&config(&info, choice.source)))?;
+        let (handle, choice) = (EndpointHandle::new(&workers, provider, 0), choice.into());
+        Object::open(
+            Pep { fabric, workers, handle, info, choice, eq: OnceLock::new() },
+            context,
+            out,
+        )
+        .uses(fabric);
         Ok(())
     })
 }
@@ -160,9 +163,9 @@ impl<P: Provider> Object<Pep<P>> {
     pub(super) fn describe(&'static self, request: ConnRequest) -> Result<*mut fi_info> {
         let fid =
             fid { fclass: FI_CLASS_CONNREQ, context: ptr::null_mut(), ops: table(&fi_ops::ENOSYS) };
-        let mut handles = lock(&self.fabric.handles);
+        let mut requests = lock(&self.fabric.requests);
         let handle =
-            handles.entry(request).or_insert_with(|| Handle { fid, pep: self, request }.into());
+            requests.entry(request).or_insert_with(|| Request { fid, pep: self, request }.into());
         let mut choice = lock(&self.choice);
         choice.dest = Some(request.peer);
         info::of_request::<P>(&self.info, &choice, &raw mut handle.fid, self.fabric.api_version())
@@ -179,11 +182,10 @@ impl<P: Provider> Pep<P> {
             let pep = unsafe { Object::<Self>::of(pep) };
             ensure!(pep.eq.get().is_some(), NOEQ, "no event queue is bound");
             lock(&pep.choice).source = pep.name()?;
-            pep.state.enter(|state| {
-                let port = &mut state.ports[PORT];
-                (port.open, port.enabled) = (BOTH, true);
-            });
-            Ok(())
+            pep.handle.start(|endpoint| {
+                endpoint.listen();
+                Ok(())
+            })
         })
     }
 
@@ -197,9 +199,9 @@ impl<P: Provider> Pep<P> {
             // SAFETY: by the caller's contract.
             let (fabric, data) =
                 unsafe { (Object::<Self>::of(pep).fabric, cm_data::<P>(data, len)?) };
-            let Handle { pep, request, .. } = Handle::find(fabric, handle)?;
-            pep.state.enter(|state| state.manage(PORT, CmStep::Reject(request, data)))?;
-            Handle::retire(fabric, request);
+            let Request { pep, request, .. } = Request::find(fabric, handle)?;
+            pep.handle.manage(CmStep::Reject(request, data))?;
+            Request::retire(fabric, request);
             Ok(())
         })
     }

@@ -5,33 +5,30 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::{io, ptr};
 
-use crate::monitor::Monitor;
-use crate::state::State;
-use crate::wait::{Signal, wait};
-use crate::{Errno, Provider};
+use crate::Provider;
+use crate::worker::domain::{AutoProgress, Workers};
 
-pub(super) struct ProgressThread {
+pub(super) struct ProgressThread<P: Provider> {
     handle: JoinHandle<()>,
-    stop: Arc<Signal>,
+    progress: Arc<AutoProgress<P>>,
 }
 
-impl ProgressThread {
-    pub(super) fn start<P: Provider>(domain: &'static Monitor<State<P>>) -> io::Result<Self> {
-        let stop = Arc::new(Signal::default());
-        let signal = stop.clone();
+impl<P: Provider> ProgressThread<P> {
+    pub(super) fn start(domain: &Workers<P>) -> io::Result<Self> {
+        let progress = Arc::new(AutoProgress::new(domain));
+        let theirs = progress.clone();
         let run = move || {
-            let ended = wait(domain, &signal, None, &|_| Err(Errno::AGAIN));
-            if let Some(error) = ended.err().filter(|error| error.errno() != Errno::AGAIN) {
+            if let Err(error) = theirs.run() {
                 tracing::error!("automatic progress has stopped: {error}");
             }
         };
         let builder = thread::Builder::new().name(format!("{}-progress", P::NAME));
         let handle = without_signals(|| builder.spawn(run))?;
-        Ok(Self { handle, stop })
+        Ok(Self { handle, progress })
     }
 
-    pub(super) fn join<P: Provider>(self, domain: &Monitor<State<P>>) {
-        self.stop.raise(domain);
+    pub(super) fn join(self) {
+        self.progress.stop();
         // The panic hook has reported a panic.
         let _ = self.handle.join();
     }

@@ -6,21 +6,20 @@ use weft_sys::*;
 
 use super::endpoint::Ep;
 use super::required;
-use super::transfer::{Context, Descriptors, Poster, call, cq_data, entry_points, many, one};
+use super::transfer::{Context, Descriptors, call, cq_data, entry_points, many, one};
+use crate::endpoint::call::Call;
+use crate::endpoint::rma::{Remote, Verb};
 use crate::error::ensure;
-use crate::rma::{Remote, Verb};
-use crate::transfer::Call;
-use crate::work::Trigger;
 use crate::{Provider, Result, Target};
 
 entry_points! {
     impl[P: Provider] Ep<P>, Self, RMA: fi_ops_rma = fi_ops_rma::ENOSYS;
 
     read: fn fi_read(
-        ep, buf: *mut c_void, len: usize, _: Context, from: fi_addr_t, at: u64, key: u64,
+        ep, buf: *mut c_void, len: usize, desc: Context, from: fi_addr_t, at: u64, key: u64,
         context: Context
     ) {
-        ep.rma(call(one(buf, len), from, context, ep.send_flags()), remote(Verb::Read, at, key))
+        ep.rma(call(one(buf, len, desc), from, context, ep.send_flags()), remote(Verb::Read, at, key))
     }
     readv: fn fi_readv(
         ep, iov: *const iovec, _: Descriptors, count: usize, from: fi_addr_t, at: u64, key: u64,
@@ -34,10 +33,10 @@ entry_points! {
         ep.rma(call, remote)
     }
     write: fn fi_write(
-        ep, buf: *const c_void, len: usize, _: Context, to: fi_addr_t, at: u64, key: u64,
+        ep, buf: *const c_void, len: usize, desc: Context, to: fi_addr_t, at: u64, key: u64,
         context: Context
     ) {
-        ep.rma(call(one(buf, len), to, context, ep.send_flags()), remote(Verb::Write, at, key))
+        ep.rma(call(one(buf, len, desc), to, context, ep.send_flags()), remote(Verb::Write, at, key))
     }
     writev: fn fi_writev(
         ep, iov: *const iovec, _: Descriptors, count: usize, to: fi_addr_t, at: u64, key: u64,
@@ -51,42 +50,32 @@ entry_points! {
         ep.rma(call, remote)
     }
     writedata: fn fi_writedata(
-        ep, buf: *const c_void, len: usize, _: Context, data: u64, to: fi_addr_t, at: u64, key: u64,
+        ep, buf: *const c_void, len: usize, desc: Context, data: u64, to: fi_addr_t, at: u64, key: u64,
         context: Context
     ) {
         let remote = Remote { data: Some(data), ..remote(Verb::Write, at, key) };
-        ep.rma(call(one(buf, len), to, context, ep.send_flags()), remote)
+        ep.rma(call(one(buf, len, desc), to, context, ep.send_flags()), remote)
     }
     inject: fn fi_inject_write(ep, buf: *const c_void, len: usize, to: fi_addr_t, at: u64, key: u64) {
         let remote = Remote { inject: true, ..remote(Verb::Write, at, key) };
-        ep.rma(call(one(buf, len), to, Context::default(), FI_INJECT), remote)
+        ep.rma(call(one(buf, len, Context::default()), to, Context::default(), FI_INJECT), remote)
     }
     injectdata: fn fi_inject_writedata(
         ep, buf: *const c_void, len: usize, data: u64, to: fi_addr_t, at: u64, key: u64
     ) {
         let remote = Remote { data: Some(data), inject: true, ..remote(Verb::Write, at, key) };
-        ep.rma(call(one(buf, len), to, Context::default(), FI_INJECT), remote)
+        ep.rma(call(one(buf, len, Context::default()), to, Context::default(), FI_INJECT), remote)
     }
 }
 
 impl<P: Provider> Ep<P> {
     /// # Safety
     ///
-    /// As for [`Poster::send`].
+    /// As for [`condition`](Self::condition).
     #[inline(always)]
     pub(super) unsafe fn rma(&self, call: Call<'_>, remote: Remote<'_>) -> Result<()> {
-        // SAFETY: as promised.
-        self.rma_when(call, remote, unsafe { self.trigger(call) }?)
-    }
-
-    #[inline(never)]
-    pub(super) fn rma_when(
-        &self,
-        call: Call<'_>,
-        remote: Remote<'_>,
-        trigger: Option<Trigger>,
-    ) -> Result<()> {
-        self.domain.state.enter(|state| state.rma(self.key, call, remote, trigger))
+        // SAFETY: `condition` has the same requirement.
+        self.handle.rma(call, remote, unsafe { self.condition(call.flags, call.context) }?)
     }
 }
 

@@ -1,4 +1,5 @@
-//! Scalable endpoints. The transmit and the receive context of an index are the sides of one port.
+//! Scalable endpoints. The transmit and the receive context of an index are the two sides of one
+//! of the provider's endpoints.
 
 use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
@@ -12,16 +13,15 @@ use super::info::Info;
 use super::object::{Class, Object, unknown_command};
 use super::options::{Configurable, Options, bare_header};
 use super::{Out, status};
-use crate::completions::UNBOUND;
+use crate::endpoint::state::EndpointState;
 use crate::error::{ensure, error};
-use crate::port::Port;
-use crate::region::REMOTE;
+use crate::worker::endpoint::EndpointHandle;
 use crate::{Domain as _, EndpointConfig, Provider, Purpose, Result};
 
 pub(super) struct Sep<P: Provider> {
     domain: &'static Object<Domain<P>>,
-    /// The key of each index's port.
-    keys: Vec<usize>,
+    /// The endpoint of each index. Each is a worker of its own until it is bound.
+    handles: Vec<EndpointHandle<P>>,
     /// For transmit contexts and for receive contexts: how many there are, and their default flags.
     counts: [usize; 2],
     defaults: [u64; 2],
@@ -37,13 +37,14 @@ impl<P: Provider> Class for Sep<P> {
     }
 
     fn close(this: &Object<Self>) {
-        this.domain.state.enter(|state| state.close_ports(&this.keys));
+        // SAFETY: this is the object's last call, and its contexts have closed.
+        unsafe { EndpointHandle::close(&this.domain.workers, &this.handles) };
     }
 
     unsafe fn bind(this: &'static Object<Self>, other: *mut fid, _flags: u64) -> Result<()> {
         // SAFETY: a domain opens address vectors of no other type.
         if let Some(av) = unsafe { this.domain.child::<Av<P>>(other) } {
-            return this.each(|port| port.bind_av(av.key)).map(|()| this.uses(av));
+            return this.each(|endpoint| endpoint.bind_av(&av.vector)).map(|()| this.uses(av));
         }
         let unknown = || {
             error!(
@@ -62,11 +63,9 @@ impl<P: Provider> Class for Sep<P> {
         if command != FI_ENABLE {
             return Err(unknown_command::<Self>(command));
         }
-        this.domain.state.enter(|state| {
-            let first = &mut state.ports[this.keys[0]];
-            ensure!(first.outlet.av != UNBOUND, NOAV, "no address vector is bound");
-            // Peers find the other contexts through it, even if the program has no use for it.
-            first.enabled = true;
+        // Peers find the other contexts through the first, even if the program has no use for it.
+        this.handles[0].start(|first| {
+            ensure!(first.has_peers(), NOAV, "no address vector is bound");
             Ok(())
         })
     }
@@ -74,15 +73,15 @@ impl<P: Provider> Class for Sep<P> {
 
 impl<P: Provider> Configurable for Sep<P> {
     fn option(&self, name: c_int) -> Option<usize> {
-        self.domain.state.enter(|state| state.ports[self.keys[0]].size_option(name))
+        self.handles[0].with(|endpoint| endpoint.size_option(name))
     }
 
     fn set_option(&self, name: c_int, value: usize) -> Result<()> {
-        self.each(|port| port.set_size_option(name, value))
+        self.each(|endpoint| endpoint.set_size_option(name, value))
     }
 
     fn name(&self) -> Result<SocketAddr> {
-        Ok(self.domain.state.enter(|state| state.address(self.keys[0])))
+        Ok(self.handles[0].address())
     }
 }
 
@@ -108,14 +107,16 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
             auth_key: auth_key.as_deref(),
             purpose: Purpose::Unconnected,
         };
-        let keys = domain.state.enter(|state| -> Result<_> {
-            let port =
-                |it| Port { max_msg_size: attrs.ep.max_msg_size, ..Port::new(it, attrs.caps) };
-            let endpoints = state.domain.contexts(&config, count)?.into_iter();
-            Ok(endpoints.map(|endpoint| state.ports.insert(port(endpoint))).collect())
-        })?;
+        let contexts =
+            domain.workers.with_provider(|provider| provider.contexts(&config, count))?;
+        let open = |provider| {
+            let handle = EndpointHandle::new(&domain.workers, provider, attrs.caps);
+            handle.with(|endpoint| endpoint.max_msg_size = attrs.ep.max_msg_size);
+            handle
+        };
+        let handles = contexts.into_iter().map(open).collect();
         let defaults = [attrs.tx.op_flags, attrs.rx.op_flags];
-        Object::open(Sep { domain, keys, counts, defaults }, context, out).uses(domain);
+        Object::open(Sep { domain, handles, counts, defaults }, context, out).uses(domain);
         Ok(())
     })
 }
@@ -127,10 +128,8 @@ impl<P: Provider> Sep<P> {
         ..Options::<Self>::OPS
     };
 
-    fn each(&self, work: impl Fn(&mut Port<P>) -> Result<()>) -> Result<()> {
-        self.domain
-            .state
-            .enter(|state| self.keys.iter().try_for_each(|&key| work(&mut state.ports[key])))
+    fn each(&self, work: impl Fn(&mut EndpointState<P>) -> Result<()>) -> Result<()> {
+        self.handles.iter().try_for_each(|handle| handle.with(&work))
     }
 
     unsafe extern "C" fn tx_ctx(
@@ -177,18 +176,11 @@ impl<P: Provider> Object<Sep<P>> {
         let count = self.counts[usize::from(side == FI_RECV)];
         let known = usize::try_from(index).ok().filter(|&index| index < count);
         let known = known.ok_or_else(|| error!(INVAL, "index is {index}, of {count} contexts"))?;
-        let key = self.keys[known];
-        let ep = Ep::new(self.domain, key, Role::Context(side), self.defaults);
+        let ep =
+            Ep::new(self.domain, self.handles[known].clone(), Role::Context(side), self.defaults);
         flags.map_or(Ok(()), |flags| ep.set_defaults(flags | side))?;
-        self.domain.state.enter(|state| {
-            let port = &mut state.ports[key];
-            ensure!(port.contexts & side == 0, BUSY, "context {index} is already open");
-            port.contexts |= side;
-            if side == FI_RECV {
-                port.outlet.rights = port.caps & REMOTE;
-            }
-            Ok(())
-        })?;
+        let free = ep.handle.with(|endpoint| endpoint.open_context(side));
+        ensure!(free, BUSY, "context {index} is already open");
         let ep = Object::open(ep, context, out);
         ep.uses(self);
         ep.uses(self.domain);

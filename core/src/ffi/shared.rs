@@ -7,12 +7,12 @@ use weft_sys::*;
 use super::domain::Domain;
 use super::object::{Class, Object};
 use super::options::{Configurable, Options, bare_header};
-use super::transfer::{Messages, Poster};
+use super::transfer::{Receiver, Receives};
 use super::{Out, counted, status, table};
-use crate::error::{ensure, ensure_flags, error};
-use crate::shared_rx::SharedRx;
-use crate::transfer::Call;
-use crate::{Caps, Filter, Header, Provider, Result};
+use crate::endpoint::call::Call;
+use crate::error::{ensure, ensure_flags};
+use crate::worker::srx::SrxHandle;
+use crate::{Caps, Filter, Provider, Result};
 
 /// Sends are posted to the endpoints, each of which has its own queue, so it has nothing to hold.
 pub(super) struct Stx;
@@ -42,8 +42,7 @@ pub(super) unsafe extern "C" fn open_tx<P: Provider>(
 }
 
 pub(super) struct Srx<P: Provider> {
-    domain: &'static Object<Domain<P>>,
-    key: usize,
+    pub(super) handle: SrxHandle<P>,
     flags: u64,
 }
 
@@ -54,49 +53,32 @@ impl<P: Provider> Class for Srx<P> {
     const NO_OPS: &'static [c_int] = &[FI_ENABLE];
 
     fn header(&self, fid: fid) -> fid_ep {
-        let (msg, tagged) = Messages::<Self>::of(FI_RECV);
+        let (msg, tagged) = (table(&Receives::<Self>::MSG), table(&Receives::<Self>::TAGGED));
         fid_ep { msg, tagged, ..bare_header(fid, &Self::OPS, &Options::<Self>::CM) }
-    }
-
-    fn close(this: &Object<Self>) {
-        this.domain.state.enter(|state| state.close_shared(this.key));
     }
 }
 
 impl<P: Provider> Configurable for Srx<P> {
     fn option(&self, name: c_int) -> Option<usize> {
-        let value = || self.domain.state.enter(|state| state.shared[self.key].min_multi_recv);
-        (name == FI_OPT_MIN_MULTI_RECV).then(value)
+        (name == FI_OPT_MIN_MULTI_RECV).then(|| self.handle.min_multi_recv())
     }
 
     fn set_option(&self, _: c_int, value: usize) -> Result<()> {
-        self.domain.state.enter(|state| state.shared[self.key].min_multi_recv = value);
+        self.handle.set_min_multi_recv(value);
         Ok(())
     }
 }
 
-impl<P: Provider> Poster for Srx<P> {
+impl<P: Provider> Receiver for Srx<P> {
     type Provider = P;
-
-    fn send_flags(&self) -> u64 {
-        0
-    }
 
     fn recv_flags(&self) -> u64 {
         self.flags
     }
 
-    fn inject(&self, _: fi_addr_t, _: Header, _: &[u8]) -> Result<()> {
-        Err(error!(OPNOTSUPP, "a receive context cannot send"))
-    }
-
-    unsafe fn send(&self, call: Call<'_>, header: Header) -> Result<()> {
-        self.inject(call.peer, header, &[])
-    }
-
     #[inline(never)]
     unsafe fn recv(&self, call: Call<'_>, filter: Filter<'static>) -> Result<()> {
-        self.domain.state.enter(|state| state.recv_shared(self.key, call, filter))
+        self.handle.recv(call, filter)
     }
 }
 
@@ -118,8 +100,8 @@ pub(super) unsafe extern "C" fn open_rx<P: Provider>(
             (Object::<Domain<P>>::of(domain), flags, Out::new(out, "rx_ep")?)
         };
         ensure_flags(flags, P::CAPABILITIES.rx_op_flags())?;
-        let key = domain.state.enter(|state| state.shared.insert(SharedRx::new()));
-        Object::open(Srx { domain, key, flags }, context, out).uses(domain);
+        Object::open(Srx { handle: SrxHandle::new(&domain.workers), flags }, context, out)
+            .uses(domain);
         Ok(())
     })
 }
@@ -127,21 +109,11 @@ pub(super) unsafe extern "C" fn open_rx<P: Provider>(
 impl<P: Provider> Srx<P> {
     const OPS: fi_ops_ep = fi_ops_ep { cancel: Some(Self::cancel), ..Options::<Self>::OPS };
 
-    /// Has its receives take the messages of `port`.
-    pub(super) fn admit(&self, port: usize) -> Result<()> {
-        self.domain.state.enter(|state| {
-            let bound = state.shares_receives(port);
-            ensure!(!bound, INVAL, "the endpoint already has a shared receive context");
-            state.shared[self.key].members.push(port);
-            Ok(())
-        })
-    }
-
     unsafe extern "C" fn cancel(srx: *mut fid, context: *mut c_void) -> isize {
         counted("fi_cancel", || {
             // SAFETY: by the caller's contract.
             let srx = unsafe { Object::<Self>::of(srx) };
-            srx.domain.state.enter(|state| state.cancel_shared(srx.key, context.addr())).map(|()| 0)
+            srx.handle.cancel(context.addr()).map(|()| 0)
         })
     }
 }

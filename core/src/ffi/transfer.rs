@@ -9,9 +9,9 @@ use weft_sys::*;
 use super::endpoint::Ep;
 use super::object::Class;
 use super::{array, required, table};
+use crate::endpoint::call::{Call, ensure_injectable};
 use crate::error::{cold, ensure};
-use crate::op::{Lent, Loan};
-use crate::transfer::{Call, ensure_injectable, plain_send_flags};
+use crate::op::buffers::{Iov, UserIov};
 use crate::{Filter, Header, Provider, Result};
 
 pub(super) type Context = *mut c_void;
@@ -30,7 +30,7 @@ macro_rules! entry_points {
                 unsafe extern "C" fn $name($ep: *mut fid_ep $(, $arg: $ty)*) -> isize {
                     super::counted(stringify!($name), #[inline(always)] move || {
                         // SAFETY: by the caller's contract, which lends the buffers as
-                        // `Lent::new` requires.
+                        // `UserIov::new` requires.
                         unsafe {
                             let $ep = super::object::Object::<$class>::of($ep);
                             $body.map(|()| 0)
@@ -44,58 +44,31 @@ macro_rules! entry_points {
 
 pub(super) use entry_points;
 
-/// An object that messages are posted to.
-pub(super) trait Poster: Class {
+/// An object that receives are posted to: an endpoint, or a shared receive context.
+pub(super) trait Receiver: Class {
     type Provider: Provider;
 
     /// The flags of a call that takes none.
-    fn send_flags(&self) -> u64;
     fn recv_flags(&self) -> u64;
-
-    fn inject(&self, to: fi_addr_t, header: Header, payload: &[u8]) -> Result<()>;
 
     /// # Safety
     ///
     /// With `FI_TRIGGER`, the context is null or an `fi_triggered_context`.
-    unsafe fn send(&self, call: Call<'_>, header: Header) -> Result<()>;
-
-    /// # Safety
-    ///
-    /// As for `send`.
     unsafe fn recv(&self, call: Call<'_>, filter: Filter<'static>) -> Result<()>;
 }
 
-/// The tables of a [`Poster`].
-pub(super) struct Messages<T>(PhantomData<T>);
-
-impl<T: Poster> Messages<T> {
-    /// The tables of an object that has these sides.
-    pub(super) fn of(sides: u64) -> (*mut fi_ops_msg, *mut fi_ops_tagged) {
-        macro_rules! pick {
-            ($ops:ident, $all:expr) => {
-                match sides {
-                    FI_TRANSMIT => pick!($ops, $ops::ENOSYS, $all),
-                    FI_RECV => pick!($ops, $all, $ops::ENOSYS),
-                    _ => table(&$all),
-                }
-            };
-            ($ops:ident, $rx:expr, $tx:expr) => {
-                table(&const { $ops { recv: $rx.recv, recvv: $rx.recvv, recvmsg: $rx.recvmsg, ..$tx } })
-            };
-        }
-        (pick!(fi_ops_msg, Self::MSG), pick!(fi_ops_tagged, Self::TAGGED))
-    }
-}
+/// The tables of a [`Receiver`] that cannot send.
+pub(super) struct Receives<T>(PhantomData<T>);
 
 /// The defaults that a receive of each kind heeds. The masks spare it the checks for other flags.
 const TAGGED_FLAGS: u64 = FI_COMPLETION | FI_TRIGGER;
 const MSG_FLAGS: u64 = TAGGED_FLAGS | FI_MULTI_RECV;
 
 entry_points! {
-    impl[T: Poster] Messages<T>, T, MSG: fi_ops_msg = fi_ops_msg::ENOSYS;
+    impl[T: Receiver] Receives<T>, T, MSG: fi_ops_msg = fi_ops_msg::ENOSYS;
 
-    recv: fn fi_recv(ep, buf: *mut c_void, len: usize, _: Context, from: fi_addr_t, context: Context) {
-        ep.recv(call(one(buf, len), from, context, ep.recv_flags() & MSG_FLAGS), ANY_UNTAGGED)
+    recv: fn fi_recv(ep, buf: *mut c_void, len: usize, desc: Context, from: fi_addr_t, context: Context) {
+        ep.recv(call(one(buf, len, desc), from, context, ep.recv_flags() & MSG_FLAGS), ANY_UNTAGGED)
     }
     recvv: fn fi_recvv(ep, iov: *const iovec, _: Descriptors, count: usize, from: fi_addr_t, context: Context) {
         let buffers = many::<T::Provider>(iov, count)?;
@@ -106,40 +79,17 @@ entry_points! {
         let buffers = many::<T::Provider>(msg.msg_iov, msg.iov_count)?;
         ep.recv(call(buffers, msg.addr, msg.context, flags), ANY_UNTAGGED)
     }
-    send: fn fi_send(ep, buf: *const c_void, len: usize, _: Context, to: fi_addr_t, context: Context) {
-        ep.send(call(one(buf, len), to, context, ep.send_flags()), untagged(None))
-    }
-    sendv: fn fi_sendv(ep, iov: *const iovec, _: Descriptors, count: usize, to: fi_addr_t, context: Context) {
-        ep.send(call(many::<T::Provider>(iov, count)?, to, context, ep.send_flags()), untagged(None))
-    }
-    sendmsg: fn fi_sendmsg(ep, msg: *const fi_msg, flags: u64) {
-        let msg = required(msg, "msg")?;
-        let buffers = many::<T::Provider>(msg.msg_iov, msg.iov_count)?;
-        let header = untagged(cq_data(flags, msg.data));
-        ep.send(call(buffers, msg.addr, msg.context, flags), header)
-    }
-    senddata: fn fi_senddata(
-        ep, buf: *const c_void, len: usize, _: Context, data: u64, to: fi_addr_t, context: Context
-    ) {
-        ep.send(call(one(buf, len), to, context, ep.send_flags()), untagged(Some(data)))
-    }
-    inject: fn fi_inject(ep, buf: *const c_void, len: usize, to: fi_addr_t) {
-        ep.inject(to, untagged(None), payload::<T::Provider>(buf, len)?)
-    }
-    injectdata: fn fi_injectdata(ep, buf: *const c_void, len: usize, data: u64, to: fi_addr_t) {
-        ep.inject(to, untagged(Some(data)), payload::<T::Provider>(buf, len)?)
-    }
 }
 
 entry_points! {
-    impl[T: Poster] Messages<T>, T, TAGGED: fi_ops_tagged = fi_ops_tagged::ENOSYS;
+    impl[T: Receiver] Receives<T>, T, TAGGED: fi_ops_tagged = fi_ops_tagged::ENOSYS;
 
     recv: fn fi_trecv(
-        ep, buf: *mut c_void, len: usize, _: Context, from: fi_addr_t, tag: u64, ignore: u64,
+        ep, buf: *mut c_void, len: usize, desc: Context, from: fi_addr_t, tag: u64, ignore: u64,
         context: Context
     ) {
         let flags = ep.recv_flags() & TAGGED_FLAGS;
-        ep.recv(call(one(buf, len), from, context, flags), matching(tag, ignore))
+        ep.recv(call(one(buf, len, desc), from, context, flags), matching(tag, ignore))
     }
     recvv: fn fi_trecvv(
         ep, iov: *const iovec, _: Descriptors, count: usize, from: fi_addr_t, tag: u64, ignore: u64,
@@ -155,43 +105,109 @@ entry_points! {
         let buffers = many::<T::Provider>(msg.msg_iov, count)?;
         ep.recv(call(buffers, msg.addr, msg.context, flags), matching(msg.tag, msg.ignore))
     }
-    send: fn fi_tsend(
-        ep, buf: *const c_void, len: usize, _: Context, to: fi_addr_t, tag: u64, context: Context
+}
+
+entry_points! {
+    impl[P: Provider] Ep<P>, Self, SEND_MSG: fi_ops_msg = fi_ops_msg::ENOSYS;
+
+    send: fn fi_send(ep, buf: *const c_void, len: usize, desc: Context, to: fi_addr_t, context: Context) {
+        ep.send(call(one(buf, len, desc), to, context, ep.send_flags()), untagged(None))
+    }
+    sendv: fn fi_sendv(ep, iov: *const iovec, _: Descriptors, count: usize, to: fi_addr_t, context: Context) {
+        ep.send(call(many::<P>(iov, count)?, to, context, ep.send_flags()), untagged(None))
+    }
+    sendmsg: fn fi_sendmsg(ep, msg: *const fi_msg, flags: u64) {
+        let msg = required(msg, "msg")?;
+        let buffers = many::<P>(msg.msg_iov, msg.iov_count)?;
+        let header = untagged(cq_data(flags, msg.data));
+        ep.send(call(buffers, msg.addr, msg.context, flags), header)
+    }
+    senddata: fn fi_senddata(
+        ep, buf: *const c_void, len: usize, desc: Context, data: u64, to: fi_addr_t, context: Context
     ) {
-        ep.send(call(one(buf, len), to, context, ep.send_flags()), tagged(tag, None))
+        ep.send(call(one(buf, len, desc), to, context, ep.send_flags()), untagged(Some(data)))
+    }
+    inject: fn fi_inject(ep, buf: *const c_void, len: usize, to: fi_addr_t) {
+        ep.handle.inject(to, untagged(None), payload::<P>(buf, len)?)
+    }
+    injectdata: fn fi_injectdata(ep, buf: *const c_void, len: usize, data: u64, to: fi_addr_t) {
+        ep.handle.inject(to, untagged(Some(data)), payload::<P>(buf, len)?)
+    }
+}
+
+entry_points! {
+    impl[P: Provider] Ep<P>, Self, SEND_TAGGED: fi_ops_tagged = fi_ops_tagged::ENOSYS;
+
+    send: fn fi_tsend(
+        ep, buf: *const c_void, len: usize, desc: Context, to: fi_addr_t, tag: u64, context: Context
+    ) {
+        ep.send(call(one(buf, len, desc), to, context, ep.send_flags()), tagged(tag, None))
     }
     sendv: fn fi_tsendv(
         ep, iov: *const iovec, _: Descriptors, count: usize, to: fi_addr_t, tag: u64, context: Context
     ) {
-        ep.send(call(many::<T::Provider>(iov, count)?, to, context, ep.send_flags()), tagged(tag, None))
+        ep.send(call(many::<P>(iov, count)?, to, context, ep.send_flags()), tagged(tag, None))
     }
     sendmsg: fn fi_tsendmsg(ep, msg: *const fi_msg_tagged, flags: u64) {
         let msg = required(msg, "msg")?;
-        let buffers = many::<T::Provider>(msg.msg_iov, msg.iov_count)?;
+        let buffers = many::<P>(msg.msg_iov, msg.iov_count)?;
         let header = tagged(msg.tag, cq_data(flags, msg.data));
         ep.send(call(buffers, msg.addr, msg.context, flags), header)
     }
     senddata: fn fi_tsenddata(
-        ep, buf: *const c_void, len: usize, _: Context, data: u64, to: fi_addr_t, tag: u64,
+        ep, buf: *const c_void, len: usize, desc: Context, data: u64, to: fi_addr_t, tag: u64,
         context: Context
     ) {
-        ep.send(call(one(buf, len), to, context, ep.send_flags()), tagged(tag, Some(data)))
+        ep.send(call(one(buf, len, desc), to, context, ep.send_flags()), tagged(tag, Some(data)))
     }
     inject: fn fi_tinject(ep, buf: *const c_void, len: usize, to: fi_addr_t, tag: u64) {
-        ep.inject(to, tagged(tag, None), payload::<T::Provider>(buf, len)?)
+        ep.handle.inject(to, tagged(tag, None), payload::<P>(buf, len)?)
     }
     injectdata: fn fi_tinjectdata(ep, buf: *const c_void, len: usize, data: u64, to: fi_addr_t, tag: u64) {
-        ep.inject(to, tagged(tag, Some(data)), payload::<T::Provider>(buf, len)?)
+        ep.handle.inject(to, tagged(tag, Some(data)), payload::<P>(buf, len)?)
     }
 }
 
-impl<P: Provider> Poster for Ep<P> {
-    type Provider = P;
+impl<P: Provider> Ep<P> {
+    /// The tables of an endpoint that has these sides.
+    pub(super) fn message_tables(sides: u64) -> (*mut fi_ops_msg, *mut fi_ops_tagged) {
+        macro_rules! pick {
+            ($ops:ident, $tx:expr, $rx:expr) => {
+                table(match sides {
+                    FI_TRANSMIT => &$tx,
+                    FI_RECV => &$rx,
+                    _ => &const { $ops { recv: $rx.recv, recvv: $rx.recvv, recvmsg: $rx.recvmsg, ..$tx } },
+                })
+            };
+        }
+        let msg = pick!(fi_ops_msg, Self::SEND_MSG, Receives::<Self>::MSG);
+        (msg, pick!(fi_ops_tagged, Self::SEND_TAGGED, Receives::<Self>::TAGGED))
+    }
 
+    /// The flags of a call that takes none.
     #[inline(always)]
-    fn send_flags(&self) -> u64 {
+    pub(super) fn send_flags(&self) -> u64 {
         self.tx_flags.load(Relaxed)
     }
+
+    /// # Safety
+    ///
+    /// With `FI_TRIGGER`, the context is null or an `fi_triggered_context`.
+    #[inline(always)]
+    unsafe fn send(&self, call: Call<'_>, header: Header) -> Result<()> {
+        if let Some(result) = self.handle.try_send(call, header) {
+            return result;
+        }
+        cold(move || {
+            // SAFETY: with `FI_TRIGGER`, the context is null or an `fi_triggered_context`.
+            let after = unsafe { self.condition(call.flags, call.context) }?;
+            self.handle.send(call, header, after)
+        })
+    }
+}
+
+impl<P: Provider> Receiver for Ep<P> {
+    type Provider = P;
 
     #[inline(always)]
     fn recv_flags(&self) -> u64 {
@@ -199,64 +215,31 @@ impl<P: Provider> Poster for Ep<P> {
     }
 
     #[inline(always)]
-    fn inject(&self, to: fi_addr_t, header: Header, payload: &[u8]) -> Result<()> {
-        let key = self.key;
-        self.domain.state.enter(
-            #[inline(always)]
-            move |state| state.inject(key, to, header, payload),
-        )
-    }
-
-    #[inline(always)]
-    unsafe fn send(&self, call: Call<'_>, header: Header) -> Result<()> {
-        if call.flags & !plain_send_flags::<P>(header.tagged) != 0 {
-            return cold(move || {
-                // SAFETY: as promised.
-                let trigger = unsafe { self.trigger(call) }?;
-                self.domain.state.enter(|state| state.send_slowly(self.key, call, header, trigger))
-            });
-        }
-        let key = self.key;
-        self.domain.state.enter(
-            #[inline(always)]
-            move |state| state.send(key, call, header),
-        )
-    }
-
-    #[inline(always)]
     unsafe fn recv(&self, call: Call<'_>, filter: Filter<'static>) -> Result<()> {
-        if call.flags & FI_TRIGGER != 0 {
-            return cold(move || {
-                // SAFETY: as promised.
-                let trigger = unsafe { self.threshold(call.context) }?;
-                self.domain.state.enter(|state| state.recv_later(self.key, call, filter, trigger))
-            });
+        if let Some(result) = self.handle.try_recv(call, filter) {
+            return result;
         }
-        let key = self.key;
-        self.domain.state.enter(
-            #[inline(always)]
-            move |state| state.recv(key, call, filter),
-        )
+        cold(move || {
+            // SAFETY: with `FI_TRIGGER`, the context is null or an `fi_triggered_context`.
+            let after = unsafe { self.condition(call.flags, call.context) }?;
+            self.handle.recv(call, filter, after)
+        })
     }
 }
 
 /// # Safety
 ///
-/// As for [`Lent::new`].
+/// As for [`UserIov::new`].
 #[inline(always)]
-pub(super) unsafe fn call(
-    loan: Loan<'_>,
-    peer: fi_addr_t,
-    context: Context,
-    flags: u64,
-) -> Call<'_> {
-    // SAFETY: as promised.
-    Call { buffers: unsafe { Lent::new(loan) }, peer, context: context.expose_provenance(), flags }
+pub(super) unsafe fn call(iov: Iov<'_>, peer: fi_addr_t, context: Context, flags: u64) -> Call<'_> {
+    // SAFETY: the buffers stay valid until the operation ends.
+    let buffers = unsafe { UserIov::new(iov) };
+    Call { buffers, peer, context: context.expose_provenance(), flags }
 }
 
 #[inline(always)]
-pub(super) fn one<'a>(buf: *const c_void, len: usize) -> Loan<'a> {
-    Loan::One(buf.cast(), len)
+pub(super) fn one<'a>(buf: *const c_void, len: usize, desc: Context) -> Iov<'a> {
+    Iov::One { base: buf.cast(), len, desc: desc.addr() }
 }
 
 /// # Safety
@@ -274,9 +257,9 @@ pub(super) unsafe fn list<'a, P: Provider, T>(iov: *const T, count: usize) -> Re
 ///
 /// As for [`list`].
 #[inline(always)]
-pub(super) unsafe fn many<'a, P: Provider>(iov: *const iovec, count: usize) -> Result<Loan<'a>> {
+pub(super) unsafe fn many<'a, P: Provider>(iov: *const iovec, count: usize) -> Result<Iov<'a>> {
     // SAFETY: as promised.
-    unsafe { list::<P, _>(iov, count) }.map(Loan::Many)
+    unsafe { list::<P, _>(iov, count) }.map(Iov::Many)
 }
 
 /// # Safety

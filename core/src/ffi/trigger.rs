@@ -11,31 +11,34 @@ use super::endpoint::Ep;
 use super::object::Object;
 use super::transfer::{ANY_UNTAGGED, call, cq_data, list, many, matching, tagged, untagged};
 use super::{atomic, required, rma};
-use crate::counter::WeakCounter;
+use crate::counter::Change;
+use crate::endpoint::rma::Verb;
 use crate::error::{ensure, error};
-use crate::rma::Verb;
-use crate::transfer::Call;
-use crate::work::{Deferred, Trigger};
+use crate::worker::counter::{Condition, CounterHandle};
 use crate::{Provider, Result};
 
 impl<P: Provider> Ep<P> {
-    /// What `call` waits for, if it has `FI_TRIGGER`.
+    /// What a call with these flags and this context waits for, if anything.
     ///
     /// # Safety
     ///
-    /// If so, its context is null or an `fi_triggered_context`.
+    /// With `FI_TRIGGER`, `context` is null or the address of an `fi_triggered_context`.
     #[inline(always)]
-    pub(super) unsafe fn trigger(&self, call: Call<'_>) -> Result<Option<Trigger>> {
-        // SAFETY: as promised.
-        (call.flags & FI_TRIGGER != 0).then(|| unsafe { self.threshold(call.context) }).transpose()
+    pub(super) unsafe fn condition(
+        &self,
+        flags: u64,
+        context: usize,
+    ) -> Result<Option<Condition<'_, P>>> {
+        // SAFETY: the flag is set, so the context is what `threshold` requires.
+        (flags & FI_TRIGGER != 0).then(|| unsafe { self.threshold(context) }).transpose()
     }
 
     /// # Safety
     ///
     /// `context` is null or the address of an `fi_triggered_context`.
     #[cold]
-    pub(super) unsafe fn threshold(&self, context: usize) -> Result<Trigger> {
-        let able = self.port(|port| port.caps & FI_TRIGGER != 0);
+    unsafe fn threshold(&self, context: usize) -> Result<Condition<'_, P>> {
+        let able = self.handle.with(|endpoint| endpoint.caps & FI_TRIGGER != 0);
         ensure!(able, BADFLAGS, "the flags have FI_TRIGGER, but the endpoint's caps do not");
         let context = ptr::with_exposed_provenance::<fi_triggered_context>(context);
         // SAFETY: as promised. Every member of the union has room for a threshold.
@@ -48,15 +51,14 @@ impl<P: Provider> Ep<P> {
             NOSYS,
             "event_type is {event}; supported: FI_TRIGGER_THRESHOLD"
         );
-        let counter = self.domain.counter(cntr)?.key;
-        Ok(Trigger { counter, threshold: threshold as u64, deferred: None })
+        Ok(self.domain.counter(cntr)?.reaching(threshold as u64))
     }
 }
 
 impl<P: Provider> Object<Domain<P>> {
-    pub(super) fn counter(&self, cntr: *mut fid_cntr) -> Result<WeakCounter> {
+    fn counter(&self, cntr: *mut fid_cntr) -> Result<&'static CounterHandle<P>> {
         // SAFETY: a domain opens counters of no other type.
-        let counter = unsafe { self.child::<Cntr<P>>(cntr.cast()) }.map(|cntr| cntr.counter);
+        let counter = unsafe { self.child::<Cntr<P>>(cntr.cast()) }.map(|cntr| &cntr.handle);
         counter.ok_or_else(|| error!(INVAL, "the object is no counter of this domain"))
     }
 
@@ -80,14 +82,15 @@ impl<P: Provider> Object<Domain<P>> {
             // SAFETY: as promised.
             FI_QUEUE_WORK => unsafe { self.queue(request?, context) },
             FI_CANCEL_WORK => {
-                let found = self.state.enter(|state| state.agenda.withdraw(None, Some(context)));
+                let found = self.workers.with_deferred(|queue| queue.cancel_deferred(context));
                 ensure!(found, NOENT, "the work request is not queued");
                 Ok(())
             }
             _ => {
                 let cntr = request.ok().map(|it| it.triggering_cntr).filter(|it| !it.is_null());
-                let counter = cntr.map(|cntr| self.counter(cntr)).transpose()?.map(|it| it.key);
-                self.state.enter(|state| state.agenda.withdraw(counter, None));
+                let counter =
+                    cntr.map(|cntr| self.counter(cntr)).transpose()?.map(|it| &*it.counter);
+                self.workers.with_deferred(|queue| queue.flush_deferred(counter));
                 Ok(())
             }
         }
@@ -99,17 +102,9 @@ impl<P: Provider> Object<Domain<P>> {
     unsafe fn queue(&self, work: &fi_deferred_work, request: usize) -> Result<()> {
         let &fi_deferred_work { threshold, completion_cntr, op_type, .. } = work;
         let completion = (!completion_cntr.is_null()).then(|| self.counter(completion_cntr));
-        let deferred = Some(Deferred { request, counter: completion.transpose()? });
-        let trigger =
-            Trigger { counter: self.counter(work.triggering_cntr)?.key, threshold, deferred };
-        let send = |ep, call, header| {
-            let key = self.endpoint(ep)?.key;
-            self.state.enter(|state| state.send_slowly(key, call, header, Some(trigger)))
-        };
-        let recv = |ep, call, filter| {
-            let key = self.endpoint(ep)?.key;
-            self.state.enter(|state| state.recv_later(key, call, filter, trigger))
-        };
+        let completion = completion.transpose()?;
+        let after = self.counter(work.triggering_cntr)?.reaching(threshold);
+        let after = after.deferred(&self.workers, request, completion);
         macro_rules! op {
             ($ty:ty) => {
                 required(ptr::with_exposed_provenance::<$ty>(work.op), "op")?
@@ -122,36 +117,42 @@ impl<P: Provider> Object<Domain<P>> {
                     let &fi_op_msg { ep, msg, flags } = op!(fi_op_msg);
                     let call =
                         call(many::<P>(msg.msg_iov, msg.iov_count)?, msg.addr, msg.context, flags);
+                    let ep = &self.endpoint(ep)?.handle;
                     match op_type {
-                        FI_OP_SEND => send(ep, call, untagged(cq_data(flags, msg.data))),
-                        _ => recv(ep, call, ANY_UNTAGGED),
+                        FI_OP_SEND => {
+                            ep.send(call, untagged(cq_data(flags, msg.data)), Some(after))
+                        }
+                        _ => ep.recv(call, ANY_UNTAGGED, Some(after)),
                     }
                 }
                 FI_OP_TSEND | FI_OP_TRECV => {
                     let &fi_op_tagged { ep, msg, flags } = op!(fi_op_tagged);
                     let call =
                         call(many::<P>(msg.msg_iov, msg.iov_count)?, msg.addr, msg.context, flags);
+                    let ep = &self.endpoint(ep)?.handle;
                     match op_type {
-                        FI_OP_TSEND => send(ep, call, tagged(msg.tag, cq_data(flags, msg.data))),
-                        _ => recv(ep, call, matching(msg.tag, msg.ignore)),
+                        FI_OP_TSEND => {
+                            ep.send(call, tagged(msg.tag, cq_data(flags, msg.data)), Some(after))
+                        }
+                        _ => ep.recv(call, matching(msg.tag, msg.ignore), Some(after)),
                     }
                 }
                 FI_OP_READ | FI_OP_WRITE => {
                     let fi_op_rma { ep, msg, flags } = op!(fi_op_rma);
                     let verb = if op_type == FI_OP_READ { Verb::Read } else { Verb::Write };
                     let (call, remote) = rma::unpack::<P>(msg, verb, *flags)?;
-                    self.endpoint(*ep)?.rma_when(call, remote, Some(trigger))
+                    self.endpoint(*ep)?.handle.rma(call, remote, Some(after))
                 }
                 FI_OP_ATOMIC => {
                     let fi_op_atomic { ep, msg, flags } = op!(fi_op_atomic);
                     let (request, arrays) = atomic::unpack::<P>(msg, *flags)?;
-                    self.endpoint(*ep)?.atomic_when(request, arrays, Some(trigger))
+                    self.endpoint(*ep)?.atomic_when(request, arrays, Some(after))
                 }
                 FI_OP_FETCH_ATOMIC => {
                     let fi_op_fetch_atomic { ep, msg, fetch, flags } = op!(fi_op_fetch_atomic);
                     let (request, arrays) = atomic::unpack::<P>(msg, *flags)?;
                     let arrays = arrays.fetch(list::<P, _>(fetch.msg_iov, fetch.iov_count)?);
-                    self.endpoint(*ep)?.atomic_when(request, arrays, Some(trigger))
+                    self.endpoint(*ep)?.atomic_when(request, arrays, Some(after))
                 }
                 FI_OP_COMPARE_ATOMIC => {
                     let fi_op_compare_atomic { ep, msg, fetch, compare, flags } =
@@ -159,7 +160,7 @@ impl<P: Provider> Object<Domain<P>> {
                     let (request, arrays) = atomic::unpack::<P>(msg, *flags)?;
                     let arrays = arrays.fetch(list::<P, _>(fetch.msg_iov, fetch.iov_count)?);
                     let arrays = arrays.compare(list::<P, _>(compare.msg_iov, compare.iov_count)?);
-                    self.endpoint(*ep)?.atomic_when(request, arrays, Some(trigger))
+                    self.endpoint(*ep)?.atomic_when(request, arrays, Some(after))
                 }
                 FI_OP_CNTR_SET | FI_OP_CNTR_ADD => {
                     ensure!(
@@ -168,8 +169,9 @@ impl<P: Provider> Object<Domain<P>> {
                         "a change of a counter has no completion_cntr"
                     );
                     let &fi_op_cntr { cntr, value } = op!(fi_op_cntr);
-                    let (counter, add) = (self.counter(cntr)?, op_type == FI_OP_CNTR_ADD);
-                    self.state.enter(|state| state.count_later(trigger, counter, value, add));
+                    let add = op_type == FI_OP_CNTR_ADD;
+                    let change = if add { Change::Add(value) } else { Change::Set(value) };
+                    after.then_change(self.counter(cntr)?, change);
                     Ok(())
                 }
                 _ => Err(error!(NOSYS, "{op_type} is no type of deferred operation")),

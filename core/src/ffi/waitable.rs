@@ -10,8 +10,8 @@ use super::eq::EventQueue;
 use super::object::{Class, Object, unknown_command};
 use super::{Out, array, required, status};
 use crate::error::{ensure, error};
-use crate::monitor::Monitor;
-use crate::wait::WaitFd;
+use crate::worker::domain::Workers;
+use crate::worker::wait_fd::WaitFd;
 use crate::{Errno, Provider, Result};
 
 pub(super) struct WaitObject {
@@ -20,24 +20,22 @@ pub(super) struct WaitObject {
 }
 
 impl WaitObject {
-    pub(super) fn new<T>(kind: c_uint, monitor: &Monitor<T>) -> Result<Self> {
+    pub(super) fn new(kind: c_uint) -> Result<Self> {
         ensure!(kind <= FI_WAIT_POLLFD, INVAL, "{kind} is no wait object");
         ensure!(
             matches!(kind, FI_WAIT_NONE | FI_WAIT_UNSPEC | FI_WAIT_FD | FI_WAIT_YIELD),
             NOSYS,
             "wait_obj is {kind}; supported: FI_WAIT_NONE, FI_WAIT_UNSPEC, FI_WAIT_FD and FI_WAIT_YIELD"
         );
-        if kind != FI_WAIT_NONE {
-            monitor.reserve()?;
-        }
         Ok(Self { kind, fd: (kind == FI_WAIT_FD).then(WaitFd::new).transpose()? })
     }
 
-    /// Stops listening to `monitor`, which outlives it.
-    pub(super) fn rest<T>(&self, monitor: &Monitor<T>) {
-        if let Some(fd) = &self.fd {
-            fd.rest(monitor);
+    /// Has `domain` set aside the descriptors that waiting takes.
+    pub(super) fn reserve<P: Provider>(self, domain: &Workers<P>) -> Result<Self> {
+        if self.kind != FI_WAIT_NONE {
+            domain.reserve_descriptors(self.fd.is_some())?;
         }
+        Ok(self)
     }
 
     pub(super) fn ensure_blocks(&self) -> Result<()> {

@@ -24,6 +24,7 @@ impl Provider for Weft {
     const NAME: &str = "weft";
     const VERSION: (u16, u16) = (0, 1);
     const PARAMS: &[Param] = settings::PARAMS;
+    const INDEPENDENT_ENDPOINTS: bool = true;
     const CAPABILITIES: Capabilities = Capabilities {
         endpoint_type: EndpointType::Rdm,
         other_types: &[EndpointType::Dgram, EndpointType::Msg],

@@ -1,0 +1,95 @@
+//! What an endpoint is bound to, and so where its operations end.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+
+use weft_sys::*;
+
+use super::cq::{CompletionQueue, Entry, Failure};
+use super::eq::EventQueue;
+use super::multi_recv::MultiRecvs;
+use crate::counter::Counters;
+use crate::domain::av::vector::AddressVector;
+use crate::domain::mr::cache::RegionCache;
+use crate::domain::mr::region::REMOTE;
+use crate::op::buffers::Pool;
+
+#[derive(Debug)]
+pub(crate) struct Bindings {
+    pub(crate) tx: Side,
+    pub(crate) rx: Side,
+    pub(crate) counters: Counters,
+    pub(crate) av: Option<Arc<AddressVector>>,
+    /// What a connected endpoint has in place of an address vector.
+    pub(crate) connection: Option<Connection>,
+    /// The event queue, and the address of the C object that its events name.
+    pub(crate) eq: Option<(Arc<EventQueue>, usize)>,
+    /// `FI_SOURCE` and `FI_SOURCE_ERR`, if the program asked for them.
+    pub(super) sources: u64,
+    /// `FI_REMOTE_READ` and `FI_REMOTE_WRITE`, if peers may do that.
+    pub(crate) rights: u64,
+    pub(crate) regions: RegionCache,
+    pub(crate) multi_recvs: MultiRecvs,
+    /// Those of its shared receive context, whose pieces end at any of the endpoints.
+    pub(crate) shared_multi_recvs: Option<Arc<Mutex<MultiRecvs>>>,
+    pub(crate) pool: Pool,
+}
+
+/// The transmit or the receive side of an endpoint.
+#[derive(Debug)]
+pub(crate) struct Side {
+    pub(crate) cq: Option<CompletionQueue>,
+    /// The flag that every operation gets: `FI_COMPLETION`, unless completions are selective.
+    pub(crate) implied: u64,
+    /// The number of operations that the provider holds.
+    pub(crate) outstanding: usize,
+}
+
+/// The one peer of a connected endpoint, which every `fi_addr_t` names.
+#[derive(Debug, Default)]
+pub(crate) struct Connection {
+    pub(crate) peer: Option<SocketAddr>,
+    pub(crate) ended: bool,
+}
+
+impl Bindings {
+    pub(crate) fn new(caps: u64, regions: RegionCache) -> Self {
+        let unbound = || Side { cq: None, implied: FI_COMPLETION, outstanding: 0 };
+        Self {
+            tx: unbound(),
+            rx: unbound(),
+            counters: Counters::default(),
+            av: None,
+            connection: None,
+            eq: None,
+            sources: caps & (FI_SOURCE | FI_SOURCE_ERR),
+            rights: caps & REMOTE,
+            regions,
+            multi_recvs: MultiRecvs::default(),
+            shared_multi_recvs: None,
+            pool: Pool::default(),
+        }
+    }
+
+    /// The side that an operation with `flags` belongs to.
+    #[inline(always)]
+    pub(crate) fn side(&mut self, flags: u64) -> &mut Side {
+        if flags & FI_RECV != 0 { &mut self.rx } else { &mut self.tx }
+    }
+}
+
+/// A side that has closed has no queue, and its last operations end unreported.
+impl Side {
+    #[inline(always)]
+    pub(super) fn push(&self, entry: Entry) {
+        if let Some(cq) = &self.cq {
+            cq.push(entry);
+        }
+    }
+
+    pub(super) fn fail(&self, failure: Failure) {
+        if let Some(cq) = &self.cq {
+            cq.fail(failure);
+        }
+    }
+}

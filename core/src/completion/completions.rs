@@ -1,0 +1,307 @@
+//! How a provider ends its operations.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use weft_sys::*;
+
+use super::bindings::Bindings;
+use super::cq::{Entry, Failure};
+use super::eq::Event;
+use super::multi_recv::{self, MultiRecv};
+use crate::counter::Counter;
+use crate::error::{Errno, Error, Result};
+use crate::op::buffers::Buffers;
+use crate::op::cm::CmEvent;
+use crate::op::message::Envelope;
+use crate::op::transfer::{RecvOp, SendOp};
+use crate::sync::lock;
+
+/// The flags of an operation that are no part of its entry.
+const PRIVATE: u64 = FI_COMPLETION | FI_TRIGGER | FI_MULTI_RECV;
+
+/// Ends an endpoint's operations, in the completion queues and counters that are bound to it.
+#[derive(Debug)]
+pub struct Completions<'a> {
+    pub(crate) bindings: &'a mut Bindings,
+}
+
+impl Completions<'_> {
+    /// Hands the provider an operation of `side`, which is outstanding unless `start` refuses it.
+    #[inline(always)]
+    pub(crate) fn start(
+        mut self,
+        side: u64,
+        start: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        self.bindings.side(side).outstanding += 1;
+        start(&mut self).inspect_err(|_| self.bindings.side(side).outstanding -= 1)
+    }
+
+    /// A send has reached its completion level.
+    #[inline(always)]
+    pub fn sent(&mut self, op: SendOp) {
+        let SendOp { buffers, context, flags } = op;
+        if flags & (FI_SEND | FI_TRIGGER) != FI_SEND {
+            return self.transmitted(buffers, context, flags, Ok(()));
+        }
+        let Bindings { tx, counters, pool, .. } = self.bindings;
+        pool.recycle(buffers);
+        tx.outstanding -= 1;
+        counters.count(FI_SEND, true);
+        if flags & FI_COMPLETION != 0 {
+            tx.push(Entry::bare(context, flags & !FI_COMPLETION));
+        }
+    }
+
+    /// A send has failed.
+    #[cold]
+    pub fn send_failed(&mut self, op: SendOp, error: Error) {
+        self.transmitted(op.buffers, op.context, op.flags, Err(error));
+    }
+
+    /// A read, or an atomic operation with a result, has ended.
+    #[inline]
+    pub fn fetched(&mut self, op: RecvOp, result: Result<()>) {
+        self.transmitted(op.buffers, op.context, op.flags.into(), result);
+    }
+
+    /// Ends any operation of the transmit side.
+    #[inline(never)]
+    fn transmitted(&mut self, buffers: Buffers, context: usize, flags: u64, result: Result<()>) {
+        // The operands of a fetching atomic have no flags: the operation ends with its result.
+        if flags != 0 {
+            self.bindings.tx.outstanding -= 1;
+            match result {
+                Err(error) => self.failed(context, flags, buffers.counter(), error),
+                Ok(()) => {
+                    self.count(flags, buffers.counter(), true);
+                    if flags & FI_COMPLETION != 0 {
+                        self.bindings.tx.push(Entry::bare(context, flags & !PRIVATE));
+                    }
+                }
+            }
+        }
+        self.bindings.pool.recycle(buffers);
+    }
+
+    /// Reports the failure of an operation that is not outstanding.
+    #[cold]
+    pub(crate) fn failed(
+        &mut self,
+        context: usize,
+        flags: u64,
+        counter: Option<&Arc<Counter>>,
+        error: Error,
+    ) {
+        self.count(flags, counter, false);
+        self.bindings.side(flags).fail(Failure::new(Entry::bare(context, flags & !PRIVATE), error));
+    }
+
+    /// Counts an end. Deferred work has its `own` counter, and the endpoint's only on request.
+    #[inline]
+    fn count(&mut self, flags: u64, own: Option<&Arc<Counter>>, success: bool) {
+        let counters = &mut self.bindings.counters;
+        if let Some(own) = own {
+            counters.count_in(own, success);
+        }
+        let counted = own.is_some_and(|own| counters.is_bound(own, flags));
+        if !counted && flags & (FI_TRIGGER | FI_COMPLETION) != FI_TRIGGER {
+            counters.count(flags, success);
+        }
+    }
+
+    /// A receive holds its message, or as much as fits: the program is told of a truncation.
+    #[inline(always)]
+    pub fn received(&mut self, op: RecvOp, envelope: Envelope<impl Into<SocketAddr>>) {
+        self.received_from(op, envelope, &mut [0; 2]);
+    }
+
+    /// The same, and faster under `FI_SOURCE`, for a provider that keeps state for each source.
+    ///
+    /// The framework keeps the source's `fi_addr_t` in `cache`, which must start as zeros and serve
+    /// that one source at this one endpoint.
+    #[inline(always)]
+    pub fn received_from(
+        &mut self,
+        op: RecvOp,
+        envelope: Envelope<impl Into<SocketAddr>>,
+        cache: &mut [u64; 2],
+    ) {
+        let flags = u64::from(op.flags);
+        if op.buffers.is_plain()
+            && flags & PRIVATE == FI_COMPLETION
+            && envelope.len <= op.len()
+            && let Some(source) = self.cached_source(cache)
+        {
+            let entry =
+                describe(op.context, flags & !FI_COMPLETION, op.buffers.address(), &envelope);
+            self.bindings.rx.outstanding -= 1;
+            self.bindings.rx.push(Entry { source, ..entry });
+            return self.bindings.counters.count(FI_RECV, true);
+        }
+        self.received_slowly(op, envelope, cache);
+    }
+
+    /// What the entry is to say of the source, if that takes no lookup and is no error.
+    #[inline(always)]
+    fn cached_source(&self, cache: &[u64; 2]) -> Option<fi_addr_t> {
+        let Bindings { sources, av, .. } = &*self.bindings;
+        if *sources == 0 {
+            return Some(FI_ADDR_NOTAVAIL);
+        }
+        let name = av.as_ref()?.cached_name(cache)?;
+        (name != FI_ADDR_NOTAVAIL || sources & FI_SOURCE_ERR == 0).then_some(name)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn received_slowly(
+        &mut self,
+        op: RecvOp,
+        envelope: Envelope<impl Into<SocketAddr>>,
+        cache: &mut [u64; 2],
+    ) {
+        let (flags, room) = (u64::from(op.flags), op.len());
+        let mut entry = describe(op.context, flags & !PRIVATE, op.buffers.address(), &envelope);
+        self.count(flags, op.buffers.counter(), entry.len <= room);
+        let released = self.end_receive(op, None);
+        entry.flags |= release_flag(&released);
+        if entry.len > room {
+            let sent = std::mem::replace(&mut entry.len, room);
+            let cause = format_args!("a message of {sent} bytes met a receive of {room}");
+            let error = Errno::TRUNC.because(cause);
+            entry.source = self.source(envelope.source, cache).unwrap_or(FI_ADDR_NOTAVAIL);
+            self.bindings.rx.fail(Failure { overflow: sent - room, ..Failure::new(entry, error) });
+        } else if flags & FI_COMPLETION != 0 || entry.flags & FI_MULTI_RECV != 0 {
+            self.push_with_source(entry, envelope.source, cache);
+        }
+        self.report_rest(released);
+    }
+
+    /// A receive has failed.
+    #[cold]
+    pub fn recv_failed(&mut self, op: RecvOp, error: Error) {
+        let bare = Entry::bare(op.context, u64::from(op.flags) & !PRIVATE);
+        let mut failure =
+            Failure::new(Entry { tag: op.tag, buf: op.buffers.address(), ..bare }, error);
+        self.count(op.flags.into(), op.buffers.counter(), false);
+        let released = if op.is_multi() && op.buffers.carved().is_some() {
+            // The program frees the buffer at this entry, so it waits for the pieces in flight.
+            failure.entry.flags |= FI_MULTI_RECV;
+            self.end_receive(op, Some(failure))
+        } else {
+            let released = self.end_receive(op, None);
+            failure.entry.flags |= release_flag(&released);
+            self.bindings.rx.fail(failure);
+            released
+        };
+        self.report_rest(released);
+    }
+
+    /// Takes a receive back. If it was the last part of a multi-receive buffer, returns the buffer's state.
+    fn end_receive(&mut self, op: RecvOp, rest_failed: Option<Failure>) -> Option<MultiRecv> {
+        let Bindings { rx, multi_recvs, shared_multi_recvs, pool, .. } = self.bindings;
+        let shared = shared_multi_recvs.as_ref().filter(|_| multi_recv::is_shared(&op));
+        let released = match shared {
+            _ if !op.is_multi() => None,
+            Some(shared) => lock(shared).end(&op, rest_failed),
+            None => multi_recvs.end(&op, rest_failed),
+        };
+        // An endpoint's own buffer goes to the provider whole, and a shared one piece by piece.
+        if !op.is_multi() || shared.is_some() || released.is_some() {
+            rx.outstanding -= 1;
+        }
+        pool.recycle(op.buffers);
+        released
+    }
+
+    /// Reports the failure of the rest of a multi-receive buffer, now that its pieces have ended.
+    fn report_rest(&mut self, released: Option<MultiRecv>) {
+        if let Some(failure) = released.and_then(|buffer| buffer.failure) {
+            self.bindings.rx.fail(failure);
+        }
+    }
+
+    /// Reports the message that a peek found, or that it found none.
+    pub(crate) fn peeked(&mut self, context: usize, tag: u64, found: Option<Envelope>) {
+        const FLAGS: u64 = FI_TAGGED | FI_RECV;
+        let Some(envelope) = found else {
+            let entry = Entry { tag, ..Entry::bare(context, FLAGS) };
+            return self.bindings.rx.fail(Failure::new(entry, Errno::NOMSG.into()));
+        };
+        let source = self.source(envelope.source, &mut [0; 2]).unwrap_or(FI_ADDR_NOTAVAIL);
+        self.bindings.rx.push(Entry { source, ..describe(context, FLAGS, 0, &envelope) });
+    }
+
+    /// Reports what a peer sent. Under `FI_SOURCE_ERR`, an unknown sender makes it an error entry.
+    pub(super) fn push_with_source(
+        &mut self,
+        entry: Entry,
+        from: impl Into<SocketAddr>,
+        cache: &mut [u64; 2],
+    ) {
+        match self.source(from, cache) {
+            Ok(source) => self.bindings.rx.push(Entry { source, ..entry }),
+            Err(address) if self.bindings.sources & FI_SOURCE_ERR != 0 => {
+                let failure = Failure::new(entry, Errno::ADDRNOTAVAIL.into());
+                self.bindings.rx.fail(Failure { unknown_source: Some(address), ..failure });
+            }
+            Err(_) => self.bindings.rx.push(entry),
+        }
+    }
+
+    /// What an entry calls a sender, or its address if the address vector does not have it.
+    fn source(
+        &self,
+        address: impl Into<SocketAddr>,
+        cache: &mut [u64; 2],
+    ) -> Result<fi_addr_t, SocketAddr> {
+        if let Some(name) = self.cached_source(cache) {
+            return Ok(name);
+        }
+        let address = address.into();
+        self.bindings.av.as_ref().and_then(|av| av.name(address, cache)).ok_or(address)
+    }
+
+    /// Tells the program what has become of the endpoint's connection.
+    pub fn connection(&mut self, event: CmEvent) {
+        if let Some(connection) = &mut self.bindings.connection {
+            match event {
+                CmEvent::Requested(..) => {
+                    return tracing::error!("only a passive endpoint can take a request");
+                }
+                CmEvent::Connected(peer, _) => _ = connection.peer.get_or_insert(peer),
+                _ => connection.ended = true,
+            }
+        }
+        if let CmEvent::Failed(error, _) = &event
+            && let Some(cause) = error.cause()
+        {
+            tracing::warn!("a connection failed: {cause}");
+        }
+        if let Some((eq, fid)) = &self.bindings.eq {
+            eq.push(Event::Cm { fid: *fid, event, info: 0 });
+        }
+    }
+}
+
+/// `FI_MULTI_RECV` if the entry of this last part releases its buffer. If the rest of the buffer
+/// failed, that entry follows and does it.
+fn release_flag(released: &Option<MultiRecv>) -> u64 {
+    if released.as_ref().is_some_and(|buffer| buffer.failure.is_none()) { FI_MULTI_RECV } else { 0 }
+}
+
+#[inline(always)]
+fn describe<A>(context: usize, flags: u64, buf: usize, envelope: &Envelope<A>) -> Entry {
+    let has_data = if envelope.data.is_some() { FI_REMOTE_CQ_DATA } else { 0 };
+    Entry {
+        context,
+        flags: flags | has_data,
+        len: envelope.len,
+        buf,
+        data: envelope.data.unwrap_or(0),
+        tag: envelope.tag,
+        source: FI_ADDR_NOTAVAIL,
+    }
+}

@@ -1,0 +1,8 @@
+//! Where operations end: completion queues, event queues, and the provider's way to them.
+
+pub(crate) mod bindings;
+pub(crate) mod completions;
+pub(crate) mod cq;
+pub(crate) mod eq;
+pub(crate) mod multi_recv;
+pub(crate) mod target;

@@ -1,0 +1,132 @@
+//! The target's side of remote memory access: what a provider calls to serve a peer.
+
+use std::net::SocketAddr;
+
+use weft_sys::*;
+
+use super::completions::Completions;
+use super::cq::Entry;
+use crate::atomic::{Atomic, Form, MAX_ELEMENT};
+use crate::domain::mr::region::Region;
+use crate::op::rma::Target;
+
+/// The direction of a copy, as its initiator sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u64)]
+pub enum Access {
+    /// From the target.
+    Read = FI_REMOTE_READ,
+    /// To the target.
+    Write = FI_REMOTE_WRITE,
+}
+
+/// A peer's operation on this endpoint's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Visit<A = SocketAddr> {
+    /// The initiator, as in an [`Envelope`](crate::Envelope).
+    pub source: A,
+    /// Where.
+    pub target: Target,
+    /// Remote CQ data.
+    pub data: Option<u64>,
+}
+
+/// A provider keeps no pointer into a region, and asks again for each piece of a copy. So a program
+/// may close a region at any time.
+impl Completions<'_> {
+    /// Allows a copy of `len` bytes and gives a handle of its region, or denies it and logs why.
+    pub fn permit(&mut self, target: Target, access: Access, len: usize) -> Option<u64> {
+        self.check_access(target, len, access as u64)
+    }
+
+    /// From 1 to `len` contiguous bytes of a permitted read, or `None` if the region has closed.
+    pub fn readable(&mut self, region: u64, offset: u64, len: usize) -> Option<&[u8]> {
+        self.bindings.regions.get(region)?.readable(offset, len)
+    }
+
+    /// The same for a permitted write.
+    pub fn writable(&mut self, region: u64, offset: u64, len: usize) -> Option<&mut [u8]> {
+        Region::writable(self.bindings.regions.get(region)?, offset, len)
+    }
+
+    /// Call this when a remote read or write has finished. It updates the `FI_RMA_EVENT` counters and
+    /// reports any remote CQ data.
+    pub fn copied(
+        &mut self,
+        region: u64,
+        visit: Visit<impl Into<SocketAddr>>,
+        access: Access,
+        len: usize,
+    ) {
+        self.report_access(region, visit, FI_RMA | access as u64, len, access == Access::Write);
+    }
+
+    /// Runs the atomic operation that a peer's [`Rma::Atomic`](crate::Rma::Atomic) describes, and
+    /// fills `result`. With `false` it is denied, and nothing has changed.
+    pub fn atomic(
+        &mut self,
+        visit: Visit<impl Into<SocketAddr>>,
+        code: u32,
+        operands: &[u8],
+        result: &mut [u8],
+    ) -> bool {
+        let Some(atomic) = Atomic::from_code(code) else { return false };
+        let (size, fetches, writes) =
+            (atomic.size(), atomic.form != Form::Base, atomic.inputs() > 0);
+        let len = if fetches { result.len() } else { operands.len() };
+        let whole = len % size == 0 && operands.len() == len * atomic.inputs();
+        // Only a fetch needs the right to read, so nothing else may have a result.
+        if !whole || !(fetches || result.is_empty()) {
+            return false;
+        }
+        let right = |needed, bit| if needed { bit } else { 0 };
+        let rights = right(fetches, FI_REMOTE_READ) | right(writes, FI_REMOTE_WRITE);
+        let Some(handle) = self.check_access(visit.target, len, rights) else { return false };
+        let unwanted = &mut [0; MAX_ELEMENT][..size];
+        for at in (0..len).step_by(size) {
+            let input = |at: usize| operands.get(at..at + size).unwrap_or_default();
+            let old = result.get_mut(at..at + size).unwrap_or(unwanted);
+            let change = |element: &mut [u8]| atomic.apply(element, input(at), input(len + at));
+            let offset = visit.target.offset.wrapping_add(at as u64);
+            if self.bindings.regions.update(handle, offset, old, change).is_none() {
+                return false;
+            }
+        }
+        let direction = if fetches { FI_REMOTE_READ } else { FI_REMOTE_WRITE };
+        self.report_access(handle, visit, FI_ATOMIC | direction, len, writes);
+        true
+    }
+
+    fn check_access(&mut self, target: Target, len: usize, rights: u64) -> Option<u64> {
+        let permit = match rights & !self.bindings.rights {
+            0 => self.bindings.regions.check(target, len, rights),
+            _ => Err("the endpoint was not opened for that access"),
+        };
+        let Target { key, offset } = target;
+        let log = |why: &&str| {
+            tracing::warn!("denied a peer {len} bytes at {offset:#x} of key {key:#x}: {why}");
+        };
+        permit.inspect_err(log).ok()
+    }
+
+    /// Tells the program of an access, in the ways that it asked for.
+    fn report_access(
+        &mut self,
+        region: u64,
+        visit: Visit<impl Into<SocketAddr>>,
+        flags: u64,
+        len: usize,
+        wrote: bool,
+    ) {
+        let bindings = &mut *self.bindings;
+        if wrote && let Some(counter) = bindings.regions.get(region).and_then(|it| it.counter.get())
+        {
+            bindings.counters.count_in(counter, true);
+        }
+        bindings.counters.count(flags, true);
+        if let Some(data) = visit.data {
+            let entry = Entry { len, data, ..Entry::bare(0, flags | FI_REMOTE_CQ_DATA) };
+            self.push_with_source(entry, visit.source, &mut [0; 2]);
+        }
+    }
+}

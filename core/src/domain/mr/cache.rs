@@ -1,0 +1,83 @@
+//! The regions that peers have reached through one endpoint.
+
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use slab::Slab;
+
+use super::region::Region;
+use super::table::Regions;
+use crate::domain::subscriber::Subscriber;
+use crate::op::rma::Target;
+
+/// A provider names a region by a handle: its slot here, under a serial number. So a handle that
+/// outlives its region does not reach the next one in that slot.
+#[derive(Debug)]
+pub(crate) struct RegionCache {
+    handles: HashMap<u64, u64>,
+    slots: Slab<(u64, Arc<Region>)>,
+    serial: u32,
+    table: Arc<Regions>,
+    subscriber: Arc<dyn Subscriber>,
+}
+
+fn slot(handle: u64) -> usize {
+    handle as u32 as usize
+}
+
+impl RegionCache {
+    pub(crate) fn new(table: Arc<Regions>, subscriber: Arc<dyn Subscriber>) -> Self {
+        Self { handles: HashMap::new(), slots: Slab::new(), serial: 0, table, subscriber }
+    }
+
+    /// The handle of the region that allows this access, or the reason why none does.
+    pub(crate) fn check(
+        &mut self,
+        at: Target,
+        len: usize,
+        rights: u64,
+    ) -> Result<u64, &'static str> {
+        let known = self.handles.get(&at.key).copied();
+        let handle = known.or_else(|| self.fetch(at.key)).ok_or("no region has that key")?;
+        self.slots[slot(handle)].1.check(at.offset, len, rights).map(|()| handle)
+    }
+
+    #[cold]
+    fn fetch(&mut self, key: u64) -> Option<u64> {
+        let region = self.table.subscribe(key, &self.subscriber)?;
+        self.serial = self.serial.wrapping_add(1);
+        let handle = u64::from(self.serial) << 32 | self.slots.vacant_key() as u64;
+        self.slots.insert((handle, region));
+        self.handles.insert(key, handle);
+        Some(handle)
+    }
+
+    /// The region of `handle`, unless it has closed.
+    pub(crate) fn get(&mut self, handle: u64) -> Option<&mut Arc<Region>> {
+        self.slots.get_mut(slot(handle)).filter(|it| it.0 == handle).map(|it| &mut it.1)
+    }
+
+    /// Changes one element atomically, as [`Region::update`] does.
+    pub(crate) fn update(
+        &self,
+        handle: u64,
+        offset: u64,
+        old: &mut [u8],
+        change: impl Fn(&mut [u8]),
+    ) -> Option<()> {
+        let (_, region) = self.slots.get(slot(handle)).filter(|it| it.0 == handle)?;
+        region.update(offset, old, &self.table.wide_atomics, change)
+    }
+
+    pub(crate) fn forget(&mut self, key: u64) {
+        if let Some(handle) = self.handles.remove(&key) {
+            self.slots.remove(slot(handle));
+        }
+    }
+}
+
+impl Drop for RegionCache {
+    fn drop(&mut self) {
+        self.handles.keys().for_each(|&key| self.table.unsubscribe(key, &self.subscriber));
+    }
+}

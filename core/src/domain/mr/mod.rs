@@ -1,0 +1,5 @@
+//! The memory regions that peers may reach.
+
+pub(crate) mod cache;
+pub(crate) mod region;
+pub(crate) mod table;

@@ -1,0 +1,86 @@
+//! The initiator's side of remote memory access.
+
+use weft_sys::*;
+
+use super::call::{Call, When, ensure_cq_data, ensure_fits, ensure_injectable};
+use super::state::EndpointState;
+use super::transfer::{Transfer, Transmit};
+use crate::atomic::Atomic;
+use crate::completion::bindings::Bindings;
+use crate::error::{Result, ensure, ensure_flags};
+use crate::op::buffers::UserIov;
+use crate::op::rma::{Rma, Target};
+use crate::op::transfer::{RecvOp, SendOp};
+use crate::provider::Provider;
+
+/// What a call on remote memory has besides its [`Call`].
+#[derive(Clone, Copy)]
+pub(crate) struct Remote<'a> {
+    pub(crate) verb: Verb<'a>,
+    pub(crate) target: Target,
+    /// The bytes at the target, for a call that gives them.
+    pub(crate) room: Option<usize>,
+    pub(crate) data: Option<u64>,
+    /// Whether it is one of the inject calls, which leave no entry and must not wait in a queue.
+    pub(crate) inject: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Verb<'a> {
+    Write,
+    Read,
+    /// With the room for its result, if it fetches. The lengths have been checked.
+    Atomic(Atomic, Option<UserIov<'a>>),
+}
+
+/// Checks a read, a write or an atomic operation.
+#[inline(always)]
+pub(crate) fn prepare<P: Provider>(
+    endpoint: &mut EndpointState<P>,
+    call: Call<'_>,
+    remote: Remote<'_>,
+    when: When,
+) -> Result<Transfer> {
+    let Remote { verb, target, room, data, inject } = remote;
+    let kind = match verb {
+        Verb::Write => FI_RMA | FI_WRITE,
+        Verb::Read => FI_RMA | FI_READ,
+        Verb::Atomic(_, None) => FI_ATOMIC | FI_WRITE,
+        Verb::Atomic(_, Some(_)) => FI_ATOMIC | FI_READ,
+    };
+    endpoint.ensure_ready(
+        FI_TRANSMIT,
+        endpoint.caps & kind == kind,
+        "access memory in that way",
+    )?;
+    let hints = FI_MORE | FI_RMA | FI_ATOMIC | FI_READ | FI_WRITE | FI_REMOTE_CQ_DATA;
+    ensure_flags(call.flags, P::CAPABILITIES.tx_flags() | hints)?;
+    ensure_cq_data::<P>(data)?;
+
+    let Bindings { tx, pool, .. } = &mut endpoint.bindings;
+    let completion = if inject { 0 } else { call.completion(tx.implied, when) };
+    let (context, flags) = (call.context, kind | completion);
+    let mut buffers = call.buffers.check(pool)?;
+    let len = buffers.len();
+    ensure_fits(len, endpoint.max_msg_size)?;
+    ensure!(room.is_none_or(|room| len <= room), INVAL, "rma_iov is shorter than {len} bytes");
+    if call.flags & FI_INJECT != 0 && !matches!(verb, Verb::Read) {
+        let arrays = if let Verb::Atomic(atomic, _) = verb { atomic.inputs().max(1) } else { 1 };
+        ensure_injectable::<P>(len / arrays)?;
+        buffers = buffers.copied(pool);
+    }
+    let fetch = |buffers| RecvOp::new(buffers, context, 0, flags);
+    let rma = match verb {
+        Verb::Write => Rma::Write { op: SendOp { buffers, context, flags }, data },
+        Verb::Read => Rma::Read { op: fetch(buffers) },
+        Verb::Atomic(atomic, result) => {
+            let result = result.map(|iov| iov.check(pool)).transpose()?;
+            // The operation ends with its result, so the operands have no event of their own.
+            let flags = if result.is_some() { 0 } else { flags };
+            let operands = SendOp { buffers, context, flags };
+            Rma::Atomic { code: atomic.code(), operands, result: result.map(fetch), data }
+        }
+    };
+    let op = Transmit::Rma { target, rma, inject };
+    Ok(Transfer::Transmit { to: call.peer, fence: call.flags & FI_FENCE != 0, op })
+}

@@ -1,0 +1,126 @@
+//! Sends and injects.
+
+use weft_sys::*;
+
+use super::call::{
+    Call, LEVELS, When, ensure_cq_data, ensure_fits, ensure_injectable, message_kind,
+};
+use super::state::EndpointState;
+use super::transfer::{Transfer, Transmit};
+use crate::completion::bindings::Bindings;
+use crate::completion::completions::Completions;
+use crate::error::{Result, ensure_flags};
+use crate::op::buffers::Buffers;
+use crate::op::message::{Header, Level, Peer};
+use crate::op::transfer::SendOp;
+use crate::provider::{Endpoint, EndpointOf, Provider};
+
+/// The fast path of [`inject`].
+#[inline(always)]
+pub(crate) fn try_inject<P: Provider>(
+    endpoint: &mut EndpointState<P>,
+    to: fi_addr_t,
+    header: Header,
+    payload: &[u8],
+) -> Option<Result<()>> {
+    let EndpointState { provider, bindings, addresses, fast, used, .. } = endpoint;
+    let to = addresses.get(to).filter(|_| *fast & FI_SEND != 0)?;
+    *used = true;
+    Some(inject_to::<P>(provider, bindings, to, header, payload))
+}
+
+/// Injects a payload that has passed [`ensure_injectable`].
+pub(crate) fn inject<P: Provider>(
+    endpoint: &mut EndpointState<P>,
+    to: fi_addr_t,
+    header: Header,
+    payload: &[u8],
+) -> Result<()> {
+    endpoint.ensure_ready(FI_TRANSMIT, endpoint.caps & FI_SEND != 0, "send")?;
+    let to = endpoint.resolve(to)?;
+    endpoint.used = true;
+    inject_to::<P>(&mut endpoint.provider, &mut endpoint.bindings, to.peer(), header, payload)
+}
+
+#[inline(always)]
+fn inject_to<P: Provider>(
+    provider: &mut EndpointOf<P>,
+    bindings: &mut Bindings,
+    to: Peer<'_>,
+    header: Header,
+    payload: &[u8],
+) -> Result<()> {
+    ensure_cq_data::<P>(header.data)?;
+    provider.inject(to, header, payload, &mut Completions { bindings })?;
+    bindings.counters.count(FI_SEND, true);
+    Ok(())
+}
+
+/// The fast path of a send: one buffer, and no fence, trigger or `FI_INJECT`.
+#[inline(always)]
+pub(crate) fn try_send<P: Provider>(
+    endpoint: &mut EndpointState<P>,
+    call: Call<'_>,
+    header: Header,
+) -> Option<Result<()>> {
+    let EndpointState { provider, bindings, addresses, fast, used, max_msg_size, .. } = endpoint;
+    if *fast & FI_SEND == 0 || call.flags & !plain_flags::<P>(header) != 0 {
+        return None;
+    }
+    ensure_cq_data::<P>(header.data).ok()?;
+    let to = addresses.get(call.peer)?;
+    let buffers = call.buffers.contiguous().filter(|buffers| buffers.len() <= *max_msg_size)?;
+    let op = operation(call, header, buffers, call.completion(bindings.tx.implied, When::Now));
+    *used = true;
+    Some(Completions { bindings }.start(
+        FI_TRANSMIT,
+        #[inline(always)]
+        |done| provider.send(to, header, level(call.flags), op, done),
+    ))
+}
+
+/// Checks a send with any flags and buffers.
+pub(crate) fn prepare<P: Provider>(
+    endpoint: &mut EndpointState<P>,
+    call: Call<'_>,
+    header: Header,
+    when: When,
+) -> Result<Transfer> {
+    endpoint.ensure_ready(FI_TRANSMIT, endpoint.caps & FI_SEND != 0, "send")?;
+    ensure_flags(call.flags, plain_flags::<P>(header) | P::CAPABILITIES.tx_flags())?;
+    ensure_cq_data::<P>(header.data)?;
+    let Bindings { tx, pool, .. } = &mut endpoint.bindings;
+    let mut buffers = call.buffers.check(pool)?;
+    ensure_fits(buffers.len(), endpoint.max_msg_size)?;
+    if call.flags & FI_INJECT != 0 {
+        ensure_injectable::<P>(buffers.len())?;
+        buffers = buffers.copied(pool);
+    }
+    let op = operation(call, header, buffers, call.completion(tx.implied, when));
+    let op = Transmit::Send { header, level: level(call.flags), op };
+    Ok(Transfer::Transmit { to: call.peer, fence: call.flags & FI_FENCE != 0, op })
+}
+
+/// The flags that ask for nothing but a completion and its level.
+#[inline(always)]
+const fn plain_flags<P: Provider>(header: Header) -> u64 {
+    let hints = FI_MORE | FI_REMOTE_CQ_DATA | FI_SEND | message_kind(header.tagged);
+    P::CAPABILITIES.tx_op_flags() & !FI_INJECT | hints
+}
+
+#[inline(always)]
+fn operation(call: Call<'_>, header: Header, buffers: Buffers, completion: u64) -> SendOp {
+    let flags = completion | message_kind(header.tagged) | FI_SEND;
+    SendOp { buffers, context: call.context, flags }
+}
+
+/// The strongest level among `flags`, whose bits rise with their strength.
+#[inline(always)]
+fn level(flags: u64) -> Level {
+    match flags & LEVELS {
+        FI_MATCH_COMPLETE.. => Level::Match,
+        FI_DELIVERY_COMPLETE.. => Level::Delivery,
+        FI_TRANSMIT_COMPLETE.. => Level::Transmit,
+        _ => Level::Inject,
+    }
+}

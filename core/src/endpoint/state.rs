@@ -1,0 +1,249 @@
+//! A provider's endpoint, with what the program has bound to it and set on it. A scalable endpoint
+//! has one of these for each index, whose two sides are that index's contexts.
+
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use weft_sys::*;
+
+use crate::completion::bindings::{Bindings, Connection};
+use crate::completion::completions::Completions;
+use crate::completion::cq::CompletionQueue;
+use crate::counter::events_of;
+use crate::domain::av::cache::{AddressCache, Resolved};
+use crate::domain::av::vector::AddressVector;
+use crate::domain::mr::cache::RegionCache;
+use crate::domain::mr::region::REMOTE;
+use crate::domain::mr::table::Regions;
+use crate::domain::subscriber::Subscriber;
+use crate::error::{Errno, Result, ensure, ensure_flags, error};
+use crate::op::message::Envelope;
+use crate::provider::{ClaimOf, Endpoint, EndpointOf, Provider};
+
+/// Both sides of an endpoint.
+pub(crate) const BOTH: u64 = FI_TRANSMIT | FI_RECV;
+
+/// The default of `FI_OPT_MIN_MULTI_RECV`.
+pub(super) const MIN_MULTI_RECV: usize = 64;
+
+/// A domain gives no two endpoints the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct EndpointId(pub(crate) u64);
+
+pub(crate) struct EndpointState<P: Provider> {
+    pub(crate) provider: EndpointOf<P>,
+    pub(crate) bindings: Bindings,
+    pub(super) addresses: AddressCache,
+    /// `FI_SEND` and `FI_RECV`, if that fast path is open. It is the only state that they check.
+    pub(super) fast: u64,
+    /// Set whenever it sends or makes progress. Its worker clears it, to find out if it is quiet.
+    pub(crate) used: bool,
+    pub(crate) caps: u64,
+    /// The sides that are enabled. Those of a scalable endpoint are enabled one by one.
+    enabled: u64,
+    /// The sides of a scalable endpoint's index that the program has a context for.
+    contexts: u64,
+    pub(crate) max_msg_size: usize,
+    pub(crate) min_multi_recv: usize,
+    /// The messages that `FI_CLAIM` has set aside, by context.
+    pub(super) claims: HashMap<usize, (ClaimOf<P>, Envelope)>,
+}
+
+impl<P: Provider> EndpointState<P> {
+    pub(crate) fn new(
+        provider: EndpointOf<P>,
+        caps: u64,
+        regions: Arc<Regions>,
+        subscriber: Arc<dyn Subscriber>,
+    ) -> Self {
+        Self {
+            provider,
+            bindings: Bindings::new(caps, RegionCache::new(regions, subscriber.clone())),
+            addresses: AddressCache::new(subscriber),
+            fast: 0,
+            used: false,
+            caps,
+            enabled: 0,
+            contexts: 0,
+            max_msg_size: P::CAPABILITIES.max_msg_size,
+            min_multi_recv: MIN_MULTI_RECV,
+            claims: HashMap::new(),
+        }
+    }
+
+    /// The provider's endpoint, and where its operations end.
+    #[inline(always)]
+    pub(crate) fn split(&mut self) -> (&mut EndpointOf<P>, Completions<'_>) {
+        (&mut self.provider, Completions { bindings: &mut self.bindings })
+    }
+
+    #[inline(always)]
+    pub(crate) fn progress(&mut self) -> bool {
+        let (provider, mut done) = self.split();
+        provider.progress(&mut done)
+    }
+
+    /// The fast paths call the provider without telling the worker, so they are open only while
+    /// the worker polls the endpoint anyway.
+    pub(crate) fn open_fast_paths(&mut self, polled: bool) {
+        let own_receives = self.receives() && self.bindings.shared_multi_recvs.is_none();
+        let open = self.enabled & self.caps & FI_SEND | if own_receives { FI_RECV } else { 0 };
+        self.fast = if polled { open } else { 0 };
+    }
+
+    /// The peer that `name` stands for. On a connected endpoint, every name is the one peer.
+    pub(super) fn resolve(&mut self, name: fi_addr_t) -> Result<Resolved> {
+        match (&self.bindings.av, &self.bindings.connection) {
+            (Some(av), _) => self.addresses.resolve(av, name),
+            (_, &Some(Connection { peer: Some(address), ended: false })) => {
+                Ok(Resolved { index: 0, address, context: 0 })
+            }
+            _ => Err(error!(NOTCONN, "the endpoint is not connected")),
+        }
+    }
+
+    /// Whether a receive for `from` takes only that peer's messages. Without the capability, the
+    /// address is ignored.
+    #[inline(always)]
+    pub(super) fn is_directed(&self, from: fi_addr_t) -> bool {
+        from != FI_ADDR_UNSPEC && self.caps & FI_DIRECTED_RECV != 0
+    }
+
+    /// The sender that a receive for `from` is directed at.
+    pub(super) fn resolve_source(&mut self, from: fi_addr_t) -> Result<Option<Resolved>> {
+        self.is_directed(from).then(|| self.resolve(from)).transpose()
+    }
+
+    /// Drops a removed address. Returns whether the provider knew it, and so had to be called.
+    pub(crate) fn forget_address(&mut self, index: usize) -> bool {
+        let known = self.addresses.forget(index);
+        if known {
+            self.provider.forget(index);
+        }
+        known
+    }
+
+    pub(crate) fn ensure_disabled(&self, sides: u64) -> Result<()> {
+        ensure!(self.enabled & sides == 0, OPBADSTATE, "the endpoint is already enabled");
+        Ok(())
+    }
+
+    /// Checks that `side` is enabled, and is `able` to do what `verb` says.
+    pub(super) fn ensure_ready(&self, side: u64, able: bool, verb: &'static str) -> Result<()> {
+        let enabled = self.enabled & side != 0;
+        ensure!(enabled, OPBADSTATE, "the endpoint must be enabled before it can {verb}");
+        ensure!(able, OPNOTSUPP, "the endpoint was not opened to {verb}");
+        Ok(())
+    }
+
+    pub(crate) fn receives(&self) -> bool {
+        self.enabled & self.caps & FI_RECV != 0 && self.bindings.rx.cq.is_some()
+    }
+
+    /// Whether it has an address vector, or is connected and so needs none.
+    pub(crate) fn has_peers(&self) -> bool {
+        self.bindings.av.is_some() || self.bindings.connection.is_some()
+    }
+
+    pub(crate) fn bind_av(&mut self, av: &Arc<AddressVector>) -> Result<()> {
+        self.ensure_disabled(BOTH)?;
+        ensure!(!self.has_peers(), INVAL, "the endpoint already has an address vector");
+        self.bindings.av = Some(av.clone());
+        Ok(())
+    }
+
+    /// Binds the queue that `cq` gives a reference to.
+    pub(crate) fn bind_cq(&mut self, cq: impl Fn() -> CompletionQueue, flags: u64) -> Result<()> {
+        self.ensure_disabled(flags)?;
+        ensure_flags(flags, BOTH | FI_SELECTIVE_COMPLETION)?;
+        let directed = flags & BOTH != 0;
+        ensure!(directed, BADFLAGS, "a completion queue is bound for FI_TRANSMIT, FI_RECV or both");
+        let sides = [FI_TRANSMIT, FI_RECV].into_iter().filter(|side| flags & side != 0);
+        let taken = sides.clone().any(|side| self.bindings.side(side).cq.is_some());
+        ensure!(!taken, INVAL, "the endpoint already has a completion queue for that direction");
+        for side in sides {
+            let side = self.bindings.side(side);
+            side.cq = Some(cq());
+            side.implied = if flags & FI_SELECTIVE_COMPLETION == 0 { FI_COMPLETION } else { 0 };
+        }
+        Ok(())
+    }
+
+    pub(crate) fn enable(&mut self, sides: u64) -> Result<()> {
+        let Bindings { tx, rx, .. } = &self.bindings;
+        let transmits = sides & FI_TRANSMIT != 0 && self.caps & (FI_SEND | FI_READ | FI_WRITE) != 0;
+        let ready = !transmits || tx.cq.is_some();
+        ensure!(ready, NOCQ, "no completion queue is bound for FI_TRANSMIT");
+        // Open MPI enables a receive context without one, to be the target of RMA alone.
+        let receives = sides == BOTH && self.caps & FI_RECV != 0;
+        ensure!(!receives || rx.cq.is_some(), NOCQ, "no completion queue is bound for FI_RECV");
+        ensure!(self.has_peers(), NOAV, "no address vector is bound");
+        self.enabled |= sides;
+        Ok(())
+    }
+
+    /// Enables a passive endpoint, which has no bindings to check.
+    pub(crate) fn listen(&mut self) {
+        self.enabled = BOTH;
+    }
+
+    /// Gives the program one side as a context of a scalable endpoint, unless it has it already.
+    pub(crate) fn open_context(&mut self, side: u64) -> bool {
+        let free = self.contexts & side == 0;
+        self.contexts |= side;
+        if free && side == FI_RECV {
+            self.bindings.rights = self.caps & REMOTE;
+        }
+        free
+    }
+
+    /// Closes one side. The other goes on with the provider's endpoint, so this side's operations
+    /// cannot be dropped with that: they are ended here, with no queue or counter to report to.
+    pub(crate) fn close_side(&mut self, side: u64) {
+        (self.enabled, self.contexts) = (self.enabled & !side, self.contexts & !side);
+        self.fast &= !side;
+        self.bindings.side(side).cq = None;
+        self.bindings.counters.unbind(events_of(side));
+        let Self { provider, bindings, claims, .. } = self;
+        let done = &mut Completions { bindings };
+        if side == FI_RECV {
+            done.bindings.rights = 0;
+            claims.drain().for_each(|(_, (claim, _))| provider.discard(claim, done));
+            while let Some(op) = provider.cancel(|_| true) {
+                done.recv_failed(op, Errno::CANCELED.into());
+            }
+        }
+        if done.bindings.side(side).outstanding > 0 {
+            provider.progress(done);
+        }
+        if done.bindings.side(side).outstanding > 0 {
+            provider.abort(done);
+        }
+    }
+
+    /// The value of an option that is a size.
+    pub(crate) fn size_option(&self, name: i32) -> Option<usize> {
+        let limits = P::CAPABILITIES;
+        match name {
+            FI_OPT_MIN_MULTI_RECV => Some(self.min_multi_recv),
+            FI_OPT_CM_DATA_SIZE => Some(limits.cm_data_size),
+            FI_OPT_TX_SIZE | FI_OPT_RX_SIZE => Some(limits.queue_size),
+            FI_OPT_MAX_MSG_SIZE | FI_OPT_MAX_TAGGED_SIZE | FI_OPT_MAX_RMA_SIZE => {
+                Some(self.max_msg_size)
+            }
+            FI_OPT_MAX_ATOMIC_SIZE => Some(limits.max_atomic_size),
+            FI_OPT_INJECT_MSG_SIZE..=FI_OPT_INJECT_ATOMIC_SIZE => Some(limits.inject_size),
+            _ => None,
+        }
+    }
+
+    /// Sets an option that is a size. A limit is fixed, and accepts the promise to stay below it.
+    pub(crate) fn set_size_option(&mut self, name: i32, value: usize) -> Result<()> {
+        if name == FI_OPT_MIN_MULTI_RECV {
+            self.min_multi_recv = value;
+        }
+        let limit = self.size_option(name).unwrap_or(0);
+        ensure!(value <= limit, INVAL, "option {name} is {value}, but can be at most {limit}");
+        Ok(())
+    }
+}

@@ -1,0 +1,6 @@
+//! What `fi_getinfo` answers from: capabilities, interfaces and variables.
+
+pub(crate) mod capabilities;
+pub(crate) mod negotiate;
+pub(crate) mod params;
+pub(crate) mod select;

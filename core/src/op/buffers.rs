@@ -1,0 +1,285 @@
+//! The program's memory that an operation reads or writes.
+//!
+//! Operations move through queues, so their buffers are four words. What only some need, such as a
+//! list of segments, is in a boxed [`Extra`], which is recycled.
+
+#![allow(unsafe_code)]
+
+use std::num::NonZeroU64;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use weft_sys::*;
+
+use crate::counter::Counter;
+use crate::error::{Result, ensure, error};
+
+/// The most buffers that one operation can have.
+pub const MAX_IOV: usize = 4;
+
+/// Where the bytes of a buffer are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// Memory that the processor can read and write.
+    Host,
+}
+
+/// The memory region that a program says a buffer lies in: the `desc` of its call.
+///
+/// It is the program's word and nothing more. libfabric lets a program pass anything there unless
+/// the provider requires `FI_MR_LOCAL`, so check it against the buffer before relying on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Registration(NonZeroU64);
+
+impl Registration {
+    /// The region's number. A domain gives no two regions the same.
+    pub fn id(self) -> NonZeroU64 {
+        self.0
+    }
+}
+
+/// The buffers of a call, as the program passed them.
+#[derive(Clone, Copy)]
+pub(crate) enum Iov<'a> {
+    One {
+        base: *const u8,
+        len: usize,
+        desc: usize,
+    },
+    /// It has no registration: a program may leave the array of descriptors uninitialised.
+    Many(&'a [iovec]),
+}
+
+/// An [`Iov`] whose memory is known to be valid.
+#[derive(Clone, Copy)]
+pub(crate) struct UserIov<'a>(Iov<'a>);
+
+impl<'a> UserIov<'a> {
+    /// # Safety
+    ///
+    /// Each buffer that is not null must be readable until its operation ends or its endpoint closes,
+    /// or with `FI_INJECT` until it is [copied](Buffers::copied). That of a receive must be writable
+    /// too, and left alone by everyone else.
+    #[inline(always)]
+    pub(crate) unsafe fn new(iov: Iov<'a>) -> Self {
+        Self(iov)
+    }
+
+    /// The common case: one buffer, which is not null.
+    #[inline(always)]
+    pub(crate) fn contiguous(self) -> Option<Buffers> {
+        let (base, len, desc) = match self.0 {
+            Iov::One { base, len, desc } => (base.cast_mut(), len, desc),
+            Iov::Many([one]) => (one.iov_base.cast(), one.iov_len, 0),
+            Iov::Many(_) => return None,
+        };
+        Some(Buffers { base: NonNull::new(base)?, len, desc, extra: None })
+    }
+
+    pub(crate) fn check(self, pool: &mut Pool) -> Result<Buffers> {
+        match (self.contiguous(), self.0) {
+            (Some(buffers), _) => Ok(buffers),
+            (None, Iov::Many(iov)) => Buffers::scattered(iov, pool),
+            (None, Iov::One { base, len, .. }) => Buffers::scattered(
+                &[iovec { iov_base: base.cast_mut().cast(), iov_len: len }],
+                pool,
+            ),
+        }
+    }
+}
+
+/// The checked buffers of an operation.
+#[derive(Debug)]
+pub(crate) struct Buffers {
+    /// The start of the first segment.
+    base: NonNull<u8>,
+    /// The length of all segments.
+    len: usize,
+    desc: usize,
+    extra: Option<Box<Extra>>,
+}
+
+// SAFETY: the program has given the memory to the operation, whichever thread makes progress.
+unsafe impl Send for Buffers {}
+
+#[derive(Debug, Default)]
+struct Extra {
+    /// The segments, if there are several. None is empty.
+    segments: Vec<NonNull<[u8]>>,
+    /// The payload of a send with `FI_INJECT`.
+    copy: Vec<u8>,
+    /// For a multi-receive buffer: the least room that keeps it posted, and the pieces carved so far.
+    min_room: usize,
+    carved: u64,
+    /// The completion counter of deferred work.
+    counter: Option<Arc<Counter>>,
+}
+
+/// Spare [`Extra`]s, so that no kind of operation allocates in the steady state.
+#[derive(Debug, Default)]
+#[allow(clippy::vec_box, reason = "the boxes are what is reused")]
+pub(crate) struct Pool(Vec<Box<Extra>>);
+
+// SAFETY: `put` clears the segments, so an `Extra` in the pool points only to what it owns.
+unsafe impl Send for Pool {}
+
+impl Pool {
+    /// Bounds what a burst leaves behind.
+    const KEEP: usize = 1024;
+
+    #[inline(always)]
+    pub(crate) fn recycle(&mut self, buffers: Buffers) {
+        if let Some(extra) = buffers.extra {
+            self.put(extra);
+        }
+    }
+
+    #[inline(never)]
+    fn put(&mut self, mut extra: Box<Extra>) {
+        if self.0.len() < Self::KEEP {
+            extra.segments.clear();
+            extra.counter = None;
+            self.0.push(extra);
+        }
+    }
+
+    fn take(&mut self) -> Box<Extra> {
+        self.0.pop().unwrap_or_default()
+    }
+}
+
+impl Buffers {
+    fn scattered(iov: &[iovec], pool: &mut Pool) -> Result<Self> {
+        debug_assert!(iov.len() <= 2 * MAX_IOV);
+        let (mut extra, mut total) = (pool.take(), 0usize);
+        for &iovec { iov_base, iov_len: len } in iov.iter().filter(|it| it.iov_len > 0) {
+            ensure!(!iov_base.is_null(), INVAL, "a buffer of {len} bytes is null");
+            let sum = total.checked_add(len);
+            total = sum.ok_or_else(|| error!(MSGSIZE, "the lengths of the buffers overflow"))?;
+            extra
+                .segments
+                .extend(NonNull::new(std::ptr::slice_from_raw_parts_mut(iov_base.cast(), len)));
+        }
+        let base = extra.segments.first().map_or(NonNull::dangling(), |first| first.cast());
+        if extra.segments.len() <= 1 {
+            pool.put(extra);
+            return Ok(Self { base, len: total, desc: 0, extra: None });
+        }
+        Ok(Self { base, len: total, desc: 0, extra: Some(extra) })
+    }
+
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Where the first segment starts.
+    #[inline(always)]
+    pub(crate) fn address(&self) -> usize {
+        self.base.as_ptr().expose_provenance()
+    }
+
+    #[inline(always)]
+    pub(super) fn registration(&self) -> Option<Registration> {
+        NonZeroU64::new(self.desc as u64).map(Registration)
+    }
+
+    /// Whether it is one segment of the program's memory, with nothing attached.
+    #[inline(always)]
+    pub(crate) fn is_plain(&self) -> bool {
+        self.extra.is_none()
+    }
+
+    pub(crate) fn is_contiguous(&self) -> bool {
+        self.extra.as_ref().is_none_or(|extra| extra.segments.is_empty())
+    }
+
+    /// Names the completion counter of deferred work.
+    pub(crate) fn set_counter(&mut self, counter: Option<Arc<Counter>>, pool: &mut Pool) {
+        self.extra.get_or_insert_with(|| pool.take()).counter = counter;
+    }
+
+    pub(crate) fn counter(&self) -> Option<&Arc<Counter>> {
+        self.extra.as_ref()?.counter.as_ref()
+    }
+
+    /// The same bytes in memory of our own, so that the program can reuse its buffers at once.
+    #[inline(never)]
+    pub(crate) fn copied(self, pool: &mut Pool) -> Self {
+        let mut extra = pool.take();
+        extra.copy.clear();
+        while extra.copy.len() < self.len {
+            extra.copy.extend_from_slice(self.chunk(extra.copy.len()));
+        }
+        let (base, len) = (NonNull::from(extra.copy.as_slice()).cast(), self.len);
+        pool.recycle(self);
+        Self { base, len, desc: 0, extra: Some(extra) }
+    }
+
+    /// The contiguous bytes that start at `offset`, which are none from the end on.
+    #[inline(always)]
+    pub(super) fn chunk(&self, offset: usize) -> &[u8] {
+        // SAFETY: the bytes are our own copy, or stay readable while the operation lives.
+        unsafe { self.locate(offset).as_ref() }
+    }
+
+    /// The same, to be written. Only a receive's buffers may be.
+    #[inline(always)]
+    pub(super) fn chunk_mut(&mut self, offset: usize) -> &mut [u8] {
+        // SAFETY: a receive has its memory to itself while it lives, and carved pieces do not overlap.
+        unsafe { self.locate(offset).as_mut() }
+    }
+
+    #[inline(always)]
+    fn locate(&self, offset: usize) -> NonNull<[u8]> {
+        match &self.extra {
+            Some(extra) if !extra.segments.is_empty() => extra.locate(offset),
+            _ => skip(NonNull::slice_from_raw_parts(self.base, self.len), offset),
+        }
+    }
+
+    /// Makes it a multi-receive buffer, which can be carved while `min_room` bytes would be left.
+    pub(super) fn make_carvable(&mut self, min_room: usize, pool: &mut Pool) {
+        assert!(self.is_contiguous());
+        let extra = self.extra.insert(pool.take());
+        (extra.min_room, extra.carved) = (min_room.max(1), 0);
+    }
+
+    /// Splits the first `len` bytes off a multi-receive buffer.
+    #[inline(always)]
+    pub(super) fn carve(&mut self, len: usize) -> Option<Self> {
+        let extra = self.extra.as_mut()?;
+        self.len = self.len.checked_sub(len).filter(|&left| left >= extra.min_room)?;
+        extra.carved += 1;
+        let piece = Self { base: self.base, len, desc: self.desc, extra: None };
+        // SAFETY: a multi-receive buffer is contiguous, and this one had room for `len` bytes.
+        self.base = unsafe { self.base.add(len) };
+        Some(piece)
+    }
+
+    /// How many pieces were carved from a multi-receive buffer, or `None` for such a piece.
+    pub(crate) fn carved(&self) -> Option<u64> {
+        self.extra.as_ref().map(|extra| extra.carved)
+    }
+}
+
+impl Extra {
+    #[inline(never)]
+    fn locate(&self, mut offset: usize) -> NonNull<[u8]> {
+        for &segment in &self.segments {
+            if offset < segment.len() {
+                return skip(segment, offset);
+            }
+            offset -= segment.len();
+        }
+        NonNull::slice_from_raw_parts(NonNull::dangling(), 0)
+    }
+}
+
+#[inline(always)]
+fn skip(bytes: NonNull<[u8]>, count: usize) -> NonNull<[u8]> {
+    let count = count.min(bytes.len());
+    // SAFETY: every slice here lies in one buffer, and `count` is at most its length.
+    NonNull::slice_from_raw_parts(unsafe { bytes.cast::<u8>().add(count) }, bytes.len() - count)
+}

@@ -1,0 +1,106 @@
+//! A completion queue, as the program's threads reach it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::domain::Workers;
+use super::scheduler::Scheduler;
+use super::state::{Worker, WorkerLock};
+use super::wait::{Signal, wait};
+use super::wait_fd::WaitFd;
+use super::{backoff, progress};
+use crate::completion::cq::{CompletionQueue, Failure, Output};
+use crate::error::{Errno, Result};
+use crate::provider::Provider;
+
+/// Receives that find their message waiting complete without a poll, and a poll for each would only
+/// pull in the cache lines that the senders are writing. So a read that finds entries makes progress
+/// just once in this many.
+const FULL_READS: usize = 16;
+
+pub(crate) struct CqHandle<P: Provider> {
+    pub(super) lock: WorkerLock<P>,
+    /// It is used only under `lock`.
+    pub(super) queue: CompletionQueue,
+    scheduler: Arc<Scheduler<Worker<P>>>,
+    signal: Signal,
+}
+
+impl<P: Provider> CqHandle<P> {
+    pub(crate) fn new(domain: &Workers<P>) -> Self {
+        let (lock, scheduler) = (domain.new_worker(), domain.scheduler.clone());
+        Self { lock, queue: CompletionQueue::new(), scheduler, signal: Signal::default() }
+    }
+
+    /// `fi_cq_read`.
+    #[inline(always)]
+    pub(crate) fn read<F>(&self, output: Output<F>) -> Result<usize, Errno> {
+        let fast = self.lock.as_owner(
+            #[inline(always)]
+            |worker| Some(self.read_locked(worker, output, progress::poll_inline)),
+        );
+        match fast {
+            Some((read, false)) => read,
+            _ => self.read_slowly(output, fast.is_some()),
+        }
+    }
+
+    /// A thread that yields then reads again: a program that is told of nothing may yield as well.
+    #[inline(never)]
+    fn read_slowly<F>(&self, output: Output<F>, must_yield: bool) -> Result<usize, Errno> {
+        let read = || self.lock.with(|worker| self.read_locked(worker, output, progress::poll));
+        if !must_yield && let (read, false) = read() {
+            return read;
+        }
+        backoff::yield_core();
+        read().0
+    }
+
+    /// Also tells whether the thread should yield.
+    #[inline(always)]
+    fn read_locked<F>(
+        &self,
+        worker: &mut Worker<P>,
+        output: Output<F>,
+        poll: impl FnOnce(&mut Worker<P>) -> bool,
+    ) -> (Result<usize, Errno>, bool) {
+        let read = if self.queue.is_empty() {
+            self.queue.fill(
+                output,
+                #[inline(always)]
+                || _ = poll(worker),
+            )
+        } else {
+            worker.turn = worker.turn.wrapping_add(1);
+            // A read of no entries is how a program asks for progress alone.
+            if output.room() == 0 || worker.turn.is_multiple_of(FULL_READS) {
+                progress::poll(worker);
+            }
+            self.queue.read(output)
+        };
+        (read, worker.should_yield(read == Err(Errno::AGAIN)))
+    }
+
+    /// `fi_cq_readerr`. `report` is called under the lock.
+    pub(crate) fn read_failure<R>(&self, report: impl FnOnce(&Failure) -> R) -> Option<R> {
+        self.lock.with(|_| self.queue.read_failure().map(|failure| report(&failure)))
+    }
+
+    /// `fi_cq_sread`.
+    pub(crate) fn wait<F>(&self, output: Output<F>, timeout: Option<Duration>) -> Result<usize> {
+        wait((&self.lock, &self.scheduler), &self.signal, timeout, &|| self.queue.read(output))
+    }
+
+    pub(crate) fn signal(&self) {
+        self.signal.raise(&self.lock);
+    }
+
+    pub(crate) fn trywait(&self, fd: &WaitFd) -> Result<()> {
+        let pending = || self.signal.take_unseen() || !self.queue.is_empty();
+        fd.trywait((&self.lock, &self.scheduler), pending)
+    }
+
+    pub(crate) fn close(&self, fd: Option<&WaitFd>) {
+        fd.inspect(|fd| fd.leave((&self.lock, &self.scheduler)));
+    }
+}

@@ -1,0 +1,262 @@
+//! An endpoint, as the program's threads reach it.
+//!
+//! A send or a receive first tries the fast path: the lock is biased to this thread, and a pointer
+//! leads straight to the endpoint. If that declines, the call starts again through the worker.
+
+#![allow(unsafe_code)]
+
+use std::net::SocketAddr;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use weft_sys::*;
+
+use super::counter::{Condition, CounterHandle};
+use super::cq::CqHandle;
+use super::domain::Workers;
+use super::progress;
+use super::scheduler::{Heartbeat, Task};
+use super::slot::Slot;
+use super::srx::SrxHandle;
+use super::state::{Worker, WorkerLock, merge};
+use crate::endpoint::call::{Call, When};
+use crate::endpoint::rma::{self, Remote};
+use crate::endpoint::state::{BOTH, EndpointState};
+use crate::endpoint::transfer::Transfer;
+use crate::endpoint::{recv, send};
+use crate::error::{Errno, Result};
+use crate::op::cm::CmStep;
+use crate::op::message::{Filter, Header};
+use crate::provider::{Domain, Endpoint, EndpointConfig, EndpointOf, Provider};
+use crate::trigger::{self, Job};
+
+pub(crate) struct EndpointHandle<P: Provider> {
+    lock: WorkerLock<P>,
+    /// Valid until [`close`](Self::close).
+    slot: NonNull<Slot<P>>,
+    task: Arc<Task<Worker<P>>>,
+}
+
+impl<P: Provider> Clone for EndpointHandle<P> {
+    fn clone(&self) -> Self {
+        Self { lock: self.lock.clone(), slot: self.slot, task: self.task.clone() }
+    }
+}
+
+impl<P: Provider> EndpointHandle<P> {
+    pub(crate) fn new(domain: &Workers<P>, provider: EndpointOf<P>, caps: u64) -> Self {
+        let (id, lock, heartbeat) =
+            (domain.new_id(), domain.new_worker(), Arc::<Heartbeat>::default());
+        let task = Arc::new(Task { id, worker: lock.clone(), heartbeat: heartbeat.clone() });
+        let endpoint = EndpointState::new(provider, caps, domain.regions.clone(), task.clone());
+        let slot = lock.with(|worker| worker.slots.insert(id, Slot::new(id, endpoint, heartbeat)));
+        if caps & FI_REMOTE_WRITE != 0 {
+            domain.add_target(id, &lock);
+        }
+        Self { lock, slot, task }
+    }
+
+    /// Closes an endpoint, or all those of a scalable one. That may wait for the network, so it is
+    /// done outside the workers, whose other endpoints go on meanwhile.
+    ///
+    /// # Safety
+    ///
+    /// Neither the handles nor their clones are used again.
+    pub(crate) unsafe fn close(domain: &Workers<P>, handles: &[Self]) {
+        let remove = |Self { lock, task, .. }: &Self| {
+            domain.remove_target(task.id);
+            lock.with(|worker| worker.remove(task.id))
+        };
+        let endpoints = handles.iter().map(remove).collect();
+        domain.with_provider(|provider| provider.close_endpoints(endpoints));
+    }
+
+    #[inline(always)]
+    fn fast<R>(&self, work: impl FnOnce(&mut EndpointState<P>) -> Option<R>) -> Option<R> {
+        self.lock.as_owner(
+            #[inline(always)]
+            // SAFETY: the endpoint is open, so its slot is in the worker whose lock is held. `work`
+            // cannot reach the worker, so nothing else borrows the slot.
+            |_| work(unsafe { &mut (*self.slot.as_ptr()).endpoint }),
+        )
+    }
+
+    /// Works on its bindings and options.
+    pub(crate) fn with<R>(&self, work: impl FnOnce(&mut EndpointState<P>) -> R) -> R {
+        self.lock.with(|worker| work(&mut worker.slot(self.task.id).endpoint))
+    }
+
+    #[inline(always)]
+    pub(crate) fn inject(&self, to: fi_addr_t, header: Header, payload: &[u8]) -> Result<()> {
+        let fast = self.fast(
+            #[inline(always)]
+            |endpoint| send::try_inject(endpoint, to, header, payload),
+        );
+        match fast {
+            Some(result) => result,
+            None => self.inject_slowly(to, header, payload),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn inject_slowly(&self, to: fi_addr_t, header: Header, payload: &[u8]) -> Result<()> {
+        self.lock
+            .with(|it| send::inject(&mut it.unpark(self.task.id).endpoint, to, header, payload))
+    }
+
+    /// If this declines, the call goes to [`send`](Self::send).
+    #[inline(always)]
+    pub(crate) fn try_send(&self, call: Call<'_>, header: Header) -> Option<Result<()>> {
+        self.fast(
+            #[inline(always)]
+            |endpoint| send::try_send(endpoint, call, header),
+        )
+    }
+
+    /// If this declines, the call goes to [`recv`](Self::recv).
+    #[inline(always)]
+    pub(crate) fn try_recv(&self, call: Call<'_>, filter: Filter<'_>) -> Option<Result<()>> {
+        self.fast(
+            #[inline(always)]
+            |endpoint| recv::try_recv(endpoint, call, filter),
+        )
+    }
+
+    pub(crate) fn send(
+        &self,
+        call: Call<'_>,
+        header: Header,
+        after: Option<Condition<'_, P>>,
+    ) -> Result<()> {
+        self.submit(after, |endpoint, when| send::prepare(endpoint, call, header, when))
+    }
+
+    pub(crate) fn recv(
+        &self,
+        call: Call<'_>,
+        filter: Filter<'static>,
+        after: Option<Condition<'_, P>>,
+    ) -> Result<()> {
+        if after.is_none() && filter.tagged && call.flags & recv::PROBE != 0 {
+            return self.lock.with(|worker| worker.unpark(self.task.id).probe(call, filter));
+        }
+        self.submit(after, |endpoint, when| recv::prepare(endpoint, call, filter, when))
+    }
+
+    #[inline(never)]
+    pub(crate) fn rma(
+        &self,
+        call: Call<'_>,
+        remote: Remote<'_>,
+        after: Option<Condition<'_, P>>,
+    ) -> Result<()> {
+        self.submit(after, |endpoint, when| rma::prepare(endpoint, call, remote, when))
+    }
+
+    /// Starts the transfer that `prepare` makes, now or `after` a condition. The endpoint then
+    /// shares that counter, and so its worker.
+    #[inline(always)]
+    fn submit(
+        &self,
+        after: Option<Condition<'_, P>>,
+        prepare: impl FnOnce(&mut EndpointState<P>, When) -> Result<Transfer>,
+    ) -> Result<()> {
+        let trigger = after.map(|Condition { trigger, lock }| {
+            merge(&self.lock, lock);
+            trigger
+        });
+        self.lock.with(|worker| {
+            let slot = worker.unpark(self.task.id);
+            let mut transfer = prepare(&mut slot.endpoint, trigger::when(&trigger))?;
+            let Some(trigger) = trigger else { return slot.start(transfer) };
+            transfer.check_peer(&mut slot.endpoint)?;
+            if let Some(deferred) = &trigger.deferred {
+                transfer.defer(deferred.counter.clone(), &mut slot.endpoint);
+            }
+            worker.schedule(trigger, Job::Transfer(self.task.id, transfer));
+            Ok(())
+        })
+    }
+
+    /// Cancels the operation with `context`, if it still waits for its trigger or its message.
+    pub(crate) fn cancel(&self, context: usize) {
+        self.lock.with(|worker| {
+            let triggered = worker.triggers.take_context(self.task.id, context);
+            if !triggered.is_empty() {
+                return worker.abandon(triggered, &Errno::CANCELED.into());
+            }
+            let (provider, mut done) = worker.unpark(self.task.id).endpoint.split();
+            if let Some(op) = provider.cancel_context(context) {
+                done.recv_failed(op, Errno::CANCELED.into());
+            }
+        });
+    }
+
+    pub(crate) fn bind_cq(&self, cq: &CqHandle<P>, flags: u64) -> Result<()> {
+        merge(&self.lock, &cq.lock);
+        // SAFETY: the queue and the endpoint are now of one worker, for good, and each uses its
+        // references only under that worker's lock.
+        self.with(|endpoint| endpoint.bind_cq(|| unsafe { cq.queue.share() }, flags))
+    }
+
+    pub(crate) fn bind_counter(&self, counter: &CounterHandle<P>, events: u64) -> Result<()> {
+        merge(&self.lock, &counter.lock);
+        self.with(|endpoint| endpoint.bindings.counters.bind(&counter.counter, events))
+    }
+
+    pub(crate) fn bind_srx(&self, srx: &SrxHandle<P>) -> Result<()> {
+        merge(&self.lock, &srx.lock);
+        self.lock.with(|worker| worker.slot(self.task.id).bind_srx(&srx.srx))
+    }
+
+    /// Has it make progress from now on, if `enable` succeeds.
+    pub(crate) fn start(
+        &self,
+        enable: impl FnOnce(&mut EndpointState<P>) -> Result<()>,
+    ) -> Result<()> {
+        self.lock.with(|worker| {
+            enable(&mut worker.slot(self.task.id).endpoint)?;
+            worker.enable(&self.task);
+            // A program that opens many endpoints may never use them all.
+            if worker.scheduler.enabled() > 1 {
+                progress::visit(worker, self.task.id, Instant::now(), Duration::ZERO);
+            }
+            Ok(())
+        })
+    }
+
+    pub(crate) fn address(&self) -> SocketAddr {
+        self.with(|endpoint| endpoint.provider.address())
+    }
+
+    /// Moves an endpoint that is not yet enabled to another address.
+    pub(crate) fn rename(&self, domain: &Workers<P>, config: &EndpointConfig<'_>) -> Result<()> {
+        self.with(|endpoint| endpoint.ensure_disabled(BOTH))?;
+        if self.address() != config.address {
+            let new = domain.with_provider(|provider| provider.endpoint(config))?;
+            let old = self.with(|endpoint| std::mem::replace(&mut endpoint.provider, new));
+            domain.with_provider(|provider| provider.close_endpoints(vec![old]));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn manage(&self, step: CmStep<'_>) -> Result<()> {
+        self.lock.with(|worker| {
+            if step == CmStep::Shutdown {
+                worker.triggers.drop_transfers(self.task.id, BOTH);
+            }
+            let (provider, mut done) = worker.unpark(self.task.id).endpoint.split();
+            provider.manage(step, &mut done)
+        })
+    }
+
+    /// Closes one context of a scalable endpoint.
+    pub(crate) fn close_side(&self, side: u64) {
+        self.lock.with(|worker| {
+            worker.triggers.drop_transfers(self.task.id, side);
+            worker.unpark(self.task.id).endpoint.close_side(side);
+        });
+    }
+}
