@@ -23,6 +23,9 @@ mod real {
 
     /// The address of the thread's control block, which is larger than 64 bytes. It is read from
     /// its register, since a thread-local variable in a shared library costs a function call.
+    ///
+    /// A new thread may get the ID of one that has exited, and with it that thread's locks. The
+    /// reuse of the block orders the two.
     #[inline(always)]
     pub(in crate::sync) fn thread_id() -> usize {
         let id: usize;
@@ -80,11 +83,14 @@ mod real {
 #[cfg(loom)]
 mod modelled {
     use std::cell::Cell;
+    use std::sync::atomic::AtomicUsize;
 
     use loom::sync::atomic::Ordering::SeqCst;
     use loom::sync::atomic::fence;
 
-    loom::thread_local!(static CONTROL_BLOCK: Box<[u8; 128]> = Box::new([0; 128]));
+    static NEXT_ID: AtomicUsize = AtomicUsize::new(128);
+
+    loom::thread_local!(static ID: usize = NEXT_ID.fetch_add(128, SeqCst));
 
     thread_local! {
         /// Lets a model show that the lock is wrong without the barrier.
@@ -92,7 +98,7 @@ mod modelled {
     }
 
     pub(in crate::sync) fn thread_id() -> usize {
-        CONTROL_BLOCK.with(|block| block.as_ptr().addr())
+        ID.with(|&id| id)
     }
 
     pub(in crate::sync) fn is_available() -> bool {

@@ -5,12 +5,12 @@
 
 #![allow(unsafe_code)]
 
+use std::mem;
 #[cfg(not(loom))]
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicUsize};
+use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
-use std::{mem, ptr};
 
 #[cfg(loom)]
 use loom::sync::atomic::AtomicPtr;
@@ -42,6 +42,8 @@ struct Shared<T> {
     merged_into: OnceLock<Arc<Group<T>>>,
     /// The height of its tree. The lower tree merges into the higher, so chains stay short.
     rank: AtomicU8,
+    /// The order in which a merge takes two locks.
+    serial: u64,
     last_user: AtomicUsize,
     waiters: Waiters,
 }
@@ -54,8 +56,10 @@ impl<T> Clone for GroupLock<T> {
 
 impl<T> GroupLock<T> {
     pub(crate) fn new(value: T) -> Self {
+        static CREATED: AtomicU64 = AtomicU64::new(0);
         let (merged_into, rank, last_user, waiters) = Default::default();
-        let shared = Shared { merged_into, rank, last_user, waiters };
+        let shared =
+            Shared { merged_into, rank, serial: CREATED.fetch_add(1, Relaxed), last_user, waiters };
         Self::of(Arc::new(Group { lock: BiasedLock::new(value), shared }))
     }
 
@@ -176,7 +180,7 @@ impl<T> GroupLock<T> {
                 return;
             }
             // No one else waits for a second lock, so an order among merges rules out deadlock.
-            if ptr::from_ref(&**one) > ptr::from_ref(&**two) {
+            if one.shared.serial > two.shared.serial {
                 mem::swap(&mut one, &mut two);
             }
             let mut sides = [one, two].map(|group| (group, group.lock.lock()));
