@@ -17,6 +17,7 @@ mod completion;
 mod connected;
 mod connected_endings;
 mod containers;
+mod control;
 mod cost;
 mod counters;
 mod cq;
@@ -65,6 +66,7 @@ modules!(
     flow,
     waiting,
     threads,
+    control,
     domain_progress,
     cost,
     bad_arguments,

@@ -25,6 +25,8 @@ pub(crate) enum Need {
     Shm,
     /// The provider is weft, and reaches local peers by TCP.
     Tcp,
+    /// libfabric is of version 2 or later.
+    Libfabric2,
     /// The suite may become another user.
     Root,
     /// The suite may make a mount namespace.

@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use weft_client::sys::*;
-use weft_client::{Mr, Object, Remote};
+use weft_client::{Domain, Mr, Object, Remote};
 
 use super::buffer::{Buffer, piece};
 use super::{Node, Peer};
@@ -33,15 +33,27 @@ impl Node {
         access: u64,
         segments: usize,
     ) -> Region {
-        let buffer = Buffer::holding(contents, segments, 1);
-        let iov: Vec<_> = buffer.pieces().map(|memory| piece(memory)).collect();
-        // SAFETY: the region closes before its buffer goes.
-        let mr = unsafe { Mr::register_vector(&self.domain, &iov, access, key) };
-        Region { mr: Some(mr.expect("fi_mr_regv")), buffer }
+        Region::register(&self.domain, contents, key, access, segments)
     }
 }
 
 impl Region {
+    /// Registers a copy of `contents`, in that many segments.
+    #[track_caller]
+    pub(crate) fn register(
+        domain: &Domain,
+        contents: &[u8],
+        key: u64,
+        access: u64,
+        segments: usize,
+    ) -> Self {
+        let buffer = Buffer::holding(contents, segments, 1);
+        let iov: Vec<_> = buffer.pieces().map(|memory| piece(memory)).collect();
+        // SAFETY: the region closes before its buffer goes.
+        let mr = unsafe { Mr::register_vector(domain, &iov, access, key) };
+        Self { mr: Some(mr.expect("fi_mr_regv")), buffer }
+    }
+
     pub(crate) fn mr(&self) -> &Mr {
         self.mr.as_ref().expect("the region is open")
     }

@@ -88,6 +88,7 @@ impl Target {
             Need::Weft => self.is_weft(),
             Need::Shm => self.is_weft() && self.link == "shm",
             Need::Tcp => self.is_weft() && self.link == "tcp",
+            Need::Libfabric2 => FI_MAJOR(weft_client::version()) >= 2,
             Need::Root => geteuid().is_root(),
             Need::Mounts => self.mounts,
         }
