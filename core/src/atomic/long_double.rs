@@ -6,7 +6,7 @@ use std::cmp::Ordering;
 
 use super::number::Number;
 
-/// 80 bits, and padding that is 0.
+/// An 80-bit x87 float, padded with zeros.
 #[derive(Clone, Copy)]
 pub(super) struct LongDouble(u128);
 
@@ -34,7 +34,7 @@ macro_rules! arithmetic {
     ($($name:ident $instruction:literal),*) => {$(
         #[cfg(target_arch = "x86_64")]
         fn $name(mut self, other: Self) -> Self {
-            // SAFETY: it touches only the two values, and leaves the register stack empty.
+            // SAFETY: it touches 10 bytes of each 16-byte value, and leaves the x87 stack empty.
             unsafe {
                 std::arch::asm!(
                     "fld tbyte ptr [{0}]",

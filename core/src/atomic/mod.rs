@@ -13,7 +13,7 @@ use self::small_float::{BFloat16, E4M3, E5M2, Float16};
 /// The size of the largest datatype.
 pub(crate) const MAX_ELEMENT: usize = 32;
 
-/// The three families of calls.
+/// The families of calls: `fi_atomic`, `fi_fetch_atomic` and `fi_compare_atomic`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Form {
     Base,
@@ -29,7 +29,7 @@ pub(crate) struct Atomic {
     datatype: u8,
 }
 
-/// What a datatype can do. Each kind has the operations of those before it.
+/// Decides which operations a datatype supports. Each kind has all those of the kinds before it.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Kind {
     Absent,
@@ -92,7 +92,7 @@ impl Atomic {
         valid.then_some(Self { form, op: op as u8, datatype: datatype as u8 })
     }
 
-    /// The word that a provider carries to the target.
+    /// The encoding that a provider sends to the target.
     pub(crate) fn code(self) -> u32 {
         u32::from_le_bytes([self.op, self.datatype, self.form as u8, 0])
     }
@@ -107,7 +107,7 @@ impl Atomic {
         DATATYPES[usize::from(self.datatype)].size
     }
 
-    /// The arrays that go to the target: the operands, and behind them the values to compare.
+    /// How many arrays go to the target: the operands, if any, and then the compare values, if any.
     pub(crate) fn inputs(self) -> usize {
         match self.form {
             Form::Compare => 2,
@@ -115,7 +115,7 @@ impl Atomic {
         }
     }
 
-    /// The most elements, where a provider carries `bytes` each way.
+    /// The largest element count, for a provider that carries at most `bytes` each way.
     pub(crate) fn max_count(self, bytes: usize) -> usize {
         bytes / self.size() / self.inputs().max(1)
     }
@@ -137,7 +137,7 @@ impl Atomic {
     }
 }
 
-/// The operations that need to know what the bytes mean.
+/// Applies an operation that depends on the datatype: arithmetic, logic or a comparison.
 fn step<T: Number>(op: u32, target: &mut [u8], operand: &[u8], compare: &[u8]) {
     let (old, new) = (T::load(target), T::load(operand));
     let truth = |value: T| value != T::from_bool(false);

@@ -5,7 +5,7 @@ use super::number::Number;
 pub(super) type Float16 = SmallFloat<5, 10>;
 pub(super) type BFloat16 = SmallFloat<8, 7>;
 pub(super) type E5M2 = SmallFloat<5, 2>;
-/// It spends its last exponent on numbers: there is no infinity, and what is beyond 448 is NaN.
+/// Its highest exponent holds finite values, so it has no infinity, and overflows to NaN past 448.
 pub(super) type E4M3 = SmallFloat<4, 3>;
 
 /// A float with `E` bits of exponent and `M` of mantissa.
@@ -19,7 +19,7 @@ fn power_of_two(exponent: i32) -> f64 {
 impl<const E: u32, const M: u32> SmallFloat<E, M> {
     const SIGN: u16 = 1 << (E + M);
     const NAN: u16 = Self::SIGN - 1;
-    /// The first magnitude that is no number.
+    /// The lowest bit pattern that is not finite.
     const OVERFLOW: u16 = if E == 4 { Self::NAN } else { Self::SIGN - (1 << M) };
     /// The exponent of the smallest normal number, and of the subnormal ones.
     const LEAST: i32 = 2 - (1 << (E - 1));

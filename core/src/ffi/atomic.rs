@@ -98,11 +98,11 @@ entry_points! {
     }
 }
 
-/// A call, but for its local arrays.
+/// The arguments of an atomic call, except its local arrays.
 #[derive(Clone, Copy)]
 pub(super) struct Request {
     peer: fi_addr_t,
-    /// Its count is the most that the call may have.
+    /// Its `count` limits the number of elements.
     target: fi_rma_ioc,
     datatype: c_uint,
     op: c_uint,
@@ -152,14 +152,15 @@ fn ioc(array: *const c_void, count: usize) -> fi_ioc {
 
 /// # Safety
 ///
-/// `msg` is as the manual describes it.
+/// Each list in `msg` is null or has its count of elements.
 pub(super) unsafe fn unpack<P: Provider>(
     msg: &fi_msg_atomic,
     flags: u64,
 ) -> Result<(Request, Arrays<'_>)> {
     let &fi_msg_atomic { addr: peer, datatype, op, context, .. } = msg;
     let data = cq_data(flags, msg.data);
-    // SAFETY: as promised. A read has no operands, whatever it names.
+    // SAFETY: each list in `msg` is null or has its count of elements. A read has no operands, so its
+    // list is not touched.
     let (target, operands) = unsafe {
         let count = if op == FI_ATOMIC_READ { 0 } else { msg.iov_count };
         (segment(msg.rma_iov, msg.rma_iov_count)?, list::<P, _>(msg.msg_iov, count)?)
@@ -168,7 +169,7 @@ pub(super) unsafe fn unpack<P: Provider>(
     Ok((request, Arrays::base(operands)))
 }
 
-/// Writes the pieces of `arrays` to `room` in bytes. Each array must have `count` elements.
+/// Converts the `fi_ioc`s of `arrays` to iovecs in `room`. Each array must have `count` elements.
 fn in_bytes<'a>(
     arrays: &[&[fi_ioc]],
     (count, size): (usize, usize),
@@ -196,7 +197,8 @@ impl<P: Provider> Ep<P> {
     /// As for [`condition`](Self::condition), and for [`atomic_when`](Self::atomic_when).
     #[inline(never)]
     unsafe fn atomic(&self, request: Request, arrays: Arrays<'_>) -> Result<()> {
-        // SAFETY: as promised.
+        // SAFETY: with `FI_TRIGGER` the context is null or an `fi_triggered_context`, and the arrays
+        // stay valid until the operation completes.
         unsafe {
             let after = self.condition(request.flags, request.context.expose_provenance())?;
             self.atomic_when(request, arrays, after)
@@ -205,7 +207,7 @@ impl<P: Provider> Ep<P> {
 
     /// # Safety
     ///
-    /// The arrays are lent until the operation ends.
+    /// The arrays stay valid until the operation completes.
     #[inline]
     pub(super) unsafe fn atomic_when(
         &self,
@@ -228,7 +230,8 @@ impl<P: Provider> Ep<P> {
         let operands = in_bytes(&inputs[..atomic.inputs()], shape, input_room)?;
         let result =
             (form != Form::Base).then(|| in_bytes(slice::from_ref(&result), shape, result_room));
-        // SAFETY: as promised.
+        // SAFETY: the iovecs cover exactly the arrays, which stay valid until the operation
+        // completes.
         let (call, result) = unsafe {
             (call(operands, peer, context, flags), result.transpose()?.map(|it| UserIov::new(it)))
         };
@@ -237,7 +240,7 @@ impl<P: Provider> Ep<P> {
     }
 }
 
-/// Programs ask about every operation, so one that is missing is not logged.
+/// Programs query every operation, so an unsupported one is not logged.
 fn limits<P: Provider>(datatype: c_uint, op: c_uint, flags: u64) -> Result<fi_atomic_attr> {
     ensure_flags(flags, FI_FETCH_ATOMIC | FI_COMPARE_ATOMIC | FI_TAGGED)?;
     let form = match flags & !FI_TAGGED {
@@ -266,7 +269,7 @@ unsafe extern "C" fn valid<P: Provider, const FLAGS: u64>(
     count: *mut usize,
 ) -> c_int {
     status("fi_atomicvalid", || {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `count` is null or writable.
         let out = unsafe { Out::new(count, "count") }?;
         limits::<P>(datatype, op, FLAGS).map(|attr| out.set(attr.count))
     })
@@ -280,7 +283,7 @@ pub(super) unsafe extern "C" fn query<P: Provider>(
     flags: u64,
 ) -> c_int {
     status("fi_query_atomic", || {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `attr` is null or writable.
         let out = unsafe { Out::new(attr, "attr") }?;
         limits::<P>(datatype, op, flags).map(|attr| out.set(attr))
     })

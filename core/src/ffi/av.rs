@@ -43,7 +43,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
     context: *mut c_void,
 ) -> c_int {
     status("fi_av_open", || {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `domain` is open, `attr` is null or readable, and `out` is null or writable.
         let (domain, wanted, out) = unsafe {
             (Object::<Domain<P>>::of(domain), *required(attr, "attr")?, Out::new(out, "av")?)
         };
@@ -57,19 +57,19 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
         ensure_flags(wanted.flags, FI_SYMMETRIC | FI_READ | FI_AV_USER_ID)?;
         let (bits, read_only) = (wanted.rx_ctx_bits, wanted.flags & FI_READ != 0);
         ensure!((0..=32).contains(&bits), INVAL, "rx_ctx_bits is {bits}; supported: 0 to 32");
-        // SAFETY: by the caller's contract.
+        // SAFETY: the name is null or a C string.
         let name = unsafe { string(wanted.name) }.map(|name| format!("{}/{name:?}", P::NAME));
         ensure!(name.is_some() || !read_only, INVAL, "FI_READ is for a named address vector");
         let shared =
             name.map(|name| NamedTable::open(&name, wanted.count, !read_only)).transpose()?;
         let mut map: Vec<_> = (0..shared.as_ref().map_or(0, NamedTable::capacity) as u64).collect();
         if shared.is_some() {
-            // SAFETY: the manual has it written back.
+            // SAFETY: `attr` is not null, and fi_av(3) makes `map_addr` an output.
             unsafe { (*attr).map_addr = map.as_mut_ptr().cast() };
         }
         if kind == FI_AV_UNSPEC {
             let chosen = if domain.attr.av_type == FI_AV_MAP { FI_AV_MAP } else { FI_AV_TABLE };
-            // SAFETY: the manual has the choice written back.
+            // SAFETY: `attr` is not null, and fi_av(3) makes an unspecified `type` an output.
             unsafe { (*attr).r#type = chosen };
         }
         let table = Table::new(wanted.flags & FI_AV_USER_ID != 0, shared);
@@ -104,7 +104,7 @@ impl<P: Provider> Av<P> {
         best.ok_or_else(|| error!(INVAL, "the node has no address in the domain's format"))
     }
 
-    /// Inserts each address that is good, and tells how many were.
+    /// Inserts the valid addresses, and returns how many those were.
     ///
     /// # Safety
     ///
@@ -139,7 +139,8 @@ impl<P: Provider> Av<P> {
                     }
                 };
                 inserted += usize::from(code == 0);
-                // SAFETY: as promised.
+                // SAFETY: `indices` and `context` each have an element for address `n`. Neither is
+                // used if it is null, by the checks above.
                 unsafe {
                     if with_ids && code == 0 {
                         av.set_user_id(index as usize, indices.add(n).read());
@@ -164,7 +165,8 @@ impl<P: Provider> Av<P> {
         flags: u64,
         context: *mut c_void,
     ) -> c_int {
-        // SAFETY: by the caller's contract, `count` addresses lie end to end.
+        // SAFETY: `av` is open, `count` addresses lie end to end, and each output array that is in
+        // use has `count` elements.
         counted("fi_av_insert", || unsafe {
             ensure!(count == 0 || !addresses.is_null(), INVAL, "addr is null");
             let (av, mut next) = (Object::<Self>::of(av), addresses.cast::<u8>());
@@ -185,7 +187,7 @@ impl<P: Provider> Av<P> {
         flags: u64,
         context: *mut c_void,
     ) -> c_int {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `av` is open, the names are null or C strings, and each output has one element.
         counted("fi_av_insertsvc", || unsafe {
             let av = Object::<Self>::of(av);
             let node = string(node).ok_or_else(|| error!(INVAL, "node is null"))?;
@@ -203,7 +205,8 @@ impl<P: Provider> Av<P> {
         flags: u64,
         context: *mut c_void,
     ) -> c_int {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `av` is open, the names are null or C strings, and each output array that is in use
+        // has `nodes * services` elements.
         counted("fi_av_insertsym", || unsafe {
             let av = Object::<Self>::of(av);
             let node = string(node).ok_or_else(|| error!(INVAL, "node is null"))?.to_string_lossy();
@@ -235,7 +238,7 @@ impl<P: Provider> Av<P> {
     ) -> c_int {
         status("fi_av_set_user_id", || {
             ensure_flags(flags, 0)?;
-            // SAFETY: by the caller's contract.
+            // SAFETY: `av` is an open address vector.
             let av = unsafe { Object::<Self>::of(av) };
             av.vector.set_user_id(index, id)
         })
@@ -249,7 +252,7 @@ impl<P: Provider> Av<P> {
     ) -> c_int {
         status("fi_av_remove", || {
             ensure_flags(flags, 0)?;
-            // SAFETY: by the caller's contract.
+            // SAFETY: `av` is open, and `indices` is null or has `count` elements.
             let (av, indices) =
                 unsafe { (Object::<Self>::of(av), array(indices, count, "fi_addr")?) };
             av.ensure_writable()?;
@@ -263,10 +266,10 @@ impl<P: Provider> Av<P> {
         buffer: *mut c_void,
         len: *mut usize,
     ) -> c_int {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `av` is open, `len` is null or valid, and `buffer` is null or has `*len` bytes.
         status("fi_av_lookup", || unsafe {
             let av = Object::<Self>::of(av);
-            // A short buffer is no error here: the length tells of it.
+            // A short buffer is not an error here: the program sees it from the returned length.
             give(&sockaddr::encode(av.vector.lookup(index)?), buffer.cast(), len).map(drop)
         })
     }
@@ -277,7 +280,8 @@ impl<P: Provider> Av<P> {
         buffer: *mut c_char,
         len: *mut usize,
     ) -> *const c_char {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `av` is open, `address` is null or in its format, `len` is null or valid, and
+        // `buffer` is null or has `*len` bytes.
         let code = status("fi_av_straddr", || unsafe {
             let text =
                 sockaddr::to_string(Object::<Self>::of(av).domain.format.decode(address.cast()).0?);

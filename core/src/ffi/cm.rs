@@ -20,7 +20,7 @@ use crate::{CmStep, Provider, Purpose, Result};
 pub(super) unsafe fn cm_data<'a, P: Provider>(data: *const c_void, len: usize) -> Result<&'a [u8]> {
     let limit = P::CAPABILITIES.cm_data_size;
     ensure!(len <= limit, INVAL, "{len} bytes exceed FI_OPT_CM_DATA_SIZE, {limit}");
-    // SAFETY: as promised.
+    // SAFETY: `len` is within the limit, so `data` is null or has that many bytes.
     unsafe { array(data.cast(), len, "param") }
 }
 
@@ -46,7 +46,7 @@ impl<P: Provider> Ep<P> {
         data: *const c_void,
         len: usize,
     ) -> c_int {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `ep` is open, `address` is null or in its format, and `data` is null or `len` long.
         status("fi_connect", || unsafe {
             let ep = Object::<Self>::of(ep);
             ensure!(
@@ -64,7 +64,7 @@ impl<P: Provider> Ep<P> {
 
     unsafe extern "C" fn accept(ep: *mut fid_ep, data: *const c_void, len: usize) -> c_int {
         status("fi_accept", || {
-            // SAFETY: by the caller's contract.
+            // SAFETY: `ep` is open, and `data` is null or has `len` bytes.
             let (ep, data) = unsafe { (Object::<Self>::of(ep), cm_data::<P>(data, len)?) };
             let Purpose::Accepting(request) = ep.purpose()? else {
                 return Err(error!(OPBADSTATE, "the endpoint was not opened for a request"));
@@ -79,14 +79,14 @@ impl<P: Provider> Ep<P> {
     unsafe extern "C" fn shutdown(ep: *mut fid_ep, flags: u64) -> c_int {
         status("fi_shutdown", || {
             ensure_flags(flags, 0)?;
-            // SAFETY: by the caller's contract.
+            // SAFETY: `ep` is an open endpoint.
             let ep = unsafe { Object::<Self>::of(ep) };
             ep.purpose().and_then(|_| ep.handle.manage(CmStep::Shutdown))
         })
     }
 
     unsafe extern "C" fn getpeer(ep: *mut fid_ep, buffer: *mut c_void, len: *mut usize) -> c_int {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `ep` is open, `len` is null or valid, and `buffer` is null or has `*len` bytes.
         status("fi_getpeer", || unsafe {
             let ep = Object::<Self>::of(ep);
             let peer = match ep.purpose()? {

@@ -36,7 +36,7 @@ impl<P: Provider> Class for Cntr<P> {
         command: c_int,
         argument: *mut c_void,
     ) -> Result<()> {
-        // SAFETY: as promised.
+        // SAFETY: for the wait commands, `argument` is null or a writable `int`.
         unsafe { this.wait.control::<Self>(command, argument) }
     }
 }
@@ -48,7 +48,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
     context: *mut c_void,
 ) -> c_int {
     status("fi_cntr_open", || {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `domain` is open, `attr` is null or readable, and `out` is null or writable.
         let (domain, &fi_cntr_attr { events, wait_obj, flags, .. }, out) = unsafe {
             (Object::<Domain<P>>::of(domain), required(attr, "attr")?, Out::new(out, "cntr")?)
         };
@@ -85,7 +85,7 @@ impl<P: Provider> Cntr<P> {
     unsafe extern "C" fn read<const ERRORS: bool>(cntr: *mut fid_cntr) -> u64 {
         let mut count = 0;
         status("fi_cntr_read", || {
-            // SAFETY: by the caller's contract.
+            // SAFETY: `cntr` is an open counter.
             count = unsafe { Object::<Self>::of(cntr) }.handle.read(ERRORS);
             Ok(())
         });
@@ -98,7 +98,7 @@ impl<P: Provider> Cntr<P> {
     ) -> c_int {
         status(if ADD { "fi_cntr_add" } else { "fi_cntr_set" }, || {
             let change = if ADD { Change::Add(value) } else { Change::Set(value) };
-            // SAFETY: by the caller's contract.
+            // SAFETY: `cntr` is an open counter.
             unsafe { Object::<Self>::of(cntr) }.handle.change(ERRORS, change);
             Ok(())
         })
@@ -106,7 +106,7 @@ impl<P: Provider> Cntr<P> {
 
     unsafe extern "C" fn wait(cntr: *mut fid_cntr, threshold: u64, milliseconds: c_int) -> c_int {
         status("fi_cntr_wait", || {
-            // SAFETY: by the caller's contract.
+            // SAFETY: `cntr` is an open counter.
             unsafe { Object::<Self>::of(cntr) }.handle.wait(threshold, timeout(milliseconds))
         })
     }

@@ -17,14 +17,15 @@ use crate::info::negotiate::MAX_ERR_DATA;
 use crate::worker::cq::CqHandle;
 use crate::{Errno, Provider, Result};
 
-/// Every poll reads it, so it shares no cache line with what another thread writes.
+/// Every poll reads this, so it is aligned to share no cache line with another thread's writes.
 #[repr(align(64))]
 pub(super) struct Cq<P: Provider> {
     domain: &'static Object<Domain<P>>,
     pub(super) handle: CqHandle<P>,
     ops: &'static fi_ops_cq,
     wait: WaitObject,
-    /// The cause of the last error, for a program that brings no buffer. The worker's lock guards it.
+    /// The `err_data` of the last error, for a program that passes no buffer of its own. The worker's
+    /// lock guards it.
     cause: UnsafeCell<[c_char; MAX_ERR_DATA]>,
 }
 
@@ -46,7 +47,7 @@ impl<P: Provider> Class for Cq<P> {
         command: c_int,
         argument: *mut c_void,
     ) -> Result<()> {
-        // SAFETY: as promised.
+        // SAFETY: for the wait commands, `argument` is null or a writable `int`.
         unsafe { this.wait.control::<Self>(command, argument) }
     }
 }
@@ -58,13 +59,13 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
     context: *mut c_void,
 ) -> c_int {
     status("fi_cq_open", || {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `domain` is open, `attr` is null or readable, and `out` is null or writable.
         let (domain, wanted, out) = unsafe {
             (Object::<Domain<P>>::of(domain), *required(attr, "attr")?, Out::new(out, "cq")?)
         };
         let fi_cq_attr { format, wait_obj, wait_cond, .. } = wanted;
         ensure_flags(wanted.flags, FI_AFFINITY)?;
-        // A threshold is a hint, which the manual lets a provider ignore.
+        // `FI_CQ_COND_THRESHOLD` is accepted and ignored, as fi_cq(3) allows.
         ensure!(wait_cond <= FI_CQ_COND_THRESHOLD, INVAL, "{wait_cond} is no wait condition");
         let wait = WaitObject::new(wait_obj)?.reserve(&domain.workers)?;
         let ops = match format {
@@ -75,7 +76,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
             _ => return Err(Errno::INVAL.because(format_args!("{format} is no format of entries"))),
         };
         if format == FI_CQ_FORMAT_UNSPEC {
-            // SAFETY: it was read above, and is the program's to have written.
+            // SAFETY: `attr` is not null, and an unspecified `format` is an output.
             unsafe { (*attr).format = FI_CQ_FORMAT_CONTEXT };
         }
         let (handle, cause) = (CqHandle::new(&domain.workers), [0; MAX_ERR_DATA].into());
@@ -96,7 +97,7 @@ unsafe fn output<F>(
     count: usize,
 ) -> Result<Output<F>> {
     ensure!(!buffer.is_null() || count == 0, INVAL, "buf is null");
-    // SAFETY: the entries are not null unless there is no room for any.
+    // SAFETY: `buffer` has room for `count` entries, or is null and `count` is 0.
     Ok(unsafe { Output::new(buffer.cast(), sources, count) })
 }
 
@@ -119,11 +120,11 @@ impl<P: Provider> Cq<P> {
     }
 
     unsafe extern "C" fn read<F>(cq: *mut fid_cq, buffer: *mut c_void, count: usize) -> isize {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `cq` is open, and `buffer` is null or has room for `count` entries of format `F`.
         unsafe { Self::readfrom::<F, false>(cq, buffer, count, ptr::null_mut()) }
     }
 
-    /// `SOURCES` gives `fi_cq_read` a copy of its own, which never looks at `sources`.
+    /// With `SOURCES` false this is `fi_cq_read`, compiled without the code that writes sources.
     #[inline(always)]
     unsafe extern "C" fn readfrom<F, const SOURCES: bool>(
         cq: *mut fid_cq,
@@ -136,11 +137,11 @@ impl<P: Provider> Cq<P> {
             #[inline(always)]
             move || {
                 let sources = if SOURCES { sources } else { ptr::null_mut() };
-                // SAFETY: by the caller's contract.
+                // SAFETY: `cq` is open with format `F`, and each array is null or `count` long.
                 let (cq, output) =
                     unsafe { (Object::<Self>::of(cq), output::<F>(buffer, sources, count)?) };
                 let read = cq.handle.read(output);
-                // An empty queue is the common case, and takes no detour through the log.
+                // `-FI_EAGAIN` is the common case, so it is returned as a count, past the log.
                 Ok(read.unwrap_or_else(|errno| -errno.raw() as usize))
             },
         )
@@ -153,7 +154,7 @@ impl<P: Provider> Cq<P> {
         condition: *const c_void,
         milliseconds: c_int,
     ) -> isize {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `cq` is open, and `buffer` is null or has room for `count` entries of format `F`.
         unsafe { Self::sreadfrom::<F>(cq, buffer, count, ptr::null_mut(), condition, milliseconds) }
     }
 
@@ -166,7 +167,7 @@ impl<P: Provider> Cq<P> {
         milliseconds: c_int,
     ) -> isize {
         counted("fi_cq_sread", || {
-            // SAFETY: by the caller's contract.
+            // SAFETY: `cq` is open with format `F`, and each array is null or `count` long.
             let (cq, output) =
                 unsafe { (Object::<Self>::of(cq), output::<F>(buffer, sources, count)?) };
             cq.wait.ensure_blocks()?;
@@ -176,7 +177,7 @@ impl<P: Provider> Cq<P> {
 
     unsafe extern "C" fn signal(cq: *mut fid_cq) -> c_int {
         status("fi_cq_signal", || {
-            // SAFETY: by the caller's contract.
+            // SAFETY: `cq` is an open completion queue.
             let cq = unsafe { Object::<Self>::of(cq) };
             cq.handle.signal();
             Ok(())
@@ -186,7 +187,7 @@ impl<P: Provider> Cq<P> {
     unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags: u64) -> isize {
         counted("fi_cq_readerr", || {
             ensure!(!out.is_null(), INVAL, "buf is null");
-            // SAFETY: by the caller's contract.
+            // SAFETY: `cq` is an open completion queue.
             let cq = unsafe { Object::<Self>::of(cq) };
             // SAFETY: `out` is the program's entry, and `read_failure` holds the worker's lock.
             let reported = cq.handle.read_failure(|failure| unsafe { cq.report(failure, out) });
@@ -203,7 +204,8 @@ impl<P: Provider> Cq<P> {
         out: *mut fi_cq_err_entry,
     ) {
         let (api, errno) = (self.domain.fabric.api_version(), error.errno().raw());
-        // SAFETY: as promised. An error entry starts as a tagged one does, and so does `Entry`.
+        // SAFETY: only fields that `api` has are touched, and at most `room` bytes of `err_data`. The
+        // worker's lock guards `cause`. An error entry and `Entry` both start with a tagged entry.
         unsafe {
             out.cast::<fi_cq_tagged_entry>()
                 .write(ptr::from_ref(entry).cast::<fi_cq_tagged_entry>().read());
@@ -229,12 +231,13 @@ impl<P: Provider> Cq<P> {
                     );
                     room.min(address.len())
                 }
-                // With our own buffer the size stays 0, so that a program that reuses its entry does
-                // not lend that to another queue, perhaps after this one has closed.
+                // A program that reuses its entry would pass our buffer to another queue as its own,
+                // perhaps after this one has closed. So with our buffer, the size stays 0.
                 (_, Some(cause)) => {
                     give_text(cause.as_bytes(), data.cast(), room) * usize::from(lent)
                 }
-                // Programs read a peek's miss into an entry that they have not initialised.
+                // Programs read a peek's `FI_ENOMSG` into an uninitialised entry, so an error with no
+                // cause writes nothing through `err_data`.
                 _ => 0,
             };
             if sized {
@@ -261,7 +264,8 @@ pub(super) unsafe extern "C" fn strerror<Q>(
         if text.is_null() || code <= 0 {
             text = host().strerror(code);
         }
-        // SAFETY: by the caller's contract.
+        // SAFETY: `text` is the host's string or an entry's cause, which ends in a NUL, and `buffer`
+        // is null or has `room` bytes.
         if unsafe { give_text(string(text).unwrap_or_default().to_bytes(), buffer, room) } > 0 {
             text = buffer;
         }

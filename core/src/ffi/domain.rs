@@ -28,7 +28,7 @@ pub(super) struct Domain<P: Provider> {
     pub(super) address: IpAddr,
     pub(super) format: Format,
     pub(super) auth_key: Option<Vec<u8>>,
-    /// For the connected endpoints that are bound to none.
+    /// The default event queue of its connected endpoints.
     pub(super) eq: OnceLock<&'static Object<EventQueue<P>>>,
     /// How many regions it has opened.
     pub(super) registered: AtomicUsize,
@@ -51,7 +51,7 @@ impl<P: Provider> Class for Domain<P> {
     }
 
     unsafe fn bind(this: &'static Object<Self>, other: *mut fid, flags: u64) -> Result<()> {
-        // The only flag asks for asynchronous registration.
+        // The only flag, `FI_REG_MR`, asks for asynchronous registration, which is not supported.
         ensure_flags(flags, 0)?;
         let unknown =
             || error!(INVAL, "only an event queue of its fabric can be bound to a domain");
@@ -123,7 +123,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
     out: *mut *mut fid_domain,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: by the caller's contract.
+    // SAFETY: `fabric` is open, `info` is null or valid, and `out` is null or writable.
     unsafe { open2::<P>(fabric, info, out, 0, context) }
 }
 
@@ -136,7 +136,7 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
 ) -> c_int {
     status("fi_domain", || {
         ensure_flags(flags, 0)?;
-        // SAFETY: by the caller's contract.
+        // SAFETY: `fabric` is open, `info` is null or valid, and `out` is null or writable.
         let (fabric, info, out) = unsafe {
             let fabric = Object::<Fabric<P>>::of(fabric);
             (fabric, Info::accept(info, fabric)?, Out::new(out, "domain")?)
@@ -144,7 +144,8 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
         let (workers, choice) = open_workers::<P>(&info)?;
         let address = choice.interface.address;
         let format = Format::new(choice.format, address.is_ipv4());
-        // No mode is needed, but a program that opens a domain with one gets it.
+        // Negotiation drops the `mr_mode` bits, since none is required. A program that opens the
+        // domain with some anyway expects them to apply.
         let attr = fi_domain_attr { mr_mode: info.mr_mode, ..info.attrs.domain };
         let auth_key = info.domain_key;
         let automatic = attr.data_progress == FI_PROGRESS_AUTO;

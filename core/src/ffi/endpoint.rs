@@ -27,12 +27,12 @@ use crate::error::{ensure, ensure_flags, error};
 use crate::worker::endpoint::EndpointHandle;
 use crate::{Caps, Domain as _, EndpointConfig, Provider, Purpose, Result};
 
-/// Every transfer reads it, so it shares no cache line with what another thread writes.
+/// Every transfer reads this, so it is aligned to share no cache line with another thread's writes.
 #[repr(align(64))]
 pub(super) struct Ep<P: Provider> {
     pub(super) domain: &'static Object<Domain<P>>,
     pub(super) handle: EndpointHandle<P>,
-    /// The flags of the calls that take none.
+    /// The default `op_flags`, for calls that have no `flags` argument.
     pub(super) tx_flags: AtomicU64,
     pub(super) rx_flags: AtomicU64,
     pub(super) role: Role,
@@ -43,11 +43,11 @@ pub(super) struct Ep<P: Provider> {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
-    /// It owns its endpoint.
+    /// An ordinary endpoint, which owns the provider's.
     Whole(Purpose),
-    /// It is that side of one index of a scalable endpoint.
+    /// The transmit or the receive context at one index of a scalable endpoint.
     Context(u64),
-    /// It is another handle of an endpoint, with other default flags.
+    /// From `fi_ep_alias`: another handle of an endpoint, with its own default flags.
     Alias,
 }
 
@@ -96,7 +96,7 @@ impl<P: Provider> Class for Ep<P> {
     unsafe fn bind(this: &'static Object<Self>, other: *mut fid, flags: u64) -> Result<()> {
         let (domain, sides) = (this.domain, this.sides()?);
         this.handle.with(|endpoint| endpoint.ensure_disabled(sides))?;
-        // A context takes what concerns its own side, of flags that may name both.
+        // Programs bind a context with flags for both directions, so keep only those of its own.
         let own = flags & !(EVENTS & !events_of(sides));
         // SAFETY: a domain opens children of these classes with no other types.
         unsafe {
@@ -105,9 +105,9 @@ impl<P: Provider> Class for Ep<P> {
             } else if let Some(cntr) = domain.child::<Cntr<P>>(other) {
                 this.handle.bind_counter(&cntr.handle, own).map(|()| this.uses(cntr))
             } else if let Some(av) = domain.child::<Av<P>>(other) {
-                // The manual defines no flags here, and programs pass directions.
+                // The manual defines no flags here, but programs pass directions, so allow those.
                 ensure_flags(flags, BOTH)?;
-                // A context has the address vector of its endpoint, and may be told so again.
+                // A context has its scalable endpoint's address vector, which may be bound again.
                 if sides != BOTH {
                     let bound = this.handle.with(|endpoint| endpoint.bindings.av.clone());
                     let same = bound.is_some_and(|bound| Arc::ptr_eq(&bound, &av.vector));
@@ -194,7 +194,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
     out: *mut *mut fid_ep,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: by the caller's contract.
+    // SAFETY: `domain` is open, `info` is null or valid, and `out` is null or writable.
     unsafe { open2::<P>(domain, info, out, 0, context) }
 }
 
@@ -207,7 +207,7 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
 ) -> c_int {
     status("fi_endpoint", || {
         ensure_flags(flags, 0)?;
-        // SAFETY: by the caller's contract.
+        // SAFETY: `domain` is open, `info` is null or valid, and `out` is null or writable.
         let (domain, info, out) = unsafe {
             let domain = Object::<Domain<P>>::of(domain);
             (domain, Info::accept(info, domain.fabric)?, Out::new(out, "ep")?)
@@ -219,7 +219,7 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
         let request = request.transpose()?;
         let purpose = match request {
             Some(request) => {
-                // The port is the passive endpoint's.
+                // The request's source address has the passive endpoint's port, so take a free one.
                 address.set_port(0);
                 Purpose::Accepting(request.request)
             }
@@ -273,7 +273,7 @@ impl<P: Provider> Object<Ep<P>> {
 impl<P: Provider> Ep<P> {
     const OPS: fi_ops_ep = fi_ops_ep { cancel: Some(Self::cancel), ..Options::<Self>::OPS };
 
-    /// With the default flags of sends, and of receives.
+    /// `defaults` holds the `op_flags` of the transmit side, then those of the receive side.
     pub(super) fn new(
         domain: &'static Object<Domain<P>>,
         handle: EndpointHandle<P>,
@@ -284,7 +284,7 @@ impl<P: Provider> Ep<P> {
         Self { domain, handle, tx_flags, rx_flags, role, auth_key: None, eq: OnceLock::new() }
     }
 
-    /// The sides of its endpoint that it sets up.
+    /// The sides that binding and enabling this handle apply to.
     fn sides(&self) -> Result<u64> {
         match self.role {
             Role::Whole(_) => Ok(BOTH),
@@ -293,7 +293,7 @@ impl<P: Provider> Ep<P> {
         }
     }
 
-    /// The default flags of the direction that `flags` names, and those that it can have.
+    /// The default flags of the direction that `flags` names, and the mask of those it supports.
     fn defaults(&self, flags: u64) -> Result<(&AtomicU64, u64)> {
         match flags & BOTH {
             FI_TRANSMIT => Ok((&self.tx_flags, P::CAPABILITIES.tx_flags())),
@@ -309,7 +309,7 @@ impl<P: Provider> Ep<P> {
 
     unsafe extern "C" fn cancel(ep: *mut fid, context: *mut c_void) -> isize {
         counted("fi_cancel", || {
-            // SAFETY: by the caller's contract.
+            // SAFETY: `ep` is an open endpoint.
             let ep = unsafe { Object::<Self>::of(ep) };
             ep.handle.cancel(context.expose_provenance());
             Ok(0)

@@ -24,7 +24,7 @@ pub(super) struct EventQueue<P: Provider> {
     fabric: &'static Object<Fabric<P>>,
     pub(super) handle: EqHandle<P>,
     wait: WaitObject,
-    /// The data of the last error, for a program that brings no buffer.
+    /// The `err_data` of the last error, for a program that passes no buffer of its own.
     error_data: Mutex<Vec<u8>>,
 }
 
@@ -42,7 +42,7 @@ impl<P: Provider> Class for EventQueue<P> {
         command: c_int,
         argument: *mut c_void,
     ) -> Result<()> {
-        // SAFETY: as promised.
+        // SAFETY: for the wait commands, `argument` is null or a writable `int`.
         unsafe { this.wait.control::<Self>(command, argument) }
     }
 }
@@ -54,7 +54,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
     context: *mut c_void,
 ) -> c_int {
     status("fi_eq_open", || {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `fabric` is open, `attr` is null or readable, and `out` is null or writable.
         let (fabric, attr, out) = unsafe {
             (Object::<Fabric<P>>::of(fabric), required(attr, "attr")?, Out::new(out, "eq")?)
         };
@@ -70,7 +70,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
     })
 }
 
-/// A failure has no code.
+/// An event's code and CM data. A failure has no code, since only `fi_eq_readerr` returns it.
 fn code_and_data(event: &CmEvent) -> (Option<u32>, &[u8]) {
     match event {
         CmEvent::Requested(_, data) => (Some(FI_CONNREQ), data),
@@ -90,12 +90,12 @@ impl<P: Provider> EventQueue<P> {
         ..fi_ops_eq::ENOSYS
     };
 
-    /// Lets go of the closed endpoint at `fid`, and drops its unread events.
+    /// Unbinds the closed endpoint at `fid`, and drops its unread events.
     pub(super) fn detach(&self, domain: &Workers<P>, fid: usize) {
         self.handle.detach(domain, self.wait.fd.as_ref());
         lock(&self.handle.queue.events).retain(|event| match *event {
             Event::Cm { fid: owner, info, .. } if owner == fid => {
-                // SAFETY: it is null, or was only ever peeked at, and so is still ours.
+                // SAFETY: `info` is null, or its event is unread, so the program does not own it.
                 unsafe { host().free_info(ptr::with_exposed_provenance_mut(info)) };
                 false
             }
@@ -141,9 +141,9 @@ impl<P: Provider> EventQueue<P> {
         let least = head.len();
         ensure!(!buffer.is_null(), INVAL, "buf is null");
         ensure!(least <= room, TOOSMALL, "an event of {least} bytes does not fit in {room}");
-        // A connection's data is cut to the room that there is.
+        // CM data that does not fit is truncated.
         let bytes = [&head, &data[..data.len().min(room - least)]].concat();
-        // SAFETY: as promised, and the bytes fit.
+        // SAFETY: `kind` is null or writable, and `buffer` has `room` bytes, which `bytes` fits in.
         unsafe {
             Out::new(kind, "event")?.set(code);
             ptr::copy_nonoverlapping(bytes.as_ptr(), buffer, bytes.len());
@@ -161,7 +161,7 @@ impl<P: Provider> EventQueue<P> {
         room: usize,
         flags: u64,
     ) -> isize {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `eq` is open, `kind` is null or writable, and `buffer` is null or has `room` bytes.
         counted("fi_eq_read", || unsafe {
             let eq = Object::<Self>::of(eq);
             eq.handle.progress();
@@ -178,10 +178,10 @@ impl<P: Provider> EventQueue<P> {
         flags: u64,
     ) -> isize {
         counted("fi_eq_sread", || {
-            // SAFETY: by the caller's contract.
+            // SAFETY: `eq` is an open event queue.
             let eq = unsafe { Object::<Self>::of(eq) };
             eq.wait.ensure_blocks()?;
-            // SAFETY: by the caller's contract.
+            // SAFETY: `kind` is null or writable, and `buffer` is null or has `room` bytes.
             eq.handle.wait(timeout(milliseconds), || unsafe {
                 eq.take(kind, buffer.cast(), room, flags)
             })
@@ -190,7 +190,7 @@ impl<P: Provider> EventQueue<P> {
 
     unsafe extern "C" fn readerr(eq: *mut fid_eq, out: *mut fi_eq_err_entry, flags: u64) -> isize {
         counted("fi_eq_readerr", || {
-            // SAFETY: by the caller's contract.
+            // SAFETY: `eq` is an open event queue.
             let eq = unsafe { Object::<Self>::of(eq) };
             let mut events = lock(&eq.handle.queue.events);
             let Some(Event::Cm { fid, event: CmEvent::Failed(error, data), .. }) = events.front()
@@ -198,7 +198,8 @@ impl<P: Provider> EventQueue<P> {
                 return Err(Errno::AGAIN.into());
             };
             ensure!(!out.is_null(), INVAL, "buf is null");
-            // SAFETY: by the caller's contract. An object's events go when it closes.
+            // SAFETY: `out` is not null. `fid` is open, since closing it removes its events under the
+            // lock that is held here.
             unsafe { eq.report(ptr::with_exposed_provenance_mut(*fid), error.errno(), data, out) };
             if flags & FI_PEEK == 0 {
                 events.pop_front();
@@ -207,18 +208,20 @@ impl<P: Provider> EventQueue<P> {
         })
     }
 
-    /// `err_data` is the peer's data and no text, as a negative `prov_errno` tells `fi_eq_strerror`.
+    /// Fills an error entry. `err_data` is the peer's CM data, so `prov_errno` is negative, which
+    /// keeps `fi_eq_strerror` from reading it as text.
     ///
     /// # Safety
     ///
     /// `fid` is open, and `out` is the program's entry.
     unsafe fn report(&self, fid: *mut fid, errno: Errno, data: &[u8], out: *mut fi_eq_err_entry) {
         let mut own = lock(&self.error_data);
-        // SAFETY: as promised.
+        // SAFETY: `fid` is open, only fields that the program's API version has are touched, and
+        // `err_data` has `room` bytes.
         unsafe {
             let sized = self.fabric.api_version() >= FI_VERSION(1, 5);
             let room = if sized { (*out).err_data_size } else { 0 };
-            // A program that reuses its entry hands back our own buffer.
+            // A program that reuses its entry passes our buffer back, which is not one of its own.
             let lent = room > 0
                 && !(*out).err_data.is_null()
                 && (*out).err_data.cast() != own.as_mut_ptr();
@@ -255,7 +258,7 @@ impl<P: Provider> EventQueue<P> {
     ) -> isize {
         counted("fi_eq_write", || {
             ensure_flags(flags, 0)?;
-            // SAFETY: by the caller's contract.
+            // SAFETY: `eq` is open, and `buffer` is null or has `len` bytes.
             let (eq, bytes) =
                 unsafe { (Object::<Self>::of(eq), array(buffer.cast(), len, "buf")?) };
             eq.handle.queue.push(Event::Written(kind, bytes.to_vec()));

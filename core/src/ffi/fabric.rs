@@ -48,7 +48,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
     context: *mut c_void,
 ) -> c_int {
     status("fi_fabric", || {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `out` is null or writable.
         let out = unsafe { Out::new(out, "fabric") }?;
         Object::open(Fabric::<P> { requests: Default::default() }, context, out);
         Ok(())

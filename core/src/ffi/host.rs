@@ -1,4 +1,5 @@
-//! The libfabric that loaded us. Its functions are looked up, since linking would bind one release.
+//! The *host*: the libfabric that loaded this provider. Linking to it would tie the provider to one
+//! release, so its functions are looked up at run time.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
@@ -37,7 +38,7 @@ pub(super) struct Host {
 
 // SAFETY: the registration is never freed, and libfabric's functions may be called from any thread.
 unsafe impl Send for Host {}
-// SAFETY: as for `Send`.
+// SAFETY: no field changes once it is made, and libfabric's functions are thread safe.
 unsafe impl Sync for Host {}
 
 static HOST: OnceLock<Host> = OnceLock::new();
@@ -103,7 +104,7 @@ impl Host {
     ///
     /// `list` is null or from [`allocate_info`](Self::allocate_info), and is not used again.
     pub(super) unsafe fn free_info(&self, list: *mut fi_info) {
-        // SAFETY: as promised.
+        // SAFETY: the host allocated the list, and nothing else frees or uses it.
         unsafe { (self.freeinfo)(list) }
     }
 
@@ -143,7 +144,7 @@ impl Host {
         let Param { name, help, accepts, default } = param;
         let help = c_string(&format!("{help}. It accepts {accepts} (default: {default})"));
         let (name, format) = (c_string(name), c"%s".as_ptr());
-        // SAFETY: as promised, and the format takes one string. The host copies the strings.
+        // SAFETY: `provider` is never freed, and the format takes one string. All are copied.
         unsafe {
             (self.param_define)(provider, name.as_ptr(), FI_PARAM_STRING, format, help.as_ptr())
         };

@@ -36,7 +36,7 @@ pub(super) struct Info {
     pub(super) attrs: Attrs,
     pub(super) request: Request,
     pub(super) handle: *mut fid,
-    /// The mode as it was given.
+    /// `mr_mode` as the program gave it, before negotiation.
     pub(super) mr_mode: c_int,
     pub(super) ep_key: Option<Vec<u8>>,
     pub(super) domain_key: Option<Vec<u8>>,
@@ -47,7 +47,8 @@ impl Info {
     ///
     /// `info` is as a program of API `version` may make it. Any of its pointers may be null.
     unsafe fn read<P: Provider>(info: &fi_info, version: u32) -> Result<Self> {
-        // SAFETY: as promised. Only the part of `domain_attr` that both sides know is read.
+        // SAFETY: each pointer in `info` is null or valid, for the length beside it if it has one.
+        // Only the part of `domain_attr` that both the program and the host know is read.
         unsafe {
             let mut domain = fi_domain_attr::default();
             if !info.domain_attr.is_null() {
@@ -70,7 +71,7 @@ impl Info {
                 true => Ok(vec![]),
                 false => sockaddr::decode(address.cast(), len).map(|address| vec![address]),
             };
-            // Negotiation refuses a longer key.
+            // A key that is too long is not read, and negotiation then refuses it.
             let key = |key: *mut u8, len| {
                 let given = !key.is_null() && (1..=P::CAPABILITIES.auth_key_size).contains(&len);
                 given.then(|| std::slice::from_raw_parts(key, len).to_vec())
@@ -104,14 +105,14 @@ impl Info {
         fabric: &Object<Fabric<P>>,
     ) -> Result<Self> {
         let version = fabric.api_version();
-        // SAFETY: as promised.
+        // SAFETY: `info` is null or a valid `fi_info` of the API version that opened `fabric`.
         let mut info = unsafe { Self::read::<P>(required(info, "info")?, version) }?;
         info.attrs = negotiate(&P::CAPABILITIES, &info.attrs, version).map_err(invalid)?;
         Ok(info)
     }
 }
 
-/// What is a mismatch in a query is a mistake in any other call.
+/// A mismatch is `-FI_ENODATA` in `fi_getinfo`, but `-FI_EINVAL` in any other call.
 pub(super) fn invalid(error: Error) -> Error {
     Errno::INVAL.because(error)
 }
@@ -128,7 +129,8 @@ pub(super) unsafe extern "C" fn getinfo<P: Provider>(
         if flags & FROM_UTILITY != 0 && !P::CAPABILITIES.layered {
             return Err(Errno::NODATA.into());
         }
-        // SAFETY: by the caller's contract.
+        // SAFETY: `hints` is null or a valid `fi_info` of `version`, the names are null or C strings,
+        // and `out` is null or writable.
         let (out, node, service, hints) = unsafe {
             let hints = hints.as_ref().map(|hints| Info::read::<P>(hints, version)).transpose();
             (Out::new(out, "info")?, string(node), string(service), hints)
@@ -169,7 +171,8 @@ fn offers<P: Provider>(hints: Attrs, version: u32) -> Result<Vec<Attrs>> {
     Ok(met)
 }
 
-/// The `fi_info` of a connection request. It does not pass through the host, and so names the provider.
+/// The `fi_info` of a connection request. libfabric never sees it, so the provider's name and version
+/// are filled in here.
 pub(super) fn of_request<P: Provider>(
     given: &Info,
     choice: &Choice,
@@ -193,7 +196,7 @@ pub(super) fn of_request<P: Provider>(
 struct List(*mut fi_info);
 
 impl List {
-    /// `prov_name` stays null: the host would take a name for a layer above us.
+    /// `prov_name` stays null, or libfabric would treat this as a layered provider's result.
     fn push_front(&mut self, given: &Info, choice: &Choice) -> Result<()> {
         // SAFETY: the host has just allocated it, if it is not null.
         let info = unsafe { host().allocate_info().as_mut() }.ok_or(Errno::NOMEM)?;

@@ -18,12 +18,12 @@ use crate::{Error, Provider};
 
 /// The library has its own copy of `tracing`, so a program's subscriber is not disturbed.
 pub(super) fn install(host: &'static Host) {
-    // It fails only if this has been done.
+    // This fails only if the subscriber is already installed.
     let _ = tracing::subscriber::set_global_default(Forwarder(host));
 }
 
-/// Tells the user of a fault in their settings. libfabric logs nothing by default, and turns the error
-/// into "no data available". A program calls `fi_getinfo` many times, so a repeat is left out.
+/// libfabric logs nothing by default, and turns an error into "no data available". So a bad setting
+/// is printed to stderr, and only once, since programs call `fi_getinfo` many times.
 pub(super) fn tell_user(error: &Error) {
     static LAST: Mutex<Option<Error>> = Mutex::new(None);
     if !host().logs(FI_LOG_WARN) && lock(&LAST).replace(error.clone()).as_ref() != Some(error) {
@@ -62,7 +62,7 @@ impl Subscriber for Forwarder {
         Some(levels.into_iter().find(|&level| self.0.logs(fi_level(level))).into())
     }
 
-    /// The host applies `FI_LOG_PROV` only after `fi_prov_ini`, so no answer is kept.
+    /// libfabric applies `FI_LOG_PROV` only after `fi_prov_ini`, so no answer may be cached.
     fn register_callsite(&self, _: &Metadata<'_>) -> Interest {
         Interest::sometimes()
     }

@@ -1,8 +1,8 @@
 //! libfabric's C tables, with a file for each object.
 //!
-//! Every entry point has the same contract, which is the manual's: a `fid` is an open object of the
-//! class whose table it was called through, and any other pointer is null or as the manual describes
-//! it. Blocks whose only reason is that contract say "by the caller's contract".
+//! Every entry point relies on what libfabric's manual requires of a program: a `fid` is an open
+//! object of the class whose table it was called through, and any other pointer is null or valid as
+//! the manual describes it. Null is checked. Each safety note names the part that its block needs.
 
 #![allow(unsafe_code)]
 
@@ -74,7 +74,7 @@ fn failed(call: &str, error: Error) -> isize {
 #[cold]
 #[inline(never)]
 fn panicked(call: &str, panic: Box<dyn Any + Send>) -> isize {
-    // Its destructor could panic again, and the panic hook has printed it.
+    // Dropping the payload could panic again, so leak it. The panic hook has already printed it.
     std::mem::forget(panic);
     failed(call, Errno::OTHER.because("the provider panicked"))
 }
@@ -86,7 +86,7 @@ fn panicked(call: &str, panic: Box<dyn Any + Send>) -> isize {
 /// `pointer` is null, or valid for `'a`.
 #[inline(always)]
 unsafe fn required<'a, T>(pointer: *const T, name: &'static str) -> Result<&'a T> {
-    // SAFETY: as promised.
+    // SAFETY: `pointer` is null, or valid for `'a`.
     unsafe { pointer.as_ref() }.ok_or_else(|| error!(INVAL, "{name} is null"))
 }
 
@@ -101,7 +101,7 @@ unsafe fn array<'a, T>(pointer: *const T, len: usize, name: &'static str) -> Res
         ensure!(len == 0, INVAL, "{name} is null, but its length is {len}");
         return Ok(&[]);
     }
-    // SAFETY: as promised.
+    // SAFETY: `pointer` is not null, so `len` elements are valid there for `'a`.
     Ok(unsafe { slice::from_raw_parts(pointer, len) })
 }
 
@@ -109,11 +109,12 @@ unsafe fn array<'a, T>(pointer: *const T, len: usize, name: &'static str) -> Res
 ///
 /// `pointer` is null, or a C string that is valid for `'a`.
 unsafe fn string<'a>(pointer: *const c_char) -> Option<&'a CStr> {
-    // SAFETY: as promised.
+    // SAFETY: `pointer` is not null, so it is a C string that is valid for `'a`.
     (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) })
 }
 
-/// A place for a result, checked before the call has had any effect. It may be uninitialised.
+/// An output argument. It is checked for null before the call has any effect, and is never read,
+/// since it may be uninitialised.
 struct Out<T>(*mut T);
 
 impl<T> Out<T> {
@@ -126,18 +127,19 @@ impl<T> Out<T> {
     }
 
     fn set(self, value: T) {
-        // SAFETY: by the contract of `new`.
+        // SAFETY: `new` refused null, and any other pointer is writable while `self` lives.
         unsafe { self.0.write(value) }
     }
 }
 
-/// Gives a program as much of `bytes` as fits in `*len`, and their full length. Tells whether all fit.
+/// Copies as much of `bytes` as fits in `*len`, and sets `*len` to their full length. Returns whether
+/// all fit. A null buffer asks for the length alone.
 ///
 /// # Safety
 ///
 /// `len` is null or valid, and `buffer` is null or has room for `*len` bytes.
 unsafe fn give(bytes: &[u8], buffer: *mut u8, len: *mut usize) -> Result<bool> {
-    // SAFETY: as promised. A null buffer asks for the length alone.
+    // SAFETY: `len` is checked for null, and at most `*len` bytes go to a non-null `buffer`.
     unsafe {
         let room = *required(len, "the length")?;
         let room = if buffer.is_null() { 0 } else { room.min(bytes.len()) };
@@ -159,7 +161,7 @@ unsafe fn give_text(text: &[u8], buffer: *mut c_char, room: usize) -> usize {
         return 0;
     }
     let len = text.len().min(room - 1);
-    // SAFETY: as promised, and `len` is less than `room`.
+    // SAFETY: `buffer` has `room` bytes, and `len` is less than that.
     unsafe {
         ptr::copy(text.as_ptr(), buffer.cast(), len);
         buffer.add(len).write(0);
@@ -167,12 +169,12 @@ unsafe fn give_text(text: &[u8], buffer: *mut c_char, room: usize) -> usize {
     len + 1
 }
 
-/// A timeout in milliseconds, which is endless if it is negative.
+/// A timeout in milliseconds. A negative one means no timeout.
 fn timeout(milliseconds: c_int) -> Option<Duration> {
     u64::try_from(milliseconds).ok().map(Duration::from_millis)
 }
 
-/// A table, as the C structures point to it. No one writes through the pointer.
+/// The C structures hold their tables by mutable pointers, though nothing writes through them.
 const fn table<T>(table: &'static T) -> *mut T {
     ptr::from_ref(table).cast_mut()
 }

@@ -15,7 +15,7 @@ use crate::domain::mr::region::{REMOTE, Region};
 use crate::error::{ensure, ensure_flags};
 use crate::{Provider, Result};
 
-/// Programs pass their capabilities as access rights too.
+/// Programs pass capability bits along with access rights, so these are accepted and ignored.
 const KINDS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_COLLECTIVE;
 
 pub(super) struct Mr<P: Provider> {
@@ -23,7 +23,7 @@ pub(super) struct Mr<P: Provider> {
     key: u64,
     /// What `fi_mr_desc` gives, and operations then carry as their `Registration`. It is not 0.
     desc: usize,
-    /// Whether peers may name it, in which case its key is unique.
+    /// Whether it allows remote access. Only then is its key unique.
     remote: bool,
 }
 
@@ -87,7 +87,7 @@ impl<P: Provider> Mr<P> {
         context: *mut c_void,
     ) -> c_int {
         let iov = iovec { iov_base: base.cast_mut(), iov_len: len };
-        // SAFETY: by the caller's contract.
+        // SAFETY: `domain` is open, `out` is null or writable, and the buffer outlives the region.
         unsafe { Self::regv(domain, &iov, 1, access, offset, key, flags, out, context) }
     }
 
@@ -111,7 +111,8 @@ impl<P: Provider> Mr<P> {
             context,
             ..Default::default()
         };
-        // SAFETY: by the caller's contract.
+        // SAFETY: `domain` is open, `mr_iov` is null or has `iov_count` buffers that outlive the
+        // region, and `out` is null or writable.
         unsafe { Self::regattr(domain, &attr, flags, out) }
     }
 
@@ -123,7 +124,8 @@ impl<P: Provider> Mr<P> {
     ) -> c_int {
         status("fi_mr_reg", || {
             ensure!(!attr.is_null(), INVAL, "attr is null");
-            // SAFETY: by the caller's contract. Only fields that every API version has are read.
+            // SAFETY: `domain` is open, `mr_iov` is null or has `iov_count` elements, and `out` is
+            // null or writable. Only fields of `attr` that every API version has are read.
             let (domain, out, iov, access, requested, context) = unsafe {
                 let (count, limit) = ((*attr).iov_count, P::CAPABILITIES.iov_limit);
                 ensure!(count <= limit, INVAL, "{count} buffers exceed mr_iov_limit, {limit}");
@@ -142,7 +144,8 @@ impl<P: Provider> Mr<P> {
                     domain.attr.mr_mode & !FI_MR_LOCAL == FI_MR_BASIC
                         || domain.attr.mr_mode & bit != 0
                 };
-                // SAFETY: by the caller's contract, the memory is there until the region closes.
+                // SAFETY: registered memory stays valid until the region closes, and
+                // `Regions::remove` then waits until no endpoint uses it.
                 let region = unsafe { Region::new(iov, access, mode(FI_MR_VIRT_ADDR)) }?;
                 let chosen = (!mode(FI_MR_PROV_KEY)).then_some(requested);
                 key = domain.workers.regions.insert(region, chosen)?;

@@ -32,7 +32,7 @@ pub(super) trait Class: Sized + 'static {
     /// Its C structure, around `fid`.
     fn header(&self, fid: fid) -> Self::Fid;
 
-    /// Runs when it closes, while all that it uses is still open.
+    /// Runs in `fi_close`, while its parent and the objects bound to it are still open.
     fn close(_this: &Object<Self>) {}
 
     /// `fi_*_bind`.
@@ -62,13 +62,14 @@ pub(super) fn unknown_command<T: Class>(command: c_int) -> crate::Error {
     error!(NOSYS, "the {} has no command {command}", T::NAME)
 }
 
-/// The addresses of the objects that keep one open: its children, and those that are bound to it.
+/// The addresses of the objects that make an object's `fi_close` fail with `-FI_EBUSY`: its children,
+/// and those that are bound to it.
 type Users = Mutex<HashSet<usize>>;
 
 /// An object on the heap, which the program owns from [`Object::open`] to `fi_close`.
 ///
-/// A reference to one is `'static` in name only. It may be kept by an object that uses it, since it
-/// then refuses to close.
+/// References to it are `'static`, though it is freed when it closes. Only an object that
+/// [`uses`](Self::uses) it may keep one, since it cannot close before that object has.
 #[repr(C)]
 pub(super) struct Object<T: Class> {
     header: UnsafeCell<T::Fid>,
@@ -114,7 +115,7 @@ impl<T: Class> Object<T> {
     /// `fid` is an open object of this type, or the `fid` that starts one.
     #[inline(always)]
     pub(super) unsafe fn of<F>(fid: *mut F) -> &'static Self {
-        // SAFETY: as promised; the header is the first field.
+        // SAFETY: the header is the first field of the object, which lives until it is closed.
         unsafe { &*fid.cast() }
     }
 
@@ -145,15 +146,16 @@ impl<T: Class> Object<T> {
 
     /// The C structure, which the host and the program may write between calls.
     pub(super) fn header(&self) -> *mut T::Fid {
-        // With the provenance of the whole box, which `fi_close` needs.
+        // `fi_close` frees the box through this pointer, so it needs the provenance of the whole box.
         ptr::with_exposed_provenance_mut(self.header.get().addr())
     }
 
     unsafe extern "C" fn close(fid: *mut fid) -> c_int {
         status("fi_close", || {
-            // SAFETY: by the caller's contract.
+            // SAFETY: `fid` is open, and only objects of this type have this table.
             let this = unsafe { Self::of(fid) };
-            // In a forked child its locks may be held for ever, and its descriptors are the parent's.
+            // In a forked child its locks may be held for ever, and its descriptors are shared with
+            // the parent, so closing does nothing.
             if this.owner != process::id() {
                 return Ok(());
             }
@@ -167,17 +169,19 @@ impl<T: Class> Object<T> {
     }
 
     unsafe extern "C" fn bind(fid: *mut fid, other: *mut fid, flags: u64) -> c_int {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `fid` is open and of this type, and `other` is null or open.
         status("fi_bind", || unsafe { T::bind(Self::of(fid), other, flags) })
     }
 
     unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `fid` is open and of this type, and `argument` is null or of the type that
+        // `command` takes.
         status("fi_control", || unsafe { T::control(Self::of(fid), command, argument) })
     }
 }
 
-/// Frees an object that has closed. Until then it stays in its place, where other threads know it.
+/// Frees an object once it has closed. It must not move before that, since other threads may still
+/// reach it by its address, as through an unread event.
 struct Free<T: Class>(*mut Object<T>);
 
 impl<T: Class> Drop for Free<T> {
@@ -192,7 +196,7 @@ impl<T: Class> Drop for Free<T> {
     }
 }
 
-/// Lets go of all that the object at an address used.
+/// Removes a closed object's address from the users of every object that it kept open.
 struct Release(usize, Mutex<Vec<&'static Users>>);
 
 impl Drop for Release {

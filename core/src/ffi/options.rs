@@ -27,7 +27,7 @@ pub(super) trait Configurable: Class {
     }
 }
 
-/// The slots of a [`Configurable`].
+/// The entry points that every [`Configurable`] shares.
 pub(super) struct Options<T>(PhantomData<T>);
 
 impl<T: Configurable> Options<T> {
@@ -40,7 +40,7 @@ impl<T: Configurable> Options<T> {
         ..fi_ops_cm::ENOSYS
     };
 
-    /// Programs try options that few providers have, so a miss is no warning.
+    /// Programs probe for options that few providers have, so an unknown one is logged as info only.
     fn option(ep: &Object<T>, level: c_int, name: c_int) -> Result<usize> {
         ep.option(name).filter(|_| level == FI_OPT_ENDPOINT).ok_or_else(|| {
             tracing::info!("the {} has no option {name} at level {level}", T::NAME);
@@ -55,7 +55,7 @@ impl<T: Configurable> Options<T> {
         value: *mut c_void,
         len: *mut usize,
     ) -> c_int {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `ep` is open, `len` is null or valid, and `value` is null or `*len` long.
         status("fi_getopt", || unsafe {
             let size = Self::option(Object::of(ep), level, name)?;
             ensure!(!value.is_null(), INVAL, "optval is null");
@@ -75,7 +75,8 @@ impl<T: Configurable> Options<T> {
         value: *const c_void,
         len: usize,
     ) -> c_int {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `ep` is an open `T`, and `value` is null or has `len` bytes, which are one `size_t`
+        // by the time it is read.
         status("fi_setopt", || unsafe {
             let ep = Object::<T>::of(ep);
             Self::option(ep, level, name)?;
@@ -86,7 +87,7 @@ impl<T: Configurable> Options<T> {
     }
 
     unsafe extern "C" fn getname(ep: *mut fid, buffer: *mut c_void, len: *mut usize) -> c_int {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `ep` is open, `len` is null or valid, and `buffer` is null or `*len` long.
         status("fi_getname", || unsafe {
             let ep = Object::<T>::of(ep);
             give_address(ep.name()?, buffer, len)
@@ -94,7 +95,7 @@ impl<T: Configurable> Options<T> {
     }
 
     unsafe extern "C" fn setname(ep: *mut fid, address: *mut c_void, len: usize) -> c_int {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `ep` is an open `T`, and `address` is null or has `len` bytes.
         status("fi_setname", || unsafe {
             Object::<T>::of(ep).rename(sockaddr::decode(address.cast(), len)?)
         })
@@ -103,19 +104,19 @@ impl<T: Configurable> Options<T> {
 
 /// # Safety
 ///
-/// As for [`give`].
+/// `len` is null or valid, and `buffer` is null or has room for `*len` bytes.
 pub(super) unsafe fn give_address(
     address: SocketAddr,
     buffer: *mut c_void,
     len: *mut usize,
 ) -> Result<()> {
-    // SAFETY: as promised.
+    // SAFETY: `len` is null or valid, and `buffer` is null or has `*len` bytes.
     let whole = unsafe { give(&sockaddr::encode(address), buffer.cast(), len) }?;
-    // A short buffer is how a program asks for the length.
+    // Programs pass a short buffer to learn the length, so this error is not logged.
     whole.then_some(()).ok_or(Errno::TOOSMALL.into())
 }
 
-/// The header of an endpoint that has these tables, and transfers nothing.
+/// The `fid_ep` of an endpoint with these tables, whose data transfers all return `-FI_ENOSYS`.
 pub(super) fn bare_header(fid: fid, ops: &'static fi_ops_ep, cm: &'static fi_ops_cm) -> fid_ep {
     fid_ep {
         fid,

@@ -1,4 +1,5 @@
-//! `fid_pep`, and the handles of its requests. It belongs to no domain, so it has one to itself.
+//! `fid_pep`, and the handles of its connection requests. A passive endpoint has no `fid_domain`, so
+//! it opens a private domain of the provider.
 
 use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
@@ -28,7 +29,7 @@ pub(super) struct Pep<P: Provider> {
     fabric: &'static Object<Fabric<P>>,
     workers: Workers<P>,
     handle: EndpointHandle<P>,
-    /// What it was opened with, which its requests repeat.
+    /// The `fi_info` that it was opened with, which is the template for its requests' own.
     info: Info,
     choice: Mutex<Choice>,
     eq: OnceLock<&'static Object<EventQueue<P>>>,
@@ -55,7 +56,7 @@ impl<P: Provider> Clone for Request<P> {
 impl<P: Provider> Copy for Request<P> {}
 
 impl<P: Provider> Request<P> {
-    /// A program may pass a handle that is long gone, so it is looked up and never followed.
+    /// A program may pass a stale handle, so it is looked up and never dereferenced.
     pub(super) fn find(fabric: &Fabric<P>, handle: *mut fid) -> Result<Self> {
         let found =
             lock(&fabric.requests).values().find(|it| ptr::eq(&it.fid, handle)).map(|it| **it);
@@ -75,7 +76,7 @@ impl<P: Provider> Class for Pep<P> {
     type Fid = fid_pep;
     const CLASS: usize = FI_CLASS_PEP;
     const NAME: &'static str = "passive endpoint";
-    /// Requests wait in the event queue, which grows.
+    /// Requests wait in the event queue, which has no limit, so there is no backlog to set.
     const NO_OPS: &'static [c_int] = &[FI_BACKLOG];
 
     fn header(&self, fid: fid) -> fid_pep {
@@ -139,7 +140,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
             NOSYS,
             "the provider has no FI_EP_MSG"
         );
-        // SAFETY: by the caller's contract.
+        // SAFETY: `fabric` is open, `info` is null or valid, and `out` is null or writable.
         let (fabric, info, out) = unsafe {
             let fabric = Object::<Fabric<P>>::of(fabric);
             (fabric, Info::accept(info, fabric)?, Out::new(out, "pep")?)
@@ -178,7 +179,7 @@ impl<P: Provider> Pep<P> {
 
     unsafe extern "C" fn listen(pep: *mut fid_pep) -> c_int {
         status("fi_listen", || {
-            // SAFETY: by the caller's contract.
+            // SAFETY: `pep` is an open passive endpoint.
             let pep = unsafe { Object::<Self>::of(pep) };
             ensure!(pep.eq.get().is_some(), NOEQ, "no event queue is bound");
             lock(&pep.choice).source = pep.name()?;
@@ -196,7 +197,7 @@ impl<P: Provider> Pep<P> {
         len: usize,
     ) -> c_int {
         status("fi_reject", || {
-            // SAFETY: by the caller's contract.
+            // SAFETY: `pep` is open, and `data` is null or has `len` bytes.
             let (fabric, data) =
                 unsafe { (Object::<Self>::of(pep).fabric, cm_data::<P>(data, len)?) };
             let Request { pep, request, .. } = Request::find(fabric, handle)?;

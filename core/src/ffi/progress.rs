@@ -29,12 +29,13 @@ impl<P: Provider> ProgressThread<P> {
 
     pub(super) fn join(self) {
         self.progress.stop();
-        // The panic hook has reported a panic.
+        // If the thread panicked, the panic hook has already reported that.
         let _ = self.handle.join();
     }
 }
 
-/// A thread inherits the mask, and so the program's handlers never run on ours.
+/// The program's signal handlers must not run on the progress thread. A thread inherits its signal
+/// mask, so block all signals while spawning it.
 fn without_signals<R>(spawn: impl FnOnce() -> R) -> R {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each set is filled before it is read.

@@ -29,7 +29,7 @@ macro_rules! export_provider {
     };
 }
 
-/// Returns the provider's `fi_provider`, or null if the caller is no libfabric.
+/// Returns the provider's `fi_provider`, or null if libfabric's functions cannot be found.
 pub fn initialize<P: Provider>() -> *mut c_void {
     const {
         let limits = P::CAPABILITIES;
@@ -46,8 +46,9 @@ pub(super) fn version_of<P: Provider>() -> u32 {
 }
 
 fn register<P: Provider>() -> Option<*mut fi_provider> {
-    // The host writes to it. Each call gets its own, since a host that finds this library twice
-    // withdraws the variables of the second. There is no cleanup: at exit, threads may still poll.
+    // libfabric writes to the `fi_provider`, and if it finds this library twice, it undefines the
+    // second one's variables. So each call gets its own. There is no `cleanup` function, because
+    // threads may still be polling at exit.
     let provider = Box::into_raw(Box::new(fi_provider {
         version: version_of::<P>(),
         fi_version: API,
@@ -67,7 +68,7 @@ fn register<P: Provider>() -> Option<*mut fi_provider> {
     Some(provider)
 }
 
-/// Pins this library. The host unloads it at exit, whatever is open and whoever is running in it.
+/// libfabric unloads providers at exit, even while threads are running in them. So pin this library.
 fn stay_loaded() {
     let mut this = MaybeUninit::<libc::Dl_info>::uninit();
     // SAFETY: `dladdr` fills `this` if it succeeds, and then gives the name of a loaded library.

@@ -71,10 +71,10 @@ entry_points! {
 impl<P: Provider> Ep<P> {
     /// # Safety
     ///
-    /// As for [`condition`](Self::condition).
+    /// With `FI_TRIGGER`, the context is null or an `fi_triggered_context`.
     #[inline(always)]
     pub(super) unsafe fn rma(&self, call: Call<'_>, remote: Remote<'_>) -> Result<()> {
-        // SAFETY: `condition` has the same requirement.
+        // SAFETY: with `FI_TRIGGER`, the context is null or an `fi_triggered_context`.
         self.handle.rma(call, remote, unsafe { self.condition(call.flags, call.context) }?)
     }
 }
@@ -91,19 +91,21 @@ pub(super) fn remote(verb: Verb<'_>, offset: u64, key: u64) -> Remote<'_> {
 /// `list` is null or has `count` elements.
 pub(super) unsafe fn segment<T: Copy>(list: *const T, count: usize) -> Result<T> {
     ensure!(count == 1, INVAL, "rma_iov_count is {count}; supported: 1");
-    // SAFETY: as promised.
+    // SAFETY: `count` is 1, so `list` is null or has an element.
     unsafe { required(list, "rma_iov") }.copied()
 }
 
 /// # Safety
 ///
-/// `msg` is as the manual describes it, and its buffers are lent until the operation ends.
+/// Each list in `msg` is null or has its count of elements, and the buffers stay valid until the
+/// operation completes.
 pub(super) unsafe fn unpack<'a, P: Provider>(
     msg: &'a fi_msg_rma,
     verb: Verb<'a>,
     flags: u64,
 ) -> Result<(Call<'a>, Remote<'a>)> {
-    // SAFETY: as promised.
+    // SAFETY: each list in `msg` is null or has its count of elements, and the buffers stay valid
+    // until the operation completes.
     unsafe {
         let fi_rma_iov { addr, len, key } = segment(msg.rma_iov, msg.rma_iov_count)?;
         let data = cq_data(flags, msg.data);

@@ -63,7 +63,8 @@ impl<P: Provider> Class for Sep<P> {
         if command != FI_ENABLE {
             return Err(unknown_command::<Self>(command));
         }
-        // Peers find the other contexts through the first, even if the program has no use for it.
+        // Peers look up the other contexts through the first, so it must make progress even if the
+        // program never opens it.
         this.handles[0].start(|first| {
             ensure!(first.has_peers(), NOAV, "no address vector is bound");
             Ok(())
@@ -92,7 +93,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
     context: *mut c_void,
 ) -> c_int {
     status("fi_scalable_ep", || {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `domain` is open, `info` is null or valid, and `out` is null or writable.
         let (domain, info, out) = unsafe {
             let domain = Object::<Domain<P>>::of(domain);
             (domain, Info::accept(info, domain.fabric)?, Out::new(out, "sep")?)
@@ -139,7 +140,7 @@ impl<P: Provider> Sep<P> {
         out: *mut *mut fid_ep,
         context: *mut c_void,
     ) -> c_int {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `sep` is open, `attr` is null or readable, and `out` is null or writable.
         status("fi_tx_context", || unsafe {
             let flags = attr.as_ref().map(|attr| attr.op_flags);
             let out = Out::new(out, "tx_ep")?;
@@ -154,7 +155,7 @@ impl<P: Provider> Sep<P> {
         out: *mut *mut fid_ep,
         context: *mut c_void,
     ) -> c_int {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `sep` is open, `attr` is null or readable, and `out` is null or writable.
         status("fi_rx_context", || unsafe {
             let flags = attr.as_ref().map(|attr| attr.op_flags);
             let out = Out::new(out, "rx_ep")?;

@@ -14,7 +14,7 @@ use crate::error::{ensure, ensure_flags};
 use crate::worker::srx::SrxHandle;
 use crate::{Caps, Filter, Provider, Result};
 
-/// Sends are posted to the endpoints, each of which has its own queue, so it has nothing to hold.
+/// A shared transmit context. It holds nothing, because each endpoint has its own transmit queue.
 pub(super) struct Stx;
 
 impl Class for Stx {
@@ -34,7 +34,7 @@ pub(super) unsafe extern "C" fn open_tx<P: Provider>(
     context: *mut c_void,
 ) -> c_int {
     status("fi_stx_context", || {
-        // SAFETY: by the caller's contract.
+        // SAFETY: `domain` is open, and `out` is null or writable.
         let (domain, out) = unsafe { (Object::<Domain<P>>::of(domain), Out::new(out, "stx")?) };
         Object::open(Stx, context, out).uses(domain);
         Ok(())
@@ -94,7 +94,7 @@ pub(super) unsafe extern "C" fn open_rx<P: Provider>(
             NOSYS,
             "the provider cannot claim messages"
         );
-        // SAFETY: by the caller's contract.
+        // SAFETY: `domain` is open, `attr` is null or readable, and `out` is null or writable.
         let (domain, flags, out) = unsafe {
             let flags = attr.as_ref().map_or(0, |attr| attr.op_flags);
             (Object::<Domain<P>>::of(domain), flags, Out::new(out, "rx_ep")?)
@@ -111,7 +111,7 @@ impl<P: Provider> Srx<P> {
 
     unsafe extern "C" fn cancel(srx: *mut fid, context: *mut c_void) -> isize {
         counted("fi_cancel", || {
-            // SAFETY: by the caller's contract.
+            // SAFETY: `srx` is an open shared receive context.
             let srx = unsafe { Object::<Self>::of(srx) };
             srx.handle.cancel(context.addr()).map(|()| 0)
         })

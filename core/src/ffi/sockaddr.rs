@@ -37,7 +37,7 @@ pub(super) fn encode(address: SocketAddr) -> Vec<u8> {
 pub(super) unsafe fn decode(address: *const u8, len: usize) -> Result<SocketAddr> {
     ensure!(!address.is_null(), INVAL, "the address is null");
     ensure!(len >= LEN_V4, INVAL, "an address of {len} bytes is too short");
-    // SAFETY: as promised, and `len` covers each structure that is read.
+    // SAFETY: `address` is not null, and only its family's structure is read, within `len`.
     unsafe {
         match c_int::from(address.cast::<libc::sa_family_t>().read_unaligned()) {
             AF_INET => {
@@ -84,7 +84,7 @@ impl Format {
     /// `address` is null, or an address in this format.
     pub(super) unsafe fn decode(self, address: *const u8) -> (Result<SocketAddr>, usize) {
         let size = |ipv4| if ipv4 { LEN_V4 } else { LEN_V6 };
-        // SAFETY: as promised.
+        // SAFETY: `address` is null or a whole address in this format, which is at most that size.
         let decoded = unsafe { decode(address, size(self.ipv4 && !self.mixed)) };
         let decoded = decoded.and_then(|address| self.check(address));
         let ipv4 = decoded.as_ref().map_or(self.ipv4, SocketAddr::is_ipv4);

@@ -29,8 +29,9 @@ macro_rules! entry_points {
             $(
                 unsafe extern "C" fn $name($ep: *mut fid_ep $(, $arg: $ty)*) -> isize {
                     super::counted(stringify!($name), #[inline(always)] move || {
-                        // SAFETY: by the caller's contract, which lends the buffers as
-                        // `UserIov::new` requires.
+                        // SAFETY: `$ep` is an open `$class`. Each pointer is null or has the length
+                        // beside it, and data buffers stay valid until the operation completes. With
+                        // `FI_TRIGGER`, the context is null or an `fi_triggered_context`.
                         unsafe {
                             let $ep = super::object::Object::<$class>::of($ep);
                             $body.map(|()| 0)
@@ -48,7 +49,7 @@ pub(super) use entry_points;
 pub(super) trait Receiver: Class {
     type Provider: Provider;
 
-    /// The flags of a call that takes none.
+    /// The default `op_flags`, for calls that have no `flags` argument.
     fn recv_flags(&self) -> u64;
 
     /// # Safety
@@ -60,7 +61,8 @@ pub(super) trait Receiver: Class {
 /// The tables of a [`Receiver`] that cannot send.
 pub(super) struct Receives<T>(PhantomData<T>);
 
-/// The defaults that a receive of each kind heeds. The masks spare it the checks for other flags.
+/// The default flags that apply to a receive of each kind. Masking by a constant lets the compiler
+/// drop the checks for all other flags.
 const TAGGED_FLAGS: u64 = FI_COMPLETION | FI_TRIGGER;
 const MSG_FLAGS: u64 = TAGGED_FLAGS | FI_MULTI_RECV;
 
@@ -100,7 +102,7 @@ entry_points! {
     }
     recvmsg: fn fi_trecvmsg(ep, msg: *const fi_msg_tagged, flags: u64) {
         let msg = required(msg, "msg")?;
-        // A peek and a discard take no data, whatever buffers they name.
+        // A peek or a discard receives no data, so its buffers are ignored and may be invalid.
         let count = if flags & (FI_PEEK | FI_DISCARD) == 0 { msg.iov_count } else { 0 };
         let buffers = many::<T::Provider>(msg.msg_iov, count)?;
         ep.recv(call(buffers, msg.addr, msg.context, flags), matching(msg.tag, msg.ignore))
@@ -184,7 +186,7 @@ impl<P: Provider> Ep<P> {
         (msg, pick!(fi_ops_tagged, Self::SEND_TAGGED, Receives::<Self>::TAGGED))
     }
 
-    /// The flags of a call that takes none.
+    /// The default `op_flags`, for calls that have no `flags` argument.
     #[inline(always)]
     pub(super) fn send_flags(&self) -> u64 {
         self.tx_flags.load(Relaxed)
@@ -249,16 +251,16 @@ pub(super) fn one<'a>(buf: *const c_void, len: usize, desc: Context) -> Iov<'a> 
 pub(super) unsafe fn list<'a, P: Provider, T>(iov: *const T, count: usize) -> Result<&'a [T]> {
     let limit = P::CAPABILITIES.iov_limit;
     ensure!(count <= limit, INVAL, "{count} buffers exceed iov_limit, {limit}");
-    // SAFETY: as promised.
+    // SAFETY: `count` is within the limit, so `iov` is null or has that many elements.
     unsafe { array(iov, count, "iov") }
 }
 
 /// # Safety
 ///
-/// As for [`list`].
+/// `iov` is null, or has `count` elements if that is within the limit.
 #[inline(always)]
 pub(super) unsafe fn many<'a, P: Provider>(iov: *const iovec, count: usize) -> Result<Iov<'a>> {
-    // SAFETY: as promised.
+    // SAFETY: `iov` is null, or has `count` elements if that is within the limit.
     unsafe { list::<P, _>(iov, count) }.map(Iov::Many)
 }
 
@@ -268,7 +270,7 @@ pub(super) unsafe fn many<'a, P: Provider>(iov: *const iovec, count: usize) -> R
 #[inline(always)]
 unsafe fn payload<'a, P: Provider>(buf: *const c_void, len: usize) -> Result<&'a [u8]> {
     ensure_injectable::<P>(len)?;
-    // SAFETY: as promised.
+    // SAFETY: `len` is within `inject_size`, so `buf` is null or has that many bytes.
     unsafe { array(buf.cast(), len, "buf") }
 }
 

@@ -18,7 +18,7 @@ use crate::worker::counter::{Condition, CounterHandle};
 use crate::{Provider, Result};
 
 impl<P: Provider> Ep<P> {
-    /// What a call with these flags and this context waits for, if anything.
+    /// The counter and threshold that a call waits for, if it has `FI_TRIGGER`.
     ///
     /// # Safety
     ///
@@ -41,7 +41,8 @@ impl<P: Provider> Ep<P> {
         let able = self.handle.with(|endpoint| endpoint.caps & FI_TRIGGER != 0);
         ensure!(able, BADFLAGS, "the flags have FI_TRIGGER, but the endpoint's caps do not");
         let context = ptr::with_exposed_provenance::<fi_triggered_context>(context);
-        // SAFETY: as promised. Every member of the union has room for a threshold.
+        // SAFETY: `context` is null or an `fi_triggered_context`, whose union has room for a
+        // threshold whatever its event type.
         let (event, fi_trigger_threshold { cntr, threshold }) = unsafe {
             let context = required(context, "the context of a triggered operation")?;
             (context.event_type, context.trigger.as_ptr().cast::<fi_trigger_threshold>().read())
@@ -72,14 +73,16 @@ impl<P: Provider> Object<Domain<P>> {
     ///
     /// # Safety
     ///
-    /// `work` is null or as the manual describes it.
+    /// `work` is null or a valid `fi_deferred_work`. For `FI_QUEUE_WORK`, it is as
+    /// [`queue`](Self::queue) requires.
     pub(super) unsafe fn work(&self, command: c_int, work: *mut fi_deferred_work) -> Result<()> {
-        // A request starts with its context, so they have one address.
+        // An `fi_deferred_work` starts with its `fi_context2`, so its address is also its context.
         let context = work.expose_provenance();
-        // SAFETY: as promised.
+        // SAFETY: `work` is null or a valid `fi_deferred_work`.
         let request = unsafe { required(work, "the work request") };
         match command {
-            // SAFETY: as promised.
+            // SAFETY: the request's `op` matches its `op_type`, and its buffers stay valid until the
+            // operation completes.
             FI_QUEUE_WORK => unsafe { self.queue(request?, context) },
             FI_CANCEL_WORK => {
                 let found = self.workers.with_deferred(|queue| queue.cancel_deferred(context));
@@ -98,7 +101,8 @@ impl<P: Provider> Object<Domain<P>> {
 
     /// # Safety
     ///
-    /// `work` is as the manual describes it, and its buffers are lent until the operation ends.
+    /// `work.op` is null or points to the structure for `op_type`, whose lists are valid and whose
+    /// buffers stay so until the operation completes.
     unsafe fn queue(&self, work: &fi_deferred_work, request: usize) -> Result<()> {
         let &fi_deferred_work { threshold, completion_cntr, op_type, .. } = work;
         let completion = (!completion_cntr.is_null()).then(|| self.counter(completion_cntr));
@@ -110,7 +114,8 @@ impl<P: Provider> Object<Domain<P>> {
                 required(ptr::with_exposed_provenance::<$ty>(work.op), "op")?
             };
         }
-        // SAFETY: as promised. The type says which member of the union is in use.
+        // SAFETY: `op_type` says what `op` points to. Each list there is null or has its count of
+        // elements, and the buffers stay valid until the operation completes.
         unsafe {
             match op_type {
                 FI_OP_SEND | FI_OP_RECV => {

@@ -30,7 +30,7 @@ impl WaitObject {
         Ok(Self { kind, fd: (kind == FI_WAIT_FD).then(WaitFd::new).transpose()? })
     }
 
-    /// Has `domain` set aside the descriptors that waiting takes.
+    /// Reserves the descriptors that a wait needs, so that it cannot fail for lack of one.
     pub(super) fn reserve<P: Provider>(self, domain: &Workers<P>) -> Result<Self> {
         if self.kind != FI_WAIT_NONE {
             domain.reserve_descriptors(self.fd.is_some())?;
@@ -49,7 +49,7 @@ impl WaitObject {
             .ok_or_else(|| otherwise.because("the object was not opened with FI_WAIT_FD"))
     }
 
-    /// `fi_control` of the `T` that has it.
+    /// `fi_control` of the queue or counter, of class `T`, that owns this wait object.
     ///
     /// # Safety
     ///
@@ -77,7 +77,8 @@ pub(super) unsafe extern "C" fn trywait<P: Provider>(
 ) -> c_int {
     status("fi_trywait", || {
         let count = usize::try_from(count).map_err(|_| error!(INVAL, "count is {count}"))?;
-        // SAFETY: by the caller's contract, each is an object of this fabric.
+        // SAFETY: `fids` is null or has `count` elements. Each is null or an open object of this
+        // fabric, so its class gives its type.
         unsafe {
             array(fids, count, "fids")?.iter().try_for_each(|&fid| {
                 match required(fid, "a fid")?.fclass {
