@@ -8,17 +8,18 @@ const SCAN: usize = 16;
 /// Entries stay where they were pushed, and removal leaves a hole. So an entry's position gives its
 /// age, and an index can refer to it, until the queue is compacted and its epoch changes.
 pub(crate) struct Fifo<T> {
-    entries: Vec<Option<T>>,
-    /// All entries before this position are gone.
+    /// All outside `head..tail` are `None`.
+    slots: Vec<Option<T>>,
+    /// The oldest entry, unless the queue is empty. Then both of these are 0.
     head: usize,
-    /// The holes from `head` on.
+    tail: usize,
     holes: usize,
     epoch: u64,
 }
 
 impl<T> Default for Fifo<T> {
     fn default() -> Self {
-        Self { entries: Vec::new(), head: 0, holes: 0, epoch: 1 }
+        Self { slots: Vec::new(), head: 0, tail: 0, holes: 0, epoch: 1 }
     }
 }
 
@@ -28,18 +29,12 @@ impl<T> Fifo<T> {
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.entries.len() - self.head - self.holes
+        self.tail - self.head - self.holes
     }
 
-    /// The last removal clears `entries`, so this takes one comparison.
     #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
-        self.entries.is_empty()
-    }
-
-    /// The position that the next entry will have.
-    pub(crate) fn end(&self) -> usize {
-        self.entries.len()
+        self.tail == 0
     }
 
     #[inline(always)]
@@ -47,86 +42,138 @@ impl<T> Fifo<T> {
         self.head
     }
 
+    /// The position that the next entry will have.
+    pub(crate) fn tail(&self) -> usize {
+        self.tail
+    }
+
     #[inline(always)]
     pub(crate) fn get(&self, position: usize) -> Option<&T> {
-        self.entries.get(position)?.as_ref()
+        self.slots.get(position)?.as_ref()
     }
 
     #[inline(always)]
     pub(crate) fn get_mut(&mut self, position: usize) -> Option<&mut T> {
-        self.entries.get_mut(position)?.as_mut()
+        self.slots.get_mut(position)?.as_mut()
     }
 
     /// The position of the oldest entry that is `wanted`, by a scan.
     #[inline]
     pub(crate) fn position(&self, mut wanted: impl FnMut(&T) -> bool) -> Option<usize> {
-        let mut entries = self.entries[self.head..].iter();
-        Some(self.head + entries.position(|entry| entry.as_ref().is_some_and(&mut wanted))?)
+        let mut slots = self.slots[self.head..self.tail].iter();
+        Some(self.head + slots.position(|slot| slot.as_ref().is_some_and(&mut wanted))?)
     }
 
     /// Whether a scan beats an index. Holes slow a scan down, so a queue that has few entries among
     /// many holes is compacted first.
     #[inline]
     pub(crate) fn prepare_scan(&mut self) -> bool {
-        if self.end() - self.head > SCAN && self.len() <= SCAN / 2 {
+        if self.tail - self.head > SCAN && self.len() <= SCAN / 2 {
             self.compact();
         }
-        self.end() - self.head <= SCAN
+        self.tail - self.head <= SCAN
+    }
+
+    /// Whether [`push`](Self::push) is no more than a few stores.
+    #[inline(always)]
+    pub(crate) fn has_room(&self) -> bool {
+        self.tail < self.slots.len()
     }
 
     #[inline(always)]
-    pub(crate) fn push(&mut self, entry: T) {
-        // As a loop, it shows the compiler that `push` has room, so the entry is built in place.
-        while self.entries.len() == self.entries.capacity() {
+    pub(crate) fn push(&mut self, entry: T) -> &mut T {
+        if !self.has_room() {
             self.make_room();
         }
-        self.entries.push(Some(entry));
+        let slot = &mut self.slots[self.tail];
+        self.tail += 1;
+        // The slot is `None`, so there is no need to look at it for something to drop.
+        mem::forget(slot.take());
+        slot.insert(entry)
     }
 
     #[inline(always)]
-    pub(crate) fn pop_front(&mut self) -> Option<T> {
-        let entry = self.entries.get_mut(self.head)?.take()?;
-        self.head += 1;
+    pub(crate) fn pop_front_if(&mut self, wanted: impl FnOnce(&mut T) -> bool) -> Option<T> {
+        let slot = self.slots.get_mut(self.head)?;
+        if !wanted(slot.as_mut()?) {
+            return None;
+        }
+        let entry = slot.take();
+        self.advance(1);
+        entry
+    }
+
+    /// Moves entries from the front to `sink`, until `accept` declines one or there is a hole.
+    /// Returns their number.
+    #[inline(always)]
+    pub(crate) fn pop_front_while<C, X>(
+        &mut self,
+        context: &mut C,
+        accept: impl Fn(&mut C, &mut T) -> Option<X>,
+        mut sink: impl FnMut(&mut C, T, X),
+    ) -> usize {
+        let mut count = 0;
+        for slot in &mut self.slots[self.head..self.tail] {
+            let Some(entry) = slot else { break };
+            let Some(accepted) = accept(context, entry) else { break };
+            let Some(entry) = slot.take() else { break };
+            sink(context, entry, accepted);
+            count += 1;
+        }
+        if count > 0 {
+            self.advance(count);
+        }
+        count
+    }
+
+    /// Moves the head past `count` entries that were just taken, and past the holes behind them.
+    #[inline(always)]
+    fn advance(&mut self, count: usize) {
+        self.head += count;
         if self.holes > 0 {
             self.skip_holes();
         }
-        if self.head == self.entries.len() {
-            // Start again at the front, whose cache lines are warm. There is nothing left to drop.
-            self.entries.drain(..).for_each(mem::forget);
-            (self.head, self.epoch) = (0, self.epoch + 1);
+        if self.head == self.tail {
+            // Start again at the front, whose cache lines are warm.
+            (self.head, self.tail, self.epoch) = (0, 0, self.epoch + 1);
         }
-        Some(entry)
+    }
+
+    #[cold]
+    fn skip_holes(&mut self) {
+        let holes = self.position(|_| true).unwrap_or(self.tail) - self.head;
+        (self.head, self.holes) = (self.head + holes, self.holes - holes);
     }
 
     #[inline]
     pub(crate) fn remove(&mut self, position: usize) -> Option<T> {
         if position == self.head {
-            return self.pop_front();
+            return self.pop_front_if(|_| true);
         }
-        let entry = self.entries.get_mut(position)?.take()?;
+        let entry = self.slots.get_mut(position)?.take()?;
         self.holes += 1;
         Some(entry)
     }
 
-    #[cold]
-    fn skip_holes(&mut self) {
-        let holes = self.entries[self.head..].iter().take_while(|entry| entry.is_none()).count();
-        (self.head, self.holes) = (self.head + holes, self.holes - holes);
-    }
-
-    /// Leaves at least half of the capacity free, so that pushes pay for the compaction.
+    /// Leaves at least half of the slots free, so that pushes pay for the work.
     #[cold]
     fn make_room(&mut self) {
-        if self.len() < self.entries.len() / 2 {
+        if self.len() < self.tail / 2 {
             self.compact();
         } else {
-            self.entries.reserve(self.entries.len().max(1));
+            self.slots.resize_with((2 * self.tail).max(4), || None);
         }
     }
 
     #[inline(never)]
     fn compact(&mut self) {
-        self.entries.retain(Option::is_some);
-        (self.head, self.holes, self.epoch) = (0, 0, self.epoch + 1);
+        let mut len = 0;
+        for position in self.head..self.tail {
+            if self.slots[position].is_some() {
+                self.slots.swap(len, position);
+                len += 1;
+            }
+        }
+        (self.head, self.tail, self.holes, self.epoch) = (0, len, 0, self.epoch + 1);
     }
 }

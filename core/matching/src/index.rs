@@ -37,11 +37,11 @@ impl<K: Eq + Hash> Index<K> {
         if self.is_stale(fifo) {
             self.chains.clear();
             // Clearing costs by capacity, so the table must not keep the size of one long queue.
-            self.chains.shrink_to(8 * fifo.end());
+            self.chains.shrink_to(8 * fifo.tail());
             self.next.clear();
             self.epoch = fifo.epoch();
         }
-        for position in self.next.len()..fifo.end() {
+        for position in self.next.len()..fifo.tail() {
             self.next.push(u32::MAX);
             let Some(entry) = fifo.get(position) else { continue };
             let position = position as u32;

@@ -37,24 +37,42 @@ impl<A: Copy + Eq + Hash, R> Posted<A, R> {
         self.fifo.is_empty()
     }
 
+    /// Whether [`push`](Self::push) will neither allocate nor compact. A caller that tests this has
+    /// no call on its fast path, so its receive goes from registers straight into the queue.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.fifo.has_room()
+    }
+
     /// Posts a receive.
     #[inline(always)]
     pub fn push(&mut self, pattern: Pattern<A>, receive: R) {
         self.fifo.push((pattern, receive));
     }
 
-    /// The oldest receive of all, if it matches. With [`pop_front`](Self::pop_front), this is the
-    /// fast path of [`take`](Self::take).
+    /// The fast path of [`take`](Self::take), for messages that come from `inbox` in the order of
+    /// their receives. For each of the oldest receives, `peek` gives the next message if it suits,
+    /// and the receive then moves to `deliver`. It may stop at any one, and returns how many moved.
     #[inline(always)]
-    pub fn match_front(&mut self, tag: u64, source: &A) -> Option<&mut R> {
-        let (pattern, receive) = self.fifo.get_mut(self.fifo.head())?;
-        pattern.matches(tag, source).then_some(receive)
+    pub fn take_in_order<I, M>(
+        &mut self,
+        inbox: &mut I,
+        peek: impl Fn(&mut I, &Pattern<A>, &mut R) -> Option<M>,
+        mut deliver: impl FnMut(&mut I, R, M),
+    ) -> usize {
+        self.fifo.pop_front_while(
+            inbox,
+            #[inline(always)]
+            |inbox, (pattern, receive)| peek(inbox, pattern, receive),
+            #[inline(always)]
+            |inbox, (_, receive), message| deliver(inbox, receive, message),
+        )
     }
 
     /// Removes the oldest receive of all.
     #[inline(always)]
     pub fn pop_front(&mut self) -> Option<R> {
-        Some(self.fifo.pop_front()?.1)
+        Some(self.fifo.pop_front_if(|_| true)?.1)
     }
 
     /// Matches a message with the oldest receive that takes it. If `carve` splits a piece off that
@@ -65,7 +83,7 @@ impl<A: Copy + Eq + Hash, R> Posted<A, R> {
         source: &A,
         carve: impl FnOnce(&mut R) -> Option<R>,
     ) -> Option<R> {
-        let in_order = self.match_front(tag, source).is_some();
+        let in_order = self.fifo.get(self.fifo.head()).is_some_and(|it| it.0.matches(tag, source));
         let position = if in_order { self.fifo.head() } else { self.search(tag, source)? };
         carve(&mut self.fifo.get_mut(position)?.1).or_else(|| self.remove(position))
     }

@@ -62,7 +62,8 @@ proptest! {
             match step {
                 Step::Post(pattern) => {
                     let expected = take_first(&mut messages, |it| pattern.matches(it.0, &it.1));
-                    prop_assert_eq!(unexpected.take(&pattern), expected);
+                    let fast = unexpected.pop_front_if(&pattern, |_| number % 2 == 0);
+                    prop_assert_eq!(fast.or_else(|| unexpected.take(&pattern)), expected);
                     if expected.is_none() {
                         posted.push(pattern, number);
                         receives.push((pattern, number));
@@ -70,7 +71,14 @@ proptest! {
                 }
                 Step::Arrive(tag, source) => {
                     let expected = take_first(&mut receives, |it| it.0.matches(tag, &source));
-                    prop_assert_eq!(posted.take(tag, &source, |_| None), expected.map(|it| it.1));
+                    let (mut message, mut fast) = ((number % 2 == 0).then_some(()), None);
+                    posted.take_in_order(
+                        &mut message,
+                        |message, pattern, _| message.take().filter(|()| pattern.matches(tag, &source)),
+                        |_, receive, ()| fast = Some(receive),
+                    );
+                    let taken = fast.or_else(|| posted.take(tag, &source, |_| None));
+                    prop_assert_eq!(taken, expected.map(|it| it.1));
                     if expected.is_none() {
                         unexpected.push(tag, source, number);
                         messages.push((tag, source, number));

@@ -43,10 +43,10 @@ impl<A: Copy + Eq + Hash, M> Unexpected<A, M> {
         self.fifo.len()
     }
 
-    /// Queues a message.
+    /// Queues a message, and returns it so that its payload can be filled in place.
     #[inline(always)]
-    pub fn push(&mut self, tag: u64, source: A, message: M) {
-        self.fifo.push((tag, source, message));
+    pub fn push(&mut self, tag: u64, source: A, message: M) -> &mut M {
+        &mut self.fifo.push((tag, source, message)).2
     }
 
     /// The oldest message that matches.
@@ -56,8 +56,22 @@ impl<A: Copy + Eq + Hash, M> Unexpected<A, M> {
         self.fifo.get(position)
     }
 
-    /// Removes the oldest message that matches.
+    /// The fast path of [`take`](Self::take): removes the oldest message of all, if it matches and
+    /// `accept` agrees.
     #[inline(always)]
+    pub fn pop_front_if(
+        &mut self,
+        pattern: &Pattern<A>,
+        accept: impl FnOnce(&M) -> bool,
+    ) -> Option<(u64, A, M)> {
+        self.fifo.pop_front_if(
+            #[inline(always)]
+            |(tag, source, message)| pattern.matches(*tag, source) && accept(message),
+        )
+    }
+
+    /// Removes the oldest message that matches.
+    #[inline]
     pub fn take(&mut self, pattern: &Pattern<A>) -> Option<(u64, A, M)> {
         let position = self.find(pattern)?;
         self.fifo.remove(position)
@@ -65,7 +79,7 @@ impl<A: Copy + Eq + Hash, M> Unexpected<A, M> {
 
     /// Removes every message that `wanted` picks, oldest first, by one scan.
     pub fn remove_all(&mut self, mut wanted: impl FnMut(&M) -> bool) -> Vec<(u64, A, M)> {
-        let positions = self.fifo.head()..self.fifo.end();
+        let positions = self.fifo.head()..self.fifo.tail();
         let remove = |at| wanted(&self.fifo.get(at)?.2).then(|| self.fifo.remove(at))?;
         positions.filter_map(remove).collect()
     }

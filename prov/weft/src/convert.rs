@@ -4,7 +4,10 @@ use std::net::SocketAddr;
 use std::sync::mpsc::Sender;
 
 use weft_core::{self as core, RecvOp, SendOp};
-use weft_transport::{self as transport, Access, Address, Label, Queue, RmaRequest, Selector};
+use weft_transport::{
+    self as transport, Access, Address, Label, MemoryKind, Queue, Registration, RmaRequest,
+    Selector, SourceCache,
+};
 
 use crate::errno;
 use crate::event::Event;
@@ -24,6 +27,16 @@ impl transport::SendBuffer for SendBuf {
     fn run(&self, offset: usize) -> &[u8] {
         self.0.chunk(offset)
     }
+
+    #[inline(always)]
+    fn memory(&self) -> MemoryKind {
+        memory(self.0.memory())
+    }
+
+    #[inline(always)]
+    fn registration(&self) -> Option<Registration> {
+        self.0.registration().map(|it| Registration(it.id()))
+    }
 }
 
 pub(crate) struct RecvBuf(pub(crate) RecvOp);
@@ -42,6 +55,33 @@ impl transport::RecvBuffer for RecvBuf {
     #[inline(always)]
     fn carve(&mut self, len: usize) -> Option<Self> {
         self.0.carve(len).map(Self)
+    }
+
+    #[inline(always)]
+    fn contiguous_mut(&mut self) -> Option<&mut [u8]> {
+        self.0.contiguous_mut()
+    }
+
+    fn id(&self) -> u64 {
+        self.0.context() as u64
+    }
+
+    #[inline(always)]
+    fn memory(&self) -> MemoryKind {
+        memory(self.0.memory())
+    }
+
+    #[inline(always)]
+    fn registration(&self) -> Option<Registration> {
+        self.0.registration().map(|it| Registration(it.id()))
+    }
+}
+
+#[inline(always)]
+fn memory(kind: core::MemoryKind) -> MemoryKind {
+    match kind {
+        core::MemoryKind::Host => MemoryKind::Host,
+        _ => unreachable!("weft does not offer FI_HMEM"),
     }
 }
 
@@ -77,6 +117,16 @@ impl transport::Completions<SendBuf, RecvBuf> for Done<'_, '_> {
             Ok(message) => self.0.received(op, envelope::<Address>(message)),
             Err(cause) => self.0.recv_failed(op, errno::explain(cause)),
         }
+    }
+
+    #[inline(always)]
+    fn received_from(
+        &mut self,
+        RecvBuf(op): RecvBuf,
+        message: &transport::Envelope,
+        cache: &mut SourceCache,
+    ) {
+        self.0.received_from(op, envelope::<Address>(message), cache);
     }
 
     #[inline]
@@ -166,12 +216,7 @@ pub(crate) fn label(core::Header { tagged, tag, data }: core::Header) -> Label {
 
 #[inline(always)]
 pub(crate) fn selector(core::Filter { tagged, tag, ignore, source }: core::Filter<'_>) -> Selector {
-    Selector {
-        queue: queue(tagged),
-        tag,
-        ignore,
-        source: source.map(|peer| (*peer.address).into()),
-    }
+    Selector { queue: queue(tagged), tag, ignore, source: source.map(|peer| peer.address.into()) }
 }
 
 #[inline(always)]

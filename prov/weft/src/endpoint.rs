@@ -7,7 +7,7 @@ use weft_core::{
     CmStep, Completions, Envelope, Errno, Filter, Header, Level, Peer, Purpose, RecvOp, Result,
     Rma, SendOp, Target, Wait,
 };
-use weft_transport::{self as transport, Claim, EpAddr};
+use weft_transport::{self as transport, Claim, EpAddr, Label};
 
 use crate::cm::{self, Cm};
 use crate::control::Control;
@@ -24,6 +24,13 @@ pub(crate) struct Endpoint {
 
 /// The most polls that a first send spends on draining the connection of a peer that may have left.
 const DRAIN_POLLS: usize = 8;
+
+/// Runs a slow path in a function of its own. Its closure copies the arguments that it needs, so the
+/// fast path does not have to put them on the stack.
+#[inline(never)]
+fn outlined<T>(slow: impl FnOnce() -> T) -> T {
+    slow()
+}
 
 impl Endpoint {
     pub(crate) fn new(mut context: Context, purpose: Purpose) -> Self {
@@ -55,6 +62,23 @@ impl Endpoint {
         }
         self.epaddrs.resize(self.epaddrs.len().max(index + 1), None);
         self.epaddrs[index] = Some(epaddr);
+    }
+
+    /// An inject that the fast path has declined.
+    #[inline(always)]
+    fn inject_fully(
+        &mut self,
+        to: Peer<'_>,
+        label: Label,
+        payload: &[u8],
+        done: &mut Completions<'_>,
+    ) -> Result<()> {
+        if to.context != 0 {
+            return self.submit_now(to, done, |context, to| context.inject(to, label, payload));
+        }
+        let (context, epaddr) = self.epaddr(to, done);
+        let injected = context.inject(epaddr, label, payload);
+        injected.map_err(|error| self.refused(errno::explain(error), done))
     }
 
     /// Some programs retry without reading a queue, so a refusal makes the progress that ends it.
@@ -110,13 +134,13 @@ impl weft_core::Endpoint for Endpoint {
         done: &mut Completions<'_>,
     ) -> Result<()> {
         let label = convert::label(header);
-        if to.context != 0 {
-            return self
-                .submit_now(to, done, move |context, to| context.inject(to, label, payload));
+        if to.context == 0
+            && let Some(Some(epaddr)) = self.epaddrs.get(to.index)
+            && self.context.try_inject(epaddr, label, payload)
+        {
+            return Ok(());
         }
-        let (context, epaddr) = self.epaddr(to, done);
-        let injected = context.inject(epaddr, label, payload);
-        injected.map_err(|error| self.refused(errno::explain(error), done))
+        outlined(move || self.inject_fully(to, label, payload, done))
     }
 
     #[inline(always)]
@@ -145,6 +169,10 @@ impl weft_core::Endpoint for Endpoint {
 
     fn cancel(&mut self, wanted: impl Fn(&RecvOp) -> bool) -> Option<RecvOp> {
         self.context.cancel(|RecvBuf(op)| wanted(op)).map(|RecvBuf(op)| op)
+    }
+
+    fn cancel_context(&mut self, context: usize) -> Option<RecvOp> {
+        self.context.cancel_by_id(context as u64).map(|RecvBuf(op)| op)
     }
 
     fn peek(&mut self, filter: Filter<'_>) -> Option<Envelope> {

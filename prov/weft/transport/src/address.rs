@@ -1,11 +1,12 @@
 //! The names of contexts.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv6Addr, SocketAddr};
+use std::num::NonZeroU32;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-/// Where a context listens: an IP address and a port, packed so that it is cheap to compare.
+/// Where a context listens: an IP address and a port, packed as on the wire.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Address {
@@ -15,14 +16,50 @@ pub struct Address {
 }
 
 impl From<SocketAddr> for Address {
-    #[inline]
+    #[inline(always)]
     fn from(address: SocketAddr) -> Self {
-        // As one number, so that it is stored in whole words.
-        let ip = match address.ip() {
-            IpAddr::V4(ip) => 0xffff << 32 | u128::from(ip.to_bits()),
-            IpAddr::V6(ip) => ip.to_bits(),
+        Self::from(&address)
+    }
+}
+
+impl From<&SocketAddr> for Address {
+    #[inline(always)]
+    fn from(address: &SocketAddr) -> Self {
+        // As one number, so that it stays in registers.
+        let (ip, port) = match address {
+            SocketAddr::V4(v4) => {
+                let ip = u128::from(u32::from_le_bytes(v4.ip().octets()));
+                (ip << 96 | 0xffff << 80, v4.port())
+            }
+            SocketAddr::V6(v6) => (u128::from_le_bytes(v6.ip().octets()), v6.port()),
         };
-        Self { ip: ip.to_be_bytes(), port: address.port().to_be_bytes() }
+        Self { ip: ip.to_le_bytes(), port: port.to_be_bytes() }
+    }
+}
+
+/// An [`Address`] as the matcher keeps it: in whole words, which are cheap to store and compare.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Source {
+    /// With a bit set above the port, so that a receive from any source takes no more room.
+    port: NonZeroU32,
+    ip_high: u64,
+    ip_low: u64,
+}
+
+impl From<Address> for Source {
+    #[inline(always)]
+    fn from(Address { ip, port }: Address) -> Self {
+        const PRESENT: NonZeroU32 = NonZeroU32::new(1 << 16).unwrap();
+        let (ip, port) = (u128::from_le_bytes(ip), u32::from(u16::from_le_bytes(port)));
+        Self { port: PRESENT | port, ip_high: (ip >> 64) as u64, ip_low: ip as u64 }
+    }
+}
+
+impl From<Source> for Address {
+    #[inline(always)]
+    fn from(Source { port, ip_high, ip_low }: Source) -> Self {
+        let ip = u128::from(ip_high) << 64 | u128::from(ip_low);
+        Self { ip: ip.to_le_bytes(), port: (port.get() as u16).to_le_bytes() }
     }
 }
 
@@ -64,5 +101,23 @@ impl EpAddr {
     /// Where it listens.
     pub fn address(&self) -> Address {
         self.address
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_survives_its_conversions() {
+        for text in ["10.1.2.3:4660", "0.0.0.0:0", "[fe80::1:2]:65535"] {
+            let socket: SocketAddr = text.parse().unwrap();
+            assert_eq!(
+                SocketAddr::from(Address::from(Source::from(Address::from(socket)))),
+                socket
+            );
+        }
+        let mapped = Address::from(SocketAddr::from(([10, 1, 2, 3], 0x1234)));
+        assert_eq!(mapped.as_bytes()[8..], [0, 0, 0xff, 0xff, 10, 1, 2, 3, 0x12, 0x34]);
     }
 }

@@ -48,6 +48,13 @@ pub trait RecvBuffer: Sized {
     /// The contiguous room that starts at `offset`: at least a byte, unless `offset` is the end.
     fn run_mut(&mut self, offset: usize) -> &mut [u8];
 
+    /// All its room, if that is one run and it is never [carved](Self::carve). Short messages take a
+    /// faster path into such a buffer.
+    #[inline(always)]
+    fn contiguous_mut(&mut self) -> Option<&mut [u8]> {
+        None
+    }
+
     /// Splits off room for a message of `len` bytes, leaving the rest posted for further messages.
     /// With `None`, the whole buffer takes the message.
     fn carve(&mut self, len: usize) -> Option<Self> {
@@ -103,6 +110,10 @@ impl RecvBuffer for Vec<u8> {
 
     fn run_mut(&mut self, offset: usize) -> &mut [u8] {
         &mut self[offset..]
+    }
+
+    fn contiguous_mut(&mut self) -> Option<&mut [u8]> {
+        Some(self)
     }
 }
 

@@ -33,7 +33,7 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
     {
         let now = Instant::now();
         let engine = Engine::new(Links::open(config)?, config, now);
-        Ok(Self { engine, throttle: PollThrottle::new(now), owner: Some(process::id()) })
+        Ok(Self { engine, throttle: PollThrottle::new(), owner: Some(process::id()) })
     }
 
     /// The address that peers know it by.
@@ -52,6 +52,14 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
     pub fn inject(&mut self, to: &mut EpAddr, label: Label, payload: &[u8]) -> Result<(), Error> {
         self.throttle.worked = true;
         self.engine.inject(to, label, payload)
+    }
+
+    /// The fast path of [`inject`](Self::inject), for a message of a few bytes to a local peer that is
+    /// in use. It is small enough to inline. If it returns false, nothing was sent: call `inject`.
+    #[inline(always)]
+    pub fn try_inject(&mut self, to: &EpAddr, label: Label, payload: &[u8]) -> bool {
+        self.throttle.worked = true;
+        self.engine.try_inject(to, label, payload)
     }
 
     /// Starts a send, which completes at `level`. A failure to reach the peer is a completion
@@ -155,18 +163,19 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         self.engine.request(to, message)
     }
 
-    /// Moves operations on, and runs handlers. It says whether anything happened. It waits only to
-    /// disconnect a verbs peer amid a long message, if its device has yet to acknowledge the others.
+    /// Moves operations on, and runs handlers. It says whether anything happened, and if so another
+    /// call may find more. It waits only to disconnect a verbs peer amid a long message, if its
+    /// device has yet to acknowledge the others.
     #[inline(always)]
     pub fn progress(&mut self, cq: &mut impl Completions<S, R>) -> bool {
-        let moved = self.engine.poll(&self.throttle.now, cq);
+        let moved = self.engine.poll(&|| self.throttle.now(), cq);
         if self.throttle.is_due(moved) { self.housekeep(cq) | moved } else { moved }
     }
 
     #[inline(never)]
     fn housekeep(&mut self, cq: &mut impl Completions<S, R>) -> bool {
-        self.engine.housekeep(self.throttle.now, cq);
-        let moved = self.engine.poll(&self.throttle.now, cq);
+        self.engine.housekeep(self.throttle.now(), cq);
+        let moved = self.engine.poll(&|| self.throttle.now(), cq);
         self.throttle.worked |= moved;
         self.throttle.needs_link_poll = self.engine.needs_link_poll();
         self.engine.set_oversubscribed(self.throttle.is_oversubscribed());

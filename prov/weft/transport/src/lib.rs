@@ -21,6 +21,7 @@ mod link;
 mod matching;
 mod memory;
 mod message;
+mod outline;
 mod peer;
 mod poll_throttle;
 mod proto;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use weft_matching::Pattern;
 
+use crate::address::Source;
 use crate::{Address, Error, Memory};
 
 /// What a sender writes on a message.
@@ -54,8 +55,8 @@ pub struct Selector {
 
 impl Selector {
     #[inline(always)]
-    pub(crate) fn pattern(&self) -> Pattern<Address> {
-        Pattern { tag: self.tag, ignore: self.ignore, source: self.source }
+    pub(crate) fn pattern(&self) -> Pattern<Source> {
+        Pattern { tag: self.tag, ignore: self.ignore, source: self.source.map(Source::from) }
     }
 }
 
@@ -94,7 +95,7 @@ pub trait Completions<S, R> {
     fn received(&mut self, buffer: R, result: Result<&Envelope, Error>);
 
     /// A receive has succeeded, and the source of its message has `cache`. By default this is
-    /// [`received`](Self::received), which also reports messages whose sender has left.
+    /// [`received`](Self::received), which also reports the receives that fail.
     #[inline(always)]
     fn received_from(&mut self, buffer: R, envelope: &Envelope, cache: &mut SourceCache) {
         let _ = cache;

@@ -3,51 +3,69 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
-use rustix::time::{ClockId, Timespec, clock_gettime};
+use rustix::time::{ClockId, clock_gettime};
+
+/// Nanoseconds of the monotonic clock. Arithmetic on `Instant` would cost more than reading it.
+type Nanos = u64;
+
+const MICROSECOND: Nanos = 1000;
+
+#[inline(always)]
+fn read(clock: ClockId) -> Nanos {
+    let time = clock_gettime(clock);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
 
 /// In a tight loop, the clock is read once in this many polls.
 const STRIDE: u32 = 32;
 
 /// Polls that are further apart than this can each afford to read the clock.
-const SLOW_POLL: Duration = Duration::from_micros(1);
+const SLOW_POLL: Nanos = MICROSECOND;
 
 /// The time between system calls while messages flow.
-const BUSY: Duration = Duration::from_micros(500);
+const BUSY: Nanos = 500 * MICROSECOND;
 
 /// The same when they do not. It grows with the time spent idle, within these bounds.
-const IDLE: (Duration, Duration) = (Duration::from_micros(4), Duration::from_micros(20));
+const IDLE: (Nanos, Nanos) = (4 * MICROSECOND, 20 * MICROSECOND);
 
 /// The same when every peer is polled, so that a system call can find only a new or a dead one.
-const ALL_POLLED: Duration = Duration::from_micros(100);
+const ALL_POLLED: Nanos = 100 * MICROSECOND;
 
 /// This many slow, empty polls in a row show that the thread shares its core.
 const OVERSUBSCRIBED: u8 = 4;
 
 pub(crate) struct PollThrottle {
+    /// One moment, in both forms.
+    origin: (Instant, Nanos),
     /// The latest reading of the clock.
-    pub(crate) now: Instant,
+    now: Nanos,
     stride: u32,
     countdown: u32,
+    /// Whether the polls before the latest reading were slow.
+    slow: bool,
     /// The kernel's coarse clock, which is cheaper to read. Without it, a program that leaves a tight
     /// loop to poll once a second would miss its new peers for a whole stride.
-    tick: Timespec,
+    tick: Nanos,
     /// Whether a message moved since the latest reading.
     pub(crate) worked: bool,
-    last_work: Instant,
+    last_work: Nanos,
     slow_polls: u8,
     /// Whether any peer can be heard only by a system call.
     pub(crate) needs_link_poll: bool,
     /// `None` if housekeeping is due at once.
-    last_housekeeping: Option<Instant>,
+    last_housekeeping: Option<Nanos>,
 }
 
 impl PollThrottle {
-    pub(crate) fn new(now: Instant) -> Self {
+    pub(crate) fn new() -> Self {
+        let now = read(ClockId::Monotonic);
         Self {
+            origin: (Instant::now(), now),
             now,
             stride: 1,
             countdown: 1,
-            tick: clock_gettime(ClockId::MonotonicCoarse),
+            slow: false,
+            tick: read(ClockId::MonotonicCoarse),
             worked: false,
             last_work: now,
             slow_polls: 0,
@@ -56,12 +74,17 @@ impl PollThrottle {
         }
     }
 
+    /// The latest reading of the clock.
+    pub(crate) fn now(&self) -> Instant {
+        self.origin.0 + Duration::from_nanos(self.now - self.origin.1)
+    }
+
     /// Counts a poll, and says whether housekeeping is due.
     #[inline(always)]
     pub(crate) fn is_due(&mut self, moved: bool) -> bool {
         self.worked |= moved;
         self.countdown -= 1;
-        (self.countdown == 0 || !moved && self.has_ticked()) && self.read_clock()
+        (self.countdown == 0 || !moved && (self.slow || self.has_ticked())) && self.read_clock()
     }
 
     /// Whether the thread has had other things to do than to poll.
@@ -76,16 +99,24 @@ impl PollThrottle {
 
     #[inline(always)]
     fn has_ticked(&mut self) -> bool {
-        let tick = clock_gettime(ClockId::MonotonicCoarse);
+        let tick = read(ClockId::MonotonicCoarse);
         mem::replace(&mut self.tick, tick) != tick
     }
 
     #[inline(never)]
     fn read_clock(&mut self) -> bool {
-        let now = Instant::now();
+        let now = read(ClockId::Monotonic);
         let polls = self.stride.saturating_sub(self.countdown).max(1);
-        let slow = now - self.now > SLOW_POLL * polls;
-        self.stride = if slow { 1 } else { STRIDE };
+        let slow = now - self.now > SLOW_POLL * Nanos::from(polls);
+        // While messages flow, a few readings in each interval are enough, however slow the polls.
+        self.stride = match (slow, self.worked) {
+            (false, _) => STRIDE,
+            (true, false) => 1,
+            (true, true) => {
+                (BUSY / 4 * Nanos::from(polls) / (now - self.now)).clamp(1, STRIDE.into()) as u32
+            }
+        };
+        self.slow = slow;
         (self.now, self.countdown) = (now, self.stride);
         if mem::take(&mut self.worked) {
             self.last_work = now;

@@ -84,9 +84,9 @@ impl Counters {
     }
 
     #[inline]
-    pub(crate) fn count_received(&mut self, len: usize) {
-        self.received += 1;
-        self.received_bytes = self.received_bytes.wrapping_add(len as u64);
+    pub(crate) fn count_received(&mut self, messages: usize, bytes: usize) {
+        self.received += messages as u64;
+        self.received_bytes = self.received_bytes.wrapping_add(bytes as u64);
     }
 }
 

@@ -115,6 +115,14 @@ impl Header {
         self.frame_type() == Self::new(opcode, 0, [0; 2], 0).frame_type()
     }
 
+    /// Whether it is an `Eager` frame for `queue`, by one comparison.
+    #[inline(always)]
+    pub(crate) fn is_eager_for(&self, queue: Queue) -> bool {
+        let wanted = Self::labelled(Opcode::Eager, &Label { queue, tag: 0, data: None }, 0);
+        let compared = u64::from_le_bytes([u8::MAX, TAGGED, 0, 0, 0, 0, 0, 0]);
+        self.words()[0] & compared == wanted.words()[0] & compared
+    }
+
     #[inline]
     pub(crate) fn labelled(opcode: Opcode, label: &Label, len: usize) -> Self {
         let queue = if label.queue == Queue::Tagged { TAGGED } else { 0 };
@@ -164,8 +172,9 @@ impl Header {
         if self.flags() & TAGGED == 0 { Queue::Untagged } else { Queue::Tagged }
     }
 
-    #[inline]
-    pub(crate) fn envelope(&self, source: Address, len: usize) -> Envelope {
+    #[inline(always)]
+    pub(crate) fn envelope(&self, source: impl Into<Address>, len: usize) -> Envelope {
+        let source = source.into();
         let [tag, data] = self.args();
         Envelope { source, tag, data: (self.flags() & HAS_DATA != 0).then_some(data), len }
     }

@@ -12,6 +12,7 @@ use tracing::info;
 
 use crate::link::api::Link;
 use crate::matching::Body;
+use crate::outline::outlined;
 use crate::peer::close::{self, Closer};
 use crate::peer::connect::Connector;
 use crate::peer::connection::RxState;
@@ -19,9 +20,11 @@ use crate::peer::table::{ConnectionOf, Connections};
 use crate::proto::am::Handler;
 use crate::proto::send::Operation;
 use crate::proto::{eager, rma, rndv};
+use crate::table::Key;
 use crate::{
     ActiveMessage, Address, Claim, Completions, Config, Disconnect, Envelope, EpAddr, Error, Label,
-    Level, MAX_INJECT, PeerList, RecvBuffer, Rma, Selector, SendBuffer, Stats, Target, Wait,
+    Level, MAX_INJECT, PeerList, RecvBuffer, Rma, Selector, SendBuffer, SourceCache, Stats, Target,
+    Wait,
 };
 
 /// The state of one context. Only its owner changes it.
@@ -60,6 +63,13 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
 
     fn resolve(&mut self, to: &mut EpAddr) -> Result<&mut ConnectionOf<L, S, R>, Error> {
         self.connector.resolve(&mut self.connections, to)
+    }
+
+    /// The fast path of [`inject`](Self::inject), which it may decline.
+    #[inline(always)]
+    pub(crate) fn try_inject(&mut self, to: &EpAddr, label: Label, payload: &[u8]) -> bool {
+        let connection = self.connections.fast_path(to);
+        connection.is_some_and(|it| eager::inject_inline(&mut it.io, label, payload))
     }
 
     #[inline(always)]
@@ -153,15 +163,27 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
 
     #[inline(always)]
     pub(crate) fn recv(&mut self, selector: Selector, buffer: R, cq: &mut impl Completions<S, R>) {
-        if self.rx.matcher.has_unexpected(selector.queue) {
-            return self.recv_unexpected(selector, buffer, cq);
+        if self.rx.matcher.can_post_at_once(selector.queue) {
+            return self.rx.matcher.post(selector, buffer);
         }
-        self.rx.matcher.post(selector, buffer);
+        outlined(move || self.recv_fully(selector, buffer, cq));
+    }
+
+    #[inline(always)]
+    fn recv_fully(&mut self, selector: Selector, mut buffer: R, cq: &mut impl Completions<S, R>) {
+        let room = buffer.contiguous_mut();
+        match room.and_then(|room| self.rx.matcher.take_eager(&selector, room)) {
+            Some((envelope, connection, cost)) => {
+                self.release_unexpected(connection, cost);
+                self.received(connection, buffer, &envelope, cq);
+            }
+            None => outlined(move || self.recv_searching(selector, buffer, cq)),
+        }
     }
 
     /// Gives a receive the unexpected messages that it matches, and posts what is left of it.
-    #[inline(never)]
-    fn recv_unexpected(
+    #[inline(always)]
+    fn recv_searching(
         &mut self,
         selector: Selector,
         mut buffer: R,
@@ -180,45 +202,63 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         self.rx.matcher.peek(selector)
     }
 
-    #[inline(always)]
     pub(crate) fn claim(&mut self, selector: &Selector) -> Option<Claim> {
         self.rx.matcher.claim(selector)
     }
 
     /// Receives a claimed message into `buffer`, or discards it if there is none.
-    #[inline]
     pub(crate) fn recv_claimed(
         &mut self,
         Claim { envelope, connection, body }: Claim,
         buffer: Option<R>,
         cq: &mut impl Completions<S, R>,
     ) {
-        let cost = body.cost();
-        let mut sender = self.connections.wake(connection);
-        if let Some(sender) = &mut sender {
-            sender.io.rx_credit.release(cost);
-            sender.review_credit();
-        }
-        match (body, buffer, sender) {
-            (Body::Eager(block), buffer, sender) => {
+        self.release_unexpected(connection, body.cost());
+        let rts = match body {
+            Body::Rts(rts) => rts,
+            Body::Eager(block) => {
                 if let Some(mut buffer) = buffer {
                     eager::copy_unexpected(&block, &envelope, &mut buffer);
-                    match sender {
-                        Some(sender) => sender.io.received(buffer, &envelope, cq),
-                        None => cq.received(buffer, Ok(&envelope)),
-                    }
+                    self.received(connection, buffer, &envelope, cq);
                 }
-                self.rx.matcher.pool.put(block);
+                return self.rx.matcher.pool.put(block);
             }
-            (Body::Rts(rts), Some(buffer), Some(sender)) => {
+        };
+        match (self.connections.get(connection), buffer) {
+            (Some(sender), Some(buffer)) => {
                 let matched = rndv::Match { rts, envelope, buffer, expected: false };
                 sender.start_rndv(matched, &mut self.rx.stream_policy, cq);
             }
-            (Body::Rts(rts), None, Some(sender)) => {
-                rndv::Receiver::discard(&mut sender.io, &rts, cq)
-            }
-            (Body::Rts(_), Some(buffer), None) => cq.received(buffer, Err(Error::Reset)),
-            (Body::Rts(_), None, None) => {}
+            (Some(sender), None) => rndv::Receiver::discard(&mut sender.io, &rts, cq),
+            (None, Some(buffer)) => cq.received(buffer, Err(Error::Reset)),
+            (None, None) => {}
+        }
+    }
+
+    /// Completes a receive of an unexpected message, whose connection may have ended since.
+    #[inline(always)]
+    fn received(
+        &mut self,
+        connection: Key,
+        buffer: R,
+        envelope: &Envelope,
+        cq: &mut impl Completions<S, R>,
+    ) {
+        let mut unknown = SourceCache::default();
+        let sender = self.connections.get(connection);
+        cq.received_from(
+            buffer,
+            envelope,
+            sender.map_or(&mut unknown, |it| &mut it.io.source_cache),
+        );
+    }
+
+    /// Takes a message that has left the unexpected queue off the budget and its sender's account.
+    #[inline(always)]
+    fn release_unexpected(&mut self, connection: Key, cost: usize) {
+        if let Some(sender) = self.connections.wake(connection) {
+            sender.io.rx_credit.release(cost);
+            sender.review_credit();
         }
         if self.rx.matcher.budget.release(cost) {
             self.unthrottle();
@@ -243,12 +283,16 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         self.rx.matcher.cancel_by_id(id)
     }
 
-    /// Polls the active connections. Returns whether anything happened.
+    /// Polls the active connections. Returns whether anything happened. Few polls need the time.
     #[inline(always)]
-    pub(crate) fn poll(&mut self, now: &Instant, cq: &mut impl Completions<S, R>) -> bool {
+    pub(crate) fn poll(
+        &mut self,
+        now: &impl Fn() -> Instant,
+        cq: &mut impl Completions<S, R>,
+    ) -> bool {
         let moved = self.connections.poll(now, &mut self.rx, cq);
-        if self.connections.any_ended() {
-            self.closer.reap(&mut self.connections, &mut self.connector, &mut self.rx, *now, cq);
+        if !self.rx.ended.is_empty() {
+            self.closer.reap(&mut self.connections, &mut self.connector, &mut self.rx, now(), cq);
         }
         moved
     }
@@ -256,8 +300,8 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     /// The work that takes system calls, and so is not done at every poll: it finds new, parked and
     /// dead peers, for the next [`poll`](Self::poll) to act on.
     pub(crate) fn housekeep(&mut self, now: Instant, cq: &mut impl Completions<S, R>) {
-        close::run_pending_disconnects(&mut self.connections, cq);
-        if self.connections.any_ended() {
+        close::run_pending_disconnects(&mut self.connections, &mut self.rx.ended, cq);
+        if !self.rx.ended.is_empty() {
             self.closer.reap(&mut self.connections, &mut self.connector, &mut self.rx, now, cq);
         }
         self.reset_prober_if_active(now);

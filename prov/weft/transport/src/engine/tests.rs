@@ -50,7 +50,7 @@ impl Node {
 
     fn poll(&mut self) {
         self.engine.housekeep(self.now, &mut self.ended);
-        while self.engine.poll(&self.now, &mut self.ended) {}
+        while self.engine.poll(&|| self.now, &mut self.ended) {}
     }
 
     fn send(&mut self, to: &Self, len: usize) {
@@ -144,6 +144,23 @@ fn a_prefix_that_is_cut_short_ends_though_its_sender_never_falls_silent() {
     }
     assert!(receiver.ended.receives.last() == Some(&message(128 * KIB)));
     assert!((1..128 * KIB).contains(&receiver.cma_bytes()));
+}
+
+#[test]
+fn so_it_does_if_each_of_those_messages_takes_the_last_receive() {
+    let (mut sender, mut receiver) = (Node::open(), Node::open());
+    receiver.expect(&mut sender, 20 * KIB);
+    for len in [16 * KIB; 28].into_iter().chain([128 * KIB]) {
+        receiver.recv(len);
+        sender.send(&receiver, len);
+    }
+    for _ in 0..16 {
+        receiver.now += Duration::from_micros(5);
+        receiver.recv(8);
+        sender.send(&receiver, 8);
+        receiver.engine.poll(&|| receiver.now, &mut receiver.ended);
+    }
+    assert!(receiver.ended.receives.contains(&message(128 * KIB)));
 }
 
 #[test]

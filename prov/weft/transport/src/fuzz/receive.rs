@@ -144,7 +144,7 @@ impl Scene {
     fn progress(&mut self) {
         self.now += Duration::from_micros(20);
         self.engine.housekeep(self.now, &mut self.program);
-        self.engine.poll(&self.now, &mut self.program);
+        self.engine.poll(&|| self.now, &mut self.program);
     }
 
     fn recv(&mut self, queue: Queue, len: usize, pieces: usize) {

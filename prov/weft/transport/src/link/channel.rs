@@ -4,8 +4,10 @@ use super::shm::ShmChannel;
 use super::tcp::TcpChannel;
 use super::verbs::VerbsChannel;
 use crate::link::api::{
-    Capabilities, Channel, CompletionToken, End, Full, Header, Incarnation, Parked, RemoteBuffer,
+    BufferAttr, Capabilities, Channel, CompletionToken, End, Full, Header, Incarnation, Inline,
+    Parked, RemoteBuffer,
 };
+use crate::outline::outlined;
 use crate::{Level, LinkKind, SendBuffer};
 
 /// Shared memory is inlined into the protocol's fast path. The other links make system calls or
@@ -42,11 +44,6 @@ macro_rules! forward {
 #[inline(always)]
 fn unlikely() {}
 
-#[inline(never)]
-fn outlined<T>(call: impl FnOnce() -> T) -> T {
-    call()
-}
-
 impl Channel for AnyChannel {
     #[inline(always)]
     fn kind(&self) -> LinkKind {
@@ -76,6 +73,14 @@ impl Channel for AnyChannel {
         level: Level,
     ) -> Result<Option<CompletionToken>, Full> {
         forward!(self.write(header, payload, level))
+    }
+
+    #[inline(always)]
+    fn inline(&mut self) -> Option<&mut impl Inline> {
+        match self {
+            Self::Shm(channel) => channel.inline(),
+            Self::Network(_) => None,
+        }
     }
 
     #[inline(always)]
@@ -124,8 +129,8 @@ impl Channel for AnyChannel {
     }
 
     #[inline(always)]
-    fn register(&mut self, bytes: &[u8]) -> Option<RemoteBuffer> {
-        forward!(self.register(bytes))
+    fn register(&mut self, bytes: &[u8], attr: BufferAttr) -> Option<RemoteBuffer> {
+        forward!(self.register(bytes, attr))
     }
 
     #[inline(always)]
@@ -134,8 +139,13 @@ impl Channel for AnyChannel {
     }
 
     #[inline(always)]
-    fn rdma_read(&mut self, from: RemoteBuffer, into: &mut [u8]) -> Option<CompletionToken> {
-        forward!(self.rdma_read(from, into))
+    fn rdma_read(
+        &mut self,
+        from: RemoteBuffer,
+        into: &mut [u8],
+        attr: BufferAttr,
+    ) -> Option<CompletionToken> {
+        forward!(self.rdma_read(from, into, attr))
     }
 
     #[inline(always)]

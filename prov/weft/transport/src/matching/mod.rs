@@ -9,6 +9,7 @@ use weft_matching::{Posted, Unexpected};
 
 pub(crate) use self::budget::{Budget, Pressure};
 pub(crate) use self::pool::{Block, Pool};
+use crate::address::Source;
 use crate::table::Key;
 use crate::wire::{Rts, credit_cost};
 use crate::{Address, Envelope, Queue, RecvBuffer, Selector};
@@ -57,8 +58,8 @@ impl Claim {
 
 /// The two queues of one [`Queue`].
 struct Queues<R> {
-    posted: Posted<Address, R>,
-    unexpected: Unexpected<Address, Arrival>,
+    posted: Posted<Source, R>,
+    unexpected: Unexpected<Source, Arrival>,
 }
 
 pub(crate) struct Matcher<R> {
@@ -74,13 +75,15 @@ impl<R: RecvBuffer> Matcher<R> {
     }
 
     #[inline(always)]
-    pub(crate) fn posted(&mut self, queue: Queue) -> &mut Posted<Address, R> {
+    pub(crate) fn posted(&mut self, queue: Queue) -> &mut Posted<Source, R> {
         &mut self.queues[queue as usize].posted
     }
 
+    /// Whether a receive can be [posted](Self::post) with no search and no allocation.
     #[inline(always)]
-    pub(crate) fn has_unexpected(&self, queue: Queue) -> bool {
-        !self.queues[queue as usize].unexpected.is_empty()
+    pub(crate) fn can_post_at_once(&self, queue: Queue) -> bool {
+        let Queues { posted, unexpected } = &self.queues[queue as usize];
+        unexpected.is_empty() && posted.has_room()
     }
 
     pub(crate) fn unexpected_count(&self) -> usize {
@@ -94,37 +97,63 @@ impl<R: RecvBuffer> Matcher<R> {
     }
 
     /// The receive that takes a message: the oldest that matches, or what is carved from it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take_posted(&mut self, queue: Queue, message: &Envelope) -> Option<R> {
-        let posted = self.posted(queue);
-        if posted.is_empty() {
-            return None;
-        }
-        posted.take(message.tag, &message.source, |buffer| buffer.carve(message.len))
+        let posted = Some(self.posted(queue)).filter(|posted| !posted.is_empty())?;
+        posted.take(message.tag, &message.source.into(), |buffer| buffer.carve(message.len))
     }
 
-    /// Queues a message for a later receive, and returns what it takes of the budget.
+    /// Queues a message for a later receive. Returns its body, for the payload to be read into.
     #[inline(always)]
-    pub(crate) fn push_unexpected(&mut self, queue: Queue, message: Claim) -> usize {
+    pub(crate) fn push_unexpected(&mut self, queue: Queue, message: Claim) -> &mut Body {
         let Claim { envelope: Envelope { source, tag, data, len }, connection, body } = message;
-        let (cost, arrival) = (body.cost(), Arrival { data, len, connection, body });
-        self.queues[queue as usize].unexpected.push(tag, source, arrival);
-        self.budget.hold(cost);
-        cost
+        let arrival = Arrival { data, len, connection, body };
+        &mut self.queues[queue as usize].unexpected.push(tag, source.into(), arrival).body
     }
 
     pub(crate) fn peek(&mut self, selector: &Selector) -> Option<Envelope> {
         let unexpected = &mut self.queues[selector.queue as usize].unexpected;
         let &(tag, source, Arrival { data, len, .. }) = unexpected.peek(&selector.pattern())?;
-        Some(Envelope { source, tag, data, len })
+        Some(Envelope { source: source.into(), tag, data, len })
     }
 
-    #[inline(always)]
     pub(crate) fn claim(&mut self, selector: &Selector) -> Option<Claim> {
         let unexpected = &mut self.queues[selector.queue as usize].unexpected;
         let (tag, source, arrival) = unexpected.take(&selector.pattern())?;
         let Arrival { data, len, connection, body } = arrival;
-        Some(Claim { envelope: Envelope { source, tag, data, len }, connection, body })
+        Some(Claim {
+            envelope: Envelope { source: source.into(), tag, data, len },
+            connection,
+            body,
+        })
+    }
+
+    /// The fast path of [`claim`](Self::claim): if the oldest unexpected message matches, is eager
+    /// and fits `room`, copies it there. Returns its envelope, its connection and its cost.
+    #[inline(always)]
+    pub(crate) fn take_eager(
+        &mut self,
+        selector: &Selector,
+        room: &mut [u8],
+    ) -> Option<(Envelope, Key, usize)> {
+        let unexpected = &mut self.queues[selector.queue as usize].unexpected;
+        let (tag, source, arrival) = unexpected.pop_front_if(
+            &selector.pattern(),
+            #[inline(always)]
+            |Arrival { len, body, .. }| match (body, room.get_mut(..*len)) {
+                (Body::Eager(block), Some(room)) => {
+                    room.copy_from_slice(&block[..*len]);
+                    true
+                }
+                _ => false,
+            },
+        )?;
+        let Arrival { data, len, connection, body } = arrival;
+        let cost = body.cost();
+        if let Body::Eager(block) = body {
+            self.pool.put(block);
+        }
+        Some((Envelope { source: source.into(), tag, data, len }, connection, cost))
     }
 
     pub(crate) fn cancel(&mut self, mut wanted: impl FnMut(&R) -> bool) -> Option<R> {
@@ -137,6 +166,6 @@ impl<R: RecvBuffer> Matcher<R> {
 
     /// Removes one of the receives that are directed at `source`.
     pub(crate) fn remove_directed(&mut self, source: Address) -> Option<R> {
-        self.queues.iter_mut().find_map(|queues| queues.posted.remove_directed(source))
+        self.queues.iter_mut().find_map(|queues| queues.posted.remove_directed(source.into()))
     }
 }

@@ -2,6 +2,8 @@
 
 use std::ops::{Deref, DerefMut};
 
+use zerocopy::IntoBytes;
+
 use crate::wire::MAX_EAGER;
 
 const INLINE: usize = 32;
@@ -13,7 +15,7 @@ const KEEP: usize = 2 << 20;
 /// At least as many bytes as were asked for, with any contents.
 #[derive(Debug)]
 pub(crate) enum Block {
-    Inline([u8; INLINE]),
+    Inline([u64; INLINE / 8]),
     Heap(Box<[u8]>),
 }
 
@@ -23,7 +25,7 @@ impl Deref for Block {
     #[inline]
     fn deref(&self) -> &[u8] {
         match self {
-            Self::Inline(bytes) => bytes,
+            Self::Inline(words) => words.as_bytes(),
             Self::Heap(bytes) => bytes,
         }
     }
@@ -33,7 +35,7 @@ impl DerefMut for Block {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         match self {
-            Self::Inline(bytes) => bytes,
+            Self::Inline(words) => words.as_mut_bytes(),
             Self::Heap(bytes) => bytes,
         }
     }
@@ -47,21 +49,30 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&mut self, len: usize) -> Block {
         if len <= INLINE {
-            return Block::Inline([0; INLINE]);
+            Block::Inline([0; INLINE / 8])
+        } else {
+            Block::Heap(self.take_heap(len))
         }
-        let size = len.next_power_of_two();
-        let reused = self.classes[size.ilog2() as usize].pop().inspect(|_| self.idle -= size);
-        Block::Heap(reused.unwrap_or_else(|| vec![0; size].into()))
     }
 
-    #[inline]
+    fn take_heap(&mut self, len: usize) -> Box<[u8]> {
+        let size = len.next_power_of_two();
+        let reused = self.classes[size.ilog2() as usize].pop().inspect(|_| self.idle -= size);
+        reused.unwrap_or_else(|| vec![0; size].into())
+    }
+
+    #[inline(always)]
     pub(crate) fn put(&mut self, block: Block) {
-        if let Block::Heap(bytes) = block
-            && self.idle < KEEP
-        {
+        if let Block::Heap(bytes) = block {
+            self.put_heap(bytes);
+        }
+    }
+
+    fn put_heap(&mut self, bytes: Box<[u8]>) {
+        if self.idle < KEEP {
             self.idle += bytes.len();
             self.classes[bytes.len().ilog2() as usize].push(bytes);
         }

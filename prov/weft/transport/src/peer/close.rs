@@ -73,14 +73,14 @@ impl Closer {
         cq: &mut impl Completions<S, R>,
     ) {
         let mut departing = Vec::new();
-        for (key, end) in mem::take(&mut connections.ended) {
+        for (key, end) in mem::take(&mut rx.ended) {
             let Some(connection) = connections.table.remove(key) else { continue };
             let (peer, io) = (connection.peer, &connection.io);
             let error = self.log(peer, end, now);
             *self.stats.entry(io.channel.kind()).or_default() += io.counters;
             match connections.peers.unlink(peer, key, io.channel.incarnation(), end) {
                 Some(next) => connections.get(next).into_iter().for_each(|it| it.set_primary(true)),
-                None => departing.push((peer, io.source)),
+                None => departing.push((peer, io.source.into())),
             }
             if let Some(Entry::Occupied(mut users)) =
                 connection.alias().map(|it| rx.aliases.entry(it))
@@ -129,11 +129,12 @@ impl Closer {
 /// be [reaped](Closer::reap), so all peers are told before any detach can wait.
 pub(crate) fn run_pending_disconnects<L: Link, S: SendBuffer, R: RecvBuffer>(
     connections: &mut Connections<L, S, R>,
+    ended: &mut Vec<(Key, End)>,
     cq: &mut impl Completions<S, R>,
 ) {
     for keys in connections.peers.take_pending_disconnects() {
         notify(connections, &keys, cq);
-        connections.ended.extend(keys.into_iter().map(|key| (key, End::Evicted)));
+        ended.extend(keys.into_iter().map(|key| (key, End::Evicted)));
     }
 }
 
@@ -168,7 +169,7 @@ fn remove_peer<L: Link, S: SendBuffer, R: RecvBuffer>(
     info!("{peer} is gone without a disconnect message: {error}");
     // Several contexts can be one source, and another may still have a message for these receives.
     let direct = connections.peers.connections(source);
-    let is_source = |key| connections.get(key).is_some_and(|it| it.io.source == source);
+    let is_source = |key| connections.get(key).is_some_and(|it| it.io.source == source.into());
     if rx.aliases.contains_key(&source) || direct.into_iter().any(is_source) {
         return;
     }

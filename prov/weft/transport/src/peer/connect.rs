@@ -99,6 +99,11 @@ impl Connector {
         if let Some(first) = earlier.first().and_then(|&key| connections.get(key)) {
             first.set_primary(!primary);
         }
+        for (&key, incarnation) in earlier.iter().zip(incarnations) {
+            if incarnation.is_some_and(|earlier| Some(earlier) != channel.incarnation()) {
+                connections.get(key).into_iter().for_each(Connection::supersede);
+            }
+        }
         self.unreported.remove(&peer);
         self.register(connections, peer, channel, primary);
     }

@@ -34,15 +34,17 @@ pub(crate) struct RxState<R> {
     pub(crate) stream_policy: rndv::StreamPolicy,
     /// The connections whose senders must be told when the budget's pressure falls.
     pub(crate) throttled: Vec<Key>,
+    /// The connections that have ended, and are yet to be reaped.
+    pub(crate) ended: Vec<(Key, End)>,
     /// How many connections use each alias.
     pub(super) aliases: HashMap<Address, usize>,
 }
 
 impl<R: RecvBuffer> RxState<R> {
     pub(crate) fn new(unexpected_budget: usize) -> Self {
-        let (handlers, stream_policy, throttled, aliases) = Default::default();
+        let (handlers, stream_policy, throttled, ended, aliases) = Default::default();
         let matcher = Matcher::new(unexpected_budget);
-        Self { matcher, handlers, stream_policy, throttled, aliases }
+        Self { matcher, handlers, stream_policy, throttled, ended, aliases }
     }
 }
 
@@ -68,6 +70,7 @@ pub(crate) struct Connection<C, S, R> {
     fast_id: u64,
     /// Whether it carries our messages to the peer.
     primary: bool,
+    superseded: bool,
     watch: Watch,
     /// The sweeps since the last frame in either direction.
     pub(super) quiet: u8,
@@ -89,6 +92,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             fast_id: 0,
             primary,
+            superseded: false,
             watch: Watch::Polled,
             quiet: 0,
             heard: true,
@@ -102,6 +106,13 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
 
     pub(super) fn set_primary(&mut self, primary: bool) {
         (self.primary, self.fast_id) = (primary, 0);
+    }
+
+    /// Notes that the peer has restarted. What its earlier incarnation left here must be read before
+    /// the new one's frames, so its batches no longer [pause](Next::Pause).
+    pub(super) fn supersede(&mut self) {
+        // Output keeps the next poll from ending in its fast path.
+        (self.superseded, self.io.output) = (true, Output::Ready);
     }
 
     /// Whether it has `id`, and its fast path is open.
@@ -158,45 +169,85 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     /// A quick check: true only if [`poll`](Self::poll) would do nothing.
     #[inline(always)]
     pub(super) fn is_idle(&self) -> bool {
-        self.io.channel.is_idle() && self.io.output == Output::Idle && !self.rndv.wants_cma_read()
+        self.io.channel.is_idle() && self.has_only_input()
+    }
+
+    /// Whether a poll has nothing to do but to read the channel.
+    #[inline(always)]
+    fn has_only_input(&self) -> bool {
+        self.io.output == Output::Idle && !self.rndv.wants_cma_read()
     }
 
     /// Handles the frames that have arrived, and writes what waits. Returns whether anything moved.
-    #[inline(never)]
+    /// If the connection ends, it is added to [`RxState::ended`].
+    #[inline(always)]
     pub(super) fn poll(
         &mut self,
-        now: &Instant,
+        now: &impl Fn() -> Instant,
         rx: &mut RxState<R>,
         cq: &mut impl Completions<S, R>,
-    ) -> Result<bool, End> {
-        let (mut moved, emptied) = match self.io.channel.peek()? {
-            Some(header) => (true, self.receive(header, rx, cq)?),
-            None => (false, true),
-        };
-        if emptied && self.rndv.wants_cma_read() {
-            moved |= self.rndv.progress_cma(&mut self.io, *now, cq)?;
+    ) -> bool {
+        let took_inline = eager::receive_inline(&mut self.io, &mut rx.matcher, cq);
+        // A ping-pong or a window of short messages needs nothing else. Whatever frame stopped the
+        // batch can wait for the next poll.
+        if took_inline
+            && self.watch == Watch::Polled
+            && self.has_only_input()
+            && !self.io.rx_credit.is_low()
+        {
+            (self.quiet, self.heard) = (0, true);
+            return true;
         }
-        if self.io.output != Output::Idle && self.flush(rx, cq) {
-            moved = true;
-            self.wake();
-        }
-        Ok(moved)
+        self.poll_fully(took_inline, now, rx, cq)
     }
 
-    /// Handles a batch of frames, from `header` on. Returns whether that emptied the channel.
+    #[inline(never)]
+    fn poll_fully(
+        &mut self,
+        took_inline: bool,
+        now: &impl Fn() -> Instant,
+        rx: &mut RxState<R>,
+        cq: &mut impl Completions<S, R>,
+    ) -> bool {
+        let mut poll = || {
+            let (mut moved, emptied) = self.receive(took_inline, rx, cq)?;
+            if emptied && self.rndv.wants_cma_read() {
+                moved |= self.rndv.progress_cma(&mut self.io, now(), cq)?;
+            }
+            if self.io.output != Output::Idle && self.flush(rx, cq) {
+                moved = true;
+                self.wake();
+            }
+            Ok(moved)
+        };
+        poll().unwrap_or_else(|end| {
+            rx.ended.push((self.io.key, end));
+            true
+        })
+    }
+
+    /// Handles a batch of frames. Returns whether there were any, and whether the channel was then
+    /// found empty.
     #[inline(always)]
     fn receive(
         &mut self,
-        mut header: Header,
+        took_inline: bool,
         rx: &mut RxState<R>,
         cq: &mut impl Completions<S, R>,
-    ) -> Result<bool, End> {
-        self.heard = true;
-        self.wake();
-        self.rndv.heard();
-        let mut emptied = false;
-        for _ in 0..BATCH {
-            let next = self.dispatch(&header, rx, cq)?;
+    ) -> Result<(bool, bool), End> {
+        self.io.rx_credit.check()?;
+        let (mut frames, mut emptied) = (0, false);
+        let mut paused = took_inline;
+        while frames < BATCH && !(paused && self.may_pause()) {
+            let Some(header) = self.io.channel.peek()? else {
+                emptied = true;
+                break;
+            };
+            frames += 1;
+            let next = match header.is(Opcode::Eager) {
+                true => eager::on_eager(&mut self.io, &header, &mut rx.matcher, cq)?,
+                false => self.dispatch(&Header::from_words(header.words()), rx, cq)?,
+            };
             if next == Next::Stall {
                 break;
             }
@@ -204,17 +255,25 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             if next == Next::Release {
                 self.io.channel.release();
             }
-            let Some(next) = self.io.channel.peek()? else {
-                emptied = true;
-                break;
-            };
-            header = next;
+            paused = next == Next::Pause;
         }
-        self.io.channel.release();
+        if frames > 0 {
+            self.io.channel.release();
+        } else if !took_inline {
+            return Ok((false, emptied));
+        }
+        self.heard = true;
+        self.wake();
+        self.rndv.heard();
         if self.io.rx_credit.wants_grant(rx.matcher.budget.pressure()) {
             self.io.output = Output::Ready;
         }
-        Ok(emptied)
+        Ok((true, emptied))
+    }
+
+    /// A CMA read starts only once the channel is found empty, so pauses could put it off for ever.
+    fn may_pause(&self) -> bool {
+        !self.superseded && !self.rndv.wants_cma_read()
     }
 
     /// The active-message handler: it hands a frame to its protocol.
@@ -227,7 +286,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     ) -> Result<Next, End> {
         let (io, matcher) = (&mut self.io, &mut rx.matcher);
         match header.opcode().ok_or(Violation("it sent an unknown opcode"))? {
-            Opcode::Eager => eager::on_eager(io, header, matcher, cq)?,
+            Opcode::Eager => return Ok(eager::on_eager(io, header, matcher, cq)?),
             Opcode::Rts => {
                 if let Some(matched) = self.rndv.on_rts(io, header, matcher)? {
                     self.start_rndv(matched, &mut rx.stream_policy, cq);
@@ -247,7 +306,11 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
                 });
             }
             Opcode::Done => self.sends.rndv.on_done(io, header, cq)?,
-            Opcode::Credit => io.tx_credit.accept(Grant::of(header))?,
+            Opcode::Credit => {
+                io.tx_credit.accept(Grant::of(header))?;
+                // Credit comes amid short messages, which the next poll takes by the fast path.
+                return Ok(Next::Pause);
+            }
             Opcode::Write => self.rma.on_write(io, header, cq.memory())?,
             Opcode::Read => self.rma.on_read(io, header, &mut matcher.pool, cq)?,
             Opcode::Atomic => self.rma.on_atomic(io, header, &mut matcher.pool, cq)?,
@@ -271,7 +334,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         if self.alias().is_some() || self.io.counters.received > 0 {
             return Err(Violation("it changed the source of its messages"));
         }
-        self.io.source = self.io.read_payload(header)?;
+        self.io.source = self.io.read_payload::<Address>(header)?.into();
         if let Some(alias) = self.alias() {
             *rx.aliases.entry(alias).or_default() += 1;
         }
@@ -280,7 +343,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
 
     /// The source of the peer's messages, if that is not its own address.
     pub(super) fn alias(&self) -> Option<Address> {
-        Some(self.io.source).filter(|&source| source != self.peer)
+        Some(self.io.source.into()).filter(|&source| source != self.peer)
     }
 
     pub(crate) fn start_rndv(

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::connection::{Connection, RxState};
 use super::list::PeerList;
-use crate::link::api::{Channel, End, Link, Parked};
+use crate::link::api::{Channel, Link, Parked};
 use crate::table::{Key, Table};
 use crate::{Completions, EpAddr, RecvBuffer, SendBuffer, Wait};
 
@@ -26,15 +26,13 @@ pub(crate) struct Connections<L: Link, S, R> {
     pub(super) table: Table<ConnectionOf<L, S, R>>,
     /// The connections that are polled, in the order in which they woke.
     pub(super) active: Vec<Key>,
-    /// The connections that have ended, and are yet to be reaped.
-    pub(super) ended: Vec<(Key, End)>,
     next_sweep: Instant,
 }
 
 impl<L: Link, S: SendBuffer, R: RecvBuffer> Connections<L, S, R> {
     pub(crate) fn new(link: L, now: Instant) -> Self {
-        let (peers, table, active, ended) = Default::default();
-        Self { link, peers, table, active, ended, next_sweep: now }
+        let (peers, table, active) = Default::default();
+        Self { link, peers, table, active, next_sweep: now }
     }
 
     /// The connection that `to` has cached, if a send may go straight to its channel.
@@ -71,27 +69,17 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Connections<L, S, R> {
     #[inline(always)]
     pub(crate) fn poll(
         &mut self,
-        now: &Instant,
+        now: &impl Fn() -> Instant,
         rx: &mut RxState<R>,
         cq: &mut impl Completions<S, R>,
     ) -> bool {
         let mut moved = false;
         for key in &self.active {
-            let Some(connection) = self.table.at(key.index) else { continue };
-            if connection.is_idle() {
-                continue;
+            if let Some(connection) = self.table.at(key.index).filter(|it| !it.is_idle()) {
+                moved |= connection.poll(now, rx, cq);
             }
-            moved |= connection.poll(now, rx, cq).unwrap_or_else(|end| {
-                self.ended.push((*key, end));
-                true
-            });
         }
         moved
-    }
-
-    #[inline(always)]
-    pub(crate) fn any_ended(&self) -> bool {
-        !self.ended.is_empty()
     }
 
     pub(crate) fn any_active(&self) -> bool {

@@ -1,11 +1,30 @@
 //! The eager protocol: a whole message in one frame, buffered by the receiver if it is unexpected.
 
-use super::io::FrameIo;
+use super::io::{FrameIo, Next};
 use crate::buffer::scatter;
-use crate::link::api::{Channel, Violation};
+use crate::link::api::{Channel, Inline, Violation};
 use crate::matching::{Body, Matcher};
 use crate::wire::{Header, MAX_EAGER, Opcode};
 use crate::{Completions, Envelope, Error, Label, Level, RecvBuffer, SendBuffer};
+
+/// The fast path of [`inject`], which it may decline. There must be no backlog.
+#[inline(always)]
+pub(crate) fn inject_inline<C: Channel, S, R>(
+    io: &mut FrameIo<C, S, R>,
+    label: Label,
+    payload: &[u8],
+) -> bool {
+    let (len, header) = (payload.len(), Header::labelled(Opcode::Eager, &label, payload.len()));
+    let Some(channel) = io.channel.inline() else { return false };
+    if !channel.has_inline_room(len) || !io.tx_credit.covers(len) {
+        return false;
+    }
+    // The bookkeeping goes first, so that little has to stay in registers across the write.
+    io.tx_credit.spend(len);
+    io.counters.count_sent(len);
+    channel.write_inline(header, payload);
+    true
+}
 
 /// Sends a message that has no completion, now or not at all.
 #[inline(always)]
@@ -40,34 +59,74 @@ pub(super) fn send<C: Channel, S: SendBuffer, R: RecvBuffer>(
     Ok(())
 }
 
-/// Handles an `Eager` frame.
+/// The fast path of [`on_eager`]: it takes frames for as long as each is inline, and fits the oldest
+/// posted receive. With no receive left it looks no further, as after [`Next::Pause`]. Credit and
+/// statistics are counted once for the batch. Returns whether there was any such frame.
 #[inline(never)]
+pub(crate) fn receive_inline<C: Channel, S, R: RecvBuffer>(
+    io: &mut FrameIo<C, S, R>,
+    matcher: &mut Matcher<R>,
+    cq: &mut impl Completions<S, R>,
+) -> bool {
+    let Some(channel) = io.channel.inline() else { return false };
+    let (queue, mut bytes) = (io.latest_queue, 0);
+    let count = matcher.posted(queue).take_in_order(
+        channel,
+        #[inline(always)]
+        |channel, pattern, buffer| {
+            let header = channel.peek_inline()?;
+            let suits = header.is_eager_for(queue)
+                && pattern.matches(header.args()[0], &io.source)
+                && buffer.contiguous_mut()?.len() >= header.len();
+            suits.then_some(header)
+        },
+        #[inline(always)]
+        |channel, mut buffer, header| {
+            channel.take_inline(&mut buffer.run_mut(0)[..header.len()]);
+            bytes += header.len();
+            let envelope = header.envelope(io.source, header.len());
+            cq.received_from(buffer, &envelope, &mut io.source_cache);
+        },
+    );
+    if count > 0 {
+        channel.release_inline();
+        io.counters.count_received(count, bytes);
+        io.rx_credit.charge_batch(count, bytes);
+    }
+    count > 0
+}
+
+/// Handles an `Eager` frame.
+#[inline(always)]
 pub(crate) fn on_eager<C: Channel, S: SendBuffer, R: RecvBuffer>(
     io: &mut FrameIo<C, S, R>,
     header: &Header,
     matcher: &mut Matcher<R>,
     cq: &mut impl Completions<S, R>,
-) -> Result<(), Violation> {
+) -> Result<Next, Violation> {
     let len = header.len();
     if len > MAX_EAGER {
         return Err(Violation("an eager message is too long"));
     }
     io.rx_credit.charge(len)?;
-    io.counters.count_received(len);
+    io.counters.count_received(1, len);
+    io.latest_queue = header.queue();
     let envelope = header.envelope(io.source, len);
     match matcher.take_posted(header.queue(), &envelope) {
         Some(mut buffer) => {
             let fits = len.min(buffer.capacity());
             scatter(&mut buffer, 0, fits, |_, run| io.channel.read(run));
             io.received(buffer, &envelope, cq);
+            if matcher.posted(header.queue()).is_empty() {
+                return Ok(Next::Pause);
+            }
         }
         None => {
-            let mut block = matcher.pool.take(len);
-            io.channel.read(&mut block[..len]);
+            let block = matcher.pool.take(len);
             io.keep_unexpected(matcher, header.queue(), envelope, Body::Eager(block));
         }
     }
-    Ok(())
+    Ok(Next::Continue)
 }
 
 /// Copies an unexpected message from its bounce buffer, as far as the receive has room.

@@ -7,6 +7,7 @@
 use tracing::warn;
 
 use crate::Address;
+use crate::address::Source;
 use crate::link::api::Violation;
 use crate::matching::{Budget, Pressure};
 use crate::wire::{CREDIT_WINDOW, Header, Opcode, credit_cost};
@@ -71,8 +72,8 @@ impl TxCredit {
 
 /// The receiver's side of one connection.
 pub(crate) struct RxCredit {
-    /// The sender's credit, not counting its frames in flight.
-    credit: usize,
+    /// The sender's credit, not counting its frames in flight. It is negative if it was overdrawn.
+    credit: isize,
     eager: bool,
     /// This sender's part of the budget.
     held: usize,
@@ -82,19 +83,34 @@ pub(crate) struct RxCredit {
 
 impl RxCredit {
     pub(crate) fn new() -> Self {
-        Self { credit: CREDIT_WINDOW, eager: true, held: 0, warned: false }
+        Self { credit: CREDIT_WINDOW as isize, eager: true, held: 0, warned: false }
     }
 
     #[inline]
     pub(crate) fn charge(&mut self, payload: usize) -> Result<(), Violation> {
-        let credit = self.credit.checked_sub(credit_cost(payload));
-        self.credit = credit.ok_or(Violation("it sent beyond its credit"))?;
-        Ok(())
+        self.charge_batch(1, payload);
+        self.check()
+    }
+
+    /// Charges for several frames at once. If the credit is then low, it must be checked.
+    #[inline]
+    pub(crate) fn charge_batch(&mut self, frames: usize, payload: usize) {
+        self.credit -= (frames * credit_cost(0) + payload) as isize;
+    }
+
+    #[inline]
+    pub(crate) fn check(&self) -> Result<(), Violation> {
+        if self.credit < 0 { Err(Violation("it sent beyond its credit")) } else { Ok(()) }
+    }
+
+    #[inline]
+    pub(crate) fn is_low(&self) -> bool {
+        self.credit < CREDIT_WINDOW as isize / 2
     }
 
     /// Notes that one of the sender's messages has entered the unexpected queue.
     #[inline]
-    pub(crate) fn hold(&mut self, cost: usize, budget: &Budget, sender: &Address) {
+    pub(crate) fn hold(&mut self, cost: usize, budget: &Budget, sender: &Source) {
         self.held += cost;
         if budget.pressure() == Pressure::Free {
             self.warned = false;
@@ -104,8 +120,9 @@ impl RxCredit {
     }
 
     #[cold]
-    fn warn(&mut self, budget: &Budget, sender: &Address) {
+    fn warn(&mut self, budget: &Budget, sender: &Source) {
         self.warned = true;
+        let sender = Address::from(*sender);
         warn!("stalling {sender}: unexpected messages are past the cap of {} bytes", budget.cap());
     }
 
@@ -118,7 +135,7 @@ impl RxCredit {
     /// Whether the sender is held back, or soon will be.
     #[inline]
     pub(crate) fn is_throttled(&self) -> bool {
-        self.credit < CREDIT_WINDOW / 2 || !self.eager
+        self.is_low() || !self.eager
     }
 
     /// Whether the sender is denied credit. One with little waiting here is not the flooder.
@@ -129,18 +146,20 @@ impl RxCredit {
     /// Whether the sender's credit is low, or its terms are out of date.
     #[inline]
     pub(crate) fn wants_grant(&self, pressure: Pressure) -> bool {
-        self.credit < CREDIT_WINDOW / 2 || self.eager != (pressure == Pressure::Free)
+        self.is_low() || self.eager != (pressure == Pressure::Free)
     }
 
     /// The grant that the sender is owed.
     pub(crate) fn due(&self, pressure: Pressure) -> Option<Grant> {
-        let grant =
-            Grant { credit: CREDIT_WINDOW - self.credit, eager: pressure == Pressure::Free };
+        let grant = Grant {
+            credit: (CREDIT_WINDOW as isize).abs_diff(self.credit),
+            eager: pressure == Pressure::Free,
+        };
         (self.wants_grant(pressure) && !self.is_stalled(pressure)).then_some(grant)
     }
 
     pub(crate) fn granted(&mut self, grant: Grant) {
-        self.credit += grant.credit;
+        self.credit += grant.credit as isize;
         self.eager = grant.eager;
     }
 }

@@ -7,6 +7,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::flow::{RxCredit, TxCredit};
 use super::region::RegionCopy;
+use crate::address::Source;
 use crate::link::api::{Channel, CompletionToken, Full, Violation};
 use crate::matching::{Body, Claim, Matcher, Pressure};
 use crate::table::Key;
@@ -35,6 +36,10 @@ pub(crate) enum Next {
     Continue,
     /// The frame was long, so its sender should have the room back at once.
     Release,
+    /// The batch should end here, as when a message has taken the last posted receive. In a
+    /// ping-pong, looking for another frame would only delay the completion by a cache miss. In a
+    /// flood, that frame can wait in the channel for its receive, which saves a copy.
+    Pause,
     /// The rest of the frame has yet to arrive.
     Stall,
 }
@@ -65,8 +70,10 @@ pub(crate) struct FrameIo<C, S, R> {
     /// The connection's key.
     pub(crate) key: Key,
     /// The source of the messages that arrive: the peer, or the alias that it gave.
-    pub(crate) source: Address,
+    pub(crate) source: Source,
     pub(crate) source_cache: SourceCache,
+    /// The queue of the latest eager message, which the fast path expects of the next.
+    pub(super) latest_queue: Queue,
     pub(crate) tx_credit: TxCredit,
     pub(crate) rx_credit: RxCredit,
     pub(crate) counters: Counters,
@@ -78,12 +85,13 @@ pub(crate) struct FrameIo<C, S, R> {
 }
 
 impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
-    pub(crate) fn new(channel: C, key: Key, source: Address) -> Self {
+    pub(crate) fn new(channel: C, key: Key, peer: Address) -> Self {
         Self {
             channel,
             key,
-            source,
+            source: peer.into(),
             source_cache: SourceCache::default(),
+            latest_queue: Queue::Tagged,
             tx_credit: TxCredit::new(),
             rx_credit: RxCredit::new(),
             counters: Counters::default(),
@@ -107,7 +115,8 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
         Ok(payload)
     }
 
-    /// Queues a message that matched no receive, on its sender's account.
+    /// Queues a message that matched no receive, on its sender's account. An eager one's payload is
+    /// read straight into the queue.
     #[inline(always)]
     pub(super) fn keep_unexpected(
         &mut self,
@@ -116,8 +125,12 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
         envelope: Envelope,
         body: Body,
     ) {
-        let cost = matcher.push_unexpected(queue, Claim { envelope, connection: self.key, body });
-        self.rx_credit.hold(cost, &matcher.budget, &self.source);
+        matcher.budget.hold(body.cost());
+        self.rx_credit.hold(body.cost(), &matcher.budget, &self.source);
+        let message = Claim { envelope, connection: self.key, body };
+        if let Body::Eager(block) = matcher.push_unexpected(queue, message) {
+            self.channel.read(&mut block[..envelope.len]);
+        }
     }
 
     /// Completes a receive that holds one of this connection's messages.

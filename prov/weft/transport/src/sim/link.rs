@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use super::net::{self, Exit, Frame, Net, Pid, Socket};
 use crate::buffer::gather;
 use crate::link::api::{
-    Capabilities, Channel, CompletionToken, End, Full, Incarnation, Link, Parked, RemoteAccess,
+    Capabilities, Channel, CompletionToken, End, Full, Incarnation, Inline, Link, Parked,
+    RemoteAccess,
 };
 use crate::table::Key;
 use crate::wire::{Header, MAX_EAGER, Opcode};
@@ -49,6 +50,13 @@ impl SimChannel {
         let side = &net[self.socket];
         let left = if self.local { 0 } else { side.arrived };
         left + side.acknowledged + u32::from(!net.is_connecting(self.socket))
+    }
+
+    fn is_full(&self) -> bool {
+        let net = self.net.borrow();
+        let side = &net[self.socket];
+        let left = if self.local { side.released } else { side.arrived };
+        net.is_connecting(self.socket) || side.written - left >= net.room
     }
 
     fn starve(&mut self) {
@@ -114,13 +122,7 @@ impl Channel for SimChannel {
         payload: &B,
         level: Level,
     ) -> Result<Option<CompletionToken>, Full> {
-        let full = {
-            let net = self.net.borrow();
-            let side = &net[self.socket];
-            let left = if self.local { side.released } else { side.arrived };
-            net.is_connecting(self.socket) || side.written - left >= net.room
-        };
-        if full {
+        if self.is_full() {
             self.starve();
             return Err(Full);
         }
@@ -129,6 +131,10 @@ impl Channel for SimChannel {
         let frames = self.push(header, bytes.into());
         let sure = if self.local { Level::Transmit } else { Level::Inject };
         Ok((level > sure).then_some(CompletionToken(frames.into())))
+    }
+
+    fn inline(&mut self) -> Option<&mut impl Inline> {
+        self.local.then_some(self)
     }
 
     fn write_last(&mut self, header: Header) -> Result<(), Full> {
@@ -233,6 +239,31 @@ impl Channel for SimChannel {
 
     fn unpark(&mut self) {
         self.net.borrow_mut()[self.socket].parked = false;
+    }
+}
+
+/// It declines at random, so that frames take the two paths in any mix.
+impl Inline for SimChannel {
+    fn has_inline_room(&self, _: usize) -> bool {
+        !self.is_full() && !self.net.borrow_mut().one_in(4)
+    }
+
+    fn write_inline(&mut self, header: Header, payload: &[u8]) {
+        self.push(header, payload.into());
+    }
+
+    fn peek_inline(&self) -> Option<Header> {
+        let net = &mut *self.net.borrow_mut();
+        self.next(net).map(|(header, _)| header).filter(|_| !net.one_in(4))
+    }
+
+    fn take_inline(&mut self, into: &mut [u8]) {
+        assert_eq!(self.read(into), into.len());
+        self.consume();
+    }
+
+    fn release_inline(&mut self) {
+        self.release();
     }
 }
 

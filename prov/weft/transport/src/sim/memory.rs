@@ -107,4 +107,12 @@ impl RecvBuffer for Incoming {
         let len = self.bytes.len();
         &mut self.bytes[offset..if offset < self.split { self.split.min(len) } else { len }]
     }
+
+    fn contiguous_mut(&mut self) -> Option<&mut [u8]> {
+        (self.split >= self.bytes.len()).then_some(&mut self.bytes)
+    }
+
+    fn id(&self) -> u64 {
+        self.id as u64
+    }
 }

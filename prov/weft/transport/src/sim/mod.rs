@@ -10,6 +10,7 @@
 mod all_to_all;
 mod audit;
 mod history;
+mod idle;
 mod link;
 mod memory;
 #[cfg(loom)]

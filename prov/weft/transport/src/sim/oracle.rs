@@ -187,7 +187,8 @@ impl Completions<Outgoing, Incoming> for Oracle {
         assert_eq!(receive.state, State::Pending, "a receive ended twice: {receive:?}");
         let (state, message) = match result {
             Ok(envelope) => {
-                let matches = receive.selector.pattern().matches(envelope.tag, &envelope.source);
+                let matches =
+                    receive.selector.pattern().matches(envelope.tag, &envelope.source.into());
                 assert!(matches, "{receive:?} took {envelope:?}");
                 (State::Succeeded, Some(self.deliver(receive.pid, envelope, &buffer.bytes)))
             }

@@ -214,10 +214,10 @@ impl Endpoint {
                     self.note_eviction(peer, oracle);
                 }
             }
-            Action::Poll => _ = self.engine.poll(&now, oracle),
+            Action::Poll => _ = self.engine.poll(&|| now, oracle),
             Action::Progress | Action::Sleep => {
                 self.engine.housekeep(now, oracle);
-                self.engine.poll(&now, oracle);
+                self.engine.poll(&|| now, oracle);
                 if let Action::Sleep = action
                     && let Wait::Sleep(timeout) = self.engine.arm(now)
                 {
@@ -245,6 +245,7 @@ impl Endpoint {
         let outgoing = || net.borrow_mut().memory.outgoing(id, len, split);
         let incoming = || Incoming { id, bytes: vec![0; len], split };
         let result = match kind {
+            Kind::Inject if self.engine.try_inject(destination, label, payload) => Ok(()),
             Kind::Inject => self.engine.inject(destination, label, payload),
             Kind::Request => {
                 let message = ActiveMessage { handler: REQUEST, args: [tag, id as u64], payload };
@@ -272,7 +273,12 @@ impl Endpoint {
 
     /// Takes back the oldest receive that is unmatched. Returns whether there was one.
     pub(super) fn cancel(&mut self, oracle: &mut Oracle) -> bool {
-        let cancelled = self.engine.cancel(|_| true);
+        let pending =
+            oracle.receives.iter().position(|it| it.pid == self.pid && it.state == State::Pending);
+        // By id if the oldest pending receive is unmatched, and else by a scan.
+        let cancelled = pending.and_then(|id| self.engine.cancel_by_id(id as u64));
+        assert!(cancelled.as_ref().is_none_or(|buffer| Some(buffer.id) == pending));
+        let cancelled = cancelled.or_else(|| self.engine.cancel(|_| true));
         cancelled.map(|buffer| oracle.receives[buffer.id].state = State::Withdrawn).is_some()
     }
 

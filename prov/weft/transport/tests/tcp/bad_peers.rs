@@ -27,7 +27,7 @@ fn frame(opcode: u8, len: u32, arg: u64) -> Vec<u8> {
     [&[opcode, 0, 0, 0][..], &len.to_le_bytes(), &arg.to_le_bytes(), &[0; 8]].concat()
 }
 
-fn call(node: &Node, bytes: &[u8]) -> TcpStream {
+fn connect(node: &Node, bytes: &[u8]) -> TcpStream {
     let mut stream = TcpStream::connect(SocketAddr::from(node.address)).unwrap();
     stream.write_all(bytes).unwrap();
     stream.set_nonblocking(true).unwrap();
@@ -44,7 +44,7 @@ fn dropped(node: &mut Node, mut stream: TcpStream) -> Vec<u8> {
 }
 
 #[test]
-fn a_bad_greeting_costs_that_connection_and_one_line() {
+fn a_bad_handshake_costs_that_connection_and_one_line() {
     let mut node = Node::with(|config| config.connect_timeout = Duration::from_millis(50));
     let good = handshake();
     let cases: [(&[u8], _, _); 5] = [
@@ -55,7 +55,7 @@ fn a_bad_greeting_costs_that_connection_and_one_line() {
         (b"", 1, "in time"),
     ];
     for (bytes, refusal, word) in cases {
-        let stream = call(&node, bytes);
+        let stream = connect(&node, bytes);
         let from = stream.local_addr().unwrap().to_string();
         assert_eq!(dropped(&mut node, stream), [refusal]);
         log::expect(&[&from, word]);
@@ -72,12 +72,13 @@ fn a_bad_frame_costs_that_connection_and_one_line() {
         ([frame(1, 20_000, 0), vec![0; 20_000]].concat(), "too long"),
         (frame(0x84, u32::MAX, 77), "no CTS"),
         (frame(5, 0, 77), "answers no RTS"),
+        ([frame(1, 0, 0), frame(14, 18, 0), vec![1; 18]].concat(), "changed the source"),
         (frame(0x20, 0, 1 << 40), "cursor"),
         (frame(0x22, 0, 0), "a link that we lack"),
         (frame(0x81, 8, 0), "unknown opcode"),
     ];
     for (bytes, word) in cases {
-        let stream = call(&node, &[handshake(), bytes].concat());
+        let stream = connect(&node, &[handshake(), bytes].concat());
         dropped(&mut node, stream);
         log::expect(&["dropping 127.0.0.1:", word]);
     }
@@ -85,10 +86,10 @@ fn a_bad_frame_costs_that_connection_and_one_line() {
 }
 
 #[test]
-fn a_caller_may_trickle() {
+fn a_peer_may_trickle() {
     let mut node = Node::new();
     node.recv(None, 100);
-    let mut stream = call(&node, &[]);
+    let mut stream = connect(&node, &[]);
     stream.set_nodelay(true).unwrap();
     for byte in [handshake(), frame(1, 100, 0), payload(100)].concat() {
         assert!(node.done.received.is_empty());
@@ -101,13 +102,13 @@ fn a_caller_may_trickle() {
 }
 
 #[test]
-fn the_oldest_of_too_many_silent_callers_is_put_out() {
+fn the_oldest_of_too_many_pending_connections_is_evicted() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
     let mut node = Node::with(|config| config.connect_timeout = 2 * HANG);
-    let oldest = call(&node, &[]);
-    let _others: Vec<_> = (0..1024).map(|_| (call(&node, &[]), node.progress())).collect();
+    let oldest = connect(&node, &[]);
+    let _others: Vec<_> = (0..1024).map(|_| (connect(&node, &[]), node.progress())).collect();
     assert_eq!(dropped(&mut node, oldest), [1]);
     log::expect(&["too many"]);
     Node::new().reach(&mut node);
@@ -117,14 +118,14 @@ fn the_oldest_of_too_many_silent_callers_is_put_out() {
 fn a_flood_of_junk_does_not_flood_the_log() {
     let mut node = Node::new();
     for _ in 0..200 {
-        let stream = call(&node, b"junk");
+        let stream = connect(&node, b"junk");
         dropped(&mut node, stream);
     }
     assert!((10..100).contains(&log::take().len()));
 }
 
 #[test]
-fn a_callee_that_is_not_weft_fails_the_send() {
+fn a_listener_that_is_not_weft_fails_the_send() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let answers: [(&[u8], _); 3] = [
         (b"SSH-2.0-x\r\n", Error::Refused),

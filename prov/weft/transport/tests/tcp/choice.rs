@@ -58,7 +58,7 @@ fn a_range_of_ports_is_used_up_and_no_further() {
 }
 
 #[test]
-fn only_the_same_key_gets_past_the_greeting() {
+fn only_the_same_key_gets_past_the_handshake() {
     for &link in &[Shm, Tcp] {
         let keyed = |key: &str| {
             Node::with(|config| {

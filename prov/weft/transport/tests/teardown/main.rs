@@ -4,6 +4,7 @@ mod active;
 mod churn;
 mod flow;
 mod peers;
+mod short;
 
 #[allow(dead_code, reason = "the TCP tests use the rest")]
 #[path = "../tcp/log.rs"]

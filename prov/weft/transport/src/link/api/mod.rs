@@ -7,11 +7,12 @@
 
 mod header;
 
+use std::convert::Infallible;
 use std::time::Duration;
 
 pub(crate) use self::header::{Header, LinkFlags, WIRE_VERSION};
 use crate::table::Key;
-use crate::{Address, Disconnect, Error, Level, LinkKind, SendBuffer};
+use crate::{Address, Disconnect, Error, Level, LinkKind, MemoryKind, Registration, SendBuffer};
 
 /// Tells a restarted context from an earlier one at the same address.
 pub(crate) type Incarnation = u64;
@@ -63,6 +64,14 @@ pub(crate) struct CompletionToken(pub(crate) u64);
 pub(crate) struct RemoteBuffer {
     pub(crate) address: u64,
     pub(crate) rkey: u32,
+}
+
+/// What the program has said about a buffer that a device is to reach.
+#[derive(Clone, Copy, Debug)]
+#[allow(dead_code, reason = "only the verbs link has a device, and it registers each buffer anew")]
+pub(crate) struct BufferAttr {
+    pub(crate) memory: MemoryKind,
+    pub(crate) registration: Option<Registration>,
 }
 
 /// How a peer broke the rules of the wire. It costs that connection alone.
@@ -125,6 +134,11 @@ pub(crate) trait Channel {
         level: Level,
     ) -> Result<Option<CompletionToken>, Full>;
 
+    /// The fast path for short messages, if the channel has one.
+    fn inline(&mut self) -> Option<&mut impl Inline> {
+        None::<&mut Infallible>
+    }
+
     /// Takes the [`LAST`](LinkFlags::LAST) frame. It fails only if the peer is out of reach.
     fn write_last(&mut self, header: Header) -> Result<(), Full>;
 
@@ -162,7 +176,7 @@ pub(crate) trait Channel {
     }
 
     /// Lets the peer read `bytes` by RDMA, until they are deregistered or the channel is detached.
-    fn register(&mut self, _bytes: &[u8]) -> Option<RemoteBuffer> {
+    fn register(&mut self, _bytes: &[u8], _attr: BufferAttr) -> Option<RemoteBuffer> {
         None
     }
 
@@ -170,7 +184,12 @@ pub(crate) trait Channel {
 
     /// Starts to read a buffer that the peer has registered. The device may write to `into` until
     /// the token [is complete](Self::is_complete), or the channel is detached.
-    fn rdma_read(&mut self, _from: RemoteBuffer, _into: &mut [u8]) -> Option<CompletionToken> {
+    fn rdma_read(
+        &mut self,
+        _from: RemoteBuffer,
+        _into: &mut [u8],
+        _attr: BufferAttr,
+    ) -> Option<CompletionToken> {
         None
     }
 
@@ -180,6 +199,49 @@ pub(crate) trait Channel {
 
     /// Says that the channel is being polled again.
     fn unpark(&mut self);
+}
+
+/// A channel's fast path, for frames whose payload travels inline with its header. These are the
+/// same frames in the same order as the [`Channel`]'s, so it may decline any frame, and leave it
+/// to the general calls.
+pub(crate) trait Inline {
+    /// Whether there is known to be room for a frame with `len` bytes inline.
+    fn has_inline_room(&self, len: usize) -> bool;
+
+    /// Writes a [`MESSAGE`](LinkFlags::MESSAGE) frame into that room.
+    fn write_inline(&mut self, header: Header, payload: &[u8]);
+
+    /// The header of the next frame, if that has arrived and is inline.
+    fn peek_inline(&self) -> Option<Header>;
+
+    /// Copies out the start of that frame's payload, and moves past the frame.
+    fn take_inline(&mut self, into: &mut [u8]);
+
+    /// The same as [`Channel::release`].
+    fn release_inline(&mut self);
+}
+
+/// The fast path of a channel that has none.
+impl Inline for Infallible {
+    fn has_inline_room(&self, _: usize) -> bool {
+        match *self {}
+    }
+
+    fn write_inline(&mut self, _: Header, _: &[u8]) {
+        match *self {}
+    }
+
+    fn peek_inline(&self) -> Option<Header> {
+        match *self {}
+    }
+
+    fn take_inline(&mut self, _: &mut [u8]) {
+        match *self {}
+    }
+
+    fn release_inline(&mut self) {
+        match *self {}
+    }
 }
 
 /// The source of channels, and of their events.

@@ -14,8 +14,8 @@ use super::segment::Segment;
 use super::socket::UnixSocket;
 use super::wakeup::{GRACE, Published, WakeState, needs_doorbell};
 use crate::link::api::{
-    Capabilities, Channel, CompletionToken, End, Full, Header, Incarnation, LinkFlags, Parked,
-    RemoteAccess, Violation,
+    Capabilities, Channel, CompletionToken, End, Full, Header, Incarnation, Inline, LinkFlags,
+    Parked, RemoteAccess, Violation,
 };
 use crate::{Address, Error, Level, LinkKind, SendBuffer};
 
@@ -164,6 +164,11 @@ impl Channel for ShmChannel {
         Ok((level > Level::Transmit).then_some(CompletionToken(self.writer.head)))
     }
 
+    #[inline(always)]
+    fn inline(&mut self) -> Option<&mut impl Inline> {
+        Some(self)
+    }
+
     fn write_last(&mut self, header: Header) -> Result<(), Full> {
         if self.connecting.is_some() {
             return Err(Full);
@@ -266,5 +271,38 @@ impl Channel for ShmChannel {
 
     fn unpark(&mut self) {
         WakeState::Awake.publish(self.segment.inbound());
+    }
+}
+
+impl Inline for ShmChannel {
+    #[inline(always)]
+    fn has_inline_room(&self, len: usize) -> bool {
+        self.writer.has_inline_room(len)
+    }
+
+    #[inline(always)]
+    fn write_inline(&mut self, header: Header, payload: &[u8]) {
+        let ring = self.segment.outbound();
+        self.last_message = self.writer.head + 1;
+        self.writer.write_inline(ring, &header, payload);
+        if needs_doorbell(ring, Published::Frame) {
+            self.socket.ring_doorbell();
+        }
+    }
+
+    #[inline(always)]
+    fn peek_inline(&self) -> Option<Header> {
+        self.reader.peek_inline(self.segment.inbound())
+    }
+
+    #[inline(always)]
+    fn take_inline(&mut self, into: &mut [u8]) {
+        self.reader.take_inline(self.segment.inbound(), into);
+    }
+
+    #[inline(always)]
+    fn release_inline(&mut self) {
+        self.writer.prefetch_payload(self.segment.outbound());
+        self.release();
     }
 }

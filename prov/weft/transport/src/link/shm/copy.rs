@@ -13,24 +13,43 @@ use std::ptr;
 /// ranges do not overlap.
 #[inline(always)]
 pub(super) unsafe fn plain<const READS: bool>(from: *const u8, to: *mut u8, len: usize) {
-    // Two moves of `n` bytes, which may overlap, cover any length from `n` to `2 * n`.
-    let ends = |n: usize| {
-        // SAFETY: each arm below has `n <= len`, so both moves lie within the two valid, disjoint
-        // ranges of `len` bytes.
-        unsafe {
-            ptr::copy_nonoverlapping(from, to, n);
-            ptr::copy_nonoverlapping(from.add(len - n), to.add(len - n), n);
+    // SAFETY: both ranges are valid for `len` bytes, and disjoint.
+    unsafe { if len <= SHORT { short(from, to, len) } else { long::<READS>(from, to, len) } }
+}
+
+/// The longest copy that is made without a call.
+const SHORT: usize = 32;
+
+/// A copy of up to [`SHORT`] bytes. It panics on more.
+///
+/// # Safety
+///
+/// As for [`plain`].
+#[inline(always)]
+pub(super) unsafe fn short(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: both ranges are valid for `len` bytes and disjoint, and each arm's type is no longer.
+    unsafe {
+        match len {
+            8..=16 => ends::<u64>(from, to, len),
+            17..=SHORT => ends::<u128>(from, to, len),
+            4..8 => ends::<u32>(from, to, len),
+            2..4 => ends::<u16>(from, to, len),
+            1 => ends::<u8>(from, to, len),
+            _ => assert!(len == 0),
         }
-    };
-    match len {
-        8..=16 => ends(8),
-        17..=32 => ends(16),
-        4..8 => ends(4),
-        2..4 => ends(2),
-        1 => ends(1),
-        0 => {}
-        // SAFETY: both ranges are valid for `len` bytes, and disjoint.
-        _ => unsafe { long::<READS>(from, to, len) },
+    }
+}
+
+/// Two moves of a `T`, which may overlap, cover any length from its size to twice that.
+///
+/// # Safety
+///
+/// As for [`plain`]. `T` is an integer of at most `len` bytes.
+#[inline(always)]
+unsafe fn ends<T>(from: *const u8, to: *mut u8, len: usize) {
+    for at in [0, len - size_of::<T>()] {
+        // SAFETY: a `T` at either end lies within the two valid ranges, and any bytes are a `T`.
+        unsafe { to.add(at).cast::<T>().write_unaligned(from.add(at).cast::<T>().read_unaligned()) }
     }
 }
 

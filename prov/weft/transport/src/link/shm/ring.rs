@@ -55,6 +55,21 @@ fn unpack(word: u64) -> (u32, u32) {
     (word as u32, (word >> 32) as u32)
 }
 
+#[inline(always)]
+fn store_header(ring: Ring<'_>, sequence: u64, header: &Header) {
+    for (n, word) in header.words().into_iter().enumerate() {
+        ring.word(slot(sequence) + SLOT_HEADER + 8 * n).store(word.to_le(), Relaxed);
+    }
+}
+
+#[inline(always)]
+fn load_header(ring: Ring<'_>, sequence: u64) -> Header {
+    ring.prefetch(slot(sequence + READ_AHEAD));
+    let word =
+        |n: usize| u64::from_le(ring.word(slot(sequence) + SLOT_HEADER + 8 * n).load(Relaxed));
+    Header::from_words([word(0), word(1), word(2)])
+}
+
 #[inline(never)]
 fn prefetch_data(ring: Ring<'_>, position: usize, len: usize) {
     (position..position + len)
@@ -78,6 +93,9 @@ pub(super) struct Writer {
     pub(super) head: u64,
     /// The frames known to be read.
     pub(super) tail: u64,
+    /// [`write_inline`](Self::write_inline) has room up to this head. Only [`write`](Self::write)
+    /// raises it, so it is 0 for as long as the channel accepts no frames.
+    limit: u64,
     /// Head and tail in the data area, in bytes, skipped bytes included. They wrap.
     data_head: u32,
     data_tail: u32,
@@ -112,13 +130,35 @@ impl Writer {
         } else {
             position = self.write_data(ring, payload)?;
         }
-        for (n, word) in header.words().into_iter().enumerate() {
-            ring.word(slot + SLOT_HEADER + 8 * n).store(word.to_le(), Relaxed);
-        }
-        ring.word(slot).store(pack(lap(self.head), position), Release);
-        self.head += 1;
-        ring.prefetch_write(self::slot(self.head + WRITE_AHEAD));
+        self.limit = self.tail + SLOT_COUNT - spare;
+        let sequence = self.advance(ring);
+        store_header(ring, sequence, header);
+        ring.word(slot).store(pack(lap(sequence), position), Release);
         Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn has_inline_room(&self, len: usize) -> bool {
+        len <= MAX_INLINE && self.head < self.limit
+    }
+
+    /// Writes a frame for which [`has_inline_room`](Self::has_inline_room) is true.
+    #[inline(always)]
+    pub(super) fn write_inline(&mut self, ring: Ring<'_>, header: &Header, payload: &[u8]) {
+        debug_assert!(self.has_inline_room(payload.len()));
+        let sequence = self.advance(ring);
+        store_header(ring, sequence, header);
+        ring.write_short(slot(sequence) + SLOT_PAYLOAD, payload);
+        ring.word(slot(sequence)).store(pack(lap(sequence), 0), Release);
+    }
+
+    /// Takes the next slot, and returns its sequence number.
+    #[inline(always)]
+    fn advance(&mut self, ring: Ring<'_>) -> u64 {
+        let sequence = self.head;
+        self.head = sequence + 1;
+        ring.prefetch_write(slot(sequence + 1 + WRITE_AHEAD));
+        sequence
     }
 
     /// Prefetches the next slot for writing. The reader holds its line, since it polls it.
@@ -252,9 +292,7 @@ impl Reader {
             }
             _ => return Err(Violation("its ring has a stamp that is out of turn")),
         }
-        ring.prefetch(self::slot(self.sequence + READ_AHEAD));
-        let word = |n: usize| u64::from_le(ring.word(slot + SLOT_HEADER + 8 * n).load(Relaxed));
-        let header = Header::from_words([word(0), word(1), word(2)]);
+        let header = load_header(ring, self.sequence);
         self.offset = slot + SLOT_PAYLOAD;
         if header.len() > MAX_INLINE {
             let offset = position as usize % DATA_SIZE;
@@ -267,6 +305,22 @@ impl Reader {
             self.data_peeked = position.wrapping_add(header.len().next_multiple_of(SLOT) as u32);
         }
         Ok(Some(header))
+    }
+
+    /// The header of the next frame, if that is published and its payload is in its slot.
+    #[inline(always)]
+    pub(super) fn peek_inline(&self, ring: Ring<'_>) -> Option<Header> {
+        let sequence = self.sequence;
+        let published = unpack(ring.word(slot(sequence)).load(Acquire)).0 == lap(sequence);
+        published.then(|| load_header(ring, sequence)).filter(|header| header.len() <= MAX_INLINE)
+    }
+
+    /// Copies out the start of that frame's payload, and consumes the frame.
+    #[inline(always)]
+    pub(super) fn take_inline(&mut self, ring: Ring<'_>, into: &mut [u8]) {
+        let sequence = self.sequence;
+        self.sequence = sequence + 1;
+        ring.read_short(slot(sequence) + SLOT_PAYLOAD, into);
     }
 
     #[inline(always)]

@@ -202,6 +202,13 @@ impl<'a> Ring<'a> {
         unsafe { copy::plain::<false>(bytes.as_ptr(), self.span(offset, bytes.len()), bytes.len()) }
     }
 
+    /// The same for bytes that fit in a slot. It makes no call, so its caller spills no registers.
+    #[inline(always)]
+    pub(super) fn write_short(self, offset: usize, bytes: &[u8]) {
+        // SAFETY: `span` checks the bounds of the destination, and no slice overlaps shared memory.
+        unsafe { copy::short(bytes.as_ptr(), self.span(offset, bytes.len()), bytes.len()) }
+    }
+
     /// Writes with non-temporal stores, where the processor has them. Once `part` bytes are written
     /// and more follow, it may store `value` in `word`, which lies before `offset`.
     pub(super) fn write_non_temporal(
@@ -261,6 +268,14 @@ impl<'a> Ring<'a> {
         // peer that breaks the protocol can change the bytes during the copy, but any bytes are
         // valid, and only the private copy is interpreted.
         unsafe { copy::plain::<true>(self.span(offset, into.len()), into.as_mut_ptr(), into.len()) }
+    }
+
+    /// The same for bytes that fit in a slot.
+    #[inline(always)]
+    pub(super) fn read_short(self, offset: usize, into: &mut [u8]) {
+        // SAFETY: `span` checks the bounds of the source, and no slice overlaps shared memory. Any
+        // bytes that the peer writes meanwhile are valid bytes.
+        unsafe { copy::short(self.span(offset, into.len()), into.as_mut_ptr(), into.len()) }
     }
 }
 

@@ -53,7 +53,12 @@ impl Responder {
             return Err(Violation("a request has the wrong length"));
         }
         io.rx_credit.charge(in_response)?;
-        Ok(RegionCopy::new(header.rma_request(io.source, request.data.get()), access, len, memory))
+        Ok(RegionCopy::new(
+            header.rma_request(io.source.into(), request.data.get()),
+            access,
+            len,
+            memory,
+        ))
     }
 
     pub(crate) fn on_write<C: Channel, S: SendBuffer, R: RecvBuffer>(
@@ -135,7 +140,7 @@ impl Responder {
         let (operands, result) = block[..len + result_len].split_at_mut(len);
         io.channel.read(operands);
         result.fill(0);
-        let request = header.rma_request(io.source, atomic.data.get());
+        let request = header.rma_request(io.source.into(), atomic.data.get());
         let allowed = cq.memory().atomic(&request, atomic.code.get(), operands, result);
         respond(io, result, !allowed, cq);
         pool.put(block);

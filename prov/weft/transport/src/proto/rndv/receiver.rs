@@ -8,7 +8,7 @@ use zerocopy::IntoBytes;
 use zerocopy::little_endian::U64;
 
 use crate::buffer::scatter;
-use crate::link::api::{Channel, CompletionToken, End, RemoteBuffer, Violation};
+use crate::link::api::{BufferAttr, Channel, CompletionToken, End, RemoteBuffer, Violation};
 use crate::matching::{Body, Matcher};
 use crate::proto::io::{FrameIo, Next, Output};
 use crate::table::{Key, Table};
@@ -156,7 +156,7 @@ impl<R: RecvBuffer> Receiver<R> {
         let len = isize::try_from(rts.len.get());
         let len = len.map_err(|_| Violation("its RTS has an impossible length"))?.unsigned_abs();
         io.rx_credit.charge(0)?;
-        io.counters.count_received(len);
+        io.counters.count_received(1, len);
         self.prefix_target = None;
         let envelope = header.envelope(io.source, len);
         let Some(buffer) = matcher.take_posted(header.queue(), &envelope) else {
@@ -187,6 +187,7 @@ impl<R: RecvBuffer> Receiver<R> {
         cq: &mut impl Completions<S, R>,
     ) {
         let (wanted, link) = (envelope.len.min(buffer.capacity()), io.channel.capabilities());
+        let attr = BufferAttr { memory: buffer.memory(), registration: buffer.registration() };
         let cma = rts.address != 0 && link.has_cma_read();
         // Streams in both directions make each core do both copies, which pays only within a cache.
         let streams = policy.prefers_stream(io.key)
@@ -211,7 +212,7 @@ impl<R: RecvBuffer> Receiver<R> {
         if remote.address != 0
             && link.has_rdma_read()
             && let Some(room) = transfer.buffer.run_mut(0).get_mut(..wanted)
-            && let Some(token) = io.channel.rdma_read(remote, room)
+            && let Some(token) = io.channel.rdma_read(remote, room, attr)
         {
             self.rdma_reads.push_back((token, transfer));
             io.output = Output::Ready;

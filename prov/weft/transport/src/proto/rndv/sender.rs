@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::{U32, U64};
 
-use crate::link::api::{Channel, RemoteBuffer, Violation};
+use crate::link::api::{BufferAttr, Channel, RemoteBuffer, Violation};
 use crate::proto::io::{BURST, FrameIo, Output};
 use crate::table::{Key, Table};
 use crate::wire::{DataKind, Header, MAX_EAGER, Opcode, Rts};
@@ -73,8 +73,9 @@ impl<S: SendBuffer> Sender<S> {
         let (len, link, buffer) = (buffer.size(), io.channel.capabilities(), Box::new(buffer));
         // Only a long, contiguous message is worth a remote read.
         let whole = (len > MAX_EAGER).then(|| buffer.run(0)).filter(|run| run.len() == len);
+        let attr = BufferAttr { memory: buffer.memory(), registration: buffer.registration() };
         let registered =
-            whole.filter(|_| link.has_rdma_read()).and_then(|run| io.channel.register(run));
+            whole.filter(|_| link.has_rdma_read()).and_then(|run| io.channel.register(run, attr));
         let cma_address = whole.filter(|_| link.has_cma_read()).map(|run| run.as_ptr() as u64);
         let has_prefix = cma_address.is_some() && self.peer_takes_prefix && self.is_idle();
         let prefix = if has_prefix { len.min(MAX_PREFIX) } else { 0 };

@@ -90,6 +90,14 @@ impl<'a> Ring<'a> {
         into.copy_from_slice(&self.0.bytes.lock().unwrap()[offset..][..into.len()]);
     }
 
+    pub(super) fn write_short(self, offset: usize, bytes: &[u8]) {
+        self.write(offset, bytes);
+    }
+
+    pub(super) fn read_short(self, offset: usize, into: &mut [u8]) {
+        self.read(offset, into);
+    }
+
     pub(super) fn write_non_temporal(self, offset: usize, bytes: &[u8], _: usize, _: (usize, u64)) {
         self.write(offset, bytes);
     }

@@ -16,11 +16,11 @@ use super::qp_info::QpInfo;
 use super::rc::{CHUNK, RcEndpoint, RcFault};
 use super::token::RcToken;
 use crate::link::api::{
-    Capabilities, Channel, CompletionToken, End, Full, Header, Incarnation, LinkFlags, Parked,
-    RemoteAccess, RemoteBuffer, Violation,
+    BufferAttr, Capabilities, Channel, CompletionToken, End, Full, Header, Incarnation, LinkFlags,
+    Parked, RemoteAccess, RemoteBuffer, Violation,
 };
 use crate::link::tcp::{Control, TcpChannel};
-use crate::{Address, Error, Level, LinkKind, SendBuffer};
+use crate::{Address, Error, Level, LinkKind, MemoryKind, SendBuffer};
 
 pub(crate) struct VerbsChannel {
     socket: Box<TcpChannel>,
@@ -259,17 +259,26 @@ impl Channel for VerbsChannel {
         self.socket.release();
     }
 
-    fn register(&mut self, bytes: &[u8]) -> Option<RemoteBuffer> {
-        self.outgoing()?.register(bytes)
+    fn register(&mut self, bytes: &[u8], attr: BufferAttr) -> Option<RemoteBuffer> {
+        match attr.memory {
+            MemoryKind::Host => self.outgoing()?.register(bytes),
+        }
     }
 
     fn deregister(&mut self, remote: RemoteBuffer) {
         self.rc.iter_mut().for_each(|rc| rc.deregister(remote));
     }
 
-    fn rdma_read(&mut self, from: RemoteBuffer, into: &mut [u8]) -> Option<CompletionToken> {
+    fn rdma_read(
+        &mut self,
+        from: RemoteBuffer,
+        into: &mut [u8],
+        attr: BufferAttr,
+    ) -> Option<CompletionToken> {
         let rc = self.rc.as_mut().filter(|_| self.peer_switched)?;
-        rc.rdma_read(from, into).map(CompletionToken::from)
+        match attr.memory {
+            MemoryKind::Host => rc.rdma_read(from, into).map(CompletionToken::from),
+        }
     }
 
     #[inline(never)]
