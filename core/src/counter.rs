@@ -110,6 +110,11 @@ impl Counters {
         count(counter, success, &mut self.changed);
     }
 
+    /// Whether a counter is bound for completions with `flags`.
+    pub(crate) fn has(&self, flags: u64) -> bool {
+        self.bound[index(flags)].is_some()
+    }
+
     /// Whether `counter` is the one that is bound for completions with `flags`.
     pub(crate) fn is_bound(&self, counter: &Arc<Counter>, flags: u64) -> bool {
         self.bound[index(flags)].as_ref().is_some_and(|bound| Arc::ptr_eq(bound, counter))

@@ -140,6 +140,18 @@ pub trait Endpoint: Send + 'static {
         done: &mut Completions<'_>,
     ) -> Result<()>;
 
+    /// An optional fast path, which is tried before [`inject`](Self::inject). If it returns false,
+    /// it has done nothing.
+    ///
+    /// `to` has not been checked. Serve it only if an earlier call had it as the [`Peer::index`] of
+    /// receive context 0, and it was not [forgotten](Self::forget) since. A method that makes no
+    /// calls gains most, since the entry point then needs no stack frame.
+    #[inline(always)]
+    fn try_inject(&mut self, to: usize, header: Header, payload: &[u8]) -> bool {
+        let _ = (to, header, payload);
+        false
+    }
+
     /// Starts a send, which is to end once the message has reached `level`.
     fn send(
         &mut self,
@@ -152,6 +164,15 @@ pub trait Endpoint: Send + 'static {
 
     /// Posts a receive.
     fn recv(&mut self, filter: Filter<'_>, op: RecvOp, done: &mut Completions<'_>) -> Result<()>;
+
+    /// An optional fast path, which is tried before [`recv`](Self::recv), on the terms of
+    /// [`try_inject`](Self::try_inject). `filter` has no source: a directed receive has it in `from`.
+    /// If it returns false, it has dropped `op`, which is then made again.
+    #[inline(always)]
+    fn try_recv(&mut self, filter: Filter<'_>, from: Option<usize>, op: RecvOp) -> bool {
+        let _ = (filter, from, op);
+        false
+    }
 
     /// Withdraws the oldest receive that is `wanted` and has met no message.
     fn cancel(&mut self, wanted: impl Fn(&RecvOp) -> bool) -> Option<RecvOp>;

@@ -70,6 +70,9 @@ impl<F> Clone for Output<F> {
 impl<F> Copy for Output<F> {}
 
 impl<F> Output<F> {
+    /// Only the largest format, which the MPIs use, is written directly.
+    pub(crate) const DIRECT: bool = size_of::<F>() == size_of::<fi_cq_tagged_entry>();
+
     const FULL: Self = Self { next: ptr::null_mut(), sources: ptr::null_mut(), room: 0 };
 
     /// # Safety
@@ -196,8 +199,7 @@ impl CompletionQueue {
             }
         }
 
-        // Only the largest format, which the MPIs use, is written directly.
-        if size_of::<F>() != size_of::<fi_cq_tagged_entry>() {
+        if !Output::<F>::DIRECT {
             progress();
             return self.read(output);
         }

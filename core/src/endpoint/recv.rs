@@ -15,21 +15,44 @@ use crate::provider::{Endpoint, Provider};
 /// The flags that make a tagged receive a [probe](super::probe).
 pub(crate) const PROBE: u64 = FI_PEEK | FI_CLAIM | FI_DISCARD;
 
-/// The fast path of a receive: one buffer, for one message. `filter` has no source yet.
+/// Offers a receive to the provider's fast path. Here and below, `filter` has no source yet.
 #[inline(always)]
 pub(crate) fn try_recv<P: Provider>(
     endpoint: &mut EndpointState<P>,
     call: Call<'_>,
     filter: Filter<'_>,
-) -> Option<Result<()>> {
-    if endpoint.fast & FI_RECV == 0 || call.flags & !plain_flags(filter) != 0 {
+) -> bool {
+    let Some(op) = plain_operation(endpoint, call, filter) else { return false };
+    let from = endpoint.is_directed(call.peer).then_some(call.peer as usize);
+    let posted = endpoint.provider.try_recv(filter, from, op);
+    endpoint.bindings.rx.outstanding += usize::from(posted);
+    posted
+}
+
+#[inline(always)]
+fn plain_operation<P: Provider>(
+    endpoint: &EndpointState<P>,
+    call: Call<'_>,
+    filter: Filter<'_>,
+) -> Option<RecvOp> {
+    if !endpoint.fast.recv || call.flags & !plain_flags(filter) != 0 {
         return None;
     }
+    let completion = call.completion(endpoint.bindings.rx.implied, When::Now);
+    Some(operation(call, filter, call.buffers.contiguous()?, completion))
+}
+
+/// A receive of one message into one buffer.
+#[inline(always)]
+pub(crate) fn recv_plain<P: Provider>(
+    endpoint: &mut EndpointState<P>,
+    call: Call<'_>,
+    filter: Filter<'_>,
+) -> Option<Result<()>> {
+    let op = plain_operation(endpoint, call, filter)?;
     let directed = endpoint.is_directed(call.peer);
     let EndpointState { provider, bindings, addresses, .. } = endpoint;
     let source = if directed { Some(addresses.get(call.peer)?) } else { None };
-    let completion = call.completion(bindings.rx.implied, When::Now);
-    let op = operation(call, filter, call.buffers.contiguous()?, completion);
     Some(Completions { bindings }.start(
         FI_RECV,
         #[inline(always)]

@@ -15,16 +15,29 @@ use crate::op::message::{Header, Level, Peer};
 use crate::op::transfer::SendOp;
 use crate::provider::{Endpoint, EndpointOf, Provider};
 
-/// The fast path of [`inject`].
+/// Offers an inject to the provider's fast path.
 #[inline(always)]
 pub(crate) fn try_inject<P: Provider>(
     endpoint: &mut EndpointState<P>,
     to: fi_addr_t,
     header: Header,
     payload: &[u8],
+) -> bool {
+    endpoint.used = true;
+    let allowed = header.data.is_none() || P::CAPABILITIES.cq_data_size > 0;
+    allowed && endpoint.fast.inject && endpoint.provider.try_inject(to as usize, header, payload)
+}
+
+/// An [`inject`] to a peer that the endpoint has used before.
+#[inline(always)]
+pub(crate) fn inject_plain<P: Provider>(
+    endpoint: &mut EndpointState<P>,
+    to: fi_addr_t,
+    header: Header,
+    payload: &[u8],
 ) -> Option<Result<()>> {
     let EndpointState { provider, bindings, addresses, fast, used, .. } = endpoint;
-    let to = addresses.get(to).filter(|_| *fast & FI_SEND != 0)?;
+    let to = addresses.get(to).filter(|_| fast.send)?;
     *used = true;
     Some(inject_to::<P>(provider, bindings, to, header, payload))
 }
@@ -56,15 +69,15 @@ fn inject_to<P: Provider>(
     Ok(())
 }
 
-/// The fast path of a send: one buffer, and no fence, trigger or `FI_INJECT`.
+/// A send of one buffer, with no fence, trigger or `FI_INJECT`.
 #[inline(always)]
-pub(crate) fn try_send<P: Provider>(
+pub(crate) fn send_plain<P: Provider>(
     endpoint: &mut EndpointState<P>,
     call: Call<'_>,
     header: Header,
 ) -> Option<Result<()>> {
     let EndpointState { provider, bindings, addresses, fast, used, max_msg_size, .. } = endpoint;
-    if *fast & FI_SEND == 0 || call.flags & !plain_flags::<P>(header) != 0 {
+    if !fast.send || call.flags & !plain_flags::<P>(header) != 0 {
         return None;
     }
     ensure_cq_data::<P>(header.data).ok()?;

@@ -30,12 +30,20 @@ pub(super) const MIN_MULTI_RECV: usize = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct EndpointId(pub(crate) u64);
 
+/// Which fast paths are open. Each flag is all the state that its path checks.
+#[derive(Default)]
+pub(super) struct FastPaths {
+    pub(super) send: bool,
+    /// The same, if it has an address vector, and no counter for sends.
+    pub(super) inject: bool,
+    pub(super) recv: bool,
+}
+
 pub(crate) struct EndpointState<P: Provider> {
     pub(crate) provider: EndpointOf<P>,
     pub(crate) bindings: Bindings,
     pub(super) addresses: AddressCache,
-    /// `FI_SEND` and `FI_RECV`, if that fast path is open. It is the only state that they check.
-    pub(super) fast: u64,
+    pub(super) fast: FastPaths,
     /// Set whenever it sends or makes progress. Its worker clears it, to find out if it is quiet.
     pub(crate) used: bool,
     pub(crate) caps: u64,
@@ -60,7 +68,7 @@ impl<P: Provider> EndpointState<P> {
             provider,
             bindings: Bindings::new(caps, RegionCache::new(regions, subscriber.clone())),
             addresses: AddressCache::new(subscriber),
-            fast: 0,
+            fast: FastPaths::default(),
             used: false,
             caps,
             enabled: 0,
@@ -86,9 +94,10 @@ impl<P: Provider> EndpointState<P> {
     /// The fast paths call the provider without telling the worker, so they are open only while
     /// the worker polls the endpoint anyway.
     pub(crate) fn open_fast_paths(&mut self, polled: bool) {
-        let own_receives = self.receives() && self.bindings.shared_multi_recvs.is_none();
-        let open = self.enabled & self.caps & FI_SEND | if own_receives { FI_RECV } else { 0 };
-        self.fast = if polled { open } else { 0 };
+        let send = polled && self.enabled & self.caps & FI_SEND != 0;
+        let inject = send && self.bindings.av.is_some() && !self.bindings.counters.has(FI_SEND);
+        let recv = polled && self.receives() && self.bindings.shared_multi_recvs.is_none();
+        self.fast = FastPaths { send, inject, recv };
     }
 
     /// The peer that `name` stands for. On a connected endpoint, every name is the one peer.
@@ -201,7 +210,7 @@ impl<P: Provider> EndpointState<P> {
     /// cannot be dropped with that: they are ended here, with no queue or counter to report to.
     pub(crate) fn close_side(&mut self, side: u64) {
         (self.enabled, self.contexts) = (self.enabled & !side, self.contexts & !side);
-        self.fast &= !side;
+        self.open_fast_paths(self.fast.send || self.fast.recv);
         self.bindings.side(side).cq = None;
         self.bindings.counters.unbind(events_of(side));
         let Self { provider, bindings, claims, .. } = self;

@@ -15,6 +15,7 @@ mod domain;
 mod endpoint;
 mod eq;
 mod fabric;
+mod fast;
 mod host;
 mod info;
 mod log;

@@ -27,7 +27,8 @@ macro_rules! entry_points {
             #[allow(clippy::needless_update, reason = "the size comes from the rest")]
             pub(super) const $table: $ops = $ops { $($slot: Some(Self::$name),)* ..$rest };
             $(
-                unsafe extern "C" fn $name($ep: *mut fid_ep $(, $arg: $ty)*) -> isize {
+                #[inline(never)]
+                pub(super) unsafe extern "C" fn $name($ep: *mut fid_ep $(, $arg: $ty)*) -> isize {
                     super::counted(stringify!($name), #[inline(always)] move || {
                         // SAFETY: `$ep` is an open `$class`. Each pointer is null or has the length
                         // beside it, and data buffers stay valid until the operation completes. With
@@ -63,8 +64,8 @@ pub(super) struct Receives<T>(PhantomData<T>);
 
 /// The default flags that apply to a receive of each kind. Masking by a constant lets the compiler
 /// drop the checks for all other flags.
-const TAGGED_FLAGS: u64 = FI_COMPLETION | FI_TRIGGER;
-const MSG_FLAGS: u64 = TAGGED_FLAGS | FI_MULTI_RECV;
+pub(super) const TAGGED_FLAGS: u64 = FI_COMPLETION | FI_TRIGGER;
+pub(super) const MSG_FLAGS: u64 = TAGGED_FLAGS | FI_MULTI_RECV;
 
 entry_points! {
     impl[T: Receiver] Receives<T>, T, MSG: fi_ops_msg = fi_ops_msg::ENOSYS;
@@ -182,8 +183,8 @@ impl<P: Provider> Ep<P> {
                 })
             };
         }
-        let msg = pick!(fi_ops_msg, Self::SEND_MSG, Receives::<Self>::MSG);
-        (msg, pick!(fi_ops_tagged, Self::SEND_TAGGED, Receives::<Self>::TAGGED))
+        let msg = pick!(fi_ops_msg, Self::TX_MSG, Self::RX_MSG);
+        (msg, pick!(fi_ops_tagged, Self::TX_TAGGED, Self::RX_TAGGED))
     }
 
     /// The default `op_flags`, for calls that have no `flags` argument.
@@ -197,7 +198,7 @@ impl<P: Provider> Ep<P> {
     /// With `FI_TRIGGER`, the context is null or an `fi_triggered_context`.
     #[inline(always)]
     unsafe fn send(&self, call: Call<'_>, header: Header) -> Result<()> {
-        if let Some(result) = self.handle.try_send(call, header) {
+        if let Some(result) = self.handle.send_plain(call, header) {
             return result;
         }
         cold(move || {
@@ -218,7 +219,7 @@ impl<P: Provider> Receiver for Ep<P> {
 
     #[inline(always)]
     unsafe fn recv(&self, call: Call<'_>, filter: Filter<'static>) -> Result<()> {
-        if let Some(result) = self.handle.try_recv(call, filter) {
+        if let Some(result) = self.handle.recv_plain(call, filter) {
             return result;
         }
         cold(move || {

@@ -10,7 +10,7 @@ use super::wait::{Signal, wait};
 use super::wait_fd::WaitFd;
 use super::{backoff, progress};
 use crate::completion::cq::{CompletionQueue, Failure, Output};
-use crate::error::{Errno, Result};
+use crate::error::{Errno, Result, cold};
 use crate::provider::Provider;
 
 /// Receives that find their message waiting complete without a poll, and a poll for each would only
@@ -37,38 +37,48 @@ impl<P: Provider> CqHandle<P> {
     pub(crate) fn read<F>(&self, output: Output<F>) -> Result<usize, Errno> {
         let fast = self.lock.as_owner(
             #[inline(always)]
-            |worker| Some(self.read_locked(worker, output, progress::poll_inline)),
+            |worker| Some(self.read_locked::<F, true>(worker, output)),
         );
         match fast {
             Some((read, false)) => read,
-            _ => self.read_slowly(output, fast.is_some()),
+            Some((_, true)) => cold(move || self.read_after_yield(output)),
+            None => cold(move || match self.read_slowly(output) {
+                (read, false) => read,
+                (_, true) => self.read_after_yield(output),
+            }),
         }
     }
 
-    /// A thread that yields then reads again: a program that is told of nothing may yield as well.
     #[inline(never)]
-    fn read_slowly<F>(&self, output: Output<F>, must_yield: bool) -> Result<usize, Errno> {
-        let read = || self.lock.with(|worker| self.read_locked(worker, output, progress::poll));
-        if !must_yield && let (read, false) = read() {
-            return read;
-        }
-        backoff::yield_core();
-        read().0
+    fn read_slowly<F>(&self, output: Output<F>) -> (Result<usize, Errno>, bool) {
+        self.lock.with(|worker| self.read_locked::<F, false>(worker, output))
     }
 
-    /// Also tells whether the thread should yield.
+    /// What has come meanwhile is read at once: a program that is told of nothing may yield again.
+    fn read_after_yield<F>(&self, output: Output<F>) -> Result<usize, Errno> {
+        backoff::yield_core();
+        self.read_slowly(output).0
+    }
+
+    /// Also tells whether the thread should yield. With `INLINE`, the usual format has a copy of
+    /// the provider's poll to itself.
     #[inline(always)]
-    fn read_locked<F>(
+    fn read_locked<F, const INLINE: bool>(
         &self,
         worker: &mut Worker<P>,
         output: Output<F>,
-        poll: impl FnOnce(&mut Worker<P>) -> bool,
     ) -> (Result<usize, Errno>, bool) {
         let read = if self.queue.is_empty() {
             self.queue.fill(
                 output,
                 #[inline(always)]
-                || _ = poll(worker),
+                || {
+                    _ = if INLINE && Output::<F>::DIRECT {
+                        progress::poll_inline(worker)
+                    } else {
+                        progress::poll(worker)
+                    }
+                },
             )
         } else {
             worker.turn = worker.turn.wrapping_add(1);

@@ -25,7 +25,7 @@ use crate::endpoint::rma::{self, Remote};
 use crate::endpoint::state::{BOTH, EndpointState};
 use crate::endpoint::transfer::Transfer;
 use crate::endpoint::{recv, send};
-use crate::error::{Errno, Result};
+use crate::error::{Errno, Result, cold};
 use crate::op::cm::CmStep;
 use crate::op::message::{Filter, Header};
 use crate::provider::{Domain, Endpoint, EndpointConfig, EndpointOf, Provider};
@@ -87,19 +87,38 @@ impl<P: Provider> EndpointHandle<P> {
         self.lock.with(|worker| work(&mut worker.slot(self.task.id).endpoint))
     }
 
+    /// If this declines, the call goes to [`inject`](Self::inject).
+    #[inline(always)]
+    pub(crate) fn try_inject(&self, to: fi_addr_t, header: Header, payload: &[u8]) -> bool {
+        let done = self.fast(
+            #[inline(always)]
+            |endpoint| send::try_inject(endpoint, to, header, payload).then_some(()),
+        );
+        done.is_some()
+    }
+
+    /// If this declines, the call goes to [`recv_plain`](Self::recv_plain).
+    #[inline(always)]
+    pub(crate) fn try_recv(&self, call: Call<'_>, filter: Filter<'_>) -> bool {
+        let done = self.fast(
+            #[inline(always)]
+            |endpoint| recv::try_recv(endpoint, call, filter).then_some(()),
+        );
+        done.is_some()
+    }
+
     #[inline(always)]
     pub(crate) fn inject(&self, to: fi_addr_t, header: Header, payload: &[u8]) -> Result<()> {
         let fast = self.fast(
             #[inline(always)]
-            |endpoint| send::try_inject(endpoint, to, header, payload),
+            |endpoint| send::inject_plain(endpoint, to, header, payload),
         );
         match fast {
             Some(result) => result,
-            None => self.inject_slowly(to, header, payload),
+            None => cold(move || self.inject_slowly(to, header, payload)),
         }
     }
 
-    #[cold]
     #[inline(never)]
     fn inject_slowly(&self, to: fi_addr_t, header: Header, payload: &[u8]) -> Result<()> {
         self.lock
@@ -108,19 +127,19 @@ impl<P: Provider> EndpointHandle<P> {
 
     /// If this declines, the call goes to [`send`](Self::send).
     #[inline(always)]
-    pub(crate) fn try_send(&self, call: Call<'_>, header: Header) -> Option<Result<()>> {
+    pub(crate) fn send_plain(&self, call: Call<'_>, header: Header) -> Option<Result<()>> {
         self.fast(
             #[inline(always)]
-            |endpoint| send::try_send(endpoint, call, header),
+            |endpoint| send::send_plain(endpoint, call, header),
         )
     }
 
     /// If this declines, the call goes to [`recv`](Self::recv).
     #[inline(always)]
-    pub(crate) fn try_recv(&self, call: Call<'_>, filter: Filter<'_>) -> Option<Result<()>> {
+    pub(crate) fn recv_plain(&self, call: Call<'_>, filter: Filter<'_>) -> Option<Result<()>> {
         self.fast(
             #[inline(always)]
-            |endpoint| recv::try_recv(endpoint, call, filter),
+            |endpoint| recv::recv_plain(endpoint, call, filter),
         )
     }
 

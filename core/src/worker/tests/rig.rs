@@ -89,8 +89,8 @@ impl Rig {
         let (call, ep) = (Call { buffers, peer: 0, context: 1, flags }, self.endpoint());
         let posted = match (flags & FI_SEND, &self.srx) {
             (0, Some(srx)) => srx.recv(call, FILTER),
-            (0, None) => ep.try_recv(call, FILTER).unwrap_or_else(|| ep.recv(call, FILTER, None)),
-            _ => ep.try_send(call, HEADER).unwrap_or_else(|| ep.send(call, HEADER, None)),
+            (0, None) => ep.recv_plain(call, FILTER).unwrap_or_else(|| ep.recv(call, FILTER, None)),
+            _ => ep.send_plain(call, HEADER).unwrap_or_else(|| ep.send(call, HEADER, None)),
         };
         posted.map_err(|error| error.errno())
     }
