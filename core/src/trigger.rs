@@ -99,7 +99,9 @@ impl Triggers {
         let key =
             Key { threshold, serial: self.serial, ..Key::first(&counter, deferred.is_some()) };
         let context = match &mut job {
-            Job::Transfer(id, transfer) => Some(Name::Context(*id, transfer.identify().context)),
+            Job::Transfer(id, transfer) => {
+                Some(Name::Context(*id, transfer.failure_info().context))
+            }
             Job::Count(..) => None,
         };
         let names = [context, deferred.map(|it| Name::Request(it.request))];

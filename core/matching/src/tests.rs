@@ -21,6 +21,7 @@ enum Step {
     RemoveFirst(u64),
     Lose(u8),
     Purge(u64),
+    TakeWhere(Pattern<u8>, u64),
 }
 
 /// Mostly exact, so that both queues grow long, and with more masks than there are indexes.
@@ -38,7 +39,8 @@ fn step() -> impl Strategy<Value = Step> {
         10 => (0..IDS).prop_map(Step::Cancel),
         3 => (0..IDS).prop_map(Step::RemoveFirst),
         1 => (0..3u8).prop_map(Step::Lose),
-        1 => (1..9u64).prop_map(Step::Purge),
+        1 => (0..IDS).prop_map(Step::Purge),
+        1 => (pattern(), 0..2u64).prop_map(|(pattern, parity)| Step::TakeWhere(pattern, parity)),
     ]
 }
 
@@ -101,9 +103,15 @@ proptest! {
                     let removed = iter::from_fn(|| posted.remove_directed(peer));
                     prop_assert!(removed.eq(expected.map(|it| it.1)));
                 }
-                Step::Purge(divisor) => {
-                    let expected: Vec<_> = messages.extract_if(.., |it| it.2 % divisor == 0).collect();
-                    prop_assert_eq!(unexpected.remove_all(|it| it % divisor == 0), expected);
+                Step::Purge(id) => {
+                    let expected = messages.extract_if(.., |it| it.2 % IDS == id);
+                    prop_assert!(iter::from_fn(|| unexpected.take_by_id(id, |it| it % IDS)).eq(expected));
+                }
+                Step::TakeWhere(pattern, parity) => {
+                    let accept = |message: &u64| message % 2 == parity;
+                    let expected = take_first(&mut messages, |it| pattern.matches(it.0, &it.1) && accept(&it.2));
+                    prop_assert_eq!(unexpected.peek_where(&pattern, accept), expected.as_ref());
+                    prop_assert_eq!(unexpected.take_where(&pattern, accept), expected);
                 }
             }
             prop_assert_eq!(posted.is_empty(), receives.is_empty());

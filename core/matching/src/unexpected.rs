@@ -17,11 +17,12 @@ pub struct Unexpected<A, M> {
     fifo: Fifo<(u64, A, M)>,
     /// Each message is indexed under every mask that receives have lately searched by.
     indexes: Vec<(Mask, Index<MatchKey<A>>)>,
+    by_id: Index<u64>,
 }
 
 impl<A, M> Default for Unexpected<A, M> {
     fn default() -> Self {
-        Self { fifo: Fifo::default(), indexes: Vec::new() }
+        Self { fifo: Fifo::default(), indexes: Vec::new(), by_id: Index::default() }
     }
 }
 
@@ -77,11 +78,41 @@ impl<A: Copy + Eq + Hash, M> Unexpected<A, M> {
         self.fifo.remove(position)
     }
 
-    /// Removes every message that `wanted` picks, oldest first, by one scan.
-    pub fn remove_all(&mut self, mut wanted: impl FnMut(&M) -> bool) -> Vec<(u64, A, M)> {
-        let positions = self.fifo.head()..self.fifo.tail();
-        let remove = |at| wanted(&self.fifo.get(at)?.2).then(|| self.fifo.remove(at))?;
-        positions.filter_map(remove).collect()
+    /// Like [`peek`](Self::peek), among the messages that `accept` picks. If it refuses the oldest
+    /// match, this scans.
+    pub fn peek_where(
+        &mut self,
+        pattern: &Pattern<A>,
+        accept: impl Fn(&M) -> bool,
+    ) -> Option<&(u64, A, M)> {
+        let position = self.find_where(pattern, accept)?;
+        self.fifo.get(position)
+    }
+
+    /// Like [`take`](Self::take), on the same terms.
+    pub fn take_where(
+        &mut self,
+        pattern: &Pattern<A>,
+        accept: impl Fn(&M) -> bool,
+    ) -> Option<(u64, A, M)> {
+        let position = self.find_where(pattern, accept)?;
+        self.fifo.remove(position)
+    }
+
+    /// Removes the oldest message that has `id`, in amortised constant time. `id_of` must give a
+    /// message the same id in every call.
+    pub fn take_by_id(&mut self, id: u64, id_of: impl Fn(&M) -> u64) -> Option<(u64, A, M)> {
+        let position = self.by_id.find(&mut self.fifo, &id, |(.., message)| id_of(message))?;
+        self.fifo.remove(position)
+    }
+
+    fn find_where(&mut self, pattern: &Pattern<A>, accept: impl Fn(&M) -> bool) -> Option<usize> {
+        let oldest = self.find(pattern)?;
+        if accept(&self.fifo.get(oldest)?.2) {
+            return Some(oldest);
+        }
+        self.fifo
+            .position(|(tag, source, message)| pattern.matches(*tag, source) && accept(message))
     }
 
     #[inline(always)]

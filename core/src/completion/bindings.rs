@@ -1,4 +1,4 @@
-//! What an endpoint is bound to, and so where its operations end.
+//! What an endpoint is bound to, and all else that completing its operations takes.
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
@@ -25,9 +25,9 @@ pub(crate) struct Bindings {
     /// The event queue, and the address of the C object that its events name.
     pub(crate) eq: Option<(Arc<EventQueue>, usize)>,
     /// `FI_SOURCE` and `FI_SOURCE_ERR`, if the program asked for them.
-    pub(super) sources: u64,
+    pub(super) source_caps: u64,
     /// `FI_REMOTE_READ` and `FI_REMOTE_WRITE`, if peers may do that.
-    pub(crate) rights: u64,
+    pub(crate) remote_access: u64,
     pub(crate) regions: RegionCache,
     pub(crate) multi_recvs: MultiRecvs,
     /// Those of its shared receive context, whose pieces end at any of the endpoints.
@@ -39,8 +39,8 @@ pub(crate) struct Bindings {
 #[derive(Debug)]
 pub(crate) struct Side {
     pub(crate) cq: Option<CompletionQueue>,
-    /// The flag that every operation gets: `FI_COMPLETION`, unless completions are selective.
-    pub(crate) implied: u64,
+    /// `FI_COMPLETION`, or 0 if completions are selective. It is added to every operation's flags.
+    pub(crate) completion_flag: u64,
     /// The number of operations that the provider holds.
     pub(crate) outstanding: usize,
 }
@@ -54,7 +54,7 @@ pub(crate) struct Connection {
 
 impl Bindings {
     pub(crate) fn new(caps: u64, regions: RegionCache) -> Self {
-        let unbound = || Side { cq: None, implied: FI_COMPLETION, outstanding: 0 };
+        let unbound = || Side { cq: None, completion_flag: FI_COMPLETION, outstanding: 0 };
         Self {
             tx: unbound(),
             rx: unbound(),
@@ -62,8 +62,8 @@ impl Bindings {
             av: None,
             connection: None,
             eq: None,
-            sources: caps & (FI_SOURCE | FI_SOURCE_ERR),
-            rights: caps & REMOTE,
+            source_caps: caps & (FI_SOURCE | FI_SOURCE_ERR),
+            remote_access: caps & REMOTE,
             regions,
             multi_recvs: MultiRecvs::default(),
             shared_multi_recvs: None,

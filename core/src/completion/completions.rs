@@ -1,4 +1,4 @@
-//! How a provider ends its operations.
+//! How a provider completes its operations.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -129,7 +129,7 @@ impl Completions<'_> {
         cache: &mut [u64; 2],
     ) {
         let flags = u64::from(op.flags);
-        if op.buffers.is_plain()
+        if op.buffers.has_no_extra()
             && flags & PRIVATE == FI_COMPLETION
             && envelope.len <= op.len()
             && let Some(source) = self.cached_source(cache)
@@ -146,12 +146,12 @@ impl Completions<'_> {
     /// What the entry is to say of the source, if that takes no lookup and is no error.
     #[inline(always)]
     fn cached_source(&self, cache: &[u64; 2]) -> Option<fi_addr_t> {
-        let Bindings { sources, av, .. } = &*self.bindings;
-        if *sources == 0 {
+        let Bindings { source_caps, av, .. } = &*self.bindings;
+        if *source_caps == 0 {
             return Some(FI_ADDR_NOTAVAIL);
         }
         let name = av.as_ref()?.cached_name(cache)?;
-        (name != FI_ADDR_NOTAVAIL || sources & FI_SOURCE_ERR == 0).then_some(name)
+        (name != FI_ADDR_NOTAVAIL || source_caps & FI_SOURCE_ERR == 0).then_some(name)
     }
 
     #[cold]
@@ -208,7 +208,8 @@ impl Completions<'_> {
             Some(shared) => lock(shared).end(&op, rest_failed),
             None => multi_recvs.end(&op, rest_failed),
         };
-        // An endpoint's own buffer goes to the provider whole, and a shared one piece by piece.
+        // An endpoint's own multi-receive buffer went to the provider as one operation, which is
+        // outstanding until the buffer is released. A shared one goes as an operation a piece.
         if !op.is_multi() || shared.is_some() || released.is_some() {
             rx.outstanding -= 1;
         }
@@ -243,7 +244,7 @@ impl Completions<'_> {
     ) {
         match self.source(from, cache) {
             Ok(source) => self.bindings.rx.push(Entry { source, ..entry }),
-            Err(address) if self.bindings.sources & FI_SOURCE_ERR != 0 => {
+            Err(address) if self.bindings.source_caps & FI_SOURCE_ERR != 0 => {
                 let failure = Failure::new(entry, Errno::ADDRNOTAVAIL.into());
                 self.bindings.rx.fail(Failure { unknown_source: Some(address), ..failure });
             }

@@ -29,7 +29,7 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
-    /// An entry that tells of no message.
+    /// An entry with no length, buffer, tag, data or source.
     #[inline(always)]
     pub(crate) fn bare(context: usize, flags: u64) -> Self {
         Self { context, flags, source: FI_ADDR_NOTAVAIL, ..Self::default() }

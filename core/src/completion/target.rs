@@ -98,7 +98,7 @@ impl Completions<'_> {
     }
 
     fn check_access(&mut self, target: Target, len: usize, rights: u64) -> Option<u64> {
-        let permit = match rights & !self.bindings.rights {
+        let permit = match rights & !self.bindings.remote_access {
             0 => self.bindings.regions.check(target, len, rights),
             _ => Err("the endpoint was not opened for that access"),
         };

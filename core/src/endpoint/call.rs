@@ -30,10 +30,10 @@ pub(crate) enum When {
 }
 
 impl Call<'_> {
-    /// `FI_COMPLETION` if its success is to be reported, on a side with the `implied` flags.
+    /// `FI_COMPLETION` if its success is to be reported, on a side with that `completion_flag`.
     #[inline(always)]
-    pub(super) fn completion(&self, implied: u64, when: When) -> u64 {
-        self.flags & FI_COMPLETION | if when == When::Deferred { 0 } else { implied }
+    pub(super) fn completion(&self, completion_flag: u64, when: When) -> u64 {
+        self.flags & FI_COMPLETION | if when == When::Deferred { 0 } else { completion_flag }
     }
 }
 

@@ -74,7 +74,7 @@ fn finish_claim<P: Provider>(
     let (claim, envelope) = claims.remove(&context).ok_or_else(unknown)?;
     let done = &mut Completions { bindings };
     if let Some(buffers) = buffers {
-        let completion = call.completion(done.bindings.rx.implied, When::Now);
+        let completion = call.completion(done.bindings.rx.completion_flag, When::Now);
         done.bindings.rx.outstanding += 1;
         provider.recv_claimed(claim, recv::operation(call, filter, buffers, completion), done);
     } else {

@@ -38,7 +38,7 @@ fn plain_operation<P: Provider>(
     if !endpoint.fast.recv || call.flags & !plain_flags(filter) != 0 {
         return None;
     }
-    let completion = call.completion(endpoint.bindings.rx.implied, When::Now);
+    let completion = call.completion(endpoint.bindings.rx.completion_flag, When::Now);
     Some(operation(call, filter, call.buffers.contiguous()?, completion))
 }
 
@@ -74,7 +74,8 @@ pub(crate) fn prepare<P: Provider>(
     }
     let bindings = &mut endpoint.bindings;
     let buffers = call.buffers.check(&mut bindings.pool)?;
-    let mut op = operation(call, filter, buffers, call.completion(bindings.rx.implied, when));
+    let mut op =
+        operation(call, filter, buffers, call.completion(bindings.rx.completion_flag, when));
     if call.flags & FI_MULTI_RECV != 0 {
         bindings.multi_recvs.open(&mut op, endpoint.min_multi_recv, &mut bindings.pool)?;
     }

@@ -15,8 +15,8 @@ use crate::provider::Provider;
 
 /// What a call on remote memory has besides its [`Call`].
 #[derive(Clone, Copy)]
-pub(crate) struct Remote<'a> {
-    pub(crate) verb: Verb<'a>,
+pub(crate) struct RmaArgs<'a> {
+    pub(crate) kind: RmaKind<'a>,
     pub(crate) target: Target,
     /// The bytes at the target, for a call that gives them.
     pub(crate) room: Option<usize>,
@@ -26,7 +26,7 @@ pub(crate) struct Remote<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Verb<'a> {
+pub(crate) enum RmaKind<'a> {
     Write,
     Read,
     /// With the room for its result, if it fetches. The lengths have been checked.
@@ -38,19 +38,19 @@ pub(crate) enum Verb<'a> {
 pub(crate) fn prepare<P: Provider>(
     endpoint: &mut EndpointState<P>,
     call: Call<'_>,
-    remote: Remote<'_>,
+    remote: RmaArgs<'_>,
     when: When,
 ) -> Result<Transfer> {
-    let Remote { verb, target, room, data, inject } = remote;
-    let kind = match verb {
-        Verb::Write => FI_RMA | FI_WRITE,
-        Verb::Read => FI_RMA | FI_READ,
-        Verb::Atomic(_, None) => FI_ATOMIC | FI_WRITE,
-        Verb::Atomic(_, Some(_)) => FI_ATOMIC | FI_READ,
+    let RmaArgs { kind, target, room, data, inject } = remote;
+    let access = match kind {
+        RmaKind::Write => FI_RMA | FI_WRITE,
+        RmaKind::Read => FI_RMA | FI_READ,
+        RmaKind::Atomic(_, None) => FI_ATOMIC | FI_WRITE,
+        RmaKind::Atomic(_, Some(_)) => FI_ATOMIC | FI_READ,
     };
     endpoint.ensure_ready(
         FI_TRANSMIT,
-        endpoint.caps & kind == kind,
+        endpoint.caps & access == access,
         "access memory in that way",
     )?;
     let hints = FI_MORE | FI_RMA | FI_ATOMIC | FI_READ | FI_WRITE | FI_REMOTE_CQ_DATA;
@@ -58,22 +58,22 @@ pub(crate) fn prepare<P: Provider>(
     ensure_cq_data::<P>(data)?;
 
     let Bindings { tx, pool, .. } = &mut endpoint.bindings;
-    let completion = if inject { 0 } else { call.completion(tx.implied, when) };
-    let (context, flags) = (call.context, kind | completion);
+    let completion = if inject { 0 } else { call.completion(tx.completion_flag, when) };
+    let (context, flags) = (call.context, access | completion);
     let mut buffers = call.buffers.check(pool)?;
     let len = buffers.len();
     ensure_fits(len, endpoint.max_msg_size)?;
     ensure!(room.is_none_or(|room| len <= room), INVAL, "rma_iov is shorter than {len} bytes");
-    if call.flags & FI_INJECT != 0 && !matches!(verb, Verb::Read) {
-        let arrays = if let Verb::Atomic(atomic, _) = verb { atomic.inputs().max(1) } else { 1 };
+    if call.flags & FI_INJECT != 0 && !matches!(kind, RmaKind::Read) {
+        let arrays = if let RmaKind::Atomic(atomic, _) = kind { atomic.inputs().max(1) } else { 1 };
         ensure_injectable::<P>(len / arrays)?;
         buffers = buffers.copied(pool);
     }
     let fetch = |buffers| RecvOp::new(buffers, context, 0, flags);
-    let rma = match verb {
-        Verb::Write => Rma::Write { op: SendOp { buffers, context, flags }, data },
-        Verb::Read => Rma::Read { op: fetch(buffers) },
-        Verb::Atomic(atomic, result) => {
+    let rma = match kind {
+        RmaKind::Write => Rma::Write { op: SendOp { buffers, context, flags }, data },
+        RmaKind::Read => Rma::Read { op: fetch(buffers) },
+        RmaKind::Atomic(atomic, result) => {
             let result = result.map(|iov| iov.check(pool)).transpose()?;
             // The operation ends with its result, so the operands have no event of their own.
             let flags = if result.is_some() { 0 } else { flags };

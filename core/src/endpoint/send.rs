@@ -83,7 +83,8 @@ pub(crate) fn send_plain<P: Provider>(
     ensure_cq_data::<P>(header.data).ok()?;
     let to = addresses.get(call.peer)?;
     let buffers = call.buffers.contiguous().filter(|buffers| buffers.len() <= *max_msg_size)?;
-    let op = operation(call, header, buffers, call.completion(bindings.tx.implied, When::Now));
+    let op =
+        operation(call, header, buffers, call.completion(bindings.tx.completion_flag, When::Now));
     *used = true;
     Some(Completions { bindings }.start(
         FI_TRANSMIT,
@@ -109,7 +110,7 @@ pub(crate) fn prepare<P: Provider>(
         ensure_injectable::<P>(buffers.len())?;
         buffers = buffers.copied(pool);
     }
-    let op = operation(call, header, buffers, call.completion(tx.implied, when));
+    let op = operation(call, header, buffers, call.completion(tx.completion_flag, when));
     let op = Transmit::Send { header, level: level(call.flags), op };
     Ok(Transfer::Transmit { to: call.peer, fence: call.flags & FI_FENCE != 0, op })
 }

@@ -41,7 +41,16 @@ struct Message<P: Provider> {
     claim: ClaimOf<P>,
 }
 
+impl<P: Provider> Message<P> {
+    fn is_of(&self, member: Option<EndpointId>) -> bool {
+        member.is_none_or(|id| id == self.member)
+    }
+}
+
 type Messages<P> = Unexpected<Identity, Message<P>>;
+
+/// What a receive matches, and the member whose messages alone it may take, if any.
+type Search<'a> = (&'a Pattern<Identity>, Option<EndpointId>);
 
 pub(crate) struct SharedRx<P: Provider> {
     /// Both have an untagged and a tagged queue.
@@ -70,10 +79,12 @@ impl<P: Provider> SharedRx<P> {
     }
 
     /// Drops a member that closes, and its messages.
-    pub(crate) fn remove(&mut self, id: EndpointId) {
+    pub(crate) fn remove(&mut self, id: EndpointId, endpoint: &EndpointState<P>) {
         self.receivers.remove(&id);
-        self.claims.retain(|_, member| *member != id);
-        self.unexpected.iter_mut().for_each(|queue| _ = queue.remove_all(|it| it.member == id));
+        endpoint.claims.keys().for_each(|context| _ = self.claims.remove(context));
+        for queue in &mut self.unexpected {
+            while queue.take_by_id(id.0, |message| message.member.0).is_some() {}
+        }
     }
 
     /// The oldest member. It looks up sources, and reports what belongs to no endpoint in particular.
@@ -136,7 +147,7 @@ impl<P: Provider> SharedRx<P> {
         match pattern {
             Some(pattern) => {
                 if let Some(op) =
-                    match_unexpected(&mut self.unexpected[queue], members, &pattern, op)
+                    match_unexpected(&mut self.unexpected[queue], members, (&pattern, None), op)
                 {
                     self.posted[queue].push(pattern, op);
                 }
@@ -161,7 +172,7 @@ impl<P: Provider> SharedRx<P> {
         };
         let id = holder.or(self.receivers.first().copied()).ok_or_else(no_member)?;
         let endpoint = members.member(id);
-        probe_with(endpoint, call, filter, |_, _, take| find(messages, &pattern, take))?;
+        probe_with(endpoint, call, filter, |_, _, take| find(messages, (&pattern, None), take))?;
         if endpoint.claims.contains_key(&call.context) {
             self.claims.insert(call.context, id);
         } else if call.flags & FI_PEEK == 0 {
@@ -190,7 +201,8 @@ impl<P: Provider> SharedRx<P> {
     ) -> Option<RecvOp> {
         // Posting it reports a bad source.
         let Ok(pattern) = pattern(endpoint, filter, from) else { return Some(op) };
-        self.messages_of(id, filter, |messages| match_unexpected(messages, endpoint, &pattern, op))
+        let messages = &mut self.unexpected[usize::from(filter.tagged)];
+        match_unexpected(messages, endpoint, (&pattern, Some(id)), op)
     }
 
     /// The same for a probe.
@@ -200,36 +212,10 @@ impl<P: Provider> SharedRx<P> {
         call: Call<'_>,
         filter: Filter<'_>,
     ) -> Result<()> {
-        probe_with(
-            endpoint,
-            call,
-            filter,
-            |_, filter @ Filter { tag, ignore, source, .. }, take| {
-                let pattern =
-                    Pattern { tag, ignore, source: source.map(|it| identity(it.address)) };
-                self.messages_of(id, filter, |messages| find(messages, &pattern, take))
-            },
-        )
-    }
-
-    /// Searches one member's messages. It takes a scan, but the manual has receives go to the context.
-    fn messages_of<R>(
-        &mut self,
-        id: EndpointId,
-        filter: Filter<'_>,
-        search: impl FnOnce(&mut Messages<P>) -> R,
-    ) -> R {
-        let move_own = |from: &mut Messages<P>, to: &mut Messages<P>| {
-            for (tag, source, message) in from.remove_all(|it| it.member == id) {
-                to.push(tag, source, message);
-            }
-        };
-        let (all, mut own) =
-            (&mut self.unexpected[usize::from(filter.tagged)], Messages::default());
-        move_own(all, &mut own);
-        let result = search(&mut own);
-        move_own(&mut own, all);
-        result
+        probe_with(endpoint, call, filter, |_, Filter { tag, ignore, source, .. }, take| {
+            let pattern = Pattern { tag, ignore, source: source.map(|it| identity(it.address)) };
+            find(&mut self.unexpected[1], (&pattern, Some(id)), take)
+        })
     }
 }
 
@@ -248,12 +234,16 @@ fn pattern<P: Provider>(
 
 fn find<P: Provider>(
     messages: &mut Messages<P>,
-    pattern: &Pattern<Identity>,
+    (pattern, only): Search<'_>,
     take: bool,
 ) -> Found<P> {
     match take {
-        true => messages.take(pattern).map(|(.., it)| (it.envelope, Some(it.claim))),
-        false => messages.peek(pattern).map(|(.., it)| (it.envelope, None)),
+        true => messages
+            .take_where(pattern, |it| it.is_of(only))
+            .map(|(.., it)| (it.envelope, Some(it.claim))),
+        false => {
+            messages.peek_where(pattern, |it| it.is_of(only)).map(|(.., it)| (it.envelope, None))
+        }
     }
 }
 
@@ -262,10 +252,12 @@ fn find<P: Provider>(
 fn match_unexpected<P: Provider>(
     messages: &mut Messages<P>,
     members: &mut impl Members<P>,
-    pattern: &Pattern<Identity>,
+    (pattern, only): Search<'_>,
     mut op: RecvOp,
 ) -> Option<RecvOp> {
-    while let Some((.., Message { member, envelope, claim })) = messages.take(pattern) {
+    while let Some((.., Message { member, envelope, claim })) =
+        messages.take_where(pattern, |it| it.is_of(only))
+    {
         let Some(piece) = op.carve(envelope.len) else {
             deliver(members.member(member), claim, op);
             return None;
@@ -281,7 +273,7 @@ fn deliver<P: Provider>(endpoint: &mut EndpointState<P>, claim: ClaimOf<P>, mut 
     let own_piece = op.is_multi() && !multi_recv::is_shared(&op) && op.buffers.carved().is_none();
     done.bindings.rx.outstanding += usize::from(!own_piece);
     if u64::from(op.flags) & FI_TRIGGER == 0 {
-        op.flags |= done.bindings.rx.implied as u32;
+        op.flags |= done.bindings.rx.completion_flag as u32;
     }
     provider.recv_claimed(claim, op, &mut done);
 }

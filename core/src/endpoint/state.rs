@@ -26,7 +26,7 @@ pub(crate) const BOTH: u64 = FI_TRANSMIT | FI_RECV;
 /// The default of `FI_OPT_MIN_MULTI_RECV`.
 pub(super) const MIN_MULTI_RECV: usize = 64;
 
-/// A domain gives no two endpoints the same.
+/// An endpoint's number, which is unique in its domain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct EndpointId(pub(crate) u64);
 
@@ -50,7 +50,7 @@ pub(crate) struct EndpointState<P: Provider> {
     /// The sides that are enabled. Those of a scalable endpoint are enabled one by one.
     enabled: u64,
     /// The sides of a scalable endpoint's index that the program has a context for.
-    contexts: u64,
+    open_contexts: u64,
     pub(crate) max_msg_size: usize,
     pub(crate) min_multi_recv: usize,
     /// The messages that `FI_CLAIM` has set aside, by context.
@@ -72,14 +72,14 @@ impl<P: Provider> EndpointState<P> {
             used: false,
             caps,
             enabled: 0,
-            contexts: 0,
+            open_contexts: 0,
             max_msg_size: P::CAPABILITIES.max_msg_size,
             min_multi_recv: MIN_MULTI_RECV,
             claims: HashMap::new(),
         }
     }
 
-    /// The provider's endpoint, and where its operations end.
+    /// Borrows the provider's endpoint, and beside it the [`Completions`] to pass to it.
     #[inline(always)]
     pub(crate) fn split(&mut self) -> (&mut EndpointOf<P>, Completions<'_>) {
         (&mut self.provider, Completions { bindings: &mut self.bindings })
@@ -173,7 +173,8 @@ impl<P: Provider> EndpointState<P> {
         for side in sides {
             let side = self.bindings.side(side);
             side.cq = Some(cq());
-            side.implied = if flags & FI_SELECTIVE_COMPLETION == 0 { FI_COMPLETION } else { 0 };
+            side.completion_flag =
+                if flags & FI_SELECTIVE_COMPLETION == 0 { FI_COMPLETION } else { 0 };
         }
         Ok(())
     }
@@ -198,10 +199,10 @@ impl<P: Provider> EndpointState<P> {
 
     /// Gives the program one side as a context of a scalable endpoint, unless it has it already.
     pub(crate) fn open_context(&mut self, side: u64) -> bool {
-        let free = self.contexts & side == 0;
-        self.contexts |= side;
+        let free = self.open_contexts & side == 0;
+        self.open_contexts |= side;
         if free && side == FI_RECV {
-            self.bindings.rights = self.caps & REMOTE;
+            self.bindings.remote_access = self.caps & REMOTE;
         }
         free
     }
@@ -209,14 +210,14 @@ impl<P: Provider> EndpointState<P> {
     /// Closes one side. The other goes on with the provider's endpoint, so this side's operations
     /// cannot be dropped with that: they are ended here, with no queue or counter to report to.
     pub(crate) fn close_side(&mut self, side: u64) {
-        (self.enabled, self.contexts) = (self.enabled & !side, self.contexts & !side);
+        (self.enabled, self.open_contexts) = (self.enabled & !side, self.open_contexts & !side);
         self.open_fast_paths(self.fast.send || self.fast.recv);
         self.bindings.side(side).cq = None;
         self.bindings.counters.unbind(events_of(side));
         let Self { provider, bindings, claims, .. } = self;
         let done = &mut Completions { bindings };
         if side == FI_RECV {
-            done.bindings.rights = 0;
+            done.bindings.remote_access = 0;
             claims.drain().for_each(|(_, (claim, _))| provider.discard(claim, done));
             while let Some(op) = provider.cancel(|_| true) {
                 done.recv_failed(op, Errno::CANCELED.into());

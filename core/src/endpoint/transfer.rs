@@ -29,13 +29,13 @@ pub(crate) enum Transmit {
 }
 
 /// What the failure of a transfer is reported with.
-pub(crate) struct Identification {
+pub(crate) struct FailureInfo {
     pub(crate) context: usize,
     flags: u64,
     counter: Option<Arc<Counter>>,
 }
 
-impl Identification {
+impl FailureInfo {
     pub(crate) fn fail(self, done: &mut Completions<'_>, error: Error) {
         done.failed(self.context, self.flags, self.counter.as_ref(), error);
     }
@@ -66,9 +66,9 @@ impl Transfer {
         }
     }
 
-    pub(crate) fn identify(&mut self) -> Identification {
+    pub(crate) fn failure_info(&mut self) -> FailureInfo {
         let (context, flags, buffers) = self.last_op(0);
-        Identification { context, flags, counter: buffers.counter().cloned() }
+        FailureInfo { context, flags, counter: buffers.counter().cloned() }
     }
 
     pub(crate) fn side(&self) -> u64 {
@@ -130,7 +130,8 @@ fn post<P: Provider>(
     filter: Filter<'_>,
     op: RecvOp,
 ) -> Result<()> {
-    let multi_key = op.is_multi().then_some(op.multi_key);
+    // Pieces that a shared context has carved already still need the buffer's state.
+    let multi_key = (op.is_multi() && op.buffers.carved() == Some(0)).then_some(op.multi_key);
     let posted = endpoint.resolve_source(from).and_then(|source| {
         let filter = Filter { source: source.as_ref().map(Resolved::peer), ..filter };
         let (provider, done) = endpoint.split();

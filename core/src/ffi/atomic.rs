@@ -10,7 +10,7 @@ use super::rma::{remote, segment};
 use super::transfer::{Context, Descriptors, call, cq_data, entry_points, list};
 use super::{Out, required, status};
 use crate::atomic::{Atomic, Form};
-use crate::endpoint::rma::{Remote, Verb};
+use crate::endpoint::rma::{RmaArgs, RmaKind};
 use crate::error::{ensure, ensure_flags, error};
 use crate::op::buffers::{Iov, UserIov};
 use crate::worker::counter::Condition;
@@ -235,8 +235,8 @@ impl<P: Provider> Ep<P> {
         let (call, result) = unsafe {
             (call(operands, peer, context, flags), result.transpose()?.map(|it| UserIov::new(it)))
         };
-        let remote = remote(Verb::Atomic(atomic, result), target.addr, target.key);
-        self.handle.rma(call, Remote { data, inject, ..remote }, after)
+        let remote = remote(RmaKind::Atomic(atomic, result), target.addr, target.key);
+        self.handle.rma(call, RmaArgs { data, inject, ..remote }, after)
     }
 }
 

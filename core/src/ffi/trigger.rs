@@ -12,7 +12,7 @@ use super::object::Object;
 use super::transfer::{ANY_UNTAGGED, call, cq_data, list, many, matching, tagged, untagged};
 use super::{atomic, required, rma};
 use crate::counter::Change;
-use crate::endpoint::rma::Verb;
+use crate::endpoint::rma::RmaKind;
 use crate::error::{ensure, error};
 use crate::worker::counter::{Condition, CounterHandle};
 use crate::{Provider, Result};
@@ -144,8 +144,8 @@ impl<P: Provider> Object<Domain<P>> {
                 }
                 FI_OP_READ | FI_OP_WRITE => {
                     let fi_op_rma { ep, msg, flags } = op!(fi_op_rma);
-                    let verb = if op_type == FI_OP_READ { Verb::Read } else { Verb::Write };
-                    let (call, remote) = rma::unpack::<P>(msg, verb, *flags)?;
+                    let kind = if op_type == FI_OP_READ { RmaKind::Read } else { RmaKind::Write };
+                    let (call, remote) = rma::unpack::<P>(msg, kind, *flags)?;
                     self.endpoint(*ep)?.handle.rma(call, remote, Some(after))
                 }
                 FI_OP_ATOMIC => {

@@ -185,9 +185,9 @@ impl Buffers {
         NonZeroU64::new(self.desc as u64).map(Registration)
     }
 
-    /// Whether it is one segment of the program's memory, with nothing attached.
+    /// Whether it is one segment, and no copy, multi-receive buffer or deferred work.
     #[inline(always)]
-    pub(crate) fn is_plain(&self) -> bool {
+    pub(crate) fn has_no_extra(&self) -> bool {
         self.extra.is_none()
     }
 

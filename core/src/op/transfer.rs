@@ -43,7 +43,7 @@ impl SendOp {
     /// [`chunk`](Self::chunk).
     #[inline(always)]
     pub fn contiguous(&self) -> Option<&[u8]> {
-        self.buffers.is_plain().then(|| self.chunk(0))
+        self.buffers.has_no_extra().then(|| self.chunk(0))
     }
 
     /// The kind of memory that its bytes are in.
@@ -109,7 +109,7 @@ impl RecvOp {
     /// be [carved](Self::carve). Otherwise use [`chunk_mut`](Self::chunk_mut).
     #[inline(always)]
     pub fn contiguous_mut(&mut self) -> Option<&mut [u8]> {
-        self.buffers.is_plain().then(|| self.chunk_mut(0))
+        self.buffers.has_no_extra().then(|| self.chunk_mut(0))
     }
 
     /// The kind of memory that its room is in.

@@ -63,7 +63,9 @@ pub(crate) struct Waiters {
     /// Spares wakers the lock. It is sequentially consistent, so of a waker that first changes the
     /// thing, and a sleeper that looks at it after [`add`](Self::add), at least one sees the other.
     any: AtomicBool,
-    fds: Mutex<Vec<WakeFd>>,
+    /// Whether one of them was added by [`add_blocked`](Self::add_blocked).
+    any_blocked: AtomicBool,
+    fds: Mutex<Vec<(WakeFd, bool)>>,
 }
 
 impl Waiters {
@@ -72,30 +74,39 @@ impl Waiters {
         self.any.load(SeqCst)
     }
 
+    pub(crate) fn any_blocked(&self) -> bool {
+        self.any_blocked.load(SeqCst)
+    }
+
+    /// Adds a descriptor that the program may or may not be waiting on.
     pub(crate) fn add(&self, fd: &WakeFd) {
-        let mut fds = lock(&self.fds);
-        fds.push(fd.clone());
-        self.any.store(true, SeqCst);
+        self.change(|fds| fds.push((fd.clone(), false)));
+    }
+
+    /// Adds the descriptor of a thread that is about to block in the library.
+    pub(crate) fn add_blocked(&self, fd: &WakeFd) {
+        self.change(|fds| fds.push((fd.clone(), true)));
     }
 
     /// Returns whether `fd` was still waiting.
     pub(crate) fn remove(&self, fd: &WakeFd) -> bool {
-        let mut fds = lock(&self.fds);
-        let before = fds.len();
-        fds.retain(|other| !Arc::ptr_eq(&other.0, &fd.0));
-        self.any.store(!fds.is_empty(), SeqCst);
-        fds.len() < before
+        self.change(|fds| fds.extract_if(.., |(other, _)| Arc::ptr_eq(&other.0, &fd.0)).count() > 0)
     }
 
     pub(crate) fn wake(&self) {
         if !self.any() {
             return;
         }
+        // Only a full counter refuses, and that is readable too.
+        let wake = |(fd, _)| _ = rustix::io::write(&fd, &1u64.to_ne_bytes());
+        self.change(|fds| fds.drain(..).for_each(wake));
+    }
+
+    fn change<R>(&self, change: impl FnOnce(&mut Vec<(WakeFd, bool)>) -> R) -> R {
         let mut fds = lock(&self.fds);
-        self.any.store(false, SeqCst);
-        for fd in fds.drain(..) {
-            // Only a full counter refuses, and that is readable too.
-            let _ = rustix::io::write(&fd, &1u64.to_ne_bytes());
-        }
+        let result = change(&mut fds);
+        self.any.store(!fds.is_empty(), SeqCst);
+        self.any_blocked.store(fds.iter().any(|&(_, blocked)| blocked), SeqCst);
+        result
     }
 }

@@ -13,10 +13,10 @@ use crate::completion::cq::{CompletionQueue, Failure, Output};
 use crate::error::{Errno, Result, cold};
 use crate::provider::Provider;
 
-/// Receives that find their message waiting complete without a poll, and a poll for each would only
-/// pull in the cache lines that the senders are writing. So a read that finds entries makes progress
-/// just once in this many.
-const FULL_READS: usize = 16;
+/// A read that finds entries queued makes progress only once in this many. Such entries are mostly
+/// receives that found their message waiting, and a poll for each would keep taking from the senders
+/// the cache lines that they are writing.
+const READS_PER_POLL: usize = 16;
 
 pub(crate) struct CqHandle<P: Provider> {
     pub(super) lock: WorkerLock<P>,
@@ -54,7 +54,7 @@ impl<P: Provider> CqHandle<P> {
         self.lock.with(|worker| self.read_locked::<F, false>(worker, output))
     }
 
-    /// What has come meanwhile is read at once: a program that is told of nothing may yield again.
+    /// It reads again after the yield, or a program that sees `-FI_EAGAIN` would yield a second time.
     fn read_after_yield<F>(&self, output: Output<F>) -> Result<usize, Errno> {
         backoff::yield_core();
         self.read_slowly(output).0
@@ -81,9 +81,9 @@ impl<P: Provider> CqHandle<P> {
                 },
             )
         } else {
-            worker.turn = worker.turn.wrapping_add(1);
+            worker.nonempty_reads = worker.nonempty_reads.wrapping_add(1);
             // A read of no entries is how a program asks for progress alone.
-            if output.room() == 0 || worker.turn.is_multiple_of(FULL_READS) {
+            if output.room() == 0 || worker.nonempty_reads.is_multiple_of(READS_PER_POLL) {
                 progress::poll(worker);
             }
             self.queue.read(output)

@@ -21,7 +21,7 @@ use super::slot::Slot;
 use super::srx::SrxHandle;
 use super::state::{Worker, WorkerLock, merge};
 use crate::endpoint::call::{Call, When};
-use crate::endpoint::rma::{self, Remote};
+use crate::endpoint::rma::{self, RmaArgs};
 use crate::endpoint::state::{BOTH, EndpointState};
 use crate::endpoint::transfer::Transfer;
 use crate::endpoint::{recv, send};
@@ -168,7 +168,7 @@ impl<P: Provider> EndpointHandle<P> {
     pub(crate) fn rma(
         &self,
         call: Call<'_>,
-        remote: Remote<'_>,
+        remote: RmaArgs<'_>,
         after: Option<Condition<'_, P>>,
     ) -> Result<()> {
         self.submit(after, |endpoint, when| rma::prepare(endpoint, call, remote, when))
@@ -255,8 +255,13 @@ impl<P: Provider> EndpointHandle<P> {
         self.with(|endpoint| endpoint.ensure_disabled(BOTH))?;
         if self.address() != config.address {
             let new = domain.with_provider(|provider| provider.endpoint(config))?;
-            let old = self.with(|endpoint| std::mem::replace(&mut endpoint.provider, new));
+            // Another thread may have enabled it meanwhile, and then the new one is closed instead.
+            let (old, swapped) = self.with(|endpoint| match endpoint.ensure_disabled(BOTH) {
+                Ok(()) => (std::mem::replace(&mut endpoint.provider, new), Ok(())),
+                refusal => (new, refusal),
+            });
             domain.with_provider(|provider| provider.close_endpoints(vec![old]));
+            return swapped;
         }
         Ok(())
     }

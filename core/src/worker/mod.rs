@@ -8,7 +8,7 @@
 //! armed as for a sleep, and watched by the domain's [`scheduler`]. A poll costs by the awake ones.
 //!
 //! Programs expect a read of any queue to move the whole domain. So a poll now and then
-//! [sweeps](progress) the domain, for parked endpoints with news and awake ones that no one polls.
+//! [sweeps](progress) the domain, for parked endpoints with events and awake ones that no one polls.
 //!
 //! Locks are taken in this order: an event queue's domains; the domain's RMA targets; a worker; and
 //! then those that are held only briefly. While it holds one worker's lock, a thread only tries

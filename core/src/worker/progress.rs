@@ -18,7 +18,7 @@ pub(super) fn poll<P: Provider>(worker: &mut Worker<P>) -> bool {
     poll_inline(worker)
 }
 
-/// The same, for the one caller that is counted in instructions.
+/// The same, inlined into the fast path of `fi_cq_read`.
 #[inline(always)]
 pub(super) fn poll_inline<P: Provider>(worker: &mut Worker<P>) -> bool {
     // The usual MPI rank: the domain has one endpoint, so there is nothing to sweep.
@@ -61,8 +61,8 @@ fn poll_many<P: Provider>(worker: &mut Worker<P>) -> bool {
 /// A sweep is too rare for an endpoint that is busy and has no thread of its own, such as the target
 /// endpoint of OpenSHMEM. So each poll that finds nothing to do polls one of those.
 fn poll_adopted<P: Provider>(worker: &mut Worker<P>) -> bool {
-    let Some(next) = worker.turn.checked_rem(worker.adopted.len()) else { return false };
-    worker.turn = worker.turn.wrapping_add(1);
+    let Some(next) = worker.adopted_polls.checked_rem(worker.adopted.len()) else { return false };
+    worker.adopted_polls = worker.adopted_polls.wrapping_add(1);
     let task = worker.adopted[next].upgrade().filter(|task| task.worker.was_last_taken_here());
     let Some(task) = task else { return false };
     let poll = |other: &mut Worker<P>| is_awake(other, task.id) && poll_endpoint(other, task.id);
@@ -70,24 +70,24 @@ fn poll_adopted<P: Provider>(worker: &mut Worker<P>) -> bool {
 }
 
 /// Sweeps the domain of a worker whose lock is held. Other workers' endpoints are parked if they
-/// have been quiet for `patience`.
+/// have been quiet for `park_after`.
 #[inline(never)]
 pub(super) fn sweep_from<P: Provider>(
     worker: &mut Worker<P>,
     now: Instant,
-    patience: Duration,
+    park_after: Duration,
 ) -> bool {
     let mut worked = false;
     worker.adopted.clear();
     for task in worker.scheduler.due(now) {
         if worker.slots.contains(task.id) {
-            // Polling one endpoint costs less than watching for its news would.
-            let patience = if worker.slots.awake().len() == 1 { Duration::MAX } else { QUIET };
-            worked |= visit(worker, task.id, now, patience);
+            // Polling one endpoint costs less than watching for its events would.
+            let park_after = if worker.slots.awake().len() == 1 { Duration::MAX } else { QUIET };
+            worked |= visit(worker, task.id, now, park_after);
             continue;
         }
         let outcome =
-            task.worker.try_with(|it| (visit(it, task.id, now, patience), is_awake(it, task.id)));
+            task.worker.try_with(|it| (visit(it, task.id, now, park_after), is_awake(it, task.id)));
         let Some((any, awake)) = outcome else { continue };
         worked |= any;
         worker.adopted.extend(awake.then(|| Arc::downgrade(&task)));
@@ -97,10 +97,10 @@ pub(super) fn sweep_from<P: Provider>(
 }
 
 /// Sweeps a domain for a thread that has no worker there.
-pub(super) fn sweep<P: Provider>(scheduler: &Scheduler<Worker<P>>, patience: Duration) -> bool {
+pub(super) fn sweep<P: Provider>(scheduler: &Scheduler<Worker<P>>, park_after: Duration) -> bool {
     let now = Instant::now();
     let visits = scheduler.due(now).into_iter();
-    let visits = visits.map(|task| task.worker.try_with(|it| visit(it, task.id, now, patience)));
+    let visits = visits.map(|task| task.worker.try_with(|it| visit(it, task.id, now, park_after)));
     visits.fold(false, |any, worked| any | (worked == Some(true)))
 }
 
@@ -109,14 +109,14 @@ pub(super) fn visit<P: Provider>(
     worker: &mut Worker<P>,
     id: EndpointId,
     now: Instant,
-    patience: Duration,
+    park_after: Duration,
 ) -> bool {
     let was_awake = is_awake(worker, id);
     if poll_endpoint(worker, id) {
         worker.unpark(id);
         return true;
     }
-    if was_awake && worker.slot(id).quiet_for(now) < patience {
+    if was_awake && worker.slot(id).quiet_for(now) < park_after {
         return false;
     }
     worker.park(id).map(|parked| !parked).unwrap_or_else(|error| {

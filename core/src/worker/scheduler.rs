@@ -1,5 +1,5 @@
 //! A domain's list of its enabled endpoints, which says which of them need a poll that their own
-//! worker will not make: parked ones with news or a timeout, and awake ones that no thread polls.
+//! worker will not make: parked ones with events or a timeout, and awake ones that no thread polls.
 //!
 //! No message passes through here. A poll asks it now and then, and a sleeper before each sleep.
 
@@ -19,8 +19,11 @@ use crate::sync::group::GroupLock;
 use crate::sync::lock;
 use crate::sync::wake::{Waiters, WakeFd};
 
-/// How long another thread may leave its endpoint unpolled before it counts as neglected.
+/// How long another thread may leave its endpoint unpolled before it is polled for it.
 pub(super) const GRACE: Duration = Duration::from_millis(1);
+
+/// How long a sleeper waits before it tries a locked worker again.
+const RETRY: Duration = Duration::from_micros(200);
 
 /// A flag that each poll of an endpoint sets. Other threads clear it once in [`GRACE`], which is
 /// all that they ever write of a worker that is in use.
@@ -78,7 +81,7 @@ struct State<W> {
     last_key: TaskKey,
     /// The tasks that are not parked, each with the time until which it counts as polled.
     awake: BTreeMap<TaskKey, Instant>,
-    /// When parked tasks need a poll. News makes that now.
+    /// When parked tasks need a poll. An event makes that now.
     timers: BTreeSet<(Instant, TaskKey)>,
     /// The descriptors of parked tasks. A domain that parks none has no such set.
     epoll: Option<OwnedFd>,
@@ -147,7 +150,7 @@ impl<W> Scheduler<W> {
         }
         state.tasks.entry(key).and_modify(|entry| entry.in_epoll = true);
         state.awake.remove(&key);
-        // Sleepers do not watch an empty set, or know of this timer.
+        // Sleepers must look again: they leave out an empty set, and may have a later timeout.
         if state.set_timer(key, timer) | first {
             self.waiters.wake();
         }
@@ -166,7 +169,7 @@ impl<W> Scheduler<W> {
     /// unparked, so nothing is lost if its worker is locked just now.
     pub(super) fn due(&self, now: Instant) -> Vec<Arc<Task<W>>> {
         let state = &mut *lock(&self.state);
-        if state.awake.len() < state.tasks.len() && state.collect_news(now) {
+        if state.awake.len() < state.tasks.len() && state.collect_events(now) {
             self.waiters.wake();
         }
         let State { tasks, awake, timers, .. } = state;
@@ -180,9 +183,10 @@ impl<W> Scheduler<W> {
                 }
                 now < *polled_until
             };
-            // A thread that sleeps on a worker watches its endpoints. If this thread used it last,
-            // no other is using it.
-            let attended = worker.waiters().any() || !worker.was_last_taken_here() && polled();
+            // A thread that is blocked on a worker watches its endpoints. If this thread was the last
+            // to lock the worker, it can poll them at once, since that disturbs no one.
+            let attended =
+                worker.waiters().any_blocked() || !worker.was_last_taken_here() && polled();
             (!attended).then(|| task(key))
         });
         parked.chain(unattended).cloned().collect()
@@ -191,22 +195,25 @@ impl<W> Scheduler<W> {
     /// Adds what a sleeper must watch in order to move the domain, but for the tasks that are its `own`.
     ///
     /// While other threads use their endpoints, it sleeps for [`GRACE`] and then looks whether they
-    /// still do. If they all sleep too, and it is `settled`, it waits to be woken instead.
+    /// still do. If they all sleep too, it waits to be woken instead, if it `may_be_woken`:
+    /// a caller allows that once in `GRACE`, or every return of a sleeper would wake all the others.
     pub(super) fn watch(
         &self,
         sleep: &mut SleepSet,
-        (wake, settled): (&WakeFd, bool),
+        (wake, may_be_woken): (&WakeFd, bool),
         own: impl Fn(EndpointId) -> bool,
     ) {
         let state = lock(&self.state);
         self.waiters.add(wake);
         let mut others =
             state.awake.keys().map(|key| &state.tasks[key].task).filter(|it| !own(it.id));
-        if others.any(|task| !settled || !task.worker.waiters().any()) {
+        if others.any(|task| !may_be_woken || !task.worker.waiters().any_blocked()) {
             self.waiters.remove(wake);
             sleep.at_most(Some(GRACE));
         }
-        sleep.at_most(state.timers.first().map(|&(timer, _)| timer - Instant::now()));
+        // A task that is still due after the sleeper's sweep has its worker locked by another thread.
+        let until = |&(timer, _): &(Instant, _)| timer.checked_duration_since(Instant::now());
+        sleep.at_most(state.timers.first().map(|first| until(first).unwrap_or(RETRY)));
         let any_parked = state.awake.len() < state.tasks.len();
         sleep.fds.extend(state.epoll.as_ref().filter(|_| any_parked).map(AsRawFd::as_raw_fd));
     }
@@ -249,13 +256,13 @@ impl<W> State<W> {
         self.timers.first().is_some_and(|&(_, first)| first == key)
     }
 
-    /// Makes the parked tasks with news due. Returns whether the earliest timer has changed.
-    fn collect_news(&mut self, now: Instant) -> bool {
+    /// Makes the parked tasks with events due. Returns whether the earliest timer has changed.
+    fn collect_events(&mut self, now: Instant) -> bool {
         let (mut events, mut earliest) = ([MaybeUninit::uninit(); 64], false);
         while let Some(epoll) = &self.epoll
-            && let Ok((news, rest)) = epoll::wait(epoll, &mut events, Some(&Timespec::default()))
+            && let Ok((events, rest)) = epoll::wait(epoll, &mut events, Some(&Timespec::default()))
         {
-            for key in news.iter().map(|event| TaskKey(event.data.u64())) {
+            for key in events.iter().map(|event| TaskKey(event.data.u64())) {
                 earliest |= !self.awake.contains_key(&key) && self.set_timer(key, Some(now));
             }
             if !rest.is_empty() {

@@ -121,7 +121,7 @@ impl<P: Provider> Slot<P> {
     /// silently when it closes.
     pub(super) fn leave_srx(&mut self) {
         let Some(srx) = self.srx.take() else { return };
-        lock(&srx).remove(self.id);
+        lock(&srx).remove(self.id, &self.endpoint);
         if self.endpoint.bindings.rx.outstanding > 0 {
             self.endpoint.close_side(FI_TRANSMIT);
             let (provider, mut done) = self.endpoint.split();

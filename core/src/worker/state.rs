@@ -36,15 +36,25 @@ pub(super) struct Worker<P: Provider> {
     pub(super) throttle: Throttle,
     /// The awake endpoints of other workers that the last sweep found no one else polling.
     pub(super) adopted: Vec<Weak<Task<Self>>>,
-    /// Counts reads of a queue that was not empty, and polls of adopted endpoints.
-    pub(super) turn: usize,
+    pub(super) adopted_polls: usize,
+    /// Counts the reads that found entries in their queue.
+    pub(super) nonempty_reads: usize,
 }
 
 impl<P: Provider> Worker<P> {
     pub(super) fn new(scheduler: Arc<Scheduler<Self>>) -> WorkerLock<P> {
-        let (slots, triggers, adopted, turn) = Default::default();
+        let (slots, triggers, adopted, adopted_polls, nonempty_reads) = Default::default();
         let (backoff, throttle) = (Backoff::new(), Throttle::new());
-        GroupLock::new(Self { slots, scheduler, triggers, backoff, throttle, adopted, turn })
+        GroupLock::new(Self {
+            slots,
+            scheduler,
+            triggers,
+            backoff,
+            throttle,
+            adopted,
+            adopted_polls,
+            nonempty_reads,
+        })
     }
 
     /// An open endpoint, for a call that does not reach the provider's data path.
@@ -63,7 +73,7 @@ impl<P: Provider> Worker<P> {
         self.slot(id)
     }
 
-    /// Has polls skip an endpoint until it has news. Returns false if it has work to do instead.
+    /// Has polls skip an endpoint until it has an event. Returns false if it has work to do instead.
     /// Unless this succeeds, the endpoint is left awake.
     pub(super) fn park(&mut self, id: EndpointId) -> io::Result<bool> {
         let Some(slot) = self.slots.get(id) else { return Ok(true) };
@@ -129,9 +139,9 @@ impl<P: Provider> Worker<P> {
             fired = true;
             match job {
                 Job::Transfer(id, mut transfer) => {
-                    let (slot, identification) = (self.unpark(id), transfer.identify());
+                    let (slot, info) = (self.unpark(id), transfer.failure_info());
                     if let Err(error) = slot.start(transfer) {
-                        identification.fail(&mut slot.endpoint.split().1, error);
+                        info.fail(&mut slot.endpoint.split().1, error);
                     }
                     self.collect_counters(id);
                 }
@@ -148,7 +158,7 @@ impl<P: Provider> Worker<P> {
     pub(super) fn abandon(&mut self, jobs: Vec<Job>, error: &Error) {
         for job in jobs {
             if let Job::Transfer(id, mut transfer) = job {
-                transfer.identify().fail(&mut self.slot(id).endpoint.split().1, error.clone());
+                transfer.failure_info().fail(&mut self.slot(id).endpoint.split().1, error.clone());
                 self.collect_counters(id);
             }
         }

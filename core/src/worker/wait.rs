@@ -63,7 +63,7 @@ pub(super) fn wait<P: Provider>(
 ) -> Result<usize> {
     let (signals, start) = (signal.seen.load(SeqCst), Instant::now());
     let deadline = timeout.map(|timeout| start + timeout);
-    let mut sleeper = Sleeper { lock, scheduler, wake: None, disturbed: start };
+    let mut sleeper = Sleeper { lock, scheduler, wake: None, last_woken: start };
     let mut idle_since = start;
     loop {
         let now = Instant::now();
@@ -108,17 +108,22 @@ struct Sleeper<'a, P: Provider> {
     scheduler: &'a Scheduler<Worker<P>>,
     wake: Option<WakeFd>,
     /// When the call began, or the scheduler last woke it. That may happen once in [`GRACE`].
-    disturbed: Instant,
+    last_woken: Instant,
 }
 
 impl<P: Provider> Sleeper<'_, P> {
     /// Polls, and prepares to sleep if that finds nothing.
     fn prepare(&mut self, poll: impl FnOnce(&mut Worker<P>) -> Step) -> Result<Step> {
         let wake = self.wake.take().map_or_else(|| self.scheduler.take_wake_fd(), Ok)?;
-        let (wake, settled) = (&*self.wake.insert(wake), self.disturbed.elapsed() >= GRACE);
-        Ok(self.lock.with_waiters(|worker, waiters| match poll(worker) {
-            Step::Idle => arm(worker, waiters, (wake, settled)),
-            step => step,
+        let (wake, may_be_woken) = (&*self.wake.insert(wake), self.last_woken.elapsed() >= GRACE);
+        Ok(self.lock.with_waiters(|worker, waiters| {
+            // The sweep comes first, since it too may complete what `poll` looks for.
+            let swept = progress::sweep_from(worker, Instant::now(), Duration::ZERO);
+            match poll(worker) {
+                Step::Idle if swept => Step::Worked,
+                Step::Idle => arm(worker, waiters, (wake, may_be_woken)),
+                step => step,
+            }
         }))
     }
 
@@ -127,7 +132,7 @@ impl<P: Provider> Sleeper<'_, P> {
         let slept = wake.sleep(&sleep.fds, sleep.limit);
         self.lock.waiters().remove(wake);
         if !self.scheduler.waiters.remove(wake) && sleep.limit.is_none_or(|limit| limit > GRACE) {
-            self.disturbed = Instant::now();
+            self.last_woken = Instant::now();
         }
         Ok(slept?)
     }
@@ -146,16 +151,13 @@ impl<P: Provider> Drop for Sleeper<'_, P> {
 }
 
 fn arm<P: Provider>(worker: &mut Worker<P>, waiters: &Waiters, wake: (&WakeFd, bool)) -> Step {
-    if progress::sweep_from(worker, Instant::now(), Duration::ZERO) {
-        return Step::Worked;
-    }
     let mut sleep = SleepSet::default();
     for slot in worker.slots.awake() {
         let Wait::Sleep(limit) = slot.endpoint.provider.arm() else { return Step::Idle };
         sleep.at_most(limit);
         sleep.fds.push(slot.endpoint.provider.wait_fd().as_raw_fd());
     }
-    waiters.add(wake.0);
+    waiters.add_blocked(wake.0);
     worker.scheduler.watch(&mut sleep, wake, |id| worker.slots.contains(id));
     Step::Sleep(sleep)
 }

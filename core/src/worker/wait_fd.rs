@@ -82,7 +82,7 @@ impl WaitFd {
     }
 
     /// `fi_trywait` of a completion queue or a counter. It fails with [`Errno::AGAIN`] if there is
-    /// work, or if `pending`, which is called under the worker's lock, says that there is news.
+    /// work, or if `pending`, which is called under the worker's lock, says that there is something to read.
     pub(super) fn trywait<P: Provider>(
         &self,
         (lock, scheduler): (&WorkerLock<P>, &Scheduler<Worker<P>>),
@@ -93,7 +93,7 @@ impl WaitFd {
         let armed = lock.with_waiters(|worker, waiters| -> Result<_> {
             let busy = progress::poll(worker) || !park_all(worker)?;
             let busy = busy || progress::sweep_from(worker, Instant::now(), Duration::ZERO);
-            // The news that ends the sleep will be a parked endpoint's.
+            // The event that ends the sleep will be a parked endpoint's, which only a sweep finds.
             worker.throttle.hurry();
             waiters.add(&self.wake);
             if pending() || busy || worker.slots.awake().len() > 0 {

@@ -17,17 +17,28 @@ pub(super) struct Holder {
     pub(super) unexpected: Vec<usize>,
     /// The indices that it was told to forget.
     pub(super) forgotten: Vec<usize>,
+    /// How many receives came with a claim.
+    pub(super) claimed: usize,
     pub(super) polls: usize,
     /// What `arm` gives as the longest sleep.
     pub(super) timeout: Option<Duration>,
     /// Readable while it has work, which the next poll does.
-    pub(super) news: WakeFd,
+    pub(super) event: WakeFd,
 }
 
 impl Holder {
     pub(super) fn new() -> Self {
-        let (sends, recvs, unexpected, forgotten, polls, timeout) = Default::default();
-        Self { sends, recvs, unexpected, forgotten, polls, timeout, news: WakeFd::new().unwrap() }
+        let (sends, recvs, unexpected, forgotten, claimed, polls, timeout) = Default::default();
+        Self {
+            sends,
+            recvs,
+            unexpected,
+            forgotten,
+            claimed,
+            polls,
+            timeout,
+            event: WakeFd::new().unwrap(),
+        }
     }
 }
 
@@ -103,6 +114,7 @@ impl Endpoint for Holder {
     }
 
     fn recv_claimed(&mut self, (): (), op: RecvOp, _: &mut Completions) {
+        self.claimed += 1;
         self.recvs.push(op);
     }
 
@@ -116,7 +128,7 @@ impl Endpoint for Holder {
 
     fn progress(&mut self, _: &mut Completions) -> bool {
         self.polls += 1;
-        rustix::io::read(&self.news, &mut [0; 8]).is_ok()
+        rustix::io::read(&self.event, &mut [0; 8]).is_ok()
     }
 
     fn arm(&mut self) -> Wait {
@@ -124,6 +136,6 @@ impl Endpoint for Holder {
     }
 
     fn wait_fd(&self) -> BorrowedFd<'_> {
-        self.news.as_fd()
+        self.event.as_fd()
     }
 }

@@ -5,7 +5,11 @@ use std::time::{Duration, Instant};
 use weft_sys::*;
 
 use super::rig::Rig;
+use crate::endpoint::state::EndpointId;
+use crate::sync::wake::WakeFd;
 use crate::worker::progress::QUIET;
+use crate::worker::scheduler::{GRACE, SleepSet};
+use crate::worker::wait_fd::WaitFd;
 
 fn polls(rig: &Rig) -> usize {
     rig.held(|it| it.polls)
@@ -15,8 +19,8 @@ fn is_parked(rig: &Rig) -> bool {
     rig.cq.lock.with(|worker| worker.slots.awake().len() == 0)
 }
 
-fn give_news(rig: &Rig) {
-    rig.held(|it| rustix::io::write(&it.news, &1u64.to_ne_bytes())).unwrap();
+fn give_event(rig: &Rig) {
+    rig.held(|it| rustix::io::write(&it.event, &1u64.to_ne_bytes())).unwrap();
 }
 
 /// Reads the queue of `reader` alone, until `done`.
@@ -42,11 +46,11 @@ fn idle_endpoints_are_not_polled() {
 }
 
 #[test]
-fn news_wakes_a_parked_endpoint_until_it_is_quiet_again() {
+fn an_event_wakes_a_parked_endpoint_until_it_is_quiet_again() {
     let reader = Rig::new();
     let other = reader.sibling();
     for _ in 0..3 {
-        give_news(&other);
+        give_event(&other);
         poll_until(&reader, || !is_parked(&other));
         poll_until(&reader, || is_parked(&other));
     }
@@ -83,4 +87,17 @@ fn only_a_shared_queue_or_counter_joins_two_workers() {
     assert!(!share_a_lock());
     second.endpoint().bind_counter(&first.counter, FI_REMOTE_READ).unwrap();
     assert!(share_a_lock());
+}
+
+/// The program may have come back from its `poll` long ago, and be in a call that holds the lock.
+#[test]
+fn a_wait_descriptor_does_not_stand_for_a_thread_that_polls() {
+    let (rig, fd, sleeper) = (Rig::new(), WaitFd::new().unwrap(), WakeFd::new().unwrap());
+    rig.cq.trywait(&fd).unwrap();
+    let mut sleep = SleepSet::default();
+    rig.cq.lock.with(|worker| {
+        worker.unpark(EndpointId(0));
+        worker.scheduler.watch(&mut sleep, (&sleeper, true), |_| false);
+    });
+    assert_eq!(sleep.limit, Some(GRACE));
 }

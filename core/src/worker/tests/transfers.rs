@@ -157,7 +157,7 @@ fn register(rig: &mut Rig, access: u64) {
     // SAFETY: the memory outlives the endpoint, which alone reaches it.
     let region = unsafe { Region::new(&[iov], access, false) }.unwrap();
     rig.domain.regions.insert(region, Some(7)).unwrap();
-    rig.done(|it| it.bindings.rights = access);
+    rig.done(|it| it.bindings.remote_access = access);
 }
 
 #[test]
@@ -201,4 +201,18 @@ fn a_connected_endpoint_raises_no_request() {
     rig.done(|it| it.connection(CmEvent::Requested(ConnRequest { peer, id: 0 }, vec![])));
     rig.done(|it| it.connection(CmEvent::Connected(peer, vec![])));
     assert_eq!(lock(&eq.queue.events).len(), 1);
+}
+
+#[test]
+fn a_receive_at_a_member_finds_what_its_shared_context_has_claimed() {
+    let mut rig = Rig::sharing();
+    rig.held(|it| it.unexpected.push(8));
+    assert_eq!(rig.receives(), []);
+    assert!(rig.held(|it| it.unexpected.is_empty()));
+    let srx = rig.srx.take();
+    rig.post(&[(0, 8)], FI_RECV).unwrap();
+    rig.srx = srx;
+    rig.post(&[(8, 8)], FI_RECV).unwrap();
+    assert_eq!(rig.held(|it| it.claimed), 1);
+    assert_eq!(rig.take_recv().buffers.address(), rig.memory.as_ptr().addr());
 }
