@@ -57,6 +57,11 @@ impl<T> Fifo<T> {
         self.slots.get_mut(position)?.as_mut()
     }
 
+    /// The entries, oldest first.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
+        (self.head..self.tail).filter_map(|position| self.get(position))
+    }
+
     /// The position of the oldest entry that is `wanted`, by a scan.
     #[inline]
     pub(crate) fn position(&self, mut wanted: impl FnMut(&T) -> bool) -> Option<usize> {

@@ -44,6 +44,11 @@ impl<A: Copy + Eq + Hash, R> Posted<A, R> {
         self.fifo.has_room()
     }
 
+    /// The receives, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = &(Pattern<A>, R)> {
+        self.fifo.iter()
+    }
+
     /// Posts a receive.
     #[inline(always)]
     pub fn push(&mut self, pattern: Pattern<A>, receive: R) {

@@ -44,6 +44,11 @@ impl<A: Copy + Eq + Hash, M> Unexpected<A, M> {
         self.fifo.len()
     }
 
+    /// The messages, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = &(u64, A, M)> {
+        self.fifo.iter()
+    }
+
     /// Queues a message, and returns it so that its payload can be filled in place.
     #[inline(always)]
     pub fn push(&mut self, tag: u64, source: A, message: M) -> &mut M {

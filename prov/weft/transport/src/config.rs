@@ -31,6 +31,8 @@ pub struct Config {
     pub peer_timeout: Duration,
     /// The bytes of unexpected messages beyond which payloads wait at their senders.
     pub unexpected_budget: usize,
+    /// Whether peers close by [`Disconnect::Notify`], so that one which vanishes is logged as an error.
+    pub expects_notice: bool,
 }
 
 impl Config {
@@ -47,6 +49,7 @@ impl Config {
             connect_timeout: Duration::from_secs(10),
             peer_timeout: Duration::from_secs(30),
             unexpected_budget: 64 << 20,
+            expects_notice: false,
         }
     }
 }

@@ -8,8 +8,9 @@ use crate::engine::Engine;
 use crate::link::Links;
 use crate::poll_throttle::PollThrottle;
 use crate::{
-    ActiveMessage, Address, Claim, Completions, Config, Disconnect, Envelope, EpAddr, Error, Label,
-    Level, PeerList, RecvBuffer, Rma, Selector, SendBuffer, Stats, Target, Token, Wait,
+    ActiveMessage, Address, Claim, Completions, Config, Disconnect, Envelope, EpAddr, Error,
+    Inspection, Label, Level, PeerList, RecvBuffer, Rma, Selector, SendBuffer, Stats, Target,
+    Token, Wait,
 };
 
 /// One end of all communication: it sends buffers of type `S`, and receives into those of type `R`.
@@ -176,10 +177,21 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
     fn housekeep(&mut self, cq: &mut impl Completions<S, R>) -> bool {
         self.engine.housekeep(self.throttle.now(), cq);
         let moved = self.engine.poll(&|| self.throttle.now(), cq);
+        while let Some(inspection) = self.engine.link_mut().next_inspection() {
+            self.answer(inspection);
+        }
         self.throttle.worked |= moved;
         self.throttle.needs_link_poll = self.engine.needs_link_poll();
         self.engine.set_oversubscribed(self.throttle.is_oversubscribed());
         moved
+    }
+
+    #[cold]
+    fn answer(&self, inspection: Inspection) {
+        let mut text = String::new();
+        if self.engine.snapshot(self.address(), &mut text).is_ok() {
+            inspection.reply(&text);
+        }
     }
 
     /// Has the next [`progress`](Self::progress) do the housekeeping that is otherwise throttled: it

@@ -47,6 +47,29 @@ pub enum Error {
     Os(i32),
 }
 
+impl Error {
+    /// The cause and its remedy, for the `error!` events that a user sees. The remedies name the
+    /// provider's variables, since those are what a user can change.
+    pub(crate) fn advice(self) -> String {
+        let remedy = match self {
+            Self::Refused => {
+                "if the peer is running, set FI_WEFT_IFACE to a network that the hosts share"
+            }
+            Self::Reset => "look for the cause in its own output",
+            Self::OtherUser => "run both as one user, or allow tcp in FI_WEFT_LINKS",
+            Self::OtherKey => "if it is of this job, give all processes the same FI_WEFT_UUID",
+            Self::NoLink => "give both the same FI_WEFT_LINKS",
+            Self::Version | Self::Protocol => "check that all hosts have the same weft",
+            Self::TimedOut | Self::Os(libc::EHOSTUNREACH | libc::ENETUNREACH) => {
+                "check that the host is up, that FI_WEFT_IFACE names a network that reaches it, and \
+                 that its firewall lets FI_WEFT_PORTS through"
+            }
+            _ => return self.to_string(),
+        };
+        format!("{self}; {remedy}")
+    }
+}
+
 impl From<rustix::io::Errno> for Error {
     fn from(errno: rustix::io::Errno) -> Self {
         Self::Os(errno.raw_os_error())

@@ -38,6 +38,7 @@ pub use buffer::{MemoryKind, RecvBuffer, Registration, SendBuffer};
 pub use config::{Config, Disconnect, RdmaDevice};
 pub use context::Context;
 pub use error::Error;
+pub use link::Inspection;
 pub use link::handshake::JobKey;
 pub use link::interface::{Interface, interfaces};
 pub use matching::Claim;

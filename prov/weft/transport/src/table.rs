@@ -64,6 +64,13 @@ impl<T> Table<T> {
         self.slab.len()
     }
 
+    /// The entries, oldest first.
+    pub(crate) fn by_age(&self) -> impl Iterator<Item = &T> {
+        let mut entries = Vec::from_iter(self.slab.iter().map(|(_, entry)| entry));
+        entries.sort_unstable_by_key(|(generation, _)| generation.wrapping_sub(self.generation));
+        entries.into_iter().map(|(_, value)| value)
+    }
+
     pub(crate) fn drain(&mut self) -> impl Iterator<Item = T> {
         self.slab.drain().map(|(_, value)| value)
     }

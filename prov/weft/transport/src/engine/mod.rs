@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod snapshot;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
@@ -17,6 +18,7 @@ use crate::peer::close::{self, Closer};
 use crate::peer::connect::Connector;
 use crate::peer::connection::RxState;
 use crate::peer::table::{ConnectionOf, Connections};
+use crate::peer::wrong_key;
 use crate::proto::am::Handler;
 use crate::proto::send::Operation;
 use crate::proto::{eager, rma, rndv};
@@ -41,12 +43,16 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
             connections: Connections::new(link, now),
             rx: RxState::new(config.unexpected_budget),
             connector: Connector::new(config, now),
-            closer: Closer::default(),
+            closer: Closer::new(config),
         }
     }
 
     pub(crate) fn link(&self) -> &L {
         &self.connections.link
+    }
+
+    pub(crate) fn link_mut(&mut self) -> &mut L {
+        &mut self.connections.link
     }
 
     pub(crate) fn peers(&self) -> &PeerList {
@@ -308,6 +314,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         self.connections.sweep(now);
         self.connector.prober.run(&mut self.connections, now);
         self.connector.poll_link(&mut self.connections);
+        wrong_key::check(&mut self.connector, &mut self.connections, &mut self.rx.matcher, now, cq);
     }
 
     /// Any send or frame makes its connection active. Call this before connections are parked.
@@ -330,7 +337,9 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     /// Parks every connection, so that any event makes the link's descriptor readable.
     pub(crate) fn arm(&mut self, now: Instant) -> Wait {
         self.reset_prober_if_active(now);
-        self.connections.park_all(self.connector.prober.timeout(now))
+        let Connector { prober, wrong_keys, .. } = &self.connector;
+        let timeouts = [prober.timeout(now), wrong_keys.timeout(&self.rx.matcher)];
+        self.connections.park_all(timeouts.into_iter().flatten().min())
     }
 
     pub(crate) fn close(&mut self, how: Disconnect) -> Stats {

@@ -6,7 +6,7 @@ use std::fmt;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 use zerocopy::little_endian::{U16, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use crate::link::api::{Incarnation, WIRE_VERSION};
 use crate::{Address, Error};
@@ -42,6 +42,8 @@ pub(super) enum Role {
     Request = 1,
     /// Accepts one, over TCP.
     Reply,
+    /// Asks for the context's state, over the abstract socket.
+    Inspect,
 }
 
 /// A context's use of the verbs link, whose channels begin as TCP connections.
@@ -79,6 +81,15 @@ impl Handshake {
             return Err(Error::Version);
         }
         Ok(Self::read_from_prefix(bytes).ok().map(|(handshake, _)| handshake))
+    }
+
+    pub(super) fn inspect() -> Self {
+        let (version, role) = (U16::new(WIRE_VERSION), Role::Inspect as u8);
+        Self { magic: MAGIC, version, role, ..Self::new_zeroed() }
+    }
+
+    pub(super) fn is_inspection(&self) -> bool {
+        self.role == Role::Inspect as u8
     }
 
     pub(super) fn incarnation(&self) -> Incarnation {

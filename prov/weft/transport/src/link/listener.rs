@@ -6,13 +6,13 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
 use rustix::io::{self, Errno};
-use tracing::warn;
+use tracing::{error, warn};
 
 use super::handshake::Identity;
 use super::poller::{Owner, Poller};
 use super::timed::TimedMap;
 use crate::throttle::Throttle;
-use crate::{Error, LinkKind};
+use crate::{Address, Error, LinkKind};
 
 /// The most connections that wait for their handshake. One more evicts the oldest.
 const MAX_WAITING: usize = 1024;
@@ -40,6 +40,9 @@ pub(super) trait ListenSocket: AsFd {
         local: &Identity,
     ) -> Result<Option<Self::Request>, Error>;
 
+    /// The address that a whole handshake gave for its sender.
+    fn claimed_address(pending: &Self::Pending) -> Option<Address>;
+
     /// Sends the peer the reason, and hangs up.
     fn refuse(pending: &Self::Pending, error: Error);
 }
@@ -58,13 +61,25 @@ pub(super) struct Listener<S: ListenSocket> {
     /// The latest pause of the present shortage.
     pause: Option<Duration>,
     throttle: Throttle,
+    /// The addresses in the handshakes that were refused for their key.
+    pub(super) wrong_keys: Vec<Address>,
 }
 
 impl<S: ListenSocket> Listener<S> {
     pub(super) fn new(socket: S, timeout: Option<Duration>) -> Self {
-        let (ready, waiting, throttle) = Default::default();
+        let (ready, waiting, throttle, wrong_keys) = Default::default();
         let (readable, paused_until, pause) = (false, None, None);
-        Self { socket, timeout, ready, waiting, readable, paused_until, pause, throttle }
+        Self {
+            socket,
+            timeout,
+            ready,
+            waiting,
+            readable,
+            paused_until,
+            pause,
+            throttle,
+            wrong_keys,
+        }
     }
 
     /// Adds the socket to the poller. It must be listening.
@@ -156,7 +171,16 @@ impl<S: ListenSocket> Listener<S> {
     }
 
     pub(super) fn refuse(&mut self, pending: &S::Pending, error: Error) {
-        self.log_refusal(pending, error);
+        self.wrong_keys.extend(S::claimed_address(pending).filter(|_| error == Error::OtherKey));
+        match error {
+            // Any port scanner does that, and it costs the job nothing.
+            Error::Protocol => self.log_refusal(pending, error),
+            _ => {
+                if let Some(omitted) = self.throttle.admit(Instant::now()) {
+                    error!("refusing {pending}: {}{omitted}", error.advice());
+                }
+            }
+        }
         S::refuse(pending, error);
     }
 
@@ -209,7 +233,7 @@ impl<S: ListenSocket> Listener<S> {
     /// poller for a while. Peers keep their place in the accept queue, and their messages.
     fn pause(&mut self, error: Error, poller: &Poller) {
         if self.pause.is_none() {
-            warn!("peers must wait to be accepted over {}: {error}", S::KIND);
+            error!("peers must wait to be accepted over {}: {error}", S::KIND);
         }
         poller.unwatch(&self.socket);
         let pause = self.pause.map_or(MIN_PAUSE, |last| MAX_PAUSE.min(last * 2));

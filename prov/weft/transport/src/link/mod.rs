@@ -25,12 +25,13 @@ use std::time::{Duration, Instant};
 
 use rustix::io::{self, Errno};
 use rustix::rand::{GetRandomFlags, getrandom};
-use tracing::debug;
+use tracing::{debug, error};
 
 use self::api::{Incarnation, Link};
 use self::channel::{AnyChannel, Network};
 use self::handshake::{Identity, VerbsMode};
 use self::poller::{Owner, Poller};
+pub use self::shm::Inspection;
 use self::shm::ShmLink;
 #[cfg(any(test, fuzzing))]
 pub use self::tcp::fuzz::stream;
@@ -42,6 +43,9 @@ use crate::{Address, Config, Disconnect, Error, LinkKind};
 /// A context needs both a TCP port and the abstract socket name of the same number. This many
 /// ephemeral ports are tried for one whose name is free too.
 const PORT_ATTEMPTS: usize = 64;
+
+/// Ends the report of messages that a peer left behind.
+const LOST: &str = "those are lost: a program must receive what it is sent before it closes";
 
 pub(crate) struct Links {
     /// The enabled links, best first. The others still bind their part of the address.
@@ -79,12 +83,10 @@ impl Links {
         let address = Address::from(SocketAddr::new(ip, bound.port()));
         let (key, bound) = (config.key.clone(), bound.into());
         let local = Identity { address, bound, incarnation, key, verbs: VerbsMode::Off };
-        let shm = ShmLink::new(local.clone())?;
+        let shm = ShmLink::new(local.clone(), config.links.contains(&LinkKind::Shm))?;
         let tcp = TcpLink::new(port, Identity { verbs, ..local }, config, poller);
         // Shared memory listens first and stops last, so that no local peer finds only TCP.
-        if config.links.contains(&LinkKind::Shm) {
-            shm.listen(poller)?;
-        }
+        shm.listen(poller)?;
         // A verbs channel begins as a TCP connection and can stay one, so only one of the two is
         // tried.
         let mut order = config.links.clone();
@@ -101,6 +103,10 @@ impl Links {
         self.address
     }
 
+    pub(crate) fn next_inspection(&mut self) -> Option<Inspection> {
+        self.shm.inspections.pop()
+    }
+
     /// Tries the links in order from index `first`, until one connects.
     fn connect_from(&mut self, first: usize, to: Address, key: Key) -> Result<AnyChannel, Error> {
         let mut cause = Error::Refused;
@@ -113,7 +119,12 @@ impl Links {
                 }
             };
             match connected {
-                Ok(channel) => return Ok(channel),
+                Ok(channel) => {
+                    if cause != Error::Refused {
+                        error!("falling back to {kind} for {to}: {}", cause.advice());
+                    }
+                    return Ok(channel);
+                }
                 // "Nobody listens" is the least useful cause, so any other is reported instead.
                 Err(Error::Refused) => {}
                 Err(error) => {
@@ -210,8 +221,14 @@ impl Link for Links {
             AnyChannel::Network(Network::Verbs(channel)) => return channel.service(),
         };
         let Some(peer) = self.shm.service(shm, key, &self.poller) else { return };
+        let is_blocked = !shm.has_ended();
         let next = self.order.iter().take_while(|&&kind| kind != LinkKind::Shm).count() + 1;
         if let Ok(other) = self.connect_from(next, peer, key) {
+            if is_blocked {
+                error!(
+                    "falling back to the network for {peer}: local connects are blocked; raise net.core.somaxconn and ulimit -n"
+                );
+            }
             self.detach(std::mem::replace(channel, other));
         }
     }
@@ -222,6 +239,18 @@ impl Link for Links {
             AnyChannel::Network(Network::Tcp(channel)) => channel.probe(),
             AnyChannel::Network(Network::Verbs(channel)) => channel.probe(),
         }
+    }
+
+    fn is_connected(&mut self, channel: &mut AnyChannel) -> bool {
+        match channel {
+            AnyChannel::Shm(channel) => channel.is_connected(),
+            AnyChannel::Network(Network::Tcp(channel)) => channel.is_connected(),
+            AnyChannel::Network(Network::Verbs(channel)) => channel.is_connected(),
+        }
+    }
+
+    fn next_wrong_key(&mut self) -> Option<Address> {
+        self.shm.next_wrong_key().or_else(|| self.tcp.next_wrong_key())
     }
 
     fn timeout(&self) -> Option<Duration> {

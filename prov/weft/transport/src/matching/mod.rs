@@ -5,7 +5,7 @@
 mod budget;
 mod pool;
 
-use weft_matching::{Posted, Unexpected};
+use weft_matching::{Pattern, Posted, Unexpected};
 
 pub(crate) use self::budget::{Budget, Pressure};
 pub(crate) use self::pool::{Block, Pool};
@@ -88,6 +88,34 @@ impl<R: RecvBuffer> Matcher<R> {
 
     pub(crate) fn unexpected_count(&self) -> usize {
         self.queues.iter().map(|queues| queues.unexpected.len()).sum()
+    }
+
+    /// The posted receives, oldest first.
+    pub(crate) fn receives(&self, queue: Queue) -> impl Iterator<Item = (Selector, &R)> {
+        self.queues[queue as usize].posted.iter().map(
+            move |(Pattern { tag, ignore, source }, buffer)| {
+                (
+                    Selector {
+                        queue,
+                        tag: *tag,
+                        ignore: *ignore,
+                        source: source.map(Address::from),
+                    },
+                    buffer,
+                )
+            },
+        )
+    }
+
+    /// The unexpected messages, oldest first.
+    pub(crate) fn arrivals(&self, queue: Queue) -> impl Iterator<Item = Envelope> {
+        let arrivals = self.queues[queue as usize].unexpected.iter();
+        arrivals.map(|&(tag, source, Arrival { data, len, .. })| Envelope {
+            source: source.into(),
+            tag,
+            data,
+            len,
+        })
     }
 
     /// Posts a receive that no unexpected message matches.

@@ -4,7 +4,7 @@ use std::mem;
 use std::time::Instant;
 
 use hashbrown::hash_map::Entry;
-use tracing::{debug, info, warn};
+use tracing::{debug, error, info};
 
 use super::connect::Connector;
 use super::connection::{RxState, Unfinished};
@@ -12,7 +12,9 @@ use super::table::Connections;
 use crate::link::api::{Channel, End, Link};
 use crate::table::Key;
 use crate::throttle::Throttle;
-use crate::{Address, Completions, Disconnect, Envelope, Error, RecvBuffer, SendBuffer, Stats};
+use crate::{
+    Address, Completions, Config, Disconnect, Envelope, Error, RecvBuffer, SendBuffer, Stats,
+};
 
 /// Drops operations without a completion, as their own context's close does.
 struct Silent;
@@ -23,14 +25,19 @@ impl<S, R> Completions<S, R> for Silent {
     fn received(&mut self, _: R, _: Result<&Envelope, Error>) {}
 }
 
-#[derive(Default)]
 pub(crate) struct Closer {
     /// The counters of the connections that have ended.
     pub(crate) stats: Stats,
     violations: Throttle,
+    expects_notice: bool,
 }
 
 impl Closer {
+    pub(crate) fn new(config: &Config) -> Self {
+        let (stats, violations) = Default::default();
+        Self { stats, violations, expects_notice: config.expects_notice }
+    }
+
     /// Stops intake, leaves the peers as `how` says, and detaches their channels in bulk. The
     /// buffers that it returns must be kept until the link has [drained](Link::drain).
     pub(crate) fn close<L: Link, S: SendBuffer, R: RecvBuffer>(
@@ -102,7 +109,43 @@ impl Closer {
             connector.poll_link(connections);
         }
         for (peer, source) in departing {
-            remove_peer(connections, peer, source, rx, cq);
+            self.remove_peer(connections, connector, peer, source, rx, cq);
+        }
+    }
+
+    /// Frees `peer` unless it has connected again. If it was lost or has another key, fails the receives that are directed
+    /// at the `source` of its messages.
+    fn remove_peer<L: Link, S: SendBuffer, R: RecvBuffer>(
+        &self,
+        connections: &mut Connections<L, S, R>,
+        connector: &mut Connector,
+        peer: Address,
+        source: Address,
+        rx: &mut RxState<R>,
+        cq: &mut impl Completions<S, R>,
+    ) {
+        let Some(gone) = connections.peers.remove_if_unconnected(peer) else { return };
+        cq.departed(peer, gone.loss.or(gone.unreached));
+        match gone.loss {
+            Some(Error::Reset) if !self.expects_notice => {
+                info!("{peer} is gone without a disconnect message")
+            }
+            // The violation itself was logged.
+            Some(Error::Protocol) | None => {}
+            Some(error) => {
+                error!("{peer} is gone without a disconnect message: {}", error.advice())
+            }
+        }
+        let barred = || connector.wrong_keys.verdict(peer, gone.unreached?);
+        let Some(error) = gone.loss.or_else(barred) else { return };
+        // Several contexts can be one source, and another may still have a message for these receives.
+        let direct = connections.peers.connections(source);
+        let is_source = |key| connections.get(key).is_some_and(|it| it.io.source == source.into());
+        if rx.aliases.contains_key(&source) || direct.into_iter().any(is_source) {
+            return;
+        }
+        while let Some(buffer) = rx.matcher.remove_directed(source) {
+            cq.received(buffer, Err(error));
         }
     }
 
@@ -111,10 +154,13 @@ impl Closer {
         match end {
             End::Violation(violation) => {
                 if let Some(omitted) = self.violations.admit(now) {
-                    warn!("dropping {peer}: {}{omitted}", violation.0);
+                    error!(
+                        "dropping {peer}: {}; check that all hosts have the same weft{omitted}",
+                        violation.0
+                    );
                 }
             }
-            End::Unreached(error) => warn!("cannot reach {peer}: {error}"),
+            End::Unreached(error) => error!("cannot reach {peer}: {}", error.advice()),
             _ => debug!("a connection with {peer} has ended: {end:?}"),
         }
         match end {
@@ -151,29 +197,5 @@ fn notify<L: Link, S: SendBuffer, R: RecvBuffer>(
         if connection.disconnect(told, cq).is_ok() && !mem::replace(&mut told, true) {
             connection.io.counters.notices_sent += 1;
         }
-    }
-}
-
-/// Frees `peer` unless it has connected again. If it was lost, fails the receives that are directed
-/// at the `source` of its messages.
-fn remove_peer<L: Link, S: SendBuffer, R: RecvBuffer>(
-    connections: &mut Connections<L, S, R>,
-    peer: Address,
-    source: Address,
-    rx: &mut RxState<R>,
-    cq: &mut impl Completions<S, R>,
-) {
-    let Some(gone) = connections.peers.remove_if_unconnected(peer) else { return };
-    cq.departed(peer, gone.loss.or(gone.unreached));
-    let Some(error) = gone.loss else { return };
-    info!("{peer} is gone without a disconnect message: {error}");
-    // Several contexts can be one source, and another may still have a message for these receives.
-    let direct = connections.peers.connections(source);
-    let is_source = |key| connections.get(key).is_some_and(|it| it.io.source == source.into());
-    if rx.aliases.contains_key(&source) || direct.into_iter().any(is_source) {
-        return;
-    }
-    while let Some(buffer) = rx.matcher.remove_directed(source) {
-        cq.received(buffer, Err(error));
     }
 }

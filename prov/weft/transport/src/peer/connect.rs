@@ -3,11 +3,12 @@
 use std::time::Instant;
 
 use hashbrown::HashMap;
-use tracing::{debug, warn};
+use tracing::{debug, error};
 
 use super::connection::Connection;
 use super::probe::Prober;
 use super::table::{ConnectionOf, Connections};
+use super::wrong_key::WrongKeys;
 use crate::link::api::{Channel, Link};
 use crate::table::Key;
 use crate::{Address, Config, EpAddr, Error, RecvBuffer, SendBuffer};
@@ -16,6 +17,7 @@ pub(crate) struct Connector {
     /// What new peers are told to take for the source of our messages.
     pub(crate) alias: Option<Address>,
     pub(crate) prober: Prober,
+    pub(crate) wrong_keys: WrongKeys,
     /// Connects that failed with no operation to report it. The next operation does.
     pub(super) unreported: HashMap<Address, Error>,
     /// Room for the link's list of channels with events.
@@ -25,7 +27,8 @@ pub(crate) struct Connector {
 impl Connector {
     pub(crate) fn new(config: &Config, now: Instant) -> Self {
         let prober = Prober::new(config.peer_timeout, now);
-        Self { alias: None, prober, unreported: HashMap::new(), ready: Vec::with_capacity(64) }
+        let (wrong_keys, unreported) = Default::default();
+        Self { alias: None, prober, wrong_keys, unreported, ready: Vec::with_capacity(64) }
     }
 
     /// The connection that carries our messages to `to`, made if need be, and awake for the answer.
@@ -50,7 +53,7 @@ impl Connector {
     }
 
     #[cold]
-    fn connect<L: Link, S: SendBuffer, R: RecvBuffer>(
+    pub(super) fn connect<L: Link, S: SendBuffer, R: RecvBuffer>(
         &mut self,
         connections: &mut Connections<L, S, R>,
         peer: Address,
@@ -64,7 +67,8 @@ impl Connector {
             return Err(error);
         }
         let channel = connections.link.connect(peer, connections.table.next_key());
-        let channel = channel.inspect_err(|error| warn!("cannot reach {peer}: {error}"))?;
+        let channel =
+            channel.inspect_err(|error| error!("cannot reach {peer}: {}", error.advice()))?;
         Ok(self.register(connections, peer, channel, true))
     }
 
@@ -78,13 +82,16 @@ impl Connector {
         while let Some((channel, peer)) = connections.link.accept(connections.table.next_key()) {
             self.accept(connections, peer, channel);
         }
+        while let Some(address) = connections.link.next_wrong_key() {
+            self.wrong_keys.add(address);
+        }
     }
 
     fn accept<L: Link, S: SendBuffer, R: RecvBuffer>(
         &mut self,
         connections: &mut Connections<L, S, R>,
         peer: Address,
-        channel: L::Channel,
+        mut channel: L::Channel,
     ) {
         // Wake the peer's other channels first, so that an earlier incarnation's frames come first.
         let earlier = connections.peers.connections(peer);
@@ -94,9 +101,18 @@ impl Connector {
         let incarnations: Vec<_> = earlier.iter().map(incarnation).collect();
         // Moving our messages to another channel loses their order, so only a restart does it. All
         // channels are compared, since a dead incarnation's may have been accepted last.
-        let primary = incarnations.first().is_none_or(Option::is_some)
+        let mut primary = incarnations.first().is_none_or(Option::is_some)
             && !incarnations.contains(&channel.incarnation());
-        if let Some(first) = earlier.first().and_then(|&key| connections.get(key)) {
+        if let Some(first) = earlier.first().and_then(|&key| connections.table.get_mut(key)) {
+            // A handshake can name any address. While the peer lives, it is no restart.
+            if primary && connections.link.is_connected(&mut first.io.channel) {
+                primary = false;
+                if connections.link.is_connected(&mut channel) {
+                    error!(
+                        "two processes claim to be {peer}, and the first keeps our messages; if hosts share that address, set FI_WEFT_IFACE"
+                    );
+                }
+            }
             first.set_primary(!primary);
         }
         for (&key, incarnation) in earlier.iter().zip(incarnations) {
@@ -105,6 +121,7 @@ impl Connector {
             }
         }
         self.unreported.remove(&peer);
+        self.wrong_keys.clear(peer);
         self.register(connections, peer, channel, primary);
     }
 

@@ -7,7 +7,7 @@ use super::connection::{Connection, RxState};
 use super::list::PeerList;
 use crate::link::api::{Channel, Link, Parked};
 use crate::table::{Key, Table};
-use crate::{Completions, EpAddr, RecvBuffer, SendBuffer, Wait};
+use crate::{Address, Completions, EpAddr, RecvBuffer, SendBuffer, Wait};
 
 /// How often a sweep looks for quiet connections.
 const SWEEP: Duration = Duration::from_millis(1);
@@ -45,6 +45,11 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Connections<L, S, R> {
 
     pub(crate) fn get(&mut self, key: Key) -> Option<&mut ConnectionOf<L, S, R>> {
         self.table.get_mut(key)
+    }
+
+    /// The connections with their peers, oldest first.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (Address, &ConnectionOf<L, S, R>)> {
+        self.table.by_age().map(|connection| (connection.peer, connection))
     }
 
     /// Finds a connection, and has it polled from now on.

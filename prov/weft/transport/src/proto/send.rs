@@ -47,6 +47,10 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         self.backlog.len()
     }
 
+    pub(crate) fn backlog(&self) -> impl Iterator<Item = &Operation<S, R>> {
+        self.backlog.iter()
+    }
+
     /// Fails if an operation that starts now would overtake the backlog.
     #[inline]
     fn ensure_turn(&self) -> Result<(), Error> {

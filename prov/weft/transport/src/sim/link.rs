@@ -332,6 +332,10 @@ impl Link for SimLink {
         !dead
     }
 
+    fn is_connected(&mut self, channel: &mut SimChannel) -> bool {
+        self.net.borrow()[channel.socket.far()].exit.is_none()
+    }
+
     fn timeout(&self) -> Option<Duration> {
         None
     }

@@ -13,8 +13,11 @@ const HANDSHAKE: usize = 84;
 
 /// What a context says to a callee, if it has no key.
 fn handshake() -> Vec<u8> {
+    handshake_of(Node::new())
+}
+
+fn handshake_of(mut client: Node) -> Vec<u8> {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let mut client = Node::new();
     client.inject(listener.local_addr().unwrap().into(), &[]).unwrap();
     let mut handshake = vec![0; HANDSHAKE];
     listener.accept().unwrap().0.read_exact(&mut handshake).unwrap();
@@ -83,6 +86,52 @@ fn a_bad_frame_costs_that_connection_and_one_line() {
         log::expect(&["dropping 127.0.0.1:", word]);
     }
     Node::new().reach(&mut node);
+}
+
+/// A peer, and a handshake that names its address but comes from another context.
+fn peer_and_impostor(impostors_key: &[u8]) -> (Node, Vec<u8>) {
+    loop {
+        let earlier = Node::with(|config| config.key = JobKey::new(impostors_key));
+        let (address, handshake) = (earlier.address, handshake_of(earlier));
+        // Another test may take the port in between.
+        if let Ok(peer) = Node::try_with(|config| config.listen = address.into()) {
+            return (peer, handshake);
+        }
+    }
+}
+
+#[test]
+fn a_caller_that_names_a_living_peer_gets_none_of_its_messages() {
+    let (mut node, (mut peer, handshake)) = (Node::new(), peer_and_impostor(b""));
+    let deliver = |node: &mut Node, peer: &mut Node, len| {
+        peer.recv(None, len);
+        node.send(peer.address, payload(len), Level::Inject);
+        until([node, peer], |[_, peer]| !peer.done.received.is_empty());
+        assert_eq!(peer.done.received.pop(), Some(Ok(payload(len))));
+    };
+    deliver(&mut node, &mut peer, 8);
+    deliver(&mut peer, &mut node, 8);
+
+    node.recv(None, 0);
+    let mut impostor = connect(&node, &[handshake, frame(1, 0, 0)].concat());
+    until([&mut node], |[node]| !node.done.received.is_empty());
+    log::expect(&["two processes claim", &peer.address.to_string()]);
+    deliver(&mut node, &mut peer, 1000);
+    let cursor = frame(0, 0, 0).len();
+    assert_eq!(impostor.read(&mut [0; 2000]).unwrap(), 1 + HANDSHAKE + cursor);
+}
+
+#[test]
+fn a_wrong_key_under_a_peers_address_spares_the_receives_that_wait_for_it() {
+    let (mut node, (mut peer, handshake)) = (Node::new(), peer_and_impostor(b"wrong"));
+    node.recv(Some(peer.address), 8);
+    let stream = connect(&node, &handshake);
+    assert_eq!(dropped(&mut node, stream), [5]);
+    let address = node.address;
+    until([&mut node, &mut peer], |[_, peer]| peer.context.peers().contains(address));
+    peer.inject(address, &payload(8)).unwrap();
+    until([&mut node, &mut peer], |[node, _]| !node.done.received.is_empty());
+    assert_eq!(node.done.received, [Ok(payload(8))]);
 }
 
 #[test]

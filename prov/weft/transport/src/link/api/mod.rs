@@ -263,6 +263,17 @@ pub(crate) trait Link {
     /// Checks that a silent peer is alive. Returns false if it is not, and its channel will end.
     fn probe(&mut self, channel: &mut Self::Channel) -> bool;
 
+    /// Whether the context at a channel's other end still holds it. Unlike [`probe`](Self::probe),
+    /// this sees a hang-up that is behind unread frames.
+    fn is_connected(&mut self, channel: &mut Self::Channel) -> bool {
+        self.probe(channel)
+    }
+
+    /// The address in a handshake that was refused for its key. Nothing proves that it is true.
+    fn next_wrong_key(&mut self) -> Option<Address> {
+        None
+    }
+
     /// How soon [`poll`](Self::poll) has work that no descriptor will signal.
     fn timeout(&self) -> Option<Duration>;
 

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::fence;
 use std::time::Instant;
 
-use tracing::{info, warn};
+use tracing::{error, info, warn};
 
 use super::connect::Connecting;
 use super::layout::{INCARNATION, MAX_PAYLOAD};
@@ -13,6 +13,7 @@ use super::ring::{Reader, Writer};
 use super::segment::Segment;
 use super::socket::UnixSocket;
 use super::wakeup::{GRACE, Published, WakeState, needs_doorbell};
+use crate::link::LOST;
 use crate::link::api::{
     Capabilities, Channel, CompletionToken, End, Full, Header, Incarnation, Inline, LinkFlags,
     Parked, RemoteAccess, Violation,
@@ -107,15 +108,25 @@ impl ShmChannel {
         self.end.is_none()
     }
 
-    /// Logs the messages that the peer has not read.
+    pub(in crate::link) fn is_connected(&mut self) -> bool {
+        self.probe() && !self.socket.is_hung_up()
+    }
+
+    pub(in crate::link) fn has_ended(&self) -> bool {
+        self.end.is_some()
+    }
+
+    /// Logs the messages that the peer has not read. They are lost only if it has left.
     pub(super) fn report_unread(&mut self) {
         self.writer.read_cursor(self.segment.outbound());
-        if self.last_message > self.writer.tail {
-            warn!(
-                "{} was disconnected with up to {} messages unread",
-                self.peer,
-                self.last_message - self.writer.tail
-            );
+        let (peer, unread) = (self.peer, self.last_message.saturating_sub(self.writer.tail));
+        if unread == 0 {
+            return;
+        }
+        if self.has_ended() || matches!(self.peek(), Ok(Some(it)) if it.has(LinkFlags::LAST)) {
+            error!("{peer} has left with up to {unread} messages unread; {LOST}");
+        } else {
+            warn!("{peer} was disconnected with up to {unread} messages unread");
         }
     }
 }

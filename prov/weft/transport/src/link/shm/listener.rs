@@ -9,11 +9,12 @@ use super::process::Process;
 use super::socket::UnixSocket;
 use crate::link::handshake::{Handshake, Identity, Role};
 use crate::link::listener::ListenSocket;
-use crate::{Error, LinkKind};
+use crate::{Address, Error, LinkKind};
 
 pub(in crate::link) struct PendingUnix {
     pub(super) socket: UnixSocket,
     pub(super) process: Option<Process>,
+    from: Option<Address>,
 }
 
 impl ListenSocket for UnixSocket {
@@ -24,7 +25,7 @@ impl ListenSocket for UnixSocket {
     type Request = (Handshake, OwnedFd);
 
     fn accept(&self) -> io::Result<PendingUnix> {
-        Ok(PendingUnix { socket: self.accept()?, process: None })
+        Ok(PendingUnix { socket: self.accept()?, process: None, from: None })
     }
 
     fn read_handshake(
@@ -33,8 +34,16 @@ impl ListenSocket for UnixSocket {
     ) -> Result<Option<Self::Request>, Error> {
         pending.process = Process::of(pending.as_fd())?;
         let Some((handshake, file)) = pending.socket.recv_handshake()? else { return Ok(None) };
-        local.check(&handshake, Role::Request)?;
+        pending.from = Some(handshake.from);
+        // Its own user may inspect a context without the job key.
+        if !handshake.is_inspection() {
+            local.check(&handshake, Role::Request)?;
+        }
         Ok(Some((handshake, file)))
+    }
+
+    fn claimed_address(pending: &PendingUnix) -> Option<Address> {
+        pending.from
     }
 
     fn refuse(pending: &PendingUnix, error: Error) {
@@ -51,6 +60,9 @@ impl AsFd for PendingUnix {
 
 impl fmt::Display for PendingUnix {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a local caller")
+        match self.from {
+            Some(from) => write!(f, "a local caller that names {from}"),
+            None => f.write_str("a local caller"),
+        }
     }
 }

@@ -8,6 +8,7 @@ mod channel;
 mod connect;
 #[cfg_attr(loom, allow(dead_code))]
 mod copy;
+mod inspection;
 mod layout;
 mod listener;
 mod locality;
@@ -30,6 +31,7 @@ use rustix::io;
 
 pub(super) use self::channel::ShmChannel;
 use self::connect::{Attempt, Connecting, Connector};
+pub use self::inspection::Inspection;
 use self::segment::Arena;
 use self::socket::UnixSocket;
 use super::api::End;
@@ -44,15 +46,24 @@ pub(super) struct ShmLink {
     listener: Listener<UnixSocket>,
     connector: Connector,
     arena: Arena,
+    /// Those that are yet to be answered.
+    pub(super) inspections: Vec<Inspection>,
+    /// While the link is off, this holds the name at which peers must find no listener.
+    _reserved: Option<UnixSocket>,
 }
 
 impl ShmLink {
-    /// Binds the context's abstract name.
-    pub(super) fn new(local: Identity) -> io::Result<Self> {
+    /// Binds the context's abstract name. Unless it is `enabled`, it listens only for inspections.
+    pub(super) fn new(local: Identity, enabled: bool) -> io::Result<Self> {
+        let named = UnixSocket::bind(local.bound)?;
+        let (socket, _reserved) = match enabled {
+            true => (named, None),
+            false => (UnixSocket::bind_for_inspections(local.bound)?, Some(named)),
+        };
         // No handshake timeout: peers are of our own user, and may be blocked for any time.
-        let listener = Listener::new(UnixSocket::bind(local.bound)?, None);
-        let (connector, arena) = Default::default();
-        Ok(Self { local, listener, connector, arena })
+        let listener = Listener::new(socket, None);
+        let (connector, arena, inspections) = Default::default();
+        Ok(Self { local, listener, connector, arena, inspections, _reserved })
     }
 
     pub(super) fn listen(&self, poller: &Poller) -> io::Result<()> {
@@ -89,6 +100,10 @@ impl ShmLink {
     pub(super) fn accept(&mut self, key: Key, poller: &Poller) -> Option<(ShmChannel, Address)> {
         loop {
             let (pending, (handshake, file)) = self.listener.next(&self.local, poller)?;
+            if handshake.is_inspection() {
+                self.inspections.push(Inspection::new(pending.socket, file));
+                continue;
+            }
             match poller.watch(&pending, Owner::Channel(key)).and_then(|()| self.arena.map(file)) {
                 Ok(segment) => {
                     let (segment, peer) = (segment.reversed(), handshake.from);
@@ -121,6 +136,10 @@ impl ShmLink {
         let falls_back = channel.connecting.is_some()
             && (channel.end.is_some() || self.connector.should_fall_back());
         falls_back.then_some(channel.peer)
+    }
+
+    pub(super) fn next_wrong_key(&mut self) -> Option<Address> {
+        self.listener.wrong_keys.pop()
     }
 
     pub(super) fn on_readable(&mut self, fd: RawFd, poller: &Poller) {

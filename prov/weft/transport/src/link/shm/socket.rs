@@ -1,6 +1,7 @@
 //! The Unix socket of a channel. It passes the segment's memfd, carries the doorbell, and hangs up
 //! when its process dies. Names are abstract, so there is never a file to clean up.
 
+use std::fmt::Display;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -26,7 +27,7 @@ const DOORBELL: u8 = 0;
 
 pub(in crate::link) struct UnixSocket(Uninherited);
 
-fn name(address: Address) -> io::Result<SocketAddrUnix> {
+fn name(address: impl Display) -> io::Result<SocketAddrUnix> {
     SocketAddrUnix::new_abstract_name(format!("weft/{address}").as_bytes())
 }
 
@@ -50,6 +51,12 @@ impl UnixSocket {
         Ok(socket)
     }
 
+    pub(super) fn bind_for_inspections(address: Address) -> io::Result<Self> {
+        let socket = Self::new()?;
+        net::bind(&socket, &name(format_args!("{address}/inspect"))?)?;
+        Ok(socket)
+    }
+
     pub(super) fn listen(&self) -> io::Result<()> {
         net::listen(self, i32::MAX)
     }
@@ -60,6 +67,10 @@ impl UnixSocket {
 
     pub(super) fn connect(&self, address: Address) -> io::Result<()> {
         net::connect(self, &name(address)?)
+    }
+
+    pub(super) fn connect_to_name(&self, name: &str) -> io::Result<()> {
+        net::connect(self, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)
     }
 
     pub(super) fn send_handshake(

@@ -10,7 +10,7 @@ use rustix::net::{SendFlags, Shutdown};
 use super::socket::TcpSocket;
 use crate::link::handshake::{self, Handshake, Identity, Role};
 use crate::link::listener::ListenSocket;
-use crate::{Error, LinkKind};
+use crate::{Address, Error, LinkKind};
 
 pub(in crate::link) struct PendingTcp {
     pub(super) socket: TcpSocket,
@@ -41,6 +41,10 @@ impl ListenSocket for TcpSocket {
         handshake
             .map(|handshake| local.check(&handshake, Role::Request).map(|()| handshake))
             .transpose()
+    }
+
+    fn claimed_address(pending: &PendingTcp) -> Option<Address> {
+        Some(Handshake::parse(&pending.handshake[..pending.received]).ok()??.from)
     }
 
     fn refuse(pending: &PendingTcp, error: Error) {

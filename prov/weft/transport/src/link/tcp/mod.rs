@@ -113,6 +113,10 @@ impl TcpLink {
         }
     }
 
+    pub(super) fn next_wrong_key(&mut self) -> Option<Address> {
+        self.listener.wrong_keys.pop()
+    }
+
     pub(super) fn on_readable(&mut self, fd: RawFd) {
         self.listener.on_readable(fd, &self.shared.poller);
     }

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use rustix::net::{SendFlags, Shutdown};
-use tracing::warn;
+use tracing::error;
 
 use super::send_queue::SendQueue;
 use super::socket::{SocketState, TcpSocket};
@@ -133,7 +133,10 @@ impl ByteStream {
     pub(super) fn abandon(self, why: &str) {
         let bytes = self.at_risk();
         if bytes > 0 {
-            warn!("giving up on {bytes} unsent bytes for {}: {why}", self.peer);
+            error!(
+                "giving up on {bytes} unsent bytes for {}: {why}; if the peer is alive, check the network, or raise FI_WEFT_TIMEOUT",
+                self.peer
+            );
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use rustix::event::PollFd;
 use rustix::io::Errno;
-use tracing::{info, warn};
+use tracing::{error, info};
 
 use super::handshake::VerbsMode;
 use super::poller::Poller;
@@ -27,7 +27,7 @@ impl VerbsLink {
         _: &Arc<Poller>,
     ) -> Result<Option<Self>, Error> {
         if wanted == VerbsMode::Required {
-            warn!("cannot use verbs: {CAUSE}");
+            error!("cannot use verbs: {CAUSE}");
             return Err(Errno::NODEV.into());
         }
         info!("not using verbs: {CAUSE}");

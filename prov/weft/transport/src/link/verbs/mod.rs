@@ -23,7 +23,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::PollFd;
 use spin::mutex::SpinMutex;
-use tracing::{info, warn};
+use tracing::{error, info};
 
 pub(super) use self::channel::VerbsChannel;
 use self::device_context::{DeviceContext, SharedDeviceContext};
@@ -36,6 +36,8 @@ use super::poller::{Owner, Poller};
 use super::tcp::{TcpChannel, TcpLink};
 use crate::table::Key;
 use crate::{Address, Config, Error, LinkKind};
+
+const REMEDY: &str = "check FI_WEFT_DEVICE and FI_WEFT_IFACE, or leave verbs out of FI_WEFT_LINKS";
 
 pub(super) struct VerbsLink {
     /// Opened for the first peer that no better link reaches. A failure is not retried.
@@ -101,7 +103,7 @@ impl VerbsLink {
     fn report(&mut self, error: VerbsError) -> Error {
         let code = error.to_error();
         if self.reported.as_ref() != Some(&error) {
-            warn!("cannot use verbs: {error}");
+            error!("cannot use verbs: {error}; {REMEDY}");
             self.reported = Some(error);
         }
         code

@@ -58,6 +58,11 @@ impl<S: SendBuffer> Sender<S> {
         !self.streams.is_empty()
     }
 
+    /// The lengths of the sends, oldest first.
+    pub(crate) fn lengths(&self) -> Vec<usize> {
+        self.sends.by_age().map(|send| send.buffer.size()).collect()
+    }
+
     /// Writes the RTS, or gives the buffer back for want of credit or room.
     #[inline(never)]
     pub(crate) fn start<C: Channel, R: RecvBuffer>(

@@ -9,8 +9,9 @@ use std::mem;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use rustix::event::PollFlags;
 use rustix::net::SendFlags;
-use tracing::warn;
+use tracing::error;
 use zerocopy::IntoBytes;
 
 use super::frame::{Control, MAX_UNSTREAMED, cursor};
@@ -19,11 +20,13 @@ use super::parser::{FrameParser, Item};
 use super::readiness::Readiness;
 use super::stream::ByteStream;
 use super::{TcpShared, sys};
+use crate::link::LOST;
 use crate::link::api::{
     Capabilities, Channel, CompletionToken, End, Full, Header, Incarnation, LinkFlags, Parked,
     Violation,
 };
 use crate::link::handshake::VerbsMode;
+use crate::link::sys::poll_now;
 use crate::table::Key;
 use crate::{Error, Level, LinkKind, SendBuffer};
 
@@ -113,6 +116,16 @@ impl TcpChannel {
         self.end.is_none()
     }
 
+    /// A host that has rebooted resets the connection only once it gets a packet, so this sends one.
+    pub(in crate::link) fn is_connected(&mut self) -> bool {
+        let is_open = |it: &Self| poll_now(it, PollFlags::RDHUP) == Ok(PollFlags::empty());
+        if self.probe() && is_open(self) && self.stream.send_queue.unsent_len() == 0 {
+            self.stream.send_queue.push(cursor(self.parser.offset).as_bytes());
+            self.flush();
+        }
+        self.probe() && is_open(self)
+    }
+
     pub(in crate::link) fn unwatch(&mut self) {
         self.readiness.stop(&self.stream.socket);
     }
@@ -123,7 +136,7 @@ impl TcpChannel {
         if self.peer_closed {
             let unread = self.last_message.saturating_sub(self.consumed);
             if unread > 0 {
-                warn!("{} has closed with up to {unread} bytes unread", self.stream.peer);
+                error!("{} has closed with up to {unread} bytes unread; {LOST}", self.stream.peer);
             }
             return None;
         }

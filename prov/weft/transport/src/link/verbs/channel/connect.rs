@@ -7,13 +7,14 @@
 
 use std::collections::VecDeque;
 
-use tracing::warn;
+use tracing::error;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::VerbsChannel;
 use crate::link::api::{Channel, End, Header, Violation};
 use crate::link::handshake::VerbsMode;
 use crate::link::tcp::{Control, TcpChannel};
+use crate::link::verbs::REMEDY;
 use crate::link::verbs::VerbsError;
 use crate::link::verbs::qp_info::QpInfo;
 use crate::link::verbs::rc::{RcEndpoint, RcFault};
@@ -109,7 +110,7 @@ impl VerbsChannel {
     fn give_up(&mut self, error: &VerbsError) {
         if let Some(rc) = self.rc.take() {
             rc.retire();
-            warn!("cannot reach {} over verbs: {error}", self.peer);
+            error!("cannot reach {} over verbs: {error}; {REMEDY}", self.peer);
         }
         self.fall_back(error.to_error(), *error != VerbsError::Declined);
     }

@@ -9,12 +9,13 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
-use tracing::warn;
+use tracing::error;
 
 use self::connect::State;
 use super::qp_info::QpInfo;
 use super::rc::{CHUNK, RcEndpoint, RcFault};
 use super::token::RcToken;
+use crate::link::LOST;
 use crate::link::api::{
     BufferAttr, Capabilities, Channel, CompletionToken, End, Full, Header, Incarnation, LinkFlags,
     Parked, RemoteAccess, RemoteBuffer, Violation,
@@ -64,7 +65,10 @@ impl VerbsChannel {
         match self.fault() {
             Some(RcFault::Peer(violation)) => return violation.into(),
             Some(RcFault::Device(cause)) => {
-                warn!("the queue pair to {} has failed: {cause}", self.peer)
+                error!(
+                    "the queue pair to {} has failed: {cause}; check the RDMA network",
+                    self.peer
+                )
             }
             None => {}
         }
@@ -85,6 +89,10 @@ impl VerbsChannel {
         alive
     }
 
+    pub(in crate::link) fn is_connected(&mut self) -> bool {
+        self.probe() && self.socket.is_connected()
+    }
+
     /// Whether its last frame waits for the peer's device to acknowledge the others.
     pub(super) fn is_lingering(&mut self) -> bool {
         self.last.is_some() && self.rc.as_mut().is_some_and(|rc| !rc.is_settled())
@@ -102,7 +110,7 @@ impl VerbsChannel {
     /// Logs the messages that the peer has not read.
     pub(super) fn report_unread(&self, what: &str) {
         if let Some(count @ 1..) = self.rc.as_ref().map(RcEndpoint::unread) {
-            warn!("{} {what} with up to {count} messages unread", self.peer);
+            error!("{} {what} with up to {count} messages unread; {LOST}", self.peer);
         }
     }
 
