@@ -16,6 +16,7 @@ mod error;
 mod sync;
 
 mod counter;
+mod report;
 
 mod op;
 
@@ -48,3 +49,4 @@ pub use op::message::{Envelope, Filter, Header, Level, Peer};
 pub use op::rma::{Rma, Target};
 pub use op::transfer::{RecvOp, SendOp};
 pub use provider::{Domain, Endpoint, EndpointConfig, Provider, Wait};
+pub use report::{Process, set_quiet};

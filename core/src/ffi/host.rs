@@ -152,6 +152,10 @@ impl Host {
 
     pub(super) fn params<P: Provider>(&self) -> Params {
         Params::new(P::NAME, P::PARAMS, |name| {
+            // `fi_param_get` writes each value to the log, which users paste into bug reports.
+            if name.ends_with("_key") {
+                return std::env::var(format!("FI_{}_{name}", P::NAME).to_uppercase()).ok();
+            }
             let mut value: *const c_char = ptr::null();
             // SAFETY: the variable is a string, so a pointer to a C string is stored, or nothing.
             let value: Option<&CStr> = unsafe {

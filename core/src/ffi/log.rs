@@ -1,4 +1,5 @@
-//! Forwards `tracing` events to `fi_log`, so that `FI_LOG_LEVEL` governs them.
+//! Forwards `tracing` events to `fi_log`, so that `FI_LOG_LEVEL` governs them. An error that the
+//! log does not take is [reported](crate::report) on stderr.
 
 use std::ffi::c_uint;
 use std::fmt::{self, Write as _};
@@ -14,7 +15,7 @@ use weft_sys::*;
 use super::host::{Host, host};
 use crate::info::params::misspelling;
 use crate::sync::lock;
-use crate::{Error, Provider};
+use crate::{Error, Process, Provider, report};
 
 /// The library has its own copy of `tracing`, so a program's subscriber is not disturbed.
 pub(super) fn install(host: &'static Host) {
@@ -27,7 +28,10 @@ pub(super) fn install(host: &'static Host) {
 pub(super) fn tell_user(error: &Error) {
     static LAST: Mutex<Option<Error>> = Mutex::new(None);
     if !host().logs(FI_LOG_WARN) && lock(&LAST).replace(error.clone()).as_ref() != Some(error) {
-        print(error);
+        match Process::current() {
+            Process { rank: None, .. } => print(error),
+            rank => print(format_args!("{rank}: {error}")),
+        }
     }
 }
 
@@ -59,7 +63,8 @@ impl Subscriber for Forwarder {
     /// With this, an event that is off costs one load and a branch.
     fn max_level_hint(&self) -> Option<LevelFilter> {
         let levels = [Level::TRACE, Level::INFO, Level::WARN];
-        Some(levels.into_iter().find(|&level| self.0.logs(fi_level(level))).into())
+        let logged = levels.into_iter().find(|&level| self.0.logs(fi_level(level)));
+        Some(logged.unwrap_or(Level::ERROR).into())
     }
 
     /// libfabric applies `FI_LOG_PROV` only after `fi_prov_ini`, so no answer may be cached.
@@ -68,14 +73,19 @@ impl Subscriber for Forwarder {
     }
 
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event() && self.0.logs(fi_level(*metadata.level()))
+        let level = *metadata.level();
+        metadata.is_event() && (level == Level::ERROR || self.0.logs(fi_level(level)))
     }
 
     fn event(&self, event: &Event<'_>) {
         let (metadata, mut line) = (event.metadata(), Line::default());
         event.record(&mut line);
-        let level = fi_level(*metadata.level());
-        self.0.log(level, metadata.target(), metadata.line().unwrap_or(0), line.0.trim_start());
+        let (level, message) = (fi_level(*metadata.level()), line.0.trim_start());
+        if self.0.logs(level) {
+            self.0.log(level, metadata.target(), metadata.line().unwrap_or(0), message);
+        } else if let Some(line) = report::line(message) {
+            print(line);
+        }
     }
 
     // Spans are never enabled.

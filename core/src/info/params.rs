@@ -6,6 +6,7 @@ use crate::error::{Errno, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Param {
     /// Its name in lower case: `timeout` of the provider `spool` is `FI_SPOOL_TIMEOUT`.
+    /// The value of one that ends in `_key` is kept out of libfabric's log.
     pub name: &'static str,
     /// What it means, with no full stop.
     pub help: &'static str,

@@ -37,6 +37,7 @@ mod negotiation;
 mod peek;
 mod progress;
 mod regions;
+mod reports;
 mod rma;
 mod rma_denied;
 mod rma_endings;
@@ -77,6 +78,7 @@ modules!(
     disconnect,
     close,
     death,
+    reports,
     regions,
     rma,
     rma_denied,

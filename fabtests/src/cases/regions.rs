@@ -9,6 +9,7 @@ use crate::harness::*;
 cases! {
     chosen_keys_tell_regions_apart [Caps(FI_RMA)],
     provider_keys_and_virtual_addresses [Weft],
+    provider_keys_cannot_be_predicted [Weft],
     segments_are_one_range [Weft],
     the_whole_address_space_is_reached_by_address [Weft],
     every_endpoint_of_the_domain_serves_it [Weft],
@@ -58,6 +59,19 @@ fn assert_basic(mr_mode: i32) {
         assert_eq!(node.write(outside, &[3; 8]).error(), FI_EACCES);
     }
     assert_eq!(node.inspect(&host), [&[2; 8][..], &[0; 48], &[1; 8]].concat());
+}
+
+/// A counter, or one sequence for all processes, would repeat a step between keys.
+fn provider_keys_cannot_be_predicted() {
+    let keys = |node: &Node| Vec::from_iter((0..64).map(|_| node.register(&[0; 8]).mr().key()));
+    let node = Setup { mr_mode: FI_MR_BASIC, ..Setup::with(FI_RMA) }.open();
+    let ours = keys(&node);
+    let peer =
+        node.spawn(|node, parent| keys(&node).iter().for_each(|&key| parent.send_number(key)));
+    let all = [ours, Vec::from_iter((0..64).map(|_| peer.recv_number()))].concat();
+    let steps = all.windows(2).map(|pair| pair[1].wrapping_sub(pair[0]));
+    assert_eq!(std::collections::HashSet::<u64>::from_iter(steps).len(), all.len() - 1);
+    assert_eq!(all.iter().fold(0, |bits, key| bits | key), u64::MAX);
 }
 
 fn segments_are_one_range() {

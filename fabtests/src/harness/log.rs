@@ -68,6 +68,10 @@ impl Log {
         }
     }
 
+    pub(crate) fn lines(&self) -> Vec<&str> {
+        self.0.lines().collect()
+    }
+
     /// The provider's log lines, without their prefixes.
     pub(crate) fn messages(&self) -> impl Iterator<Item = &str> {
         let mark = format!(":{}:", target().provider);
@@ -89,7 +93,8 @@ impl Log {
     pub(crate) fn stats(&self) -> Option<HashMap<&str, usize>> {
         let (prefix, mut sums) = (format!("weft {} ", target().link), HashMap::new());
         let lines = self.0.lines().filter_map(|line| line.strip_prefix(&prefix));
-        for pair in lines.flat_map(|line| line.split(' ')) {
+        let counters = lines.map(|line| line.split_once(" rank=").expect("who printed it").0);
+        for pair in counters.flat_map(|line| line.split(' ')) {
             let (name, value) = pair.split_once('=').expect("name=value");
             *sums.entry(name).or_default() += value.parse::<usize>().expect("a count");
         }

@@ -9,8 +9,8 @@ use weft_transport::{
     Selector, SourceCache,
 };
 
-use crate::errno;
 use crate::event::Event;
+use crate::{errno, mpi};
 
 pub(crate) type Context = transport::Context<SendBuf, RecvBuf>;
 
@@ -103,6 +103,7 @@ impl transport::Completions<SendBuf, RecvBuf> for Done<'_, '_> {
     fn sent(&mut self, SendBuf(op): SendBuf, result: Result<(), transport::Error>) {
         match result {
             Ok(()) => self.0.sent(op),
+            Err(cause) if mpi::drops_sends_after(cause) => self.0.sent(op),
             Err(cause) => self.0.send_failed(op, errno::explain(cause)),
         }
     }

@@ -3,8 +3,9 @@
 use std::io::{self, Write};
 use std::net::SocketAddr;
 
-use weft_core::{EndpointConfig, Errno, Interface, Params, Result};
-use weft_transport::{Disconnect, JobKey};
+use tracing::error;
+use weft_core::{EndpointConfig, Errno, Interface, Params, Process, Result};
+use weft_transport::{Disconnect, Error, JobKey, Stats};
 
 use crate::convert::Context;
 use crate::endpoint::Endpoint;
@@ -35,6 +36,10 @@ impl Domain {
                 ),
                 None => config.listen.to_string(),
             };
+            // A port that the program named is its own affair.
+            if error == Error::Os(libc::EADDRINUSE) && config.listen.port() == 0 {
+                error!("no port is free at {place}; give FI_WEFT_PORTS one for each endpoint on this host");
+            }
             errno::code(error).because(format_args!("cannot open an endpoint at {place}: {error}"))
         })
     }
@@ -45,6 +50,7 @@ impl weft_core::Domain for Domain {
 
     fn open(params: &Params, interface: &Interface) -> Result<Self> {
         let mut settings = Settings::read(params)?;
+        weft_core::set_quiet(settings.quiet);
         settings.config.interface = interface.address;
         Ok(Self { settings })
     }
@@ -74,10 +80,7 @@ impl weft_core::Domain for Domain {
         let contexts = endpoints.into_iter().rev().map(|endpoint| endpoint.context).collect();
         let stats = Context::close_all(contexts, self.settings.disconnect);
         if self.settings.stats {
-            // One write, so that the lines of many ranks do not mix.
-            let lines =
-                stats.iter().flatten().map(|(link, counters)| format!("weft {link} {counters}\n"));
-            _ = io::stderr().write_all(lines.collect::<String>().as_bytes());
+            print(&stats);
         }
     }
 
@@ -98,6 +101,15 @@ impl weft_core::Domain for Domain {
     fn get_val(&self, name: i32) -> Result<i32> {
         known(name).map(|()| i32::from(self.settings.disconnect == Disconnect::Notify))
     }
+}
+
+fn print(stats: &[Stats]) {
+    let Process { rank, host, pid, .. } = Process::current();
+    let rank = rank.map_or("-".into(), |rank| rank.to_string());
+    let line =
+        |(link, counters)| format!("weft {link} {counters} rank={rank} host={host} pid={pid}\n");
+    // One write, so that the lines of many ranks do not mix.
+    _ = io::stderr().write_all(stats.iter().flatten().map(line).collect::<String>().as_bytes());
 }
 
 fn known(name: i32) -> Result<()> {

@@ -13,7 +13,7 @@ use crate::cm::{self, Cm};
 use crate::control::Control;
 use crate::convert::{self, Context, Done, RecvBuf, SendBuf};
 use crate::directory::Operation;
-use crate::errno;
+use crate::{errno, mpi};
 
 pub(crate) struct Endpoint {
     pub(crate) context: Context,
@@ -77,8 +77,12 @@ impl Endpoint {
             return self.submit_now(to, done, |context, to| context.inject(to, label, payload));
         }
         let (context, epaddr) = self.epaddr(to, done);
-        let injected = context.inject(epaddr, label, payload);
-        injected.map_err(|error| self.refused(errno::explain(error), done))
+        match context.inject(epaddr, label, payload) {
+            Err(error) if !mpi::drops_sends_after(error) => {
+                Err(self.refused(errno::explain(error), done))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Some programs retry without reading a queue, so a refusal makes the progress that ends it.

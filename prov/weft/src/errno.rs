@@ -3,10 +3,16 @@
 use weft_core::Errno;
 use weft_transport::Error;
 
+use crate::mpi;
+
 pub(crate) fn code(error: Error) -> Errno {
     match error {
         Error::Busy => Errno::AGAIN,
         Error::TooLong => Errno::MSGSIZE,
+        // Open MPI's BTL aborts the survivors on the usual codes, and takes this one for a death.
+        Error::Refused | Error::TimedOut if mpi::under_ulfm() => {
+            Errno::from_raw(libc::EHOSTUNREACH)
+        }
         Error::Refused | Error::NoLink => Errno::CONNREFUSED,
         Error::Reset => Errno::CONNRESET,
         Error::OtherUser | Error::OtherKey | Error::Denied => Errno::ACCES,

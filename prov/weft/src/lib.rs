@@ -10,6 +10,7 @@ mod domain;
 mod endpoint;
 mod errno;
 mod event;
+mod mpi;
 mod settings;
 
 use weft_core::{

@@ -1,6 +1,5 @@
 //! The `FI_WEFT_` variables.
 
-use std::env;
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -9,8 +8,7 @@ use ipnet::IpNet;
 use weft_core::{Errno, Interface, Param, Params, Result};
 use weft_transport::{Config, Disconnect, JobKey, LinkKind, RdmaDevice};
 
-/// Where Open MPI's launcher puts the key that it draws for each job.
-const LAUNCHER_KEY: &str = "OMPI_MCA_orte_precondition_transports";
+use crate::mpi;
 
 /// No time is longer, so that none overflows a deadline.
 const MAX_TIME: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -73,6 +71,12 @@ pub(crate) const PARAMS: &[Param] = &[
         default: "the launcher's key, if it sets one",
     },
     Param {
+        name: "mpi_key",
+        help: "The job key of MPI processes, and of no others; `weft run` sets it, and uuid overrides it",
+        accepts: "any text",
+        default: "none",
+    },
+    Param {
         name: "unexpected_budget",
         help: "The memory for an endpoint's unexpected messages, past which they wait at their senders",
         accepts: "a number of bytes, which may end in K, M or G",
@@ -84,12 +88,19 @@ pub(crate) const PARAMS: &[Param] = &[
         accepts: "yes (or on, true, 1) and no (or off, false, 0)",
         default: "no",
     },
+    Param {
+        name: "quiet",
+        help: "Whether failures, such as a lost peer, are kept off stderr",
+        accepts: "yes (or on, true, 1) and no (or off, false, 0)",
+        default: "no",
+    },
 ];
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub(crate) disconnect: Disconnect,
     pub(crate) stats: bool,
+    pub(crate) quiet: bool,
     /// For every endpoint, but for its address and its own key.
     pub(crate) config: Config,
 }
@@ -112,11 +123,14 @@ impl Settings {
         set(&mut config.unexpected_budget, params.parse("unexpected_budget", size)?);
         config.rdma_device = params.parse("device", RdmaDevice::parse)?;
         config.ports = params.parse("ports", ports)?;
-        let key = params.get("uuid").map(str::to_owned).or_else(|| env::var(LAUNCHER_KEY).ok());
+        let key = params.get("uuid").map(str::to_owned).or_else(|| mpi::key(params));
         set(&mut config.key, key.map(|key| JobKey::new(key.to_lowercase().as_bytes())));
+        let disconnect = params.parse("disconnect", disconnect)?.unwrap_or_default();
+        config.expects_notice = disconnect == Disconnect::Notify;
         Ok(Self {
-            disconnect: params.parse("disconnect", disconnect)?.unwrap_or_default(),
+            disconnect,
             stats: params.parse("stats", boolean)?.unwrap_or(false),
+            quiet: params.parse("quiet", boolean)?.unwrap_or(false),
             config,
         })
     }
@@ -159,7 +173,7 @@ fn ports(value: &str) -> Option<RangeInclusive<u16>> {
     (0 < first && first <= last).then_some(first..=last)
 }
 
-fn boolean(value: &str) -> Option<bool> {
+pub(crate) fn boolean(value: &str) -> Option<bool> {
     match value {
         "1" | "yes" | "on" | "true" => Some(true),
         "0" | "no" | "off" | "false" => Some(false),

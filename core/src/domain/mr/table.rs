@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use hashbrown::HashMap;
+use rustix::rand::{GetRandomFlags, getrandom};
 use weft_sys::*;
 
 use super::region::Region;
@@ -12,15 +13,9 @@ use crate::sync::lock;
 
 #[derive(Debug, Default)]
 pub(crate) struct Regions {
-    inner: Mutex<Inner>,
+    entries: Mutex<HashMap<u64, Entry>>,
     /// Serialises the atomic operations that the processor has no instruction for.
     pub(super) wide_atomics: Mutex<()>,
-}
-
-#[derive(Debug, Default)]
-struct Inner {
-    entries: HashMap<u64, Entry>,
-    registered: u64,
 }
 
 #[derive(Debug)]
@@ -30,32 +25,38 @@ struct Entry {
     subscribers: Subscribers,
 }
 
+fn random_key() -> Result<u64> {
+    let mut bytes = [0; 8];
+    getrandom(&mut bytes, GetRandomFlags::empty()).map_err(std::io::Error::from)?;
+    Ok(u64::from_ne_bytes(bytes))
+}
+
 impl Regions {
-    /// Opens `region` under `key`, or under a key that no region has had.
+    /// Opens `region` under `key`, or under a random one. A peer that knows a key can reach the
+    /// memory, so those that we choose must not be predictable.
     pub(crate) fn insert(&self, region: Region, key: Option<u64>) -> Result<u64> {
-        let mut inner = lock(&self.inner);
-        let key = key.unwrap_or(inner.registered);
-        let free = key != FI_KEY_NOTAVAIL && !inner.entries.contains_key(&key);
+        let key = key.map_or_else(random_key, Ok)?;
+        let mut entries = lock(&self.entries);
+        let free = key != FI_KEY_NOTAVAIL && !entries.contains_key(&key);
         ensure!(free, NOKEY, "key {key:#x} is not available");
-        inner.registered += 1;
         let entry = Entry { region: Some(region.into()), subscribers: Subscribers::default() };
-        inner.entries.insert(key, entry);
+        entries.insert(key, entry);
         Ok(key)
     }
 
     pub(crate) fn get(&self, key: u64) -> Option<Arc<Region>> {
-        lock(&self.inner).entries.get(&key)?.region.clone()
+        lock(&self.entries).get(&key)?.region.clone()
     }
 
     /// Closes a region. Once this returns, no endpoint reads or writes its memory.
     pub(crate) fn remove(&self, key: u64) {
-        let subscribers = lock(&self.inner).entries.get_mut(&key).map(|entry| {
+        let subscribers = lock(&self.entries).get_mut(&key).map(|entry| {
             entry.region = None;
             entry.subscribers.to_vec()
         });
         subscribers.iter().flatten().for_each(|subscriber| subscriber.forget_region(key));
         // Only now, or another thread could register under a key that a cache still has.
-        lock(&self.inner).entries.remove(&key);
+        lock(&self.entries).remove(&key);
     }
 
     /// Looks up a region for `subscriber` to cache.
@@ -64,13 +65,13 @@ impl Regions {
         key: u64,
         subscriber: &Arc<dyn Subscriber>,
     ) -> Option<Arc<Region>> {
-        let mut inner = lock(&self.inner);
-        let Entry { region, subscribers } = inner.entries.get_mut(&key)?;
+        let mut entries = lock(&self.entries);
+        let Entry { region, subscribers } = entries.get_mut(&key)?;
         region.clone().inspect(|_| subscribers.add(subscriber))
     }
 
     pub(super) fn unsubscribe(&self, key: u64, subscriber: &Arc<dyn Subscriber>) {
-        if let Some(entry) = lock(&self.inner).entries.get_mut(&key) {
+        if let Some(entry) = lock(&self.entries).get_mut(&key) {
             entry.subscribers.remove(subscriber);
         }
     }
