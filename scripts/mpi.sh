@@ -11,14 +11,14 @@ mpi_tool() {
     die "$1/bin has no $2"
 }
 
-# prepare_mpi PREFIX PROGRAM: builds fabtests/mpi as PROGRAM. Sets $mpi to a name such as
-# "MPICH 5.0.1" or "Open MPI 4.1.4", and starts the launcher's command in $launch.
+# prepare_mpi PREFIX PROGRAM [FOLDER]: builds that folder, or fabtests/mpi, as PROGRAM. Sets $mpi to a
+# name such as "MPICH 5.0.1" or "Open MPI 4.1.4", and starts the launcher's command in $launch.
 prepare_mpi() {
     local prefix mpicc version
     prefix=$(realpath "$1")
     mpicc=$(mpi_tool "$prefix" mpicc)
     OMPI_CC=${CC:-cc} MPICH_CC=${CC:-cc} "$mpicc" -std=c11 -O2 -g -Wall -Wextra -Werror \
-        -Wl,-rpath,"$prefix/lib" -o "$2" "$root"/fabtests/mpi/*.c
+        -Wl,-rpath,"$prefix/lib" -o "$2" "${3:-$root/fabtests/mpi}"/*.c
 
     launch=("$(mpi_tool "$prefix" mpiexec)")
     version=$("${launch[0]}" --version)

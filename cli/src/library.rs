@@ -20,7 +20,12 @@ pub(crate) fn search_path() -> Result<Option<String>> {
     if own.trim_start_matches('@').split(':').any(leads_to_weft) {
         return Ok(None);
     }
-    let folders = folders()?;
+    let mut folders = folders()?;
+    // Loading libfabric is slow, so its own folder is the last resort.
+    if !folders.iter().any(|folder| holds_weft(folder)) && weft_client::load().is_ok() {
+        let beside = loaded_libfabric().map(|file| file.with_file_name("libfabric"));
+        folders.extend(beside.filter(|folder| !folders.contains(folder)));
+    }
     let found = folders.iter().find(|folder| holds_weft(folder)).with_context(|| {
         let folders: Vec<_> = folders.iter().map(|folder| folder.to_string_lossy()).collect();
         format!(
@@ -54,10 +59,8 @@ fn folders() -> Result<Vec<PathBuf>> {
     let program = env::current_exe().context("cannot tell where this program is")?;
     let mut folders: Vec<_> = program.parent().map(Path::to_owned).into_iter().collect();
     folders.extend(program.ancestors().nth(2).map(|prefix| prefix.join("lib/libfabric")));
-    folders.extend(loaded_libfabric().map(|file| file.with_file_name("libfabric")));
     folders.push(format!("/usr/lib/{ARCH}-linux-gnu/libfabric").into());
     folders.push("/usr/lib64/libfabric".into());
-    folders.dedup();
     Ok(folders)
 }
 

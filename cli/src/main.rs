@@ -1,9 +1,15 @@
 //! The `weft` command.
 
 mod doctor;
+mod inspect;
+mod key;
+mod launcher;
 mod library;
 mod run;
 mod settings;
+mod summary;
+mod text;
+mod traffic;
 
 use std::env;
 use std::io::{self, ErrorKind};
@@ -18,21 +24,28 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 enum Command {
     /// Runs a command, such as mpirun, on weft
     Run(run::Options),
-    /// Checks that weft works here, and says what to do if it does not
+    /// Checks that weft works here, or on a launcher's hosts, and says what to do if it does not
     Doctor(doctor::Options),
+    /// Shows the endpoints, peers and waiting operations of a process
+    Inspect(inspect::Options),
     /// Measures weft beside other providers
     Bench(Box<weft_bench::Options>),
     /// One side of the doctor's exchange
     #[command(hide = true)]
-    Probe,
+    Probe(doctor::probe::Options),
+    /// A rank of one of the doctor's jobs
+    #[command(hide = true, subcommand)]
+    Rank(doctor::rank::Stage),
 }
 
 fn main() -> ExitCode {
     let (outcome, failure) = match parse() {
         Command::Run(options) => (run::run(&options), run::FAILED),
         Command::Doctor(options) => (doctor::run(&options), 1),
+        Command::Inspect(options) => (inspect::run(&options), 1),
         Command::Bench(options) => (bench(&options), 1),
-        Command::Probe => (doctor::probe::serve().map(|()| ExitCode::SUCCESS), 1),
+        Command::Probe(options) => (doctor::probe::serve(&options).map(|()| ExitCode::SUCCESS), 1),
+        Command::Rank(stage) => (doctor::rank::serve(&stage).map(|()| ExitCode::SUCCESS), 1),
     };
     outcome.unwrap_or_else(|error| {
         // A reader such as `head` has seen enough.
@@ -58,5 +71,6 @@ fn bench(options: &weft_bench::Options) -> anyhow::Result<ExitCode> {
         let mut again = process::Command::new(env::current_exe()?);
         return Err(again.args(env::args_os().skip(1)).env(library::PATH, path).exec().into());
     }
+    weft_client::load().map_err(anyhow::Error::msg)?;
     weft_bench::run(options).map(|()| ExitCode::SUCCESS)
 }

@@ -1,14 +1,16 @@
 //! `weft run`.
 
-use std::env;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
 use anyhow::Result;
 
-use crate::settings;
+use crate::launcher::Launcher;
+use crate::settings::{self, Additions, Flags};
+use crate::summary::Supervisor;
+use crate::{key, traffic};
 
 /// The status when the command was never tried. This and the next two are those of `env`.
 pub(crate) const FAILED: u8 = 125;
@@ -16,13 +18,15 @@ const NOT_RUNNABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
 const NOTES: &str = "\
-It sets what libfabric, Open MPI 4 and 5, and MPICH need, and has the launcher pass every FI_
-variable to remote ranks. Your own settings are kept, with a warning for any that may take the job
-off weft. The exit status is the command's.
+It sets what libfabric, Open MPI 4 and 5, MPICH and Intel MPI need, and has the launcher pass every
+FI_ variable to remote ranks. The command may be a script that calls the launcher. Your own settings
+are kept, with a warning for any that may take the job off weft. The exit status is the command's.
+
+MPI ranks get your key, from ~/.config/weft/key, which is made on first use. FI_WEFT_UUID overrides it.
 
 Examples:
   weft run -- mpirun -np 4 ./app
-  FI_WEFT_STATS=1 weft run -- mpirun -np 4 ./app
+  weft run --summary -- ./job.sh
   eval \"$(weft run --print)\"";
 
 #[derive(Debug, clap::Args)]
@@ -32,32 +36,47 @@ pub(crate) struct Options {
     #[arg(short, long, visible_alias = "dry-run")]
     print: bool,
 
+    /// Ends with a table of the job's traffic by link, on stderr
+    #[arg(short, long, conflicts_with = "print")]
+    summary: bool,
+
+    #[command(flatten)]
+    flags: Flags,
+
     /// The command and its arguments
     #[arg(required_unless_present = "print", trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
-/// Becomes the command, which so gets our signals and gives its own exit status.
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
-    let additions = settings::additions()?;
-    let words: Vec<_> = options.command.iter().map(|it| it.to_string_lossy().into()).collect();
-    for setting in settings::conflicts(&words) {
+    let launcher = Launcher::of(&options.command);
+    let extra = options.summary.then_some(traffic::STATS_ON);
+    let additions = Additions::new(&options.flags, &launcher, extra.as_slice())?;
+    for setting in settings::conflicts(&options.flags, &launcher) {
         eprintln!("weft: warning: your {setting} may take the job off weft; remove it to be sure");
     }
 
     let Some((program, arguments)) = options.command.split_first().filter(|_| !options.print)
     else {
-        for (name, value) in &additions {
-            writeln!(io::stdout(), "export {name}={}", shlex::try_quote(value)?)?;
-        }
-        return Ok(ExitCode::SUCCESS);
+        return print(&additions).map(|()| ExitCode::SUCCESS);
     };
-    if let Some(device) = mpich_device(program).filter(|device| !device.contains("ofi")) {
+    if let Some(device) = launcher.mpich_device_without_libfabric() {
         eprintln!(
             "weft: warning: this MPICH is built for {device}; use one for ch4:ofi to run on weft"
         );
     }
-    let error = Command::new(program).args(arguments).envs(additions).exec();
+    let mut command = Command::new(program);
+    command.args(arguments).envs(additions.variables);
+    let error = if options.summary {
+        let supervisor = Supervisor::new()?;
+        match supervisor.start(command) {
+            Ok(job) => return supervisor.finish(job),
+            Err(error) => error,
+        }
+    } else {
+        // We become the command, which so gets our signals and gives its own exit status.
+        command.exec()
+    };
     let (status, remedy) = match error.kind() {
         ErrorKind::NotFound => (NOT_FOUND, "add its folder to PATH, or give its whole path"),
         _ => (NOT_RUNNABLE, "check that it is a program that you may execute"),
@@ -66,16 +85,14 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     Ok(status.into())
 }
 
-/// What MPICH was built on, if `program` is its launcher. Some devices ignore all our settings.
-fn mpich_device(program: &OsStr) -> Option<String> {
-    let launcher = if program.as_encoded_bytes().contains(&b'/') {
-        program.into()
-    } else {
-        let path = env::var_os("PATH")?;
-        env::split_paths(&path).map(|folder| folder.join(program)).find(|file| file.is_file())?
-    };
-    let launcher = launcher.canonicalize().ok().filter(|file| file.ends_with("mpiexec.hydra"))?;
-    let version = Command::new(launcher.with_file_name("mpichversion")).output().ok()?.stdout;
-    let version = String::from_utf8(version).ok()?;
-    version.lines().find_map(|line| Some(line.strip_prefix("MPICH Device:")?.trim().to_owned()))
+/// This output ends up in logs and on command lines, so it names the key's file and not the key.
+fn print(additions: &Additions) -> Result<()> {
+    for (name, value) in &additions.variables {
+        let value = match additions.key_file.as_ref().filter(|_| *name == key::VARIABLE) {
+            Some(file) => format!("\"$(cat {})\"", shlex::try_quote(&file.to_string_lossy())?),
+            None => shlex::try_quote(value)?.into(),
+        };
+        writeln!(io::stdout(), "export {name}={value}")?;
+    }
+    Ok(())
 }

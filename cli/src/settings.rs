@@ -1,15 +1,19 @@
 //! The environment that puts a job on weft, and the user's settings that would take it off.
 
 use std::env;
+use std::path::PathBuf;
 
 use anyhow::Result;
 
+use crate::key::{self, Key};
+use crate::launcher::Launcher;
 use crate::library;
 
+type Setting = (&'static str, &'static str);
+
 /// Each leaves one layer no choice but weft, so that a job which cannot use it fails.
-const SELECTORS: &[(&str, &str)] = &[
+const SELECTORS: &[Setting] = &[
     ("FI_PROVIDER", "weft"),
-    ("OMPI_MCA_pml", "cm"),
     ("OMPI_MCA_mtl", "ofi"),
     // Open MPI 4, then 5.
     ("OMPI_MCA_mtl_ofi_provider_include", "weft"),
@@ -17,12 +21,23 @@ const SELECTORS: &[(&str, &str)] = &[
     // One-sided operations take this way.
     ("OMPI_MCA_btl", "self,ofi"),
     ("MPIR_CVAR_CH4_NETMOD", "ofi"),
-    // Otherwise ranks on one host meet in MPICH's own shared memory.
-    ("MPIR_CVAR_NOLOCAL", "1"),
+    // Intel MPI then sends local messages by libfabric too, and still knows its nodes.
+    ("I_MPI_FABRICS", "ofi"),
+    ("I_MPI_OFI_PROVIDER", "weft"),
 ];
 
 /// UCX would bid for one-sided operations. Any other choice leads to weft, or stays on one host.
-const ONE_SIDED: (&str, &str) = ("OMPI_MCA_osc", "^ucx");
+const ONE_SIDED: Setting = ("OMPI_MCA_osc", "^ucx");
+
+/// Open MPI's fastest way to weft. It cannot recover from the death of a rank.
+const PML: Setting = ("OMPI_MCA_pml", "cm");
+
+/// In place of [`PML`], where a job may ask for ULFM. That selects ob1 from a file, which our
+/// variable would overrule. With these, cm wins by priority, and ob1 reaches weft by the ofi BTL.
+const EITHER_PML: &[Setting] =
+    &[("OMPI_MCA_pml_ucx_priority", "0"), ("OMPI_MCA_btl_ofi_mode", "2")];
+
+const NOLOCAL: Setting = ("MPIR_CVAR_NOLOCAL", "1");
 
 /// Open MPI 4 passes these names to remote ranks. Unlike `mca_base_env_list`, it may go with `-x`.
 const FORWARD_4: &str = "OMPI_MCA_mca_base_env_list_internal";
@@ -30,25 +45,75 @@ const FORWARD_4: &str = "OMPI_MCA_mca_base_env_list_internal";
 /// Open MPI 5 passes on what matches these patterns. MPICH passes on everything.
 const FORWARD_5: &str = "PMIX_MCA_pmdl_ompi_include_envars";
 
-/// The variables to set. The user's own are left alone, but for lists, which are extended.
-pub(crate) fn additions() -> Result<Vec<(&'static str, String)>> {
-    let unset = SELECTORS.iter().chain([&ONE_SIDED]).filter(|(name, _)| own(name).is_none());
-    let mut additions: Vec<_> = unset.map(|&(name, value)| (name, value.to_owned())).collect();
-    additions.extend(library::search_path()?.map(|path| (library::PATH, path)));
+/// The flags that shape a job's environment.
+#[derive(Debug, Default, clap::Args)]
+pub(crate) struct Flags {
+    /// Sends MPICH's traffic within a host through weft too. The cost: MPICH takes each rank for a
+    /// node of its own, so shared windows abort, and MPI_Dist_graph_create can return a wrong graph
+    #[arg(long)]
+    mpich_nolocal: bool,
 
-    let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-    let mut names: Vec<_> = additions.iter().map(|(name, _)| name.to_string()).collect();
-    names.extend(inherited);
-    names.retain(|name| name.starts_with("FI_"));
-    names.sort();
-    additions.push((FORWARD_4, extended(own(FORWARD_4).as_deref(), ";", &names)));
-    let patterns = own(FORWARD_5).unwrap_or_else(|| "OMPI_*,OPAL_*".into());
-    additions.push((FORWARD_5, extended(Some(&patterns), ",", &["FI_*".into()])));
-    Ok(additions)
+    /// Does not give MPI ranks your key, so anyone who reaches a rank's port may join the job
+    #[arg(long)]
+    no_key: bool,
 }
 
-fn own(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty())
+/// The variables to set. The user's own are left alone, but for lists, which are extended.
+pub(crate) struct Additions {
+    pub(crate) variables: Vec<(&'static str, String)>,
+    /// The file that holds the value of [`key::VARIABLE`].
+    pub(crate) key_file: Option<PathBuf>,
+}
+
+impl Additions {
+    pub(crate) fn new(flags: &Flags, launcher: &Launcher, extra: &[Setting]) -> Result<Self> {
+        let plain = launcher.is_open_mpi() && !launcher.asks_for_ulfm();
+        let cm = plain && theirs(launcher, PML.0).is_none_or(|pml| pml == PML.1);
+        let mut wanted = [SELECTORS, &[ONE_SIDED], if cm { &[PML] } else { EITHER_PML }].concat();
+        wanted.extend(flags.mpich_nolocal.then_some(NOLOCAL));
+        wanted.retain(|(name, _)| own(name).is_none());
+        wanted.extend(extra);
+
+        let variables = wanted.into_iter().map(|(name, value)| (name, value.to_owned())).collect();
+        let mut additions = Self { variables, key_file: None };
+        additions.variables.extend(library::search_path()?.map(|path| (library::PATH, path)));
+        additions.add_key(flags)?;
+        additions.forward();
+        Ok(additions)
+    }
+
+    fn add_key(&mut self, flags: &Flags) -> Result<()> {
+        let inherited = own(key::VARIABLE).is_some();
+        if flags.no_key {
+            self.variables.extend(inherited.then(|| (key::VARIABLE, String::new())));
+        } else if !inherited && own("FI_WEFT_UUID").is_none() {
+            let Key { secret, file } = Key::obtain()?;
+            self.variables.push((key::VARIABLE, secret));
+            self.key_file = file;
+        }
+        Ok(())
+    }
+
+    /// Has Open MPI pass every `FI_` variable to remote ranks. These lists hold only names: Open
+    /// MPI puts the values of its own variables on the command line of `ssh`.
+    fn forward(&mut self) {
+        let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+        let added = self.variables.iter().map(|(name, _)| name.to_string());
+        let mut names: Vec<_> = added.chain(inherited).filter(|it| it.starts_with("FI_")).collect();
+        names.sort();
+        self.variables.push((FORWARD_4, extended(own(FORWARD_4).as_deref(), ";", &names)));
+        let patterns = own(FORWARD_5).unwrap_or_else(|| "OMPI_*,OPAL_*".into());
+        self.variables.push((FORWARD_5, extended(Some(&patterns), ",", &["FI_*".into()])));
+    }
+}
+
+/// A variable of the user's, unless it is blank.
+pub(crate) fn own(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.trim().is_empty())
+}
+
+fn theirs(launcher: &Launcher, name: &str) -> Option<String> {
+    launcher.setting(name).or_else(|| own(name))
 }
 
 fn extended(list: Option<&str>, separator: &str, more: &[String]) -> String {
@@ -61,27 +126,14 @@ fn extended(list: Option<&str>, separator: &str, more: &[String]) -> String {
     items.join(separator)
 }
 
-/// The settings, in the environment or among a launcher's `arguments`, that overrule ours.
-pub(crate) fn conflicts(arguments: &[String]) -> Vec<String> {
-    let conflict = |&(name, ours): &(&str, &str)| {
-        let theirs = argument(arguments, name).or_else(|| own(name))?;
+/// The settings, in the environment or among the launcher's arguments, that overrule ours.
+pub(crate) fn conflicts(flags: &Flags, launcher: &Launcher) -> Vec<String> {
+    let conflict = |(name, ours): Setting| {
+        let theirs = theirs(launcher, name)?;
         let allowed = |item: &str| ours.split(',').any(|ours| ours.eq_ignore_ascii_case(item));
         (!theirs.split(',').all(allowed)).then(|| format!("{name}={theirs}"))
     };
-    SELECTORS.iter().filter_map(conflict).collect()
-}
-
-/// The value of `variable` in `--mca NAME VALUE`, `-genv NAME VALUE` or any `NAME=VALUE`.
-fn argument(arguments: &[String], variable: &str) -> Option<String> {
-    let parameter = variable.strip_prefix("OMPI_MCA_");
-    let pair = arguments.windows(3).find_map(|words| {
-        let name = match words[0].strip_prefix('-')?.trim_start_matches('-') {
-            "mca" | "gmca" | "omca" => parameter?,
-            "env" | "genv" => variable,
-            _ => return None,
-        };
-        (words[1] == name).then_some(words[2].as_str())
-    });
-    let assigned = || arguments.iter().find_map(|it| it.strip_prefix(variable)?.strip_prefix('='));
-    pair.or_else(assigned).map(str::to_owned)
+    let pml = if launcher.asks_for_ulfm() { (PML.0, "cm,ob1") } else { PML };
+    let ours = SELECTORS.iter().copied().chain([pml]).chain(flags.mpich_nolocal.then_some(NOLOCAL));
+    ours.filter_map(conflict).collect()
 }

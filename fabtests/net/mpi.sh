@@ -13,17 +13,16 @@ END
     chmod +x agent
 }
 
-# eight_ranks_on_four_hosts PREFIX
 eight_ranks_on_four_hosts() {
     local link
-    prepare_mpi "$1" mpi-check
+    prepare_mpi "$prefix" mpi-check
     keep_to_libfabric
     make_agent
     use_agent "$PWD/agent" "$h1:2,$h2:2,$h3:2,$h4:2"
     if [[ $mpi == MPICH* ]]; then launch+=(-localhost 10.77.0.254); else launch+=(--mca btl self); fi
-    FI_PROVIDER=weft FI_WEFT_STATS=1 TMPDIR=$PWD \
+    FI_PROVIDER=weft FI_WEFT_STATS=1 \
         bounded "${MPI_SECONDS:-180}" "${launch[@]}" -n 8 ./mpi-check 2>&1 | tr -d "\0" >mpi.log
-    echo -n " under $mpi: $(grep '^passed' mpi.log)"
+    echo -n ": $(grep '^passed' mpi.log)"
     grep -q '^passed' mpi.log
     for link in shm tcp; do
         echo -n '; '

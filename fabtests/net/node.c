@@ -1,10 +1,11 @@
 /*
  * One endpoint, which follows the steps in its arguments and fails at the first surprise.
- * A HOST is an IP address, where a node listens on port 7000.
+ * A HOST is an IP address, where a node listens on port 7000, or on NODE_PORT.
  *
  *   send HOST COUNT SIZE      posts sends
  *   deliver HOST COUNT SIZE   the same, with FI_DELIVERY_COMPLETE
  *   inject HOST COUNT SIZE    injects, and is never refused
+ *   write HOST COUNT SIZE     writes to the start of the region whose key is 0
  *   recv HOST COUNT SIZE      posts directed receives, which check their bytes and their order
  *   expect HOST RESULT        all that is posted for HOST ends so: ok, or an errno such as ETIMEDOUT
  *   within MS                 no more has passed since the last `run`; prints the time
@@ -19,6 +20,7 @@
 #include <rdma/fabric.h>
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
+#include <rdma/fi_rma.h>
 
 #include <signal.h>
 #include <stdio.h>
@@ -74,11 +76,12 @@ static const char *word(void)
 
 static struct peer *find_peer(const char *host)
 {
+    const char *port = getenv("NODE_PORT") ? getenv("NODE_PORT") : "7000";
     struct peer *peer = peers;
     while (peer->host && strcmp(peer->host, host))
         CHECK(++peer < peers + MAX_PEERS);
     if (!peer->host)
-        CHECK(fi_av_insertsvc(av, peer->host = host, "7000", &peer->addr, 0, NULL) == 1);
+        CHECK(fi_av_insertsvc(av, peer->host = host, port, &peer->addr, 0, NULL) == 1);
     return peer;
 }
 
@@ -131,7 +134,10 @@ static void post(uint64_t flags)
         }
         struct iovec iov = {op->bytes, size};
         struct fi_msg msg = {.msg_iov = &iov, .iov_count = 1, .addr = peer->addr, .context = op};
-        CHECK((flags & FI_RECV ? fi_recvmsg(ep, &msg, 0) : fi_sendmsg(ep, &msg, flags)) == 0);
+        if (flags & FI_WRITE)
+            CHECK(fi_write(ep, op->bytes, size, NULL, peer->addr, 0, 0, op) == 0);
+        else
+            CHECK((flags & FI_RECV ? fi_recvmsg(ep, &msg, 0) : fi_sendmsg(ep, &msg, flags)) == 0);
         peer->pending++;
     }
 }
@@ -174,6 +180,8 @@ static void take_step(void)
         post(FI_DELIVERY_COMPLETE);
     } else if (is("inject")) {
         post(FI_INJECT);
+    } else if (is("write")) {
+        post(FI_WRITE);
     } else if (is("recv")) {
         post(FI_RECV);
     } else if (is("expect")) {
@@ -208,7 +216,7 @@ int main(int argc, char **argv)
     struct fi_cq_attr cq_attr = {.format = FI_CQ_FORMAT_MSG, .wait_obj = FI_WAIT_UNSPEC};
 
     CHECK(argc > 1 && hints);
-    hints->caps = FI_MSG | FI_DIRECTED_RECV;
+    hints->caps = FI_MSG | FI_RMA | FI_DIRECTED_RECV;
     hints->ep_attr->type = FI_EP_RDM;
     hints->fabric_attr->prov_name = strdup("weft");
     CHECK(!fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &info));

@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::Serialize;
 
+use crate::text;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Status {
@@ -51,7 +53,9 @@ impl fmt::Display for Finding {
             Status::Failed => "FAILED",
         };
         let newline = format!("\n{:24}", "");
-        write!(f, "{status:9}{:15}{}", self.check, self.detail.replace('\n', &newline))?;
-        self.remedy.iter().try_for_each(|remedy| write!(f, "{newline}remedy: {remedy}"))
+        let remedy = self.remedy.iter().map(|remedy| format!("remedy: {remedy}"));
+        let lines = self.detail.lines().map(str::to_owned).chain(remedy);
+        let lines: Vec<_> = lines.map(|line| text::escaped(&line)).collect();
+        write!(f, "{status:9}{:15}{}", self.check, lines.join(&newline))
     }
 }

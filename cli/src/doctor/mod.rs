@@ -1,11 +1,16 @@
 //! `weft doctor`.
 
+mod cluster;
 mod finding;
+mod launch;
 mod limits;
+mod mpi;
 pub(crate) mod probe;
+pub(crate) mod rank;
 mod trial;
 
 use std::env;
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
@@ -14,22 +19,46 @@ use weft_client::sys::{FI_MAJOR, FI_MINOR};
 
 use self::finding::{Finding, Status};
 use self::trial::{Environment, Outcome};
-use crate::{library, settings};
+use crate::launcher::Launcher;
+use crate::library;
+use crate::settings::{self, Flags};
 
 const LINKS: &str = "FI_WEFT_LINKS";
 
+const INSTALL_LIBFABRIC: &str = "install libfabric 1.17 or later";
+
 const MEND: &str = "mend what is named here; `man fi_weft` describes every variable";
 
+const NOTES: &str = "\
+With a launcher it starts three short jobs as `weft run` would, and checks each host, each pair of
+hosts, and the MPI. This command must be at the same path on every host.
+
+The exit status is 1 if a check fails. Warnings leave it 0.
+
+Examples:
+  weft doctor
+  weft doctor -- mpirun -np 2 --host a,b";
+
 #[derive(Debug, clap::Args)]
-#[command(after_help = "The exit status is 1 if a check fails. Warnings leave it 0.")]
+#[command(after_help = NOTES)]
 pub(crate) struct Options {
     /// Prints the findings as JSON
     #[arg(long)]
     json: bool,
+
+    #[command(flatten)]
+    flags: Flags,
+
+    /// A launcher and its options, without a program
+    #[arg(trailing_var_arg = true)]
+    launcher: Vec<OsString>,
 }
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
-    let findings = examine()?;
+    let findings = match options.launcher.as_slice() {
+        [] => examine()?,
+        launcher => cluster::examine(launcher, &options.flags)?,
+    };
     let ok = findings.iter().all(|finding| finding.status != Status::Failed);
     let mut stdout = io::stdout();
     if options.json {
@@ -41,6 +70,9 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
 }
 
 fn examine() -> Result<Vec<Finding>> {
+    if let Err(cause) = weft_client::load() {
+        return Ok(vec![Finding::failed("libfabric", cause, INSTALL_LIBFABRIC)]);
+    }
     let mut environment = Environment::new();
     let (loading, opened) = provider(&mut environment)?;
     let mut findings = vec![libfabric(), loading];
@@ -63,7 +95,7 @@ fn libfabric() -> Finding {
     let file = library::loaded_libfabric().unwrap_or_else(|| "an unknown file".into());
     let detail = format!("{major}.{minor}, from {}", file.display());
     if (major, minor) < (1, 17) {
-        return Finding::warning("libfabric", detail, "install libfabric 1.17 or later");
+        return Finding::warning("libfabric", detail, INSTALL_LIBFABRIC);
     }
     Finding::ok("libfabric", detail)
 }
@@ -94,9 +126,7 @@ fn provider(environment: &mut Environment) -> Result<(Finding, Outcome)> {
 
 fn variables(opened: &Outcome) -> Vec<Finding> {
     const CHECK: &str = "settings";
-    let conflicts = settings::conflicts(&[]).into_iter();
-    let warn = |it| Finding::warning(CHECK, format!("{it} may take jobs off weft"), "unset it");
-    let mut findings: Vec<_> = conflicts.map(warn).collect();
+    let mut findings = conflicts(&Flags::default(), &Launcher::default());
     let remarks = opened.remarks.join("\n");
     if opened.report.address.is_none() {
         findings.push(Finding::failed(CHECK, remarks, MEND));
@@ -104,6 +134,12 @@ fn variables(opened: &Outcome) -> Vec<Finding> {
         findings.push(Finding::warning(CHECK, remarks, MEND));
     }
     findings
+}
+
+fn conflicts(flags: &Flags, launcher: &Launcher) -> Vec<Finding> {
+    let warn =
+        |it| Finding::warning("settings", format!("{it} may take jobs off weft"), "unset it");
+    settings::conflicts(flags, launcher).into_iter().map(warn).collect()
 }
 
 fn interface(interfaces: &[String]) -> Finding {

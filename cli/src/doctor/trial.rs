@@ -2,11 +2,13 @@
 
 use std::env;
 use std::io::{BufRead, BufReader, Write};
+use std::net::SocketAddr;
 use std::process::{Child, Command, Stdio};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 
 use super::probe::Report;
+use crate::traffic::{STATS_ON, Traffic};
 
 /// What the probes get on top of our own environment.
 pub(super) type Environment = Vec<(&'static str, String)>;
@@ -21,17 +23,27 @@ pub(super) struct Outcome {
     link: Option<String>,
 }
 
-struct Probe {
+impl Outcome {
+    /// The link that carried its messages.
+    pub(super) fn link(self) -> Result<String> {
+        ensure!(self.succeeded, "{}", self.remarks.join("\n"));
+        self.link.context("no link carried the messages")
+    }
+}
+
+pub(super) struct Probe {
     process: Child,
     report: Report,
 }
 
 impl Probe {
-    fn start(environment: &Environment) -> Result<Self> {
+    pub(super) fn start(environment: &Environment, options: &[&str]) -> Result<Self> {
         let mut process = Command::new(env::current_exe()?)
             .arg("probe")
+            .args(options)
             // A fuller log would fill the pipe before we read it.
             .envs([("FI_PROVIDER", "weft"), ("FI_LOG_LEVEL", "warn"), ("FI_LOG_PROV", "weft")])
+            .envs([STATS_ON])
             .envs(environment.iter().cloned())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -44,20 +56,17 @@ impl Probe {
     }
 
     /// A probe that has died tells why when it is finished.
-    fn introduce(&mut self, peer: &[u8]) {
+    fn introduce(&mut self, peer: SocketAddr) {
         let stdin = self.process.stdin.as_mut().expect("it is piped");
-        _ = writeln!(stdin, "{}", serde_json::Value::from(peer));
+        _ = writeln!(stdin, "{peer}");
     }
 
-    fn finish(self) -> Result<Outcome> {
+    pub(super) fn finish(self) -> Result<Outcome> {
         let output = self.process.wait_with_output()?;
-        let (mut remarks, mut link) = (Vec::new(), None);
-        for line in String::from_utf8_lossy(&output.stderr).lines() {
-            match line.strip_prefix("weft ").and_then(|line| line.split_once(" peers=")) {
-                Some((name, _)) => link = Some(name.to_owned()),
-                None => remarks.extend(remark(line).map(str::to_owned)),
-            }
-        }
+        let (mut traffic, stderr) = (Traffic::default(), String::from_utf8_lossy(&output.stderr));
+        let others = stderr.lines().filter(|line| traffic.count(line.as_bytes()).is_none());
+        let mut remarks: Vec<_> = others.filter_map(remark).map(str::to_owned).collect();
+        let link = traffic.links().next().map(str::to_owned);
         remarks.dedup();
         if output.status.code().is_none() {
             remarks.push(format!("the process ended with {}", output.status));
@@ -77,22 +86,18 @@ fn remark(line: &str) -> Option<&str> {
 
 /// Opens an endpoint, and closes it.
 pub(super) fn open(environment: &Environment) -> Result<Outcome> {
-    Probe::start(environment)?.finish()
+    Probe::start(environment, &[])?.finish()
 }
 
 /// Has two processes trade messages, and names the link that carried them.
 pub(super) fn exchange(environment: &Environment) -> Result<String> {
-    let mut environment = environment.clone();
-    environment.push(("FI_WEFT_STATS", "1".into()));
-    let (mut one, mut other) = (Probe::start(&environment)?, Probe::start(&environment)?);
-    if let (Some(first), Some(second)) = (one.report.address.clone(), other.report.address.clone())
-    {
-        one.introduce(&second);
-        other.introduce(&first);
+    let (mut one, mut other) = (Probe::start(environment, &[])?, Probe::start(environment, &[])?);
+    if let (Some(first), Some(second)) = (one.report.address, other.report.address) {
+        one.introduce(second);
+        other.introduce(first);
     }
-    let outcomes = [one.finish()?, other.finish()?];
-    if let Some(failed) = outcomes.iter().find(|outcome| !outcome.succeeded) {
-        bail!("{}", failed.remarks.join("\n"));
-    }
-    outcomes.into_iter().find_map(|outcome| outcome.link).context("no link carried the messages")
+    let mut outcomes = [one.finish()?, other.finish()?];
+    outcomes.sort_by_key(|outcome| outcome.succeeded);
+    let [worse, _] = outcomes;
+    worse.link()
 }

@@ -55,3 +55,16 @@ fn a_low_limit_has_a_remedy() {
     let (status, said) = finding(&mut doctor, "descriptors");
     assert!(status == 0 && said.starts_with("warning | 256") && said.contains("nofile"), "{said}");
 }
+
+#[test]
+fn a_launcher_that_fails_or_is_given_a_program_is_named() {
+    for (launcher, detail) in [
+        (&["no-such-launcher"][..], "cannot run no-such-launcher"),
+        (&["sh", "-c", r"printf 'no\033[2J route\n'; exit 3"], r"no\u{1b}[2J route"),
+        (&["env", "true"], "no rank reported"),
+    ] {
+        let (status, stdout, _) = outcome(weft(&["doctor", "--"]).args(launcher));
+        assert!(status == Some(1) && stdout.starts_with("FAILED   launcher"), "{stdout}");
+        assert!(stdout.contains(detail) && stdout.contains("without a program"), "{stdout}");
+    }
+}

@@ -1,7 +1,10 @@
 //! The command, as a user runs it, on the provider that `make` built.
 
 mod doctor;
+mod inspect;
+mod key;
 mod run;
+mod summary;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -22,6 +25,7 @@ fn command(program: impl AsRef<Path>) -> Command {
     let mut command = Command::new(program.as_ref());
     command.env_clear().envs(env::vars().filter(|(name, _)| name.ends_with("PATH")));
     command.env("FI_PROVIDER_PATH", providers()).env("FI_WEFT_IFACE", "lo");
+    command.env("HOME", env!("CARGO_TARGET_TMPDIR"));
     command
 }
 

@@ -52,16 +52,47 @@ fn the_users_path_is_extended() {
     assert_eq!(outcome(&mut run).1, format!("/others:{}\n", ours.display()));
 }
 
+/// Loading it can take 0.2 s.
+#[test]
+fn libfabric_is_not_loaded() {
+    let loaded = outcome(weft(&["run", "--print"]).env("LD_DEBUG", "files")).2;
+    assert!(loaded.contains("file=libc.so") && !loaded.contains("file=libfabric"), "{loaded}");
+}
+
+/// Runs `script` in an empty folder, with the command as `$0`.
+fn in_a_folder(script: &str, argument: &str) -> (Option<i32>, String, String) {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    outcome(command("sh").current_dir(&folder).args(["-c", script, crate::WEFT, argument]))
+}
+
 #[test]
 fn an_mpich_without_libfabric_gets_a_warning() {
-    for (device, warned) in [("ch3:nemesis", true), ("ch4:ofi", false)] {
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let script = r#"printf '#!/bin/sh\necho "MPICH Device:  %s"\n' "$1" >mpichversion &&
-            chmod +x mpichversion && cp mpichversion mpiexec.hydra && ln -s mpiexec.hydra mpirun &&
-            PATH=$PWD exec "$0" run -- mpirun"#;
-        let mut shell = command("sh");
-        shell.current_dir(&folder).args(["-c", script, crate::WEFT, device]);
-        let (status, _, stderr) = outcome(&mut shell);
+    for (device, warned) in [("ch3:nemesis", true), ("ch4:ucx", true), ("ch4:ucx,ofi", false)] {
+        let script = r#"printf '#!/bin/sh\necho "options: --with-device=%s"\n' "$1" >mpiexec.hydra &&
+            chmod +x mpiexec.hydra && ln -s mpiexec.hydra mpirun && PATH=$PWD exec "$0" run -- mpirun"#;
+        let (status, _, stderr) = in_a_folder(script, device);
         assert_eq!((status, stderr.contains(device)), (Some(0), warned), "{stderr}");
+    }
+}
+
+#[test]
+fn mpich_keeps_its_nodes_unless_told() {
+    let nolocal = |flags: &[&str]| outcome(weft(flags).args(["printenv", "MPIR_CVAR_NOLOCAL"])).1;
+    assert_eq!([nolocal(&["run"]), nolocal(&["run", "--mpich-nolocal"])], ["", "1\n"]);
+}
+
+#[test]
+fn cm_is_forced_only_where_no_job_can_ask_for_ulfm() {
+    for (launcher, pml) in [
+        ("./mpirun", "cm\n"),
+        ("./mpirun OMPI_MCA_mpi_ft_enable=1", ""),
+        ("./mpirun ignored=--with-ft", ""),
+        ("script/mpirun", ""),
+    ] {
+        let script = r#"cp "$(command -v env)" mpirun && mkdir script &&
+            printf '#!/bin/sh\nexec "$@"\n' >script/mpirun && chmod +x script/mpirun &&
+            exec "$0" run -- $1 printenv OMPI_MCA_pml"#;
+        let (_, stdout, stderr) = in_a_folder(script, launcher);
+        assert_eq!((stdout.as_str(), stderr.as_str()), (pml, ""), "{launcher}");
     }
 }

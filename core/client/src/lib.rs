@@ -57,7 +57,7 @@ pub use endpoint::Endpoint;
 pub use eq::{Event, EventQueue};
 pub use error::{Error, Result};
 pub use info::{Info, Query};
-pub use library::{variables, version};
+pub use library::{load, variables, version};
 pub use message::Message;
 pub use mr::Mr;
 pub use object::{Object, StillOpen, Waitable};

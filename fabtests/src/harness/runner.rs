@@ -20,6 +20,8 @@ pub(crate) fn run(modules: &[&'static [Case]]) -> ExitCode {
     // Only a process with one thread may fork.
     arguments.test_threads = Some(1);
 
+    // Once for all cases, and before the handlers that it may install are removed.
+    weft_client::load().expect("the suite needs libfabric");
     sandbox::restore_default_signals();
     sandbox::limit_descriptors(None);
     process::set_child_subreaper(Some(process::getpid())).expect("adopting orphans");

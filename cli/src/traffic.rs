@@ -1,0 +1,66 @@
+//! A job's traffic, added up from the lines that `FI_WEFT_STATS` has its processes print.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use crate::text;
+
+pub(crate) const STATS_ON: (&str, &str) = ("FI_WEFT_STATS", "1");
+
+#[derive(Default)]
+pub(crate) struct Traffic {
+    links: BTreeMap<String, Totals>,
+}
+
+#[derive(Default)]
+struct Totals {
+    /// By host and pid, since a process prints a line for each endpoint.
+    processes: BTreeSet<(String, String)>,
+    messages: u64,
+    bytes: u64,
+    rma: u64,
+}
+
+impl Traffic {
+    /// Counts `line` if it holds statistics, and gives what precedes them: a launcher's label, or
+    /// the unfinished line of a rank.
+    pub(crate) fn count<'a>(&mut self, line: &'a [u8]) -> Option<&'a [u8]> {
+        let start = line.windows(5).rposition(|word| word == b"weft ")?;
+        let (link, fields) = str::from_utf8(&line[start + 5..]).ok()?.split_once(' ')?;
+        let fields = fields.split_whitespace().filter_map(|field| field.split_once('='));
+        let fields = BTreeMap::from_iter(fields);
+        let number = |name| fields.get(name)?.parse::<u64>().ok();
+        let word = |name| fields.get(name).copied().unwrap_or_default().to_owned();
+        let (messages, bytes, rma) = (number("sent")?, number("sent_bytes")?, number("rma_sent")?);
+
+        let totals = self.links.entry(link.to_owned()).or_default();
+        totals.processes.insert((word("host"), word("pid")));
+        totals.messages = totals.messages.saturating_add(messages);
+        totals.bytes = totals.bytes.saturating_add(bytes);
+        totals.rma = totals.rma.saturating_add(rma);
+        Some(&line[..start])
+    }
+
+    /// The links that carried anything.
+    pub(crate) fn links(&self) -> impl Iterator<Item = &str> {
+        let busy = self.links.iter().filter(|(_, totals)| totals.messages > 0 || totals.rma > 0);
+        busy.map(|(link, _)| link.as_str())
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.links.values().fold(0, |sum, totals| sum.saturating_add(totals.bytes))
+    }
+}
+
+impl fmt::Display for Traffic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rows = self.links.iter().map(|(link, totals)| {
+            let hosts = BTreeSet::from_iter(totals.processes.iter().map(|(host, _)| host));
+            let counts = [hosts.len() as u64, totals.processes.len() as u64];
+            let counts = counts.into_iter().chain([totals.messages, totals.bytes, totals.rma]);
+            [link.clone()].into_iter().chain(counts.map(|count| count.to_string())).collect()
+        });
+        let header = ["link", "hosts", "processes", "messages", "bytes", "RMA operations"];
+        f.write_str(&text::table(&header, rows))
+    }
+}
