@@ -61,11 +61,15 @@ static void graph(const char *unused)
     (void)unused;
     for (int round = 0; round < ROUNDS; round++) {
         int incoming, outgoing, weighted;
-        MPI_Comm topology;
-        MPI_Dist_graph_create(WORLD, 1, &rank, &degree, targets, weights, MPI_INFO_NULL, 0, &topology);
+        MPI_Comm parent, topology;
+        /* After some 25 rounds on one parent, Open MPI 4.1 can hang on any transport: the tags of its
+         * collectives reach those of the edges. */
+        MPI_Comm_dup(WORLD, &parent);
+        MPI_Dist_graph_create(parent, 1, &rank, &degree, targets, weights, MPI_INFO_NULL, 0, &topology);
         MPI_Dist_graph_neighbors_count(topology, &incoming, &outgoing, &weighted);
         right += incoming == DEGREE && outgoing == DEGREE;
         MPI_Comm_free(&topology);
+        MPI_Comm_free(&parent);
     }
     printf("rank %d: %d graphs of %d are right\n", rank, right, ROUNDS);
 }
