@@ -26,8 +26,12 @@ const SELECTORS: &[Setting] = &[
     ("I_MPI_OFI_PROVIDER", "weft"),
 ];
 
-/// UCX would bid for one-sided operations. Any other choice leads to weft, or stays on one host.
-const ONE_SIDED: Setting = ("OMPI_MCA_osc", "^ucx");
+const ONE_SIDED: &[Setting] = &[
+    // UCX would bid for one-sided operations. Any other choice leads to weft, or stays on one host.
+    ("OMPI_MCA_osc", "^ucx"),
+    // A rank that polls its own window makes no libfabric call, so a thread must serve its peers.
+    ("OMPI_MCA_btl_ofi_progress_mode", "auto"),
+];
 
 /// Open MPI's fastest way to weft. It cannot recover from the death of a rank.
 const PML: Setting = ("OMPI_MCA_pml", "cm");
@@ -69,7 +73,7 @@ impl Additions {
     pub(crate) fn new(flags: &Flags, launcher: &Launcher, extra: &[Setting]) -> Result<Self> {
         let plain = launcher.is_open_mpi() && !launcher.asks_for_ulfm();
         let cm = plain && theirs(launcher, PML.0).is_none_or(|pml| pml == PML.1);
-        let mut wanted = [SELECTORS, &[ONE_SIDED], if cm { &[PML] } else { EITHER_PML }].concat();
+        let mut wanted = [SELECTORS, ONE_SIDED, if cm { &[PML] } else { EITHER_PML }].concat();
         wanted.extend(flags.mpich_nolocal.then_some(NOLOCAL));
         wanted.retain(|(name, _)| own(name).is_none());
         wanted.extend(extra);

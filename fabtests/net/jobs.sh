@@ -4,6 +4,7 @@
 
 job_cases=(
     graphs_and_nodes_are_right_behind_a_script
+    a_rank_that_polls_its_own_window_serves_others
     the_summary_shows_what_weft_did_not_carry
     two_jobs_connect
     survivors_recover
@@ -63,9 +64,9 @@ await() {
 }
 
 graphs_and_nodes_are_right_behind_a_script() {
-    on "$h1:3"
-    run graph run -- ./mpirun -n 3 "$job" graph
-    prints graph "rank "{0,1,2}": 50 graphs of 50 are right"
+    on "$h1:2"
+    run graph run -- ./mpirun -n 2 "$job" graph
+    prints graph "rank "{0,1}": 50 graphs of 50 are right"
     is_silent graph
 
     on "$h1:2,$h2:1"
@@ -74,6 +75,14 @@ graphs_and_nodes_are_right_behind_a_script() {
     is_silent node
     has node.log '^ +tcp +2 +[23] '
     [[ $mpi == MPICH* ]] || has node.log 'selected cm'
+}
+
+a_rank_that_polls_its_own_window_serves_others() {
+    [[ $mpi == 'Open MPI 5'* ]] || exit $inapplicable
+    on "$h1,$h2"
+    run flag run -- "${launch[@]}" -n 2 "$job" flag
+    prints flag "rank "{0,1}": 7"
+    is_silent flag
 }
 
 the_summary_shows_what_weft_did_not_carry() {

@@ -3,6 +3,7 @@
  *
  *   graph            builds a distributed graph many times, and counts its edges
  *   node             splits the world by node, and shares memory within it
+ *   flag             rank 0 polls its own window, until rank 1 has read another and set a flag
  *   ring [FILE]      passes a message round; with a file, holds a window open until that exists,
  *                    and passes another
  *   accept FILE      publishes a port in the file, and serves one other job
@@ -19,6 +20,7 @@
 #endif
 
 #include <signal.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -52,11 +54,12 @@ static void await(const char *path)
         MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, &found, MPI_STATUS_IGNORE);
 }
 
-/* MPI tells each rank of its edges by messages, and an edge to oneself is the one that gets lost. */
+/* MPI tells each rank of its edges by messages, and those to oneself can go astray. */
 static void graph(const char *unused)
 {
-    enum { ROUNDS = 50, DEGREE = 2 };
-    int degree = DEGREE, targets[DEGREE] = {rank, next}, weights[DEGREE] = {1, 2}, right = 0;
+    enum { ROUNDS = 50, DEGREE = 3 };
+    int degree = DEGREE, targets[DEGREE] = {next, rank, next}, weights[DEGREE] = {1, 2, 3};
+    int right = 0;
 
     (void)unused;
     for (int round = 0; round < ROUNDS; round++) {
@@ -93,6 +96,38 @@ static void node(const char *unused)
     printf("rank %d: %d of %d on the node of rank %d\n", rank, place, size, *first);
     MPI_Win_free(&window);
     MPI_Comm_free(&local);
+}
+
+static int64_t read_word(MPI_Win window)
+{
+    int64_t word;
+    MPI_Get(&word, 1, MPI_INT64_T, 0, 0, 1, MPI_INT64_T, window);
+    MPI_Win_flush(0, window);
+    return word;
+}
+
+static void flag(const char *unused)
+{
+    static int64_t raised, datum = 7;
+    MPI_Win flags, data;
+
+    (void)unused;
+    MPI_Win_create(&raised, sizeof raised, 1, MPI_INFO_NULL, WORLD, &flags);
+    MPI_Win_create(&datum, sizeof datum, 1, MPI_INFO_NULL, WORLD, &data);
+    MPI_Win_lock_all(MPI_MODE_NOCHECK, flags);
+    MPI_Win_lock_all(MPI_MODE_NOCHECK, data);
+    int64_t word = 0;
+    if (rank == 1) {
+        word = read_word(data);
+        MPI_Put(&word, 1, MPI_INT64_T, 0, 0, 1, MPI_INT64_T, flags);
+    }
+    while (rank == 0 && !word)
+        word = read_word(flags);
+    MPI_Win_unlock_all(flags);
+    MPI_Win_unlock_all(data);
+    printf("rank %d: %d\n", rank, (int)word);
+    MPI_Win_free(&flags);
+    MPI_Win_free(&data);
 }
 
 static void pass(void)
@@ -210,7 +245,7 @@ static const struct job {
 } jobs[] = {
     {"graph", graph},         {"node", node}, {"ring", ring},       {"accept", accept_job},
     {"connect", connect_job}, {"die", die},   {"survive", survive}, {"deadlock", deadlock},
-    {0},
+    {"flag", flag},           {0},
 };
 
 int main(int argc, char **argv)

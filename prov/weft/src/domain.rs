@@ -10,7 +10,7 @@ use weft_transport::{Disconnect, Error, JobKey, Stats};
 use crate::convert::Context;
 use crate::endpoint::Endpoint;
 use crate::settings::Settings;
-use crate::{directory, errno};
+use crate::{directory, errno, mpi};
 
 /// `FI_WEFT_VAL_DISCONNECT`: 1 to notify peers at close, 0 to force them off.
 const VAL_DISCONNECT: i32 = 1 << 31 | 0x3ef << 16 | 1;
@@ -52,6 +52,7 @@ impl weft_core::Domain for Domain {
         let mut settings = Settings::read(params)?;
         weft_core::set_quiet(settings.quiet);
         settings.config.interface = interface.address;
+        settings.config.peers_are_up = Process::current().rank.is_some() && mpi::is_loaded();
         Ok(Self { settings })
     }
 

@@ -18,11 +18,14 @@ pub(crate) fn key(params: &Params) -> Option<String> {
 
 /// A program that was started without a launcher is a rank too, if it has loaded an MPI.
 fn is_rank() -> bool {
-    let loads_mpi = |maps: String| {
-        let mut files = maps.lines().filter_map(|line| line.rsplit('/').next());
-        files.any(|file| ["libmpi.", "libmpi_", "libmpich"].iter().any(|it| file.starts_with(it)))
-    };
-    Process::current().rank.is_some() || fs::read_to_string("/proc/self/maps").is_ok_and(loads_mpi)
+    Process::current().rank.is_some() || is_loaded()
+}
+
+/// Whether this process has an MPI library.
+pub(crate) fn is_loaded() -> bool {
+    let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let mut files = maps.lines().filter_map(|line| line.rsplit('/').next());
+    files.any(|file| ["libmpi.", "libmpi_", "libmpich"].iter().any(|it| file.starts_with(it)))
 }
 
 /// Whether a send that met `error` is to succeed. Under ULFM the launcher tells the survivors of a

@@ -33,6 +33,9 @@ pub struct Config {
     pub unexpected_budget: usize,
     /// Whether peers close by [`Disconnect::Notify`], so that one which vanishes is logged as an error.
     pub expects_notice: bool,
+    /// Whether peers listen before their addresses are known, as an MPI job's do. One that cannot be
+    /// reached then fails the receives that are directed at it.
+    pub peers_are_up: bool,
 }
 
 impl Config {
@@ -50,6 +53,7 @@ impl Config {
             peer_timeout: Duration::from_secs(30),
             unexpected_budget: 64 << 20,
             expects_notice: false,
+            peers_are_up: false,
         }
     }
 }

@@ -18,7 +18,7 @@ use crate::peer::close::{self, Closer};
 use crate::peer::connect::Connector;
 use crate::peer::connection::RxState;
 use crate::peer::table::{ConnectionOf, Connections};
-use crate::peer::wrong_key;
+use crate::peer::unreachable;
 use crate::proto::am::Handler;
 use crate::proto::send::Operation;
 use crate::proto::{eager, rma, rndv};
@@ -314,7 +314,13 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         self.connections.sweep(now);
         self.connector.prober.run(&mut self.connections, now);
         self.connector.poll_link(&mut self.connections);
-        wrong_key::check(&mut self.connector, &mut self.connections, &mut self.rx.matcher, now, cq);
+        unreachable::check(
+            &mut self.connector,
+            &mut self.connections,
+            &mut self.rx.matcher,
+            now,
+            cq,
+        );
     }
 
     /// Any send or frame makes its connection active. Call this before connections are parked.
@@ -337,8 +343,8 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     /// Parks every connection, so that any event makes the link's descriptor readable.
     pub(crate) fn arm(&mut self, now: Instant) -> Wait {
         self.reset_prober_if_active(now);
-        let Connector { prober, wrong_keys, .. } = &self.connector;
-        let timeouts = [prober.timeout(now), wrong_keys.timeout(&self.rx.matcher)];
+        let Connector { prober, unreachable, .. } = &self.connector;
+        let timeouts = [prober.timeout(now), unreachable.timeout(&self.rx.matcher)];
         self.connections.park_all(timeouts.into_iter().flatten().min())
     }
 

@@ -113,7 +113,7 @@ impl Closer {
         }
     }
 
-    /// Frees `peer` unless it has connected again. If it was lost or has another key, fails the receives that are directed
+    /// Frees `peer` unless it has connected again. If it was lost or is unreachable for good, fails the receives that are directed
     /// at the `source` of its messages.
     fn remove_peer<L: Link, S: SendBuffer, R: RecvBuffer>(
         &self,
@@ -136,7 +136,7 @@ impl Closer {
                 error!("{peer} is gone without a disconnect message: {}", error.advice())
             }
         }
-        let barred = || connector.wrong_keys.verdict(peer, gone.unreached?);
+        let barred = || connector.unreachable.note(peer, gone.unreached?);
         let Some(error) = gone.loss.or_else(barred) else { return };
         // Several contexts can be one source, and another may still have a message for these receives.
         let direct = connections.peers.connections(source);

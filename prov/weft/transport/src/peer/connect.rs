@@ -8,7 +8,7 @@ use tracing::{debug, error};
 use super::connection::Connection;
 use super::probe::Prober;
 use super::table::{ConnectionOf, Connections};
-use super::wrong_key::WrongKeys;
+use super::unreachable::Unreachable;
 use crate::link::api::{Channel, Link};
 use crate::table::Key;
 use crate::{Address, Config, EpAddr, Error, RecvBuffer, SendBuffer};
@@ -17,7 +17,7 @@ pub(crate) struct Connector {
     /// What new peers are told to take for the source of our messages.
     pub(crate) alias: Option<Address>,
     pub(crate) prober: Prober,
-    pub(crate) wrong_keys: WrongKeys,
+    pub(crate) unreachable: Unreachable,
     /// Connects that failed with no operation to report it. The next operation does.
     pub(super) unreported: HashMap<Address, Error>,
     /// Room for the link's list of channels with events.
@@ -27,8 +27,8 @@ pub(crate) struct Connector {
 impl Connector {
     pub(crate) fn new(config: &Config, now: Instant) -> Self {
         let prober = Prober::new(config.peer_timeout, now);
-        let (wrong_keys, unreported) = Default::default();
-        Self { alias: None, prober, wrong_keys, unreported, ready: Vec::with_capacity(64) }
+        let (unreachable, unreported) = (Unreachable::new(config), HashMap::new());
+        Self { alias: None, prober, unreachable, unreported, ready: Vec::with_capacity(64) }
     }
 
     /// The connection that carries our messages to `to`, made if need be, and awake for the answer.
@@ -67,8 +67,10 @@ impl Connector {
             return Err(error);
         }
         let channel = connections.link.connect(peer, connections.table.next_key());
-        let channel =
-            channel.inspect_err(|error| error!("cannot reach {peer}: {}", error.advice()))?;
+        let channel = channel.inspect_err(|&error| {
+            error!("cannot reach {peer}: {}", error.advice());
+            self.unreachable.note(peer, error);
+        })?;
         Ok(self.register(connections, peer, channel, true))
     }
 
@@ -83,7 +85,7 @@ impl Connector {
             self.accept(connections, peer, channel);
         }
         while let Some(address) = connections.link.next_wrong_key() {
-            self.wrong_keys.add(address);
+            self.unreachable.note(address, Error::OtherKey);
         }
     }
 
@@ -121,7 +123,7 @@ impl Connector {
             }
         }
         self.unreported.remove(&peer);
-        self.wrong_keys.clear(peer);
+        self.unreachable.clear(peer);
         self.register(connections, peer, channel, primary);
     }
 

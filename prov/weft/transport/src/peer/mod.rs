@@ -12,4 +12,4 @@ pub(crate) mod connection;
 pub(crate) mod list;
 pub(crate) mod probe;
 pub(crate) mod table;
-pub(crate) mod wrong_key;
+pub(crate) mod unreachable;
