@@ -93,8 +93,8 @@ impl<T> Fifo<T> {
         let slot = &mut self.slots[self.tail];
         self.tail += 1;
         // The slot is `None`, so there is no need to look at it for something to drop.
-        mem::forget(slot.take());
-        slot.insert(entry)
+        mem::forget(slot.replace(entry));
+        slot.as_mut().expect("it was just filled")
     }
 
     #[inline(always)]
@@ -104,7 +104,7 @@ impl<T> Fifo<T> {
             return None;
         }
         let entry = slot.take();
-        self.advance(1);
+        self.advance_to(self.head + 1);
         entry
     }
 
@@ -117,37 +117,47 @@ impl<T> Fifo<T> {
         accept: impl Fn(&mut C, &mut T) -> Option<X>,
         mut sink: impl FnMut(&mut C, T, X),
     ) -> usize {
-        let mut count = 0;
-        for slot in &mut self.slots[self.head..self.tail] {
-            let Some(entry) = slot else { break };
-            let Some(accepted) = accept(context, entry) else { break };
-            let Some(entry) = slot.take() else { break };
+        let (slots, mut head) = (&mut self.slots[..], self.head);
+        while let Some(slot) = slots.get_mut(head)
+            && let Some(entry) = slot
+            && let Some(accepted) = accept(context, entry)
+            && let Some(entry) = slot.take()
+        {
             sink(context, entry, accepted);
-            count += 1;
+            head += 1;
         }
+        let count = head - self.head;
         if count > 0 {
-            self.advance(count);
+            self.advance_to(head);
         }
         count
     }
 
-    /// Moves the head past `count` entries that were just taken, and past the holes behind them.
+    /// Moves the head past the entries that were just taken, and past the holes behind them.
     #[inline(always)]
-    fn advance(&mut self, count: usize) {
-        self.head += count;
-        if self.holes > 0 {
+    fn advance_to(&mut self, head: usize) {
+        self.head = head;
+        if head == self.tail {
+            self.restart();
+        } else if self.holes > 0 {
             self.skip_holes();
         }
-        if self.head == self.tail {
-            // Start again at the front, whose cache lines are warm.
-            (self.head, self.tail, self.epoch) = (0, 0, self.epoch + 1);
-        }
+    }
+
+    /// An empty queue starts again at the front, whose cache lines are warm.
+    #[inline(always)]
+    fn restart(&mut self) {
+        self.epoch += 1;
+        (self.head, self.tail) = (0, 0);
     }
 
     #[cold]
     fn skip_holes(&mut self) {
         let holes = self.position(|_| true).unwrap_or(self.tail) - self.head;
         (self.head, self.holes) = (self.head + holes, self.holes - holes);
+        if self.head == self.tail {
+            self.restart();
+        }
     }
 
     #[inline]

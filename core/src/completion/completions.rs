@@ -10,7 +10,7 @@ use super::cq::{Entry, Failure};
 use super::eq::Event;
 use super::multi_recv::{self, MultiRecv};
 use crate::counter::Counter;
-use crate::error::{Errno, Error, Result};
+use crate::error::{Errno, Error, Result, cold};
 use crate::op::buffers::Buffers;
 use crate::op::cm::CmEvent;
 use crate::op::message::Envelope;
@@ -136,11 +136,12 @@ impl Completions<'_> {
         {
             let entry =
                 describe(op.context, flags & !FI_COMPLETION, op.buffers.address(), &envelope);
-            self.bindings.rx.outstanding -= 1;
-            self.bindings.rx.push(Entry { source, ..entry });
-            return self.bindings.counters.count(FI_RECV, true);
+            let Bindings { rx, counters, .. } = &mut *self.bindings;
+            rx.outstanding -= 1;
+            rx.push(Entry { source, ..entry });
+            return counters.count(FI_RECV, true);
         }
-        self.received_slowly(op, envelope, cache);
+        cold(move || self.received_slowly(op, envelope, cache));
     }
 
     /// What the entry is to say of the source, if that takes no lookup and is no error.
@@ -154,8 +155,7 @@ impl Completions<'_> {
         (name != FI_ADDR_NOTAVAIL || source_caps & FI_SOURCE_ERR == 0).then_some(name)
     }
 
-    #[cold]
-    #[inline(never)]
+    #[inline(always)]
     fn received_slowly(
         &mut self,
         op: RecvOp,

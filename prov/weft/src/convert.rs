@@ -6,7 +6,7 @@ use std::sync::mpsc::Sender;
 use weft_core::{self as core, RecvOp, SendOp};
 use weft_transport::{
     self as transport, Access, Address, Label, MemoryKind, Queue, Registration, RmaRequest,
-    Selector, SourceCache,
+    Selector,
 };
 
 use crate::event::Event;
@@ -124,10 +124,14 @@ impl transport::Completions<SendBuf, RecvBuf> for Done<'_, '_> {
     fn received_from(
         &mut self,
         RecvBuf(op): RecvBuf,
-        message: &transport::Envelope,
-        cache: &mut SourceCache,
+        sender: &mut transport::Sender,
+        tag: u64,
+        data: Option<u64>,
+        len: usize,
     ) {
-        self.0.received_from(op, envelope::<Address>(message), cache);
+        // By reference, so that the address is not even loaded unless the cache misses.
+        let envelope = core::Envelope { source: &sender.address, tag, data, len };
+        self.0.received_from(op, envelope, &mut sender.cache);
     }
 
     #[inline]

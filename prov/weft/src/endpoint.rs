@@ -7,7 +7,7 @@ use weft_core::{
     CmStep, Completions, Envelope, Errno, Filter, Header, Level, Peer, Purpose, RecvOp, Result,
     Rma, SendOp, Target, Wait,
 };
-use weft_transport::{self as transport, Claim, EpAddr, Label};
+use weft_transport::{self as transport, Claim, EpAddr, Selector};
 
 use crate::cm::{self, Cm};
 use crate::control::Control;
@@ -17,72 +17,64 @@ use crate::{errno, mpi};
 
 pub(crate) struct Endpoint {
     pub(crate) context: Context,
-    /// By index in the address vector. An entry is made by the first send.
-    epaddrs: Vec<Option<EpAddr>>,
+    /// By index in the address vector. An entry is made by the first operation that names it.
+    av: Vec<Option<AvEntry>>,
     control: Option<Box<Control>>,
+}
+
+#[derive(Clone, Copy)]
+struct AvEntry {
+    epaddr: EpAddr,
+    /// Whether it has been a destination, and not only a source.
+    sent: bool,
 }
 
 /// The most polls that a first send spends on draining the connection of a peer that may have left.
 const DRAIN_POLLS: usize = 8;
 
-/// Runs a slow path in a function of its own. Its closure copies the arguments that it needs, so the
-/// fast path does not have to put them on the stack.
-#[inline(never)]
-fn outlined<T>(slow: impl FnOnce() -> T) -> T {
-    slow()
-}
-
 impl Endpoint {
     pub(crate) fn new(mut context: Context, purpose: Purpose) -> Self {
         cm::reject_all(&mut context);
         let control = Cm::new(purpose).map(|it| Control::new(&mut context, Some(it)));
-        Self { context, epaddrs: Vec::new(), control }
+        Self { context, av: Vec::new(), control }
+    }
+
+    #[inline]
+    fn entry(&mut self, index: usize, address: &SocketAddr) -> &mut AvEntry {
+        if self.av.len() <= index {
+            self.av.resize(index + 1, None);
+        }
+        self.av[index].get_or_insert_with(|| AvEntry { epaddr: EpAddr::new(address), sent: false })
     }
 
     /// The context, and the epaddr of a peer's first receive context.
     #[inline(always)]
     fn epaddr(&mut self, to: Peer<'_>, done: &mut Completions<'_>) -> (&mut Context, &mut EpAddr) {
-        if !matches!(self.epaddrs.get(to.index), Some(Some(_))) {
-            self.add_epaddr(to.index, EpAddr::new(*to.address), done);
+        if !matches!(self.av.get(to.index), Some(Some(AvEntry { sent: true, .. }))) {
+            self.prepare_first_send(to.index, to.address, done);
         }
-        (&mut self.context, self.epaddrs[to.index].as_mut().expect("it was just added"))
+        let entry = self.av[to.index].as_mut().expect("it was just added");
+        (&mut self.context, &mut entry.epaddr)
     }
 
     /// A new entry may have the address of a peer that has just closed. The send must not take that
     /// peer's channel, so progress gets a chance to see the channel end first.
     #[cold]
-    fn add_epaddr(&mut self, index: usize, epaddr: EpAddr, done: &mut Completions<'_>) {
+    fn prepare_first_send(
+        &mut self,
+        index: usize,
+        address: &SocketAddr,
+        done: &mut Completions<'_>,
+    ) {
         let connected = self.control.as_ref().is_some_and(|control| control.cm.is_some());
         for _ in 0..if connected { 0 } else { DRAIN_POLLS } {
             self.context.hurry();
             let moved = weft_core::Endpoint::progress(self, done);
-            if !moved || !self.context.peers().contains(epaddr.address()) {
+            if !moved || !self.context.peers().contains(address.into()) {
                 break;
             }
         }
-        self.epaddrs.resize(self.epaddrs.len().max(index + 1), None);
-        self.epaddrs[index] = Some(epaddr);
-    }
-
-    /// An inject that the fast path has declined.
-    #[inline(always)]
-    fn inject_fully(
-        &mut self,
-        to: Peer<'_>,
-        label: Label,
-        payload: &[u8],
-        done: &mut Completions<'_>,
-    ) -> Result<()> {
-        if to.context != 0 {
-            return self.submit_now(to, done, |context, to| context.inject(to, label, payload));
-        }
-        let (context, epaddr) = self.epaddr(to, done);
-        match context.inject(epaddr, label, payload) {
-            Err(error) if !mpi::drops_sends_after(error) => {
-                Err(self.refused(errno::explain(error), done))
-            }
-            _ => Ok(()),
-        }
+        self.entry(index, address).sent = true;
     }
 
     /// Some programs retry without reading a queue, so a refusal makes the progress that ends it.
@@ -130,6 +122,12 @@ impl weft_core::Endpoint for Endpoint {
     }
 
     #[inline(always)]
+    fn try_inject(&mut self, to: usize, header: Header, payload: &[u8]) -> bool {
+        let Some(Some(entry)) = self.av.get(to) else { return false };
+        self.context.try_inject(&entry.epaddr, convert::label(header), payload)
+    }
+
+    #[inline(always)]
     fn inject(
         &mut self,
         to: Peer<'_>,
@@ -138,13 +136,17 @@ impl weft_core::Endpoint for Endpoint {
         done: &mut Completions<'_>,
     ) -> Result<()> {
         let label = convert::label(header);
-        if to.context == 0
-            && let Some(Some(epaddr)) = self.epaddrs.get(to.index)
-            && self.context.try_inject(epaddr, label, payload)
-        {
-            return Ok(());
+        if to.context != 0 {
+            return self
+                .submit_now(to, done, move |context, to| context.inject(to, label, payload));
         }
-        outlined(move || self.inject_fully(to, label, payload, done))
+        let (context, epaddr) = self.epaddr(to, done);
+        match context.inject(epaddr, label, payload) {
+            Err(error) if !mpi::drops_sends_after(error) => {
+                Err(self.refused(errno::explain(error), done))
+            }
+            _ => Ok(()),
+        }
     }
 
     #[inline(always)]
@@ -167,8 +169,20 @@ impl weft_core::Endpoint for Endpoint {
 
     #[inline(always)]
     fn recv(&mut self, filter: Filter<'_>, op: RecvOp, done: &mut Completions<'_>) -> Result<()> {
+        if let Some(source) = filter.source {
+            self.entry(source.index, source.address);
+        }
         self.context.recv(convert::selector(filter), RecvBuf(op), &mut Done::new(done));
         Ok(())
+    }
+
+    #[inline(always)]
+    fn try_recv(&mut self, filter: Filter<'_>, from: Option<usize>, op: RecvOp) -> bool {
+        let selector = convert::selector(filter);
+        let Some(index) = from else { return self.context.try_recv(selector, RecvBuf(op)).is_ok() };
+        let Some(Some(entry)) = self.av.get(index) else { return false };
+        let selector = Selector { source: Some(entry.epaddr.address()), ..selector };
+        self.context.try_recv(selector, RecvBuf(op)).is_ok()
     }
 
     fn cancel(&mut self, wanted: impl Fn(&RecvOp) -> bool) -> Option<RecvOp> {
@@ -256,8 +270,8 @@ impl weft_core::Endpoint for Endpoint {
 
     /// The peer stays connected, so nothing that was accepted for it is dropped.
     fn forget(&mut self, index: usize) {
-        if let Some(epaddr) = self.epaddrs.get_mut(index) {
-            *epaddr = None;
+        if let Some(entry) = self.av.get_mut(index) {
+            *entry = None;
         }
     }
 

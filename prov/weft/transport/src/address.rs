@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::net::{Ipv6Addr, SocketAddr};
-use std::num::NonZeroU32;
+use std::num::NonZeroU64;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -37,36 +37,17 @@ impl From<&SocketAddr> for Address {
     }
 }
 
-/// An [`Address`] as the matcher keeps it: in whole words, which are cheap to store and compare.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Source {
-    /// With a bit set above the port, so that a receive from any source takes no more room.
-    port: NonZeroU32,
-    ip_high: u64,
-    ip_low: u64,
-}
-
-impl From<Address> for Source {
-    #[inline(always)]
-    fn from(Address { ip, port }: Address) -> Self {
-        const PRESENT: NonZeroU32 = NonZeroU32::new(1 << 16).unwrap();
-        let (ip, port) = (u128::from_le_bytes(ip), u32::from(u16::from_le_bytes(port)));
-        Self { port: PRESENT | port, ip_high: (ip >> 64) as u64, ip_low: ip as u64 }
-    }
-}
-
-impl From<Source> for Address {
-    #[inline(always)]
-    fn from(Source { port, ip_high, ip_low }: Source) -> Self {
-        let ip = u128::from(ip_high) << 64 | u128::from(ip_low);
-        Self { ip: ip.to_le_bytes(), port: (port.get() as u16).to_le_bytes() }
-    }
-}
-
 impl From<Address> for SocketAddr {
     #[inline]
     fn from(address: Address) -> Self {
         Self::new(Ipv6Addr::from(address.ip).to_canonical(), u16::from_be_bytes(address.port))
+    }
+}
+
+impl From<&Address> for SocketAddr {
+    #[inline]
+    fn from(address: &Address) -> Self {
+        Self::from(*address)
     }
 }
 
@@ -89,16 +70,17 @@ pub struct EpAddr {
     /// The index and the id of the connection that served last. They are checked before use, and
     /// spare a send the lookup in the locked peer list.
     pub(crate) index: u32,
-    pub(crate) connection: u64,
+    pub(crate) connection: NonZeroU64,
 }
 
 impl EpAddr {
     /// The destination that listens at `address`.
     pub fn new(address: impl Into<Address>) -> Self {
-        Self { address: address.into(), index: u32::MAX, connection: u64::MAX }
+        Self { address: address.into(), index: u32::MAX, connection: NonZeroU64::MAX }
     }
 
     /// Where it listens.
+    #[inline]
     pub fn address(&self) -> Address {
         self.address
     }
@@ -112,10 +94,7 @@ mod tests {
     fn an_address_survives_its_conversions() {
         for text in ["10.1.2.3:4660", "0.0.0.0:0", "[fe80::1:2]:65535"] {
             let socket: SocketAddr = text.parse().unwrap();
-            assert_eq!(
-                SocketAddr::from(Address::from(Source::from(Address::from(socket)))),
-                socket
-            );
+            assert_eq!(SocketAddr::from(Address::from(socket)), socket);
         }
         let mapped = Address::from(SocketAddr::from(([10, 1, 2, 3], 0x1234)));
         assert_eq!(mapped.as_bytes()[8..], [0, 0, 0xff, 0xff, 10, 1, 2, 3, 0x12, 0x34]);

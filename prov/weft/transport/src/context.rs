@@ -119,6 +119,13 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         self.engine.recv(selector, buffer, cq);
     }
 
+    /// The fast path of [`recv`](Self::recv), for when no unexpected message waits. It makes no call.
+    /// If it gives the buffer back, nothing was done: call `recv`.
+    #[inline(always)]
+    pub fn try_recv(&mut self, selector: Selector, buffer: R) -> Result<(), R> {
+        self.engine.try_recv(selector, buffer)
+    }
+
     /// The message that a receive would take now.
     pub fn peek(&mut self, selector: &Selector) -> Option<Envelope> {
         self.engine.peek(selector)
@@ -175,8 +182,8 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
 
     #[inline(never)]
     fn housekeep(&mut self, cq: &mut impl Completions<S, R>) -> bool {
-        self.engine.housekeep(self.throttle.now(), cq);
-        let moved = self.engine.poll(&|| self.throttle.now(), cq);
+        let moved = self.engine.housekeep(self.throttle.now(), cq)
+            | self.engine.poll(&|| self.throttle.now(), cq);
         while let Some(inspection) = self.engine.link_mut().next_inspection() {
             self.answer(inspection);
         }

@@ -43,7 +43,7 @@ pub use link::handshake::JobKey;
 pub use link::interface::{Interface, interfaces};
 pub use matching::Claim;
 pub use memory::{Access, MAX_ATOMIC, Memory, Rma, RmaRequest, Target};
-pub use message::{Completions, Envelope, Label, Level, Queue, Selector, SourceCache, Wait};
+pub use message::{Completions, Envelope, Label, Level, Queue, Selector, Sender, Wait};
 pub use peer::list::PeerList;
 pub use proto::am::{ActiveMessage, Token};
 pub use stats::{Counters, LinkKind, Stats};

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use weft_matching::Pattern;
 
-use crate::address::Source;
 use crate::{Address, Error, Memory};
 
 /// What a sender writes on a message.
@@ -55,14 +54,27 @@ pub struct Selector {
 
 impl Selector {
     #[inline(always)]
-    pub(crate) fn pattern(&self) -> Pattern<Source> {
-        Pattern { tag: self.tag, ignore: self.ignore, source: self.source.map(Source::from) }
+    pub(crate) fn pattern(&self) -> Pattern<Address> {
+        Pattern { tag: self.tag, ignore: self.ignore, source: self.source }
     }
 }
 
-/// Two words that a context keeps for the program with each source, zero at first. The program can
-/// cache its own name for the source there, and so need not look the address up for each message.
-pub type SourceCache = [u64; 2];
+/// The source of a connection's messages.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Sender {
+    /// Its address.
+    pub address: Address,
+    /// Two words that are kept for the program, zero at first. It can cache its own name for the
+    /// source here, and so need not look the address up for each message.
+    pub cache: [u64; 2],
+}
+
+impl Sender {
+    pub(crate) fn new(address: Address) -> Self {
+        Self { address, cache: [0; 2] }
+    }
+}
 
 /// How far a message must have come for its send to complete.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -94,12 +106,18 @@ pub trait Completions<S, R> {
     /// A receive has ended.
     fn received(&mut self, buffer: R, result: Result<&Envelope, Error>);
 
-    /// A receive has succeeded, and the source of its message has `cache`. By default this is
-    /// [`received`](Self::received), which also reports the receives that fail.
+    /// A receive has got a message of `len` bytes from a sender that is connected. This is the usual
+    /// way for one to succeed, and by default it calls [`received`](Self::received).
     #[inline(always)]
-    fn received_from(&mut self, buffer: R, envelope: &Envelope, cache: &mut SourceCache) {
-        let _ = cache;
-        self.received(buffer, Ok(envelope));
+    fn received_from(
+        &mut self,
+        buffer: R,
+        sender: &mut Sender,
+        tag: u64,
+        data: Option<u64>,
+        len: usize,
+    ) {
+        self.received(buffer, Ok(&Envelope { source: sender.address, tag, data, len }));
     }
 
     /// A remote read, or an atomic operation with a result, has ended.

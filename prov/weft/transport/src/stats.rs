@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::AddAssign;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 /// A way to reach a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -80,6 +81,8 @@ impl Counters {
     #[inline]
     pub(crate) fn count_sent(&mut self, len: usize) {
         self.sent += 1;
+        // Without this the compiler fuses the two additions into six vector instructions.
+        compiler_fence(Ordering::SeqCst);
         self.sent_bytes = self.sent_bytes.wrapping_add(len as u64);
     }
 

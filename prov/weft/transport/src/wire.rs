@@ -172,11 +172,15 @@ impl Header {
         if self.flags() & TAGGED == 0 { Queue::Untagged } else { Queue::Tagged }
     }
 
+    /// The word of data in a [labelled](Self::labelled) header.
     #[inline(always)]
-    pub(crate) fn envelope(&self, source: impl Into<Address>, len: usize) -> Envelope {
-        let source = source.into();
-        let [tag, data] = self.args();
-        Envelope { source, tag, data: (self.flags() & HAS_DATA != 0).then_some(data), len }
+    pub(crate) fn cq_data(&self) -> Option<u64> {
+        (self.flags() & HAS_DATA != 0).then_some(self.args()[1])
+    }
+
+    #[inline(always)]
+    pub(crate) fn envelope(&self, source: Address, len: usize) -> Envelope {
+        Envelope { source, tag: self.args()[0], data: self.cq_data(), len }
     }
 }
 

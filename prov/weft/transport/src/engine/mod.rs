@@ -25,8 +25,7 @@ use crate::proto::{eager, rma, rndv};
 use crate::table::Key;
 use crate::{
     ActiveMessage, Address, Claim, Completions, Config, Disconnect, Envelope, EpAddr, Error, Label,
-    Level, MAX_INJECT, PeerList, RecvBuffer, Rma, Selector, SendBuffer, SourceCache, Stats, Target,
-    Wait,
+    Level, MAX_INJECT, PeerList, RecvBuffer, Rma, Selector, SendBuffer, Stats, Target, Wait,
 };
 
 /// The state of one context. Only its owner changes it.
@@ -169,10 +168,19 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
 
     #[inline(always)]
     pub(crate) fn recv(&mut self, selector: Selector, buffer: R, cq: &mut impl Completions<S, R>) {
-        if self.rx.matcher.can_post_at_once(selector.queue) {
-            return self.rx.matcher.post(selector, buffer);
+        if let Err(buffer) = self.try_recv(selector, buffer) {
+            outlined(move || self.recv_fully(selector, buffer, cq));
         }
-        outlined(move || self.recv_fully(selector, buffer, cq));
+    }
+
+    /// The fast path of [`recv`](Self::recv), which it may decline.
+    #[inline(always)]
+    pub(crate) fn try_recv(&mut self, selector: Selector, buffer: R) -> Result<(), R> {
+        if !self.rx.matcher.can_post_at_once(selector.queue) {
+            return Err(buffer);
+        }
+        self.rx.matcher.post(selector, buffer);
+        Ok(())
     }
 
     #[inline(always)]
@@ -250,13 +258,10 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         envelope: &Envelope,
         cq: &mut impl Completions<S, R>,
     ) {
-        let mut unknown = SourceCache::default();
-        let sender = self.connections.get(connection);
-        cq.received_from(
-            buffer,
-            envelope,
-            sender.map_or(&mut unknown, |it| &mut it.io.source_cache),
-        );
+        match self.connections.get(connection) {
+            Some(sender) => sender.io.received(buffer, envelope, cq),
+            None => outlined(move || cq.received(buffer, Ok(envelope))),
+        }
     }
 
     /// Takes a message that has left the unexpected queue off the budget and its sender's account.
@@ -304,10 +309,11 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     }
 
     /// The work that takes system calls, and so is not done at every poll: it finds new, parked and
-    /// dead peers, for the next [`poll`](Self::poll) to act on.
-    pub(crate) fn housekeep(&mut self, now: Instant, cq: &mut impl Completions<S, R>) {
+    /// dead peers, for the next [`poll`](Self::poll) to act on. Returns whether it disconnected any.
+    pub(crate) fn housekeep(&mut self, now: Instant, cq: &mut impl Completions<S, R>) -> bool {
         close::run_pending_disconnects(&mut self.connections, &mut self.rx.ended, cq);
-        if !self.rx.ended.is_empty() {
+        let disconnected = !self.rx.ended.is_empty();
+        if disconnected {
             self.closer.reap(&mut self.connections, &mut self.connector, &mut self.rx, now, cq);
         }
         self.reset_prober_if_active(now);
@@ -321,6 +327,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
             now,
             cq,
         );
+        disconnected
     }
 
     /// Any send or frame makes its connection active. Call this before connections are parked.

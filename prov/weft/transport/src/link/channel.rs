@@ -79,7 +79,10 @@ impl Channel for AnyChannel {
     fn inline(&mut self) -> Option<&mut impl Inline> {
         match self {
             Self::Shm(channel) => channel.inline(),
-            Self::Network(_) => None,
+            Self::Network(_) => {
+                unlikely();
+                None
+            }
         }
     }
 

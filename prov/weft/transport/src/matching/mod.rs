@@ -9,7 +9,6 @@ use weft_matching::{Pattern, Posted, Unexpected};
 
 pub(crate) use self::budget::{Budget, Pressure};
 pub(crate) use self::pool::{Block, Pool};
-use crate::address::Source;
 use crate::table::Key;
 use crate::wire::{Rts, credit_cost};
 use crate::{Address, Envelope, Queue, RecvBuffer, Selector};
@@ -58,8 +57,8 @@ impl Claim {
 
 /// The two queues of one [`Queue`].
 struct Queues<R> {
-    posted: Posted<Source, R>,
-    unexpected: Unexpected<Source, Arrival>,
+    posted: Posted<Address, R>,
+    unexpected: Unexpected<Address, Arrival>,
 }
 
 pub(crate) struct Matcher<R> {
@@ -75,7 +74,7 @@ impl<R: RecvBuffer> Matcher<R> {
     }
 
     #[inline(always)]
-    pub(crate) fn posted(&mut self, queue: Queue) -> &mut Posted<Source, R> {
+    pub(crate) fn posted(&mut self, queue: Queue) -> &mut Posted<Address, R> {
         &mut self.queues[queue as usize].posted
     }
 
@@ -111,7 +110,7 @@ impl<R: RecvBuffer> Matcher<R> {
     pub(crate) fn arrivals(&self, queue: Queue) -> impl Iterator<Item = Envelope> {
         let arrivals = self.queues[queue as usize].unexpected.iter();
         arrivals.map(|&(tag, source, Arrival { data, len, .. })| Envelope {
-            source: source.into(),
+            source,
             tag,
             data,
             len,
@@ -128,7 +127,7 @@ impl<R: RecvBuffer> Matcher<R> {
     #[inline(always)]
     pub(crate) fn take_posted(&mut self, queue: Queue, message: &Envelope) -> Option<R> {
         let posted = Some(self.posted(queue)).filter(|posted| !posted.is_empty())?;
-        posted.take(message.tag, &message.source.into(), |buffer| buffer.carve(message.len))
+        posted.take(message.tag, &message.source, |buffer| buffer.carve(message.len))
     }
 
     /// Queues a message for a later receive. Returns its body, for the payload to be read into.
@@ -136,24 +135,20 @@ impl<R: RecvBuffer> Matcher<R> {
     pub(crate) fn push_unexpected(&mut self, queue: Queue, message: Claim) -> &mut Body {
         let Claim { envelope: Envelope { source, tag, data, len }, connection, body } = message;
         let arrival = Arrival { data, len, connection, body };
-        &mut self.queues[queue as usize].unexpected.push(tag, source.into(), arrival).body
+        &mut self.queues[queue as usize].unexpected.push(tag, source, arrival).body
     }
 
     pub(crate) fn peek(&mut self, selector: &Selector) -> Option<Envelope> {
         let unexpected = &mut self.queues[selector.queue as usize].unexpected;
         let &(tag, source, Arrival { data, len, .. }) = unexpected.peek(&selector.pattern())?;
-        Some(Envelope { source: source.into(), tag, data, len })
+        Some(Envelope { source, tag, data, len })
     }
 
     pub(crate) fn claim(&mut self, selector: &Selector) -> Option<Claim> {
         let unexpected = &mut self.queues[selector.queue as usize].unexpected;
         let (tag, source, arrival) = unexpected.take(&selector.pattern())?;
         let Arrival { data, len, connection, body } = arrival;
-        Some(Claim {
-            envelope: Envelope { source: source.into(), tag, data, len },
-            connection,
-            body,
-        })
+        Some(Claim { envelope: Envelope { source, tag, data, len }, connection, body })
     }
 
     /// The fast path of [`claim`](Self::claim): if the oldest unexpected message matches, is eager
@@ -181,7 +176,7 @@ impl<R: RecvBuffer> Matcher<R> {
         if let Body::Eager(block) = body {
             self.pool.put(block);
         }
-        Some((Envelope { source: source.into(), tag, data, len }, connection, cost))
+        Some((Envelope { source, tag, data, len }, connection, cost))
     }
 
     pub(crate) fn cancel(&mut self, mut wanted: impl FnMut(&R) -> bool) -> Option<R> {
@@ -194,6 +189,6 @@ impl<R: RecvBuffer> Matcher<R> {
 
     /// Removes one of the receives that are directed at `source`.
     pub(crate) fn remove_directed(&mut self, source: Address) -> Option<R> {
-        self.queues.iter_mut().find_map(|queues| queues.posted.remove_directed(source.into()))
+        self.queues.iter_mut().find_map(|queues| queues.posted.remove_directed(source))
     }
 }

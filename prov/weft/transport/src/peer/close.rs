@@ -87,7 +87,7 @@ impl Closer {
             *self.stats.entry(io.channel.kind()).or_default() += io.counters;
             match connections.peers.unlink(peer, key, io.channel.incarnation(), end) {
                 Some(next) => connections.get(next).into_iter().for_each(|it| it.set_primary(true)),
-                None => departing.push((peer, io.source.into())),
+                None => departing.push((peer, io.sender.address)),
             }
             if let Some(Entry::Occupied(mut users)) =
                 connection.alias().map(|it| rx.aliases.entry(it))
@@ -140,7 +140,7 @@ impl Closer {
         let Some(error) = gone.loss.or_else(barred) else { return };
         // Several contexts can be one source, and another may still have a message for these receives.
         let direct = connections.peers.connections(source);
-        let is_source = |key| connections.get(key).is_some_and(|it| it.io.source == source.into());
+        let is_source = |key| connections.get(key).is_some_and(|it| it.io.sender.address == source);
         if rx.aliases.contains_key(&source) || direct.into_iter().any(is_source) {
             return;
         }

@@ -5,6 +5,7 @@
 //! list.
 
 use std::mem;
+use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
@@ -25,7 +26,7 @@ use crate::{Address, Completions, Error, RecvBuffer, Rma, SendBuffer};
 const BATCH: usize = 256;
 
 /// An [`EpAddr`](crate::EpAddr) may be used with any context, so ids are unique in the process.
-static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+static CONNECTIONS_MADE: AtomicU64 = AtomicU64::new(0);
 
 /// The receive state that all connections of a context share.
 pub(crate) struct RxState<R> {
@@ -63,7 +64,7 @@ pub(crate) struct Connection<C, S, R> {
     rndv: rndv::Receiver<R>,
     rma: rma::Responder,
     pub(super) peer: Address,
-    pub(super) id: u64,
+    pub(super) id: NonZeroU64,
     /// The id while a send may go straight to the channel, and else 0. That takes a connection that
     /// is primary, is polled and has no backlog. Whatever changes one of those clears this, so the
     /// fast path checks them all, and that its cached index is right, by one comparison.
@@ -89,7 +90,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             rndv: rndv::Receiver::new(),
             rma: rma::Responder::default(),
             peer,
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            id: NonZeroU64::MIN.saturating_add(CONNECTIONS_MADE.fetch_add(1, Ordering::Relaxed)),
             fast_id: 0,
             primary,
             superseded: false,
@@ -117,13 +118,13 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
 
     /// Whether it has `id`, and its fast path is open.
     #[inline(always)]
-    pub(super) fn is_fast(&self, id: u64) -> bool {
-        self.fast_id == id
+    pub(super) fn is_fast(&self, id: NonZeroU64) -> bool {
+        self.fast_id == id.get()
     }
 
     pub(super) fn try_open_fast_path(&mut self) {
         if self.primary && self.watch == Watch::Polled && self.sends.backlog_len() == 0 {
-            self.fast_id = self.id;
+            self.fast_id = self.id.get();
         }
     }
 
@@ -334,7 +335,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         if self.alias().is_some() || self.io.counters.received > 0 {
             return Err(Violation("it changed the source of its messages"));
         }
-        self.io.source = self.io.read_payload::<Address>(header)?.into();
+        self.io.sender.address = self.io.read_payload(header)?;
         if let Some(alias) = self.alias() {
             *rx.aliases.entry(alias).or_default() += 1;
         }
@@ -343,7 +344,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
 
     /// The source of the peer's messages, if that is not its own address.
     pub(super) fn alias(&self) -> Option<Address> {
-        Some(self.io.source.into()).filter(|&source| source != self.peer)
+        Some(self.io.sender.address).filter(|&source| source != self.peer)
     }
 
     pub(crate) fn start_rndv(

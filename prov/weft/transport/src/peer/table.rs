@@ -78,8 +78,10 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Connections<L, S, R> {
         rx: &mut RxState<R>,
         cq: &mut impl Completions<S, R>,
     ) -> bool {
-        let mut moved = false;
-        for key in &self.active {
+        let (mut moved, mut next) = (false, 0);
+        // An index keeps fewer registers live across a connection's poll than an iterator would.
+        while let Some(key) = self.active.get(next) {
+            next += 1;
             if let Some(connection) = self.table.at(key.index).filter(|it| !it.is_idle()) {
                 moved |= connection.poll(now, rx, cq);
             }

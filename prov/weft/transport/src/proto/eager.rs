@@ -71,21 +71,20 @@ pub(crate) fn receive_inline<C: Channel, S, R: RecvBuffer>(
     let Some(channel) = io.channel.inline() else { return false };
     let (queue, mut bytes) = (io.latest_queue, 0);
     let count = matcher.posted(queue).take_in_order(
-        channel,
+        &mut (&mut *channel, &mut io.sender),
         #[inline(always)]
-        |channel, pattern, buffer| {
+        |(channel, sender), pattern, buffer| {
             let header = channel.peek_inline()?;
             let suits = header.is_eager_for(queue)
-                && pattern.matches(header.args()[0], &io.source)
+                && pattern.matches(header.args()[0], &sender.address)
                 && buffer.contiguous_mut()?.len() >= header.len();
             suits.then_some(header)
         },
         #[inline(always)]
-        |channel, mut buffer, header| {
+        |(channel, sender), mut buffer, header| {
             channel.take_inline(&mut buffer.run_mut(0)[..header.len()]);
             bytes += header.len();
-            let envelope = header.envelope(io.source, header.len());
-            cq.received_from(buffer, &envelope, &mut io.source_cache);
+            cq.received_from(buffer, sender, header.args()[0], header.cq_data(), header.len());
         },
     );
     if count > 0 {
@@ -111,7 +110,7 @@ pub(crate) fn on_eager<C: Channel, S: SendBuffer, R: RecvBuffer>(
     io.rx_credit.charge(len)?;
     io.counters.count_received(1, len);
     io.latest_queue = header.queue();
-    let envelope = header.envelope(io.source, len);
+    let envelope = header.envelope(io.sender.address, len);
     match matcher.take_posted(header.queue(), &envelope) {
         Some(mut buffer) => {
             let fits = len.min(buffer.capacity());

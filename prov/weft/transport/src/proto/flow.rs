@@ -7,7 +7,6 @@
 use tracing::warn;
 
 use crate::Address;
-use crate::address::Source;
 use crate::link::api::Violation;
 use crate::matching::{Budget, Pressure};
 use crate::wire::{CREDIT_WINDOW, Header, Opcode, credit_cost};
@@ -110,7 +109,7 @@ impl RxCredit {
 
     /// Notes that one of the sender's messages has entered the unexpected queue.
     #[inline]
-    pub(crate) fn hold(&mut self, cost: usize, budget: &Budget, sender: &Source) {
+    pub(crate) fn hold(&mut self, cost: usize, budget: &Budget, sender: &Address) {
         self.held += cost;
         if budget.pressure() == Pressure::Free {
             self.warned = false;
@@ -120,9 +119,8 @@ impl RxCredit {
     }
 
     #[cold]
-    fn warn(&mut self, budget: &Budget, sender: &Source) {
+    fn warn(&mut self, budget: &Budget, sender: &Address) {
         self.warned = true;
-        let sender = Address::from(*sender);
         warn!("stalling {sender}: unexpected messages are past the cap of {} bytes", budget.cap());
     }
 

@@ -7,14 +7,12 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::flow::{RxCredit, TxCredit};
 use super::region::RegionCopy;
-use crate::address::Source;
 use crate::link::api::{Channel, CompletionToken, Full, Violation};
 use crate::matching::{Body, Claim, Matcher, Pressure};
 use crate::table::Key;
 use crate::wire::{DataKind, Header, Opcode};
 use crate::{
-    Address, Completions, Counters, Envelope, Error, Level, Queue, RecvBuffer, SendBuffer,
-    SourceCache,
+    Address, Completions, Counters, Envelope, Error, Level, Queue, RecvBuffer, SendBuffer, Sender,
 };
 
 /// The most `Data` frames that one flush writes of a transfer, so that other peers get their turn.
@@ -70,8 +68,7 @@ pub(crate) struct FrameIo<C, S, R> {
     /// The connection's key.
     pub(crate) key: Key,
     /// The source of the messages that arrive: the peer, or the alias that it gave.
-    pub(crate) source: Source,
-    pub(crate) source_cache: SourceCache,
+    pub(crate) sender: Sender,
     /// The queue of the latest eager message, which the fast path expects of the next.
     pub(super) latest_queue: Queue,
     pub(crate) tx_credit: TxCredit,
@@ -89,8 +86,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
         Self {
             channel,
             key,
-            source: peer.into(),
-            source_cache: SourceCache::default(),
+            sender: Sender::new(peer),
             latest_queue: Queue::Tagged,
             tx_credit: TxCredit::new(),
             rx_credit: RxCredit::new(),
@@ -126,7 +122,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
         body: Body,
     ) {
         matcher.budget.hold(body.cost());
-        self.rx_credit.hold(body.cost(), &matcher.budget, &self.source);
+        self.rx_credit.hold(body.cost(), &matcher.budget, &self.sender.address);
         let message = Claim { envelope, connection: self.key, body };
         if let Body::Eager(block) = matcher.push_unexpected(queue, message) {
             self.channel.read(&mut block[..envelope.len]);
@@ -141,7 +137,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
         envelope: &Envelope,
         cq: &mut impl Completions<S, R>,
     ) {
-        cq.received_from(buffer, envelope, &mut self.source_cache);
+        cq.received_from(buffer, &mut self.sender, envelope.tag, envelope.data, envelope.len);
     }
 
     /// Writes a frame on which no send's completion waits.

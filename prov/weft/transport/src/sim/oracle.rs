@@ -6,7 +6,7 @@ use super::link::Shared;
 use super::memory::{Incoming, Outgoing, content};
 use super::net::{self, Exit, Net, Node, Pid, Socket};
 use crate::wire::{MAX_EAGER, Opcode};
-use crate::{Completions, Envelope, Error, Level, Memory, Selector, SourceCache};
+use crate::{Completions, Envelope, Error, Level, Memory, Selector, Sender};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -170,11 +170,18 @@ impl Completions<Outgoing, Incoming> for Oracle {
         self.close(id, result);
     }
 
-    fn received_from(&mut self, buffer: Incoming, envelope: &Envelope, cache: &mut SourceCache) {
-        let name = [1, net::node(envelope.source) as u64];
-        assert!([[0; 2], name].contains(cache), "{envelope:?} came with another source's cache");
-        *cache = name;
-        self.received(buffer, Ok(envelope));
+    fn received_from(
+        &mut self,
+        buffer: Incoming,
+        sender: &mut Sender,
+        tag: u64,
+        data: Option<u64>,
+        len: usize,
+    ) {
+        let name = [1, net::node(sender.address) as u64];
+        assert!([[0; 2], name].contains(&sender.cache), "{sender:?} has another source's cache");
+        sender.cache = name;
+        self.received(buffer, Ok(&Envelope { source: sender.address, tag, data, len }));
     }
 
     fn memory(&mut self) -> &mut dyn Memory {
@@ -187,8 +194,7 @@ impl Completions<Outgoing, Incoming> for Oracle {
         assert_eq!(receive.state, State::Pending, "a receive ended twice: {receive:?}");
         let (state, message) = match result {
             Ok(envelope) => {
-                let matches =
-                    receive.selector.pattern().matches(envelope.tag, &envelope.source.into());
+                let matches = receive.selector.pattern().matches(envelope.tag, &envelope.source);
                 assert!(matches, "{receive:?} took {envelope:?}");
                 (State::Succeeded, Some(self.deliver(receive.pid, envelope, &buffer.bytes)))
             }

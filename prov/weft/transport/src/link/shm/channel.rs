@@ -293,12 +293,9 @@ impl Inline for ShmChannel {
 
     #[inline(always)]
     fn write_inline(&mut self, header: Header, payload: &[u8]) {
-        let ring = self.segment.outbound();
         self.last_message = self.writer.head + 1;
-        self.writer.write_inline(ring, &header, payload);
-        if needs_doorbell(ring, Published::Frame) {
-            self.socket.ring_doorbell();
-        }
+        self.writer.write_inline(self.segment.outbound(), &header, payload);
+        self.wake_peer(Published::Frame);
     }
 
     #[inline(always)]

@@ -54,7 +54,7 @@ impl Responder {
         }
         io.rx_credit.charge(in_response)?;
         Ok(RegionCopy::new(
-            header.rma_request(io.source.into(), request.data.get()),
+            header.rma_request(io.sender.address, request.data.get()),
             access,
             len,
             memory,
@@ -140,7 +140,7 @@ impl Responder {
         let (operands, result) = block[..len + result_len].split_at_mut(len);
         io.channel.read(operands);
         result.fill(0);
-        let request = header.rma_request(io.source.into(), atomic.data.get());
+        let request = header.rma_request(io.sender.address, atomic.data.get());
         let allowed = cq.memory().atomic(&request, atomic.code.get(), operands, result);
         respond(io, result, !allowed, cq);
         pool.put(block);

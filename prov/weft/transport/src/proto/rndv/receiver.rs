@@ -158,7 +158,7 @@ impl<R: RecvBuffer> Receiver<R> {
         io.rx_credit.charge(0)?;
         io.counters.count_received(1, len);
         self.prefix_target = None;
-        let envelope = header.envelope(io.source, len);
+        let envelope = header.envelope(io.sender.address, len);
         let Some(buffer) = matcher.take_posted(header.queue(), &envelope) else {
             io.keep_unexpected(matcher, header.queue(), envelope, Body::Rts(rts));
             return Ok(None);

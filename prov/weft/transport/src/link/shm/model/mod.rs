@@ -57,6 +57,42 @@ fn short_frames_arrive_whole_and_in_order() {
     pass_through_the_ring(&[8, 0, 32]);
 }
 
+/// The first frame opens the writer's fast path, and the third wraps the ring.
+#[test]
+fn so_they_do_by_the_inline_path() {
+    loom::model(|| {
+        let ours = Segment::default();
+        let theirs = ours.clone();
+        let writing = thread::spawn(move || {
+            let (mut writer, ring) = (Writer::default(), theirs.outbound());
+            for number in 0..4 {
+                let (header, payload) = (header(number, 8), [number as u8 + 1; 8]);
+                if writer.has_inline_room(payload.len()) {
+                    writer.write_inline(ring, &header, &payload);
+                    continue;
+                }
+                while writer.write(ring, &header, &payload[..], 0).is_err() {
+                    thread::yield_now();
+                }
+            }
+        });
+        let (mut reader, ring) = (Reader::default(), ours.outbound());
+        for number in 0..4 {
+            let header = loop {
+                match reader.peek_inline(ring) {
+                    Some(header) => break header,
+                    None => thread::yield_now(),
+                }
+            };
+            let mut payload = [0; 8];
+            reader.take_inline(ring, &mut payload);
+            assert_eq!((header.args()[0], payload), (number, [number as u8 + 1; 8]));
+            reader.release(ring);
+        }
+        writing.join().unwrap();
+    });
+}
+
 #[test]
 fn long_payloads_are_not_overwritten_before_they_are_read() {
     pass_through_the_ring(&[64, 128, 128, 64]);
