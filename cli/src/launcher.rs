@@ -70,7 +70,11 @@ impl Launcher {
     /// The device, if this launches an MPICH that was built without libfabric, and so ignores all
     /// our settings. The launcher is asked since `mpichversion` takes 0.4 s to load the library.
     pub(crate) fn mpich_device_without_libfabric(&self) -> Option<String> {
-        let hydra = self.file.as_ref().filter(|file| file.ends_with("mpiexec.hydra"))?;
+        // Intel MPI has a slower launcher of the same name, but no `mpichversion`.
+        let is_mpich = |file: &&PathBuf| {
+            file.ends_with("mpiexec.hydra") && file.with_file_name("mpichversion").exists()
+        };
+        let hydra = self.file.as_ref().filter(is_mpich)?;
         let version = Command::new(hydra).arg("--version").output().ok()?.stdout;
         let version = String::from_utf8_lossy(&version);
         let mut words = version.split([' ', '\n', '=', '\'']);

@@ -69,7 +69,8 @@ fn in_a_folder(script: &str, argument: &str) -> (Option<i32>, String, String) {
 fn an_mpich_without_libfabric_gets_a_warning() {
     for (device, warned) in [("ch3:nemesis", true), ("ch4:ucx", true), ("ch4:ucx,ofi", false)] {
         let script = r#"printf '#!/bin/sh\necho "options: --with-device=%s"\n' "$1" >mpiexec.hydra &&
-            chmod +x mpiexec.hydra && ln -s mpiexec.hydra mpirun && PATH=$PWD exec "$0" run -- mpirun"#;
+            chmod +x mpiexec.hydra && ln -s mpiexec.hydra mpirun && touch mpichversion &&
+            PATH=$PWD exec "$0" run -- mpirun"#;
         let (status, _, stderr) = in_a_folder(script, device);
         assert_eq!((status, stderr.contains(device)), (Some(0), warned), "{stderr}");
     }
