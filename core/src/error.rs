@@ -165,3 +165,8 @@ pub(crate) fn ensure_flags(flags: u64, supported: u64) -> Result<()> {
 pub(crate) fn cold<T>(rare: impl FnOnce() -> T) -> T {
     rare()
 }
+
+/// Marks a branch as cold. The compiler then keeps it a branch, and does not compute both conditions.
+#[cold]
+#[inline(always)]
+pub(crate) fn unlikely() {}

@@ -108,25 +108,35 @@ impl<T> Fifo<T> {
         entry
     }
 
-    /// Moves entries from the front to `sink`, until `accept` declines one or there is a hole.
-    /// Returns their number.
+    /// Whether its one entry is at the front of the slots, as after a single push.
     #[inline(always)]
-    pub(crate) fn pop_front_while<C, X>(
+    pub(crate) fn is_single(&self) -> bool {
+        self.tail == 1
+    }
+
+    /// Moves entries from the front to `sink`, until `accept` declines one or there is a hole.
+    /// Returns their number. `SINGLE` says that [`is_single`](Self::is_single), and removes the loop.
+    #[inline(always)]
+    pub(crate) fn pop_front_while<const SINGLE: bool, C, X>(
         &mut self,
         context: &mut C,
         accept: impl Fn(&mut C, &mut T) -> Option<X>,
         mut sink: impl FnMut(&mut C, T, X),
     ) -> usize {
-        let (slots, mut head) = (&mut self.slots[..], self.head);
+        let (slots, mut head) = (&mut self.slots[..], if SINGLE { 0 } else { self.head });
         while let Some(slot) = slots.get_mut(head)
             && let Some(entry) = slot
             && let Some(accepted) = accept(context, entry)
             && let Some(entry) = slot.take()
         {
             sink(context, entry, accepted);
+            if SINGLE {
+                self.restart();
+                return 1;
+            }
             head += 1;
         }
-        let count = head - self.head;
+        let count = if SINGLE { 0 } else { head - self.head };
         if count > 0 {
             self.advance_to(head);
         }

@@ -44,6 +44,12 @@ impl<A: Copy + Eq + Hash, R> Posted<A, R> {
         self.fifo.has_room()
     }
 
+    /// Whether one receive has been posted since it was last empty, as in a ping-pong.
+    #[inline(always)]
+    pub fn is_single(&self) -> bool {
+        self.fifo.is_single()
+    }
+
     /// The receives, oldest first.
     pub fn iter(&self) -> impl Iterator<Item = &(Pattern<A>, R)> {
         self.fifo.iter()
@@ -58,14 +64,17 @@ impl<A: Copy + Eq + Hash, R> Posted<A, R> {
     /// The fast path of [`take`](Self::take), for messages that come from `inbox` in the order of
     /// their receives. For each of the oldest receives, `peek` gives the next message if it suits,
     /// and the receive then moves to `deliver`. It may stop at any one, and returns how many moved.
+    ///
+    /// With `SINGLE` it has no loop, and may be called only if [`is_single`](Self::is_single).
     #[inline(always)]
-    pub fn take_in_order<I, M>(
+    pub fn take_in_order<const SINGLE: bool, I, M>(
         &mut self,
         inbox: &mut I,
         peek: impl Fn(&mut I, &Pattern<A>, &mut R) -> Option<M>,
         mut deliver: impl FnMut(&mut I, R, M),
     ) -> usize {
-        self.fifo.pop_front_while(
+        debug_assert!(!SINGLE || self.is_single());
+        self.fifo.pop_front_while::<SINGLE, _, _>(
             inbox,
             #[inline(always)]
             |inbox, (pattern, receive)| peek(inbox, pattern, receive),

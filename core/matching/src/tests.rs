@@ -74,7 +74,7 @@ proptest! {
                 Step::Arrive(tag, source) => {
                     let expected = take_first(&mut receives, |it| it.0.matches(tag, &source));
                     let (mut message, mut fast) = ((number % 2 == 0).then_some(()), None);
-                    posted.take_in_order(
+                    posted.take_in_order::<false, _, _>(
                         &mut message,
                         |message, pattern, _| message.take().filter(|()| pattern.matches(tag, &source)),
                         |_, receive, ()| fast = Some(receive),

@@ -12,7 +12,7 @@ use super::object::{Class, Object};
 use super::waitable::WaitObject;
 use super::{Out, counted, give_text, required, sockaddr, status, string, table, timeout};
 use crate::completion::cq::{Failure, Output};
-use crate::error::{ensure, ensure_flags};
+use crate::error::{ensure, ensure_flags, unlikely};
 use crate::info::negotiate::MAX_ERR_DATA;
 use crate::worker::cq::CqHandle;
 use crate::{Errno, Provider, Result};
@@ -96,7 +96,10 @@ unsafe fn output<F>(
     sources: *mut fi_addr_t,
     count: usize,
 ) -> Result<Output<F>> {
-    ensure!(!buffer.is_null() || count == 0, INVAL, "buf is null");
+    if buffer.is_null() {
+        unlikely();
+        ensure!(count == 0, INVAL, "buf is null");
+    }
     // SAFETY: `buffer` has room for `count` entries, or is null and `count` is 0.
     Ok(unsafe { Output::new(buffer.cast(), sources, count) })
 }
@@ -140,9 +143,8 @@ impl<P: Provider> Cq<P> {
                 // SAFETY: `cq` is open with format `F`, and each array is null or `count` long.
                 let (cq, output) =
                     unsafe { (Object::<Self>::of(cq), output::<F>(buffer, sources, count)?) };
-                let read = cq.handle.read(output);
                 // `-FI_EAGAIN` is the common case, so it is returned as a count, past the log.
-                Ok(read.unwrap_or_else(|errno| -errno.raw() as usize))
+                Ok(cq.handle.read(output) as usize)
             },
         )
     }

@@ -17,6 +17,7 @@ use super::transfer::{
     ANY_UNTAGGED, Context, MSG_FLAGS, Receiver, Receives, TAGGED_FLAGS, call, matching, one,
     tagged, untagged,
 };
+use crate::error::unlikely;
 use crate::{Header, Provider};
 
 /// Declares entry points whose body says whether it has served the call.
@@ -94,7 +95,11 @@ impl<P: Provider> Ep<P> {
         buf: *const c_void,
         len: usize,
     ) -> bool {
-        if buf.is_null() || len > P::CAPABILITIES.inject_size {
+        if buf.is_null() {
+            unlikely();
+            return false;
+        }
+        if len > P::CAPABILITIES.inject_size {
             return false;
         }
         // SAFETY: `buf` is not null and `len` is within the limit, so it has that many bytes.

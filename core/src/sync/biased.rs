@@ -78,10 +78,23 @@ impl<T> BiasedLock<T> {
     }
 
     /// Enters without the mutex, if this thread is the owner and is not inside already.
-    #[inline(always)]
+    #[inline]
     pub(super) fn enter_as_owner(&self) -> Option<OwnerGuard<'_, T>> {
+        let busy = self.busy.get(self.owner.load(Relaxed) ^ barrier::thread_id())?;
+        // SAFETY: only this thread sets its flag, which stays set while it is inside as the owner.
+        // While it is inside by the mutex the lock has no owner, and it does not get this far.
+        (!busy.load(Relaxed)).then(|| unsafe { self.enter_unnested() })?
+    }
+
+    /// The same without the second check.
+    ///
+    /// # Safety
+    ///
+    /// This thread does not hold the lock.
+    #[inline(always)]
+    pub(super) unsafe fn enter_unnested(&self) -> Option<OwnerGuard<'_, T>> {
         let owner = self.owner.load(Relaxed);
-        let busy = self.busy.get(owner ^ barrier::thread_id()).filter(|it| !it.load(Relaxed))?;
+        let busy = self.busy.get(owner ^ barrier::thread_id())?;
         busy.store(true, Relaxed);
         let guard = OwnerGuard { lock: self, busy, _on_this_thread: PhantomData };
         barrier::light();

@@ -106,9 +106,14 @@ impl<T> GroupLock<T> {
     }
 
     /// Runs `work` if the lock is biased to this thread. This is the fast path of every call.
+    ///
+    /// # Safety
+    ///
+    /// This thread does not hold the lock.
     #[inline(always)]
-    pub(crate) fn as_owner<R>(&self, work: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
-        work(self.current().lock.enter_as_owner()?.value())
+    pub(crate) unsafe fn as_owner<R>(&self, work: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
+        // SAFETY: the thread does not hold the group's lock, under this or any other name.
+        work(unsafe { self.current().lock.enter_unnested() }?.value())
     }
 
     /// Runs `work` under the lock, and then wakes the waiters: it may have made completions for

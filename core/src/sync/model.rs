@@ -38,7 +38,8 @@ type Lock = Arc<GroupLock<Count>>;
 fn owned() -> Lock {
     let lock = Arc::new(GroupLock::new(Count::default()));
     lock.with(|_| ());
-    assert_eq!(lock.as_owner(|count| Some(count.add(0))), Some(0));
+    // SAFETY: `with` has returned, so the lock is not held.
+    assert_eq!(unsafe { lock.as_owner(|count| Some(count.add(0))) }, Some(0));
     lock
 }
 

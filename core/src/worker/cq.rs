@@ -1,5 +1,7 @@
 //! A completion queue, as the program's threads reach it.
 
+#![allow(unsafe_code)]
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,63 +34,61 @@ impl<P: Provider> CqHandle<P> {
         Self { lock, queue: CompletionQueue::new(), scheduler, signal: Signal::default() }
     }
 
-    /// `fi_cq_read`.
+    /// `fi_cq_read`. It gives what that returns, since a `Result` would come back through memory.
     #[inline(always)]
-    pub(crate) fn read<F>(&self, output: Output<F>) -> Result<usize, Errno> {
-        let fast = self.lock.as_owner(
-            #[inline(always)]
-            |worker| Some(self.read_locked::<F, true>(worker, output)),
-        );
+    pub(crate) fn read<F>(&self, output: Output<F>) -> isize {
+        // SAFETY: only entry points call this, and no code under a worker's lock calls one.
+        let fast = unsafe {
+            self.lock.as_owner(
+                #[inline(always)]
+                |worker| Some(self.read_locked::<F, true>(worker, output)),
+            )
+        };
         match fast {
-            Some((read, false)) => read,
-            Some((_, true)) => cold(move || self.read_after_yield(output)),
-            None => cold(move || match self.read_slowly(output) {
-                (read, false) => read,
-                (_, true) => self.read_after_yield(output),
+            Some(Some(read)) => read,
+            Some(None) => cold(move || self.read_after_yield(output)),
+            None => cold(move || {
+                self.read_slowly(output).unwrap_or_else(|| self.read_after_yield(output))
             }),
         }
     }
 
     #[inline(never)]
-    fn read_slowly<F>(&self, output: Output<F>) -> (Result<usize, Errno>, bool) {
+    fn read_slowly<F>(&self, output: Output<F>) -> Option<isize> {
         self.lock.with(|worker| self.read_locked::<F, false>(worker, output))
     }
 
     /// It reads again after the yield, or a program that sees `-FI_EAGAIN` would yield a second time.
-    fn read_after_yield<F>(&self, output: Output<F>) -> Result<usize, Errno> {
+    fn read_after_yield<F>(&self, output: Output<F>) -> isize {
         backoff::yield_core();
-        self.read_slowly(output).0
+        self.read_slowly(output).unwrap_or(-Errno::AGAIN.raw() as isize)
     }
 
-    /// Also tells whether the thread should yield. With `INLINE`, the usual format has a copy of
-    /// the provider's poll to itself.
+    /// Gives `None` if there is nothing, and the thread should yield. With `INLINE`, the usual format
+    /// has a copy of the provider's poll to itself.
     #[inline(always)]
     fn read_locked<F, const INLINE: bool>(
         &self,
         worker: &mut Worker<P>,
         output: Output<F>,
-    ) -> (Result<usize, Errno>, bool) {
-        let read = if self.queue.is_empty() {
-            self.queue.fill(
-                output,
-                #[inline(always)]
-                || {
-                    _ = if INLINE && Output::<F>::DIRECT {
-                        progress::poll_inline(worker)
-                    } else {
-                        progress::poll(worker)
-                    }
-                },
-            )
-        } else {
+    ) -> Option<isize> {
+        if !self.queue.is_empty() {
             worker.nonempty_reads = worker.nonempty_reads.wrapping_add(1);
             // A read of no entries is how a program asks for progress alone.
             if output.room() == 0 || worker.nonempty_reads.is_multiple_of(READS_PER_POLL) {
                 progress::poll(worker);
             }
-            self.queue.read(output)
-        };
-        (read, worker.should_yield(read == Err(Errno::AGAIN)))
+            return returned(worker, self.queue.read(output));
+        }
+        let read = self.queue.fill(
+            output,
+            #[inline(always)]
+            || match INLINE && Output::<F>::DIRECT {
+                true => _ = progress::poll_inline(worker),
+                false => _ = progress::poll(worker),
+            },
+        );
+        returned(worker, read)
     }
 
     /// `fi_cq_readerr`. `report` is called under the lock.
@@ -112,5 +112,18 @@ impl<P: Provider> CqHandle<P> {
 
     pub(crate) fn close(&self, fd: Option<&WaitFd>) {
         fd.inspect(|fd| fd.leave((&self.lock, &self.scheduler)));
+    }
+}
+
+/// What `fi_cq_read` returns, or `None` if the thread should yield first.
+#[inline(always)]
+fn returned<P: Provider>(worker: &mut Worker<P>, read: Result<usize, Errno>) -> Option<isize> {
+    match read {
+        Err(Errno::AGAIN) if worker.should_yield(true) => None,
+        Err(errno) => Some(-errno.raw() as isize),
+        Ok(count) => {
+            worker.backoff.reset();
+            Some(count as isize)
+        }
     }
 }

@@ -74,12 +74,15 @@ impl<P: Provider> EndpointHandle<P> {
 
     #[inline(always)]
     fn fast<R>(&self, work: impl FnOnce(&mut EndpointState<P>) -> Option<R>) -> Option<R> {
-        self.lock.as_owner(
-            #[inline(always)]
-            // SAFETY: the endpoint is open, so its slot is in the worker whose lock is held. `work`
-            // cannot reach the worker, so nothing else borrows the slot.
-            |_| work(unsafe { &mut (*self.slot.as_ptr()).endpoint }),
-        )
+        // SAFETY: only entry points call this, and no code under a worker's lock calls one. The
+        // endpoint is open, so its slot is in the worker whose lock is then held. `work` cannot
+        // reach the worker, so nothing else borrows the slot.
+        unsafe {
+            self.lock.as_owner(
+                #[inline(always)]
+                |_| work(&mut (*self.slot.as_ptr()).endpoint),
+            )
+        }
     }
 
     /// Works on its bindings and options.

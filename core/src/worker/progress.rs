@@ -22,10 +22,10 @@ pub(super) fn poll<P: Provider>(worker: &mut Worker<P>) -> bool {
 #[inline(always)]
 pub(super) fn poll_inline<P: Provider>(worker: &mut Worker<P>) -> bool {
     // The usual MPI rank: the domain has one endpoint, so there is nothing to sweep.
-    let alone = worker.scheduler.enabled() == 1 && worker.slots.awake().len() == 1;
-    let Some(slot) = worker.slots.awake().next().filter(|_| alone) else {
+    if worker.scheduler.enabled() != 1 {
         return poll_many(worker);
-    };
+    }
+    let Some(slot) = worker.slots.only_awake() else { return poll_many(worker) };
     let worked = slot.progress();
     if slot.endpoint.bindings.counters.changed.is_empty() {
         return worked;

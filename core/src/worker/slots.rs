@@ -67,6 +67,14 @@ impl<T> Slots<T> {
         }
     }
 
+    /// The awake value, if there is just one.
+    #[inline(always)]
+    pub(super) fn only_awake(&mut self) -> Option<&mut T> {
+        let [(value, _)] = &mut self.awake[..] else { return None };
+        // SAFETY: as in `get`.
+        Some(unsafe { value.as_mut() })
+    }
+
     #[inline(always)]
     pub(super) fn awake(&mut self) -> impl ExactSizeIterator<Item = &mut T> {
         // SAFETY: as in `get`, and no value is listed twice.

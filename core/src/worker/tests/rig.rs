@@ -119,7 +119,7 @@ impl Rig {
 
     /// All entries in order, each with its error code and overflow if it is a failure.
     pub(super) fn entries(&self) -> Vec<(Entry, Option<(Errno, usize)>)> {
-        let next = || match entries(1, |output| self.cq.read(output)) {
+        let next = || match entries(1, |it| self.cq.read(it).try_into().or(Err(Errno::AGAIN))) {
             Ok(entries) => Some((entries[0], None)),
             Err(_) => self.cq.read_failure(|it| (it.entry, Some((it.error.errno(), it.overflow)))),
         };

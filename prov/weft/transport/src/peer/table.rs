@@ -78,15 +78,38 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Connections<L, S, R> {
         rx: &mut RxState<R>,
         cq: &mut impl Completions<S, R>,
     ) -> bool {
+        if let [only] = self.active[..] {
+            return self.poll_one(only, now, rx, cq);
+        }
+        self.poll_many(now, rx, cq)
+    }
+
+    /// Out of line, or its loop would take the registers of a context with one busy peer.
+    #[inline(never)]
+    fn poll_many(
+        &mut self,
+        now: &impl Fn() -> Instant,
+        rx: &mut RxState<R>,
+        cq: &mut impl Completions<S, R>,
+    ) -> bool {
         let (mut moved, mut next) = (false, 0);
-        // An index keeps fewer registers live across a connection's poll than an iterator would.
-        while let Some(key) = self.active.get(next) {
+        while let Some(&key) = self.active.get(next) {
+            moved |= self.poll_one(key, now, rx, cq);
             next += 1;
-            if let Some(connection) = self.table.at(key.index).filter(|it| !it.is_idle()) {
-                moved |= connection.poll(now, rx, cq);
-            }
         }
         moved
+    }
+
+    #[inline(always)]
+    fn poll_one(
+        &mut self,
+        key: Key,
+        now: &impl Fn() -> Instant,
+        rx: &mut RxState<R>,
+        cq: &mut impl Completions<S, R>,
+    ) -> bool {
+        let Some(connection) = self.table.at(key.index) else { return false };
+        !connection.is_idle() && connection.poll(now, rx, cq)
     }
 
     pub(crate) fn any_active(&self) -> bool {

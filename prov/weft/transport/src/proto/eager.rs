@@ -62,15 +62,28 @@ pub(super) fn send<C: Channel, S: SendBuffer, R: RecvBuffer>(
 /// The fast path of [`on_eager`]: it takes frames for as long as each is inline, and fits the oldest
 /// posted receive. With no receive left it looks no further, as after [`Next::Pause`]. Credit and
 /// statistics are counted once for the batch. Returns whether there was any such frame.
-#[inline(never)]
+#[inline(always)]
 pub(crate) fn receive_inline<C: Channel, S, R: RecvBuffer>(
+    io: &mut FrameIo<C, S, R>,
+    matcher: &mut Matcher<R>,
+    cq: &mut impl Completions<S, R>,
+) -> bool {
+    // Setting up the loop costs half as much as a message, so one receive is served without it.
+    match matcher.posted(io.latest_queue).is_single() {
+        true => receive_batch::<true, _, _, _>(io, matcher, cq),
+        false => receive_batch::<false, _, _, _>(io, matcher, cq),
+    }
+}
+
+#[inline(never)]
+fn receive_batch<const SINGLE: bool, C: Channel, S, R: RecvBuffer>(
     io: &mut FrameIo<C, S, R>,
     matcher: &mut Matcher<R>,
     cq: &mut impl Completions<S, R>,
 ) -> bool {
     let Some(channel) = io.channel.inline() else { return false };
     let (queue, mut bytes) = (io.latest_queue, 0);
-    let count = matcher.posted(queue).take_in_order(
+    let count = matcher.posted(queue).take_in_order::<SINGLE, _, _>(
         &mut (&mut *channel, &mut io.sender),
         #[inline(always)]
         |(channel, sender), pattern, buffer| {
