@@ -17,7 +17,7 @@ use super::transfer::{
     ANY_UNTAGGED, Context, MSG_FLAGS, Receiver, Receives, TAGGED_FLAGS, call, matching, one,
     tagged, untagged,
 };
-use crate::error::unlikely;
+use crate::op::buffers::start;
 use crate::{Header, Provider};
 
 /// Declares entry points whose body says whether it has served the call.
@@ -95,14 +95,11 @@ impl<P: Provider> Ep<P> {
         buf: *const c_void,
         len: usize,
     ) -> bool {
-        if buf.is_null() {
-            unlikely();
-            return false;
-        }
+        let Some(buf) = start(buf.cast_mut().cast(), len) else { return false };
         if len > P::CAPABILITIES.inject_size {
             return false;
         }
-        // SAFETY: `buf` is not null and `len` is within the limit, so it has that many bytes.
-        self.handle.try_inject(to, header, unsafe { slice::from_raw_parts(buf.cast(), len) })
+        // SAFETY: `len` is 0, or it is within the limit and the program's buffer has that many bytes.
+        self.handle.try_inject(to, header, unsafe { slice::from_raw_parts(buf.as_ptr(), len) })
     }
 }
