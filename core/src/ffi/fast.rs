@@ -6,7 +6,7 @@
 
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::slice;
+use std::{ptr, slice};
 
 use weft_sys::*;
 
@@ -17,20 +17,29 @@ use super::transfer::{
     ANY_UNTAGGED, Context, MSG_FLAGS, Receiver, Receives, TAGGED_FLAGS, call, matching, one,
     tagged, untagged,
 };
-use crate::op::buffers::start;
+use crate::error::unlikely;
 use crate::{Header, Provider};
 
 /// Declares entry points whose body says whether it has served the call.
 macro_rules! fast_entry_points {
-    ($(fn $name:ident($ep:ident $(, $arg:ident: $ty:ty)*) else $general:path $body:block)*) => {$(
-        unsafe extern "C" fn $name(fid: *mut fid_ep $(, $arg: $ty)*) -> isize {
+    ($(fn $name:ident($ep:ident, $buf:ident: $pointer:ty, $len:ident: usize $(, $arg:ident: $ty:ty)*) else $general:path $body:block)*) => {$(
+        unsafe extern "C" fn $name(fid: *mut fid_ep, mut $buf: $pointer, $len: usize $(, $arg: $ty)*) -> isize {
+            if $buf.is_null() {
+                unlikely();
+                if $len > 0 {
+                    // SAFETY: the general entry point has the same contract, and reports the error.
+                    return unsafe { $general(fid, $buf, $len $(, $arg)*) };
+                }
+                // An empty message, as in a barrier, needs no buffer.
+                $buf = ptr::dangling_mut();
+            }
             // SAFETY: `fid` is an open endpoint, and the buffer stays valid until its operation ends.
             // The general entry point has the same contract.
             unsafe {
                 let $ep = Object::<Self>::of(fid);
                 match catch_unwind(AssertUnwindSafe(#[inline(always)] || $body)) {
                     Ok(true) => 0,
-                    Ok(false) => $general(fid $(, $arg)*),
+                    Ok(false) => $general(fid, $buf, $len $(, $arg)*),
                     Err(panic) => panicked(stringify!($name), panic),
                 }
             }
@@ -95,11 +104,10 @@ impl<P: Provider> Ep<P> {
         buf: *const c_void,
         len: usize,
     ) -> bool {
-        let Some(buf) = start(buf.cast_mut().cast(), len) else { return false };
-        if len > P::CAPABILITIES.inject_size {
+        if buf.is_null() || len > P::CAPABILITIES.inject_size {
             return false;
         }
-        // SAFETY: `len` is 0, or it is within the limit and the program's buffer has that many bytes.
-        self.handle.try_inject(to, header, unsafe { slice::from_raw_parts(buf.as_ptr(), len) })
+        // SAFETY: `buf` is not null and `len` is within the limit, so it has that many bytes.
+        self.handle.try_inject(to, header, unsafe { slice::from_raw_parts(buf.cast(), len) })
     }
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use weft_sys::*;
 
 use crate::counter::Counter;
-use crate::error::{Result, ensure, error, unlikely};
+use crate::error::{Result, ensure, error};
 
 /// The most buffers that one operation can have.
 pub const MAX_IOV: usize = 4;
@@ -66,7 +66,7 @@ impl<'a> UserIov<'a> {
         Self(iov)
     }
 
-    /// The common case: one buffer, which is valid.
+    /// The common case: one buffer, which is not null.
     #[inline(always)]
     pub(crate) fn contiguous(self) -> Option<Buffers> {
         let (base, len, desc) = match self.0 {
@@ -74,7 +74,7 @@ impl<'a> UserIov<'a> {
             Iov::Many([one]) => (one.iov_base.cast(), one.iov_len, 0),
             Iov::Many(_) => return None,
         };
-        Some(Buffers { base: start(base, len)?, len, desc, extra: None })
+        Some(Buffers { base: NonNull::new(base)?, len, desc, extra: None })
     }
 
     pub(crate) fn check(self, pool: &mut Pool) -> Result<Buffers> {
@@ -87,18 +87,6 @@ impl<'a> UserIov<'a> {
             ),
         }
     }
-}
-
-/// Where a buffer of `len` bytes starts. It may be null only if it is empty, as in a barrier.
-#[inline(always)]
-pub(crate) fn start(base: *mut u8, len: usize) -> Option<NonNull<u8>> {
-    NonNull::new(base).or_else(
-        #[inline(always)]
-        || {
-            unlikely();
-            (len == 0).then(NonNull::dangling)
-        },
-    )
 }
 
 /// The checked buffers of an operation.
