@@ -214,8 +214,6 @@ impl Channel for ShmChannel {
 
     #[inline(always)]
     fn read(&mut self, into: &mut [u8]) -> usize {
-        // A reply is likely. Its cache lines can travel while the program handles this frame.
-        self.writer.prefetch_payload(self.segment.outbound());
         self.reader.read(self.segment.inbound(), into);
         into.len()
     }
@@ -310,7 +308,6 @@ impl Inline for ShmChannel {
 
     #[inline(always)]
     fn release_inline(&mut self) {
-        self.writer.prefetch_payload(self.segment.outbound());
         self.release();
     }
 }

@@ -15,9 +15,8 @@ use crate::SendBuffer;
 use crate::buffer::gather;
 use crate::link::api::{Full, Header, Violation};
 
-/// A store to a line that the reader holds must wait for it, so the writer prefetches this many
-/// slots ahead.
-const WRITE_AHEAD: u64 = 8;
+/// The writer takes ownership of this many slots' cache lines at a time: see [`Writer::claim_slots`].
+const CLAIM: u64 = if cfg!(loom) { 1 } else { 8 };
 
 /// The reader prefetches this many slots ahead, so that a burst does not wait for each line in
 /// turn.
@@ -70,13 +69,6 @@ fn load_header(ring: Ring<'_>, sequence: u64) -> Header {
     Header::from_words([word(0), word(1), word(2)])
 }
 
-#[inline(never)]
-fn prefetch_data(ring: Ring<'_>, position: usize, len: usize) {
-    (position..position + len)
-        .step_by(SLOT)
-        .for_each(|at| ring.prefetch_write(DATA + at % DATA_SIZE));
-}
-
 /// Loads the start of a hinted payload into the cache. These are real loads, because prefetch
 /// instructions do not start the hardware prefetcher. The values are unused, so a false hint is
 /// harmless.
@@ -103,8 +95,6 @@ pub(super) struct Writer {
     cursor: u64,
     /// Whether the reader has published an impossible cursor.
     pub(super) corrupt: bool,
-    /// The bytes for [`prefetch_payload`](Self::prefetch_payload) to prefetch.
-    prefetch_len: usize,
     rewind: Rewind,
     locality: Locality,
 }
@@ -131,9 +121,11 @@ impl Writer {
             position = self.write_data(ring, payload)?;
         }
         self.limit = self.tail + SLOT_COUNT - spare;
-        let sequence = self.advance(ring);
-        store_header(ring, sequence, header);
-        ring.word(slot).store(pack(lap(sequence), position), Release);
+        store_header(ring, self.head, header);
+        self.publish(ring, self.head, position);
+        if (MAX_INLINE + 1..NON_TEMPORAL_MIN).contains(&payload.size()) {
+            self.claim_data(ring, payload.size());
+        }
         Ok(())
     }
 
@@ -146,34 +138,51 @@ impl Writer {
     #[inline(always)]
     pub(super) fn write_inline(&mut self, ring: Ring<'_>, header: &Header, payload: &[u8]) {
         debug_assert!(self.has_inline_room(payload.len()));
-        let sequence = self.advance(ring);
+        let sequence = self.head;
         store_header(ring, sequence, header);
         ring.write_short(slot(sequence) + SLOT_PAYLOAD, payload);
-        ring.word(slot(sequence)).store(pack(lap(sequence), 0), Release);
+        self.publish(ring, sequence, 0);
     }
 
-    /// Takes the next slot, and returns its sequence number.
+    /// Stamps the slot at the head, which makes its frame visible, and moves on.
     #[inline(always)]
-    fn advance(&mut self, ring: Ring<'_>) -> u64 {
-        let sequence = self.head;
+    fn publish(&mut self, ring: Ring<'_>, sequence: u64, position: u32) {
+        ring.word(slot(sequence)).store(pack(lap(sequence), position), Release);
         self.head = sequence + 1;
-        ring.prefetch_write(slot(sequence + 1 + WRITE_AHEAD));
-        sequence
+        if self.head.is_multiple_of(CLAIM) {
+            self.claim_slots(ring);
+        }
+    }
+
+    /// Takes the cache lines of the next slots from the reader, which has had them since the last lap.
+    ///
+    /// A frame's first store waits for its line, and the frame's other stores fill the store buffer
+    /// behind it, so frames would get their lines one at a time. One store to each of several free
+    /// slots gets them together. It has to be a store: a write prefetch did not do it on Zen 4.
+    #[inline(never)]
+    fn claim_slots(&self, ring: Ring<'_>) {
+        // The ring's size is a multiple of `CLAIM`, so these do not wrap.
+        let first = slot(self.head) + SLOT_HEADER;
+        if self.head + CLAIM <= self.limit {
+            (0..CLAIM as usize).for_each(|n| ring.word(first + n * SLOT).store(0, Relaxed));
+        }
+    }
+
+    /// The same for the room that another payload of `len` bytes would take, if that is free. The
+    /// lines then travel while the reader handles this frame.
+    #[inline(never)]
+    fn claim_data(&self, ring: Ring<'_>, len: usize) {
+        let start = self.data_head as usize;
+        if self.data_head.wrapping_sub(self.data_tail) as usize + len <= DATA_SIZE {
+            let lines = (start..start + len).step_by(SLOT);
+            lines.for_each(|at| ring.write_short(DATA + at % DATA_SIZE, &[0]));
+        }
     }
 
     /// Prefetches the next slot for writing. The reader holds its line, since it polls it.
     #[inline(always)]
     pub(super) fn prefetch_slot(&self, ring: Ring<'_>) {
         ring.prefetch_write(slot(self.head));
-    }
-
-    /// Prefetches for writing the lines after the last short payload, which the reader's hardware
-    /// prefetcher has taken.
-    #[inline(always)]
-    pub(super) fn prefetch_payload(&mut self, ring: Ring<'_>) {
-        if self.prefetch_len > 0 {
-            prefetch_data(ring, self.data_head as usize, std::mem::take(&mut self.prefetch_len));
-        }
     }
 
     /// Copies a payload into the data area, and returns its position.
@@ -203,10 +212,6 @@ impl Writer {
             gather(payload, |at, run| ring.write_non_temporal(start + at, run, HINT_AFTER, hint));
         } else {
             gather(payload, |at, run| ring.write(start + at, run));
-        }
-        if len < NON_TEMPORAL_MIN {
-            self.prefetch_len = len;
-            prefetch_data(ring, position as usize + len.max(WRITE_AHEAD as usize * SLOT), len);
         }
         if position == restart {
             self.rewind.record(Instant::now());
