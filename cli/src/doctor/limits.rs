@@ -11,10 +11,12 @@ const DESCRIPTORS: u64 = 4096;
 
 pub(super) fn check() -> [Finding; 3] {
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    let consents = std::env::var("FI_WEFT_PTRACER")
+        .is_ok_and(|it| ["1", "yes", "on", "true"].contains(&&*it.trim().to_lowercase()));
     [
         descriptors(getrlimit(Resource::Nofile)),
         locked_memory(getrlimit(Resource::Memlock).current, has_rdma_device()),
-        ptrace(scope.trim().parse().unwrap_or(0)),
+        ptrace(scope.trim().parse().unwrap_or(0), consents),
     ]
 }
 
@@ -52,16 +54,21 @@ fn locked_memory(limit: Option<u64>, rdma: bool) -> Finding {
     }
 }
 
-fn ptrace(scope: u32) -> Finding {
+/// `consents` is `FI_WEFT_PTRACER`.
+fn ptrace(scope: u32, consents: bool) -> Finding {
     const CHECK: &str = "ptrace";
-    if scope == 0 {
+    if scope == 0 || scope == 1 && consents {
         return Finding::ok(CHECK, "Yama does not keep ranks from reading each other's memory");
     }
-    Finding::warning(
-        CHECK,
-        format!("ptrace_scope is {scope}: a long message moves only while its sender polls"),
-        "as root, run `sysctl kernel.yama.ptrace_scope=0`",
-    )
+    let detail = format!(
+        "ptrace_scope is {scope}: long transfers are copied twice, and only while both sides poll"
+    );
+    // Above 1, a process's own consent is not enough.
+    let remedy = match scope {
+        1 => "set FI_WEFT_PTRACER=yes, which lets your other processes reach a rank's memory",
+        _ => "as root, set kernel.yama.ptrace_scope to 0, or to 1 and use FI_WEFT_PTRACER=yes",
+    };
+    Finding::warning(CHECK, detail, remedy)
 }
 
 #[cfg(test)]
@@ -77,7 +84,8 @@ mod tests {
     }
 
     #[test]
-    fn any_ptrace_scope_keeps_siblings_apart() {
-        assert_eq!([0, 1].map(|scope| ptrace(scope).status), [Status::Ok, Status::Warning]);
+    fn consent_lifts_only_the_first_ptrace_scope() {
+        let fine = |consents| [0, 1, 2].map(|scope| ptrace(scope, consents).status == Status::Ok);
+        assert_eq!([fine(false), fine(true)], [[true, false, false], [true, true, false]]);
     }
 }

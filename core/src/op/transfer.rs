@@ -99,6 +99,12 @@ impl RecvOp {
         self.context
     }
 
+    /// Whether the program will get no entry when it succeeds. A program may then take the entry of a
+    /// later message from the same peer to mean that this one is whole, as fi_cq(3) allows.
+    pub fn is_silent(&self) -> bool {
+        u64::from(self.flags) & FI_COMPLETION == 0
+    }
+
     /// The contiguous room that starts at `offset`: at least a byte, if `offset` is before the end.
     #[inline(always)]
     pub fn chunk_mut(&mut self, offset: usize) -> &mut [u8] {

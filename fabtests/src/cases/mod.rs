@@ -21,6 +21,7 @@ mod control;
 mod cost;
 mod counters;
 mod cq;
+mod cross_memory;
 mod datagrams;
 mod death;
 mod disconnect;
@@ -34,6 +35,7 @@ mod matching;
 mod mr;
 mod multi_recv;
 mod negotiation;
+mod order;
 mod peek;
 mod progress;
 mod regions;
@@ -83,6 +85,8 @@ modules!(
     rma,
     rma_denied,
     rma_endings,
+    cross_memory,
+    order,
     atomics,
     counters,
     triggers,

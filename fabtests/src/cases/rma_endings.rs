@@ -18,8 +18,15 @@ cases! {
 /// More than any link holds, so that a transfer stalls while either side makes no progress.
 const LONG: usize = 32 * MIB;
 
+/// These cases choose the phase of an access by taking turns. So it has to be a stream, which only
+/// their own calls move.
+fn in_turns() -> Setup {
+    sandbox::set_variable("FI_WEFT_CMA", "no");
+    Setup::with(FI_RMA | FI_ATOMIC)
+}
+
 fn open() -> Node {
-    Setup::with(FI_RMA | FI_ATOMIC).open()
+    in_turns().open()
 }
 
 /// Makes progress on one side of a long transfer, in turns with the other, until `begun` holds on
@@ -177,7 +184,7 @@ fn a_target_outlives_its_initiator() {
 
 fn one_of_eight_clients_dies_alone() {
     const SHARE: usize = MIB;
-    let node = open();
+    let node = Setup::with(FI_RMA | FI_ATOMIC).open();
     let region = node.register(&vec![0; 8 + 8 * SHARE]);
     let client = |index: usize| {
         node.spawn(move |node, parent| {
@@ -207,7 +214,7 @@ fn one_of_eight_clients_dies_alone() {
 /// The target closes its region in the midst of a write, and does `next` with the key.
 fn close_under_a_write(next: impl FnOnce(&Node) -> Option<Region>) {
     pair(
-        Setup::with(FI_RMA),
+        in_turns(),
         |node, peer| {
             peer.recv();
             let write = node.write(peer.at(0), &vec![1; LONG]).data(1).post();
@@ -233,7 +240,7 @@ fn close_under_a_write(next: impl FnOnce(&Node) -> Option<Region>) {
 /// The same for a read. The program then reuses the memory, and none of that may be read.
 fn close_under_a_read(next: impl FnOnce(&Node) -> Option<Region>) {
     pair(
-        Setup::with(FI_RMA),
+        in_turns(),
         |node, peer| {
             peer.recv();
             let read = node.read(peer.at(0), LONG).post();

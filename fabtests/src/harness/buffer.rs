@@ -100,6 +100,14 @@ impl Buffer {
         self.bytes(0..self.memory.len()).to_vec()
     }
 
+    pub(super) fn snapshot_from_the_end(&self) -> Vec<u8> {
+        let mut copy = vec![0; self.memory.len()];
+        for (index, part) in copy.chunks_mut(4096).enumerate().rev() {
+            part.copy_from_slice(self.bytes(index * 4096..index * 4096 + part.len()));
+        }
+        copy
+    }
+
     fn is_untouched(&self, range: Range<usize>) -> bool {
         self.bytes(range).iter().fold(0, |changed, byte| changed | (byte ^ UNTOUCHED)) == 0
     }

@@ -18,6 +18,10 @@ impl Pipe {
         (Self(one), Self(other))
     }
 
+    pub(super) fn duplicate(&self) -> Self {
+        Self(self.0.try_clone().expect("dup"))
+    }
+
     #[track_caller]
     pub(crate) fn send(&self, message: &[u8]) {
         let framed = [&message.len().to_ne_bytes(), message].concat();

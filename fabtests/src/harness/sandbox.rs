@@ -101,22 +101,31 @@ pub(crate) fn cover(folder: &str, options: &str) {
     mount::mount("tmpfs", folder, "tmpfs", MountFlags::empty(), &*options).expect("mount");
 }
 
+pub(crate) const CROSS_MEMORY: [libc::c_long; 2] =
+    [libc::SYS_process_vm_readv, libc::SYS_process_vm_writev];
+
 /// Makes `process_vm_readv` and `process_vm_writev` fail, as a container's filter does.
 pub(crate) fn deny_cross_memory_attach() {
+    let everywhere = libc::SECCOMP_FILTER_FLAG_TSYNC;
+    filter(&CROSS_MEMORY, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, everywhere);
+}
+
+/// Has seccomp answer these system calls with `action`. Returns what `flags` make it return.
+pub(crate) fn filter(calls: &[libc::c_long], action: u32, flags: libc::c_ulong) -> libc::c_int {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
     let step = |code: u32, k: u32, jt| libc::sock_filter { code: code as u16, jt, jf: 0, k };
-    let mut filter = [
-        step(BPF_LD | BPF_W | BPF_ABS, std::mem::offset_of!(libc::seccomp_data, nr) as u32, 0),
-        step(BPF_JMP | BPF_JEQ | BPF_K, libc::SYS_process_vm_readv as u32, 2),
-        step(BPF_JMP | BPF_JEQ | BPF_K, libc::SYS_process_vm_writev as u32, 1),
-        step(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0),
-        step(BPF_RET | BPF_K, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
-    ];
+    let number = std::mem::offset_of!(libc::seccomp_data, nr) as u32;
+    let mut filter = vec![step(BPF_LD | BPF_W | BPF_ABS, number, 0)];
+    let tests = calls.iter().zip((1..=calls.len() as u8).rev());
+    filter.extend(tests.map(|(&call, skip)| step(BPF_JMP | BPF_JEQ | BPF_K, call as u32, skip)));
+    filter.extend([libc::SECCOMP_RET_ALLOW, action].map(|action| step(BPF_RET | BPF_K, action, 0)));
     let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
     thread::set_no_new_privs(true).expect("prctl");
     // SAFETY: the program is valid, and the kernel copies it.
-    let set = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) };
-    assert_eq!(set, 0, "seccomp: {}", std::io::Error::last_os_error());
+    let set =
+        unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) };
+    assert!(set >= 0, "seccomp: {}", std::io::Error::last_os_error());
+    set as libc::c_int
 }
 
 /// Holds the receive buffer of each open socket to 64 KiB.

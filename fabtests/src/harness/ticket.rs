@@ -77,9 +77,24 @@ impl Ticket {
         self.buffer().has_begun()
     }
 
+    /// The first `len` bytes of the buffer.
+    pub(crate) fn received(&self, len: usize) -> Vec<u8> {
+        self.buffer().received(len)
+    }
+
     /// Everything that the buffer holds now.
     pub(crate) fn snapshot(&self) -> Vec<u8> {
         self.buffer().snapshot()
+    }
+
+    /// The same, read backwards, so that it meets a writer that is still going forwards.
+    pub(crate) fn snapshot_from_the_end(&self) -> Vec<u8> {
+        self.buffer().snapshot_from_the_end()
+    }
+
+    /// Overwrites the buffer that the provider has written.
+    pub(crate) fn reuse(&self) {
+        self.buffer().scribble();
     }
 
     /// Overwrites the buffers that the provider reads.

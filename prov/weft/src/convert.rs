@@ -62,6 +62,10 @@ impl transport::RecvBuffer for RecvBuf {
         self.0.contiguous_mut()
     }
 
+    fn is_silent(&self) -> bool {
+        self.0.is_silent()
+    }
+
     fn id(&self) -> u64 {
         self.0.context() as u64
     }

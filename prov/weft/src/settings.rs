@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use weft_core::{Errno, Interface, Param, Params, Result};
-use weft_transport::{Config, Disconnect, JobKey, LinkKind, RdmaDevice};
+use weft_transport::{Config, Disconnect, JobKey, LinkKind, MAX_EAGER, RdmaDevice};
 
 use crate::mpi;
 
@@ -14,6 +14,9 @@ use crate::mpi;
 const MAX_TIME: Duration = Duration::from_secs(365 * 24 * 3600);
 
 const POSITIVE_TIME: &str = "a time above 0, such as 500ms or 5s (a bare number is seconds)";
+
+const SIZE: &str = "a number of bytes, which may end in K, M or G";
+const BOOLEAN: &str = "yes (or on, true, 1) and no (or off, false, 0)";
 
 pub(crate) const PARAMS: &[Param] = &[
     Param {
@@ -79,19 +82,49 @@ pub(crate) const PARAMS: &[Param] = &[
     Param {
         name: "unexpected_budget",
         help: "The memory for an endpoint's unexpected messages, past which they wait at their senders",
-        accepts: "a number of bytes, which may end in K, M or G",
+        accepts: SIZE,
         default: "64M",
+    },
+    Param {
+        name: "eager_max",
+        help: "The longest message that is sent in one frame, before its receive is known",
+        accepts: "a number of bytes up to 16K",
+        default: "16K",
+    },
+    Param {
+        name: "cma",
+        help: "Whether local peers copy long transfers between their buffers, by cross-memory calls",
+        accepts: BOOLEAN,
+        default: "yes",
+    },
+    Param {
+        name: "cma_min",
+        help: "The shortest transfer that goes by cross-memory calls, of those not sent in one frame",
+        accepts: SIZE,
+        default: "16K",
+    },
+    Param {
+        name: "split_min",
+        help: "The shortest of those transfers of which both sides copy a part",
+        accepts: SIZE,
+        default: "24K",
+    },
+    Param {
+        name: "ptracer",
+        help: "Whether the process lets the user's others reach its memory, where Yama would forbid that",
+        accepts: BOOLEAN,
+        default: "no",
     },
     Param {
         name: "stats",
         help: "Whether a closing endpoint prints the counters of each link that it used to stderr",
-        accepts: "yes (or on, true, 1) and no (or off, false, 0)",
+        accepts: BOOLEAN,
         default: "no",
     },
     Param {
         name: "quiet",
         help: "Whether failures, such as a lost peer, are kept off stderr",
-        accepts: "yes (or on, true, 1) and no (or off, false, 0)",
+        accepts: BOOLEAN,
         default: "no",
     },
 ];
@@ -121,6 +154,12 @@ impl Settings {
         );
         set(&mut config.links, params.parse("links", links)?);
         set(&mut config.unexpected_budget, params.parse("unexpected_budget", size)?);
+        let eager_max = |value: &str| size(value).filter(|&size| size <= MAX_EAGER);
+        set(&mut config.thresholds.max_eager, params.parse("eager_max", eager_max)?);
+        set(&mut config.thresholds.cma, params.parse("cma", boolean)?);
+        set(&mut config.thresholds.min_cma, params.parse("cma_min", size)?);
+        set(&mut config.thresholds.min_split, params.parse("split_min", size)?);
+        set(&mut config.any_ptracer, params.parse("ptracer", boolean)?);
         config.rdma_device = params.parse("device", RdmaDevice::parse)?;
         config.ports = params.parse("ports", ports)?;
         let key = params.get("uuid").map(str::to_owned).or_else(|| mpi::key(params));
@@ -245,10 +284,11 @@ mod tests {
 
     #[test]
     fn a_bad_value_is_refused_by_name() {
-        let bad: [(_, &[_]); 7] = [
+        let bad: [(_, &[_]); 8] = [
             ("device", &[":1", "a:0", "a:b", "a:1:256", "a:1:0:1500", "a:1:0:256:1"]),
             ("timeout", &["-1", "nan", "inf", "5m", "ms"]),
             ("conn_timeout", &["0"]),
+            ("eager_max", &["16385"]),
             ("peer_timeout", &["2999ms"]),
             ("links", &["udp", "shm,", "tcp,tcp"]),
             ("ports", &["0", "9-8", "65536", "1-2-3"]),

@@ -40,7 +40,7 @@ pub trait SendBuffer {
 
 /// Room for a message, in one or more contiguous runs.
 ///
-/// A device may write to it directly, at any time until the buffer is given back.
+/// A device or a peer may write to it directly, at any time until the buffer is given back.
 pub trait RecvBuffer: Sized {
     /// The number of bytes in all runs.
     fn capacity(&self) -> usize;
@@ -60,6 +60,12 @@ pub trait RecvBuffer: Sized {
     fn carve(&mut self, len: usize) -> Option<Self> {
         let _ = len;
         None
+    }
+
+    /// Whether the program will not be told when it is filled. The receives that later messages from
+    /// the same peer match then complete only after it.
+    fn is_silent(&self) -> bool {
+        false
     }
 
     /// What [`Context::cancel_by_id`](crate::Context::cancel_by_id) knows it by. It must not change

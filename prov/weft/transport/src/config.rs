@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use crate::{JobKey, LinkKind};
+use crate::{JobKey, LinkKind, MAX_EAGER};
 
 /// How to open a [`Context`](crate::Context).
 #[derive(Clone, Debug)]
@@ -36,6 +36,32 @@ pub struct Config {
     /// Whether peers listen before their addresses are known, as an MPI job's do. One that cannot be
     /// reached then fails the receives that are directed at it.
     pub peers_are_up: bool,
+    /// How the way of a transfer is chosen.
+    pub thresholds: Thresholds,
+    /// Whether to lift Yama's rule that only a process's ancestors may reach its memory. That holds
+    /// for the whole process, and lets any of the user's others attach a debugger too.
+    pub any_ptracer: bool,
+}
+
+/// The lengths at which a transfer changes its way. Peers need not agree on them.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Thresholds {
+    /// The longest message that is sent in one frame, before its receive is known. Any value above
+    /// [`MAX_EAGER`] counts as that.
+    pub max_eager: usize,
+    /// Whether to make cross-memory calls, and let local peers make them.
+    pub cma: bool,
+    /// The shortest transfer that goes by those, of the ones that are not sent in one frame.
+    pub min_cma: usize,
+    /// The shortest of which both sides copy a part.
+    pub min_split: usize,
+}
+
+impl Default for Thresholds {
+    fn default() -> Self {
+        Self { max_eager: MAX_EAGER, cma: true, min_cma: 16 << 10, min_split: 24 << 10 }
+    }
 }
 
 impl Config {
@@ -54,6 +80,8 @@ impl Config {
             unexpected_budget: 64 << 20,
             expects_notice: false,
             peers_are_up: false,
+            thresholds: Thresholds::default(),
+            any_ptracer: false,
         }
     }
 }

@@ -189,7 +189,6 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         }
         self.throttle.worked |= moved;
         self.throttle.needs_link_poll = self.engine.needs_link_poll();
-        self.engine.set_oversubscribed(self.throttle.is_oversubscribed());
         moved
     }
 

@@ -35,7 +35,7 @@ mod wire;
 
 pub use address::{Address, EpAddr};
 pub use buffer::{MemoryKind, RecvBuffer, Registration, SendBuffer};
-pub use config::{Config, Disconnect, RdmaDevice};
+pub use config::{Config, Disconnect, RdmaDevice, Thresholds};
 pub use context::Context;
 pub use error::Error;
 pub use link::Inspection;

@@ -31,9 +31,6 @@ const IDLE: (Nanos, Nanos) = (4 * MICROSECOND, 20 * MICROSECOND);
 /// The same when every peer is polled, so that a system call can find only a new or a dead one.
 const ALL_POLLED: Nanos = 100 * MICROSECOND;
 
-/// This many slow, empty polls in a row show that the thread shares its core.
-const OVERSUBSCRIBED: u8 = 4;
-
 pub(crate) struct PollThrottle {
     /// One moment, in both forms.
     origin: (Instant, Nanos),
@@ -49,7 +46,6 @@ pub(crate) struct PollThrottle {
     /// Whether a message moved since the latest reading.
     pub(crate) worked: bool,
     last_work: Nanos,
-    slow_polls: u8,
     /// Whether any peer can be heard only by a system call.
     pub(crate) needs_link_poll: bool,
     /// `None` if housekeeping is due at once.
@@ -68,7 +64,6 @@ impl PollThrottle {
             tick: read(ClockId::MonotonicCoarse),
             worked: false,
             last_work: now,
-            slow_polls: 0,
             needs_link_poll: true,
             last_housekeeping: None,
         }
@@ -85,11 +80,6 @@ impl PollThrottle {
         self.worked |= moved;
         self.countdown -= 1;
         (self.countdown == 0 || !moved && (self.slow || self.has_ticked())) && self.read_clock()
-    }
-
-    /// Whether the thread has had other things to do than to poll.
-    pub(crate) fn is_oversubscribed(&self) -> bool {
-        self.slow_polls >= OVERSUBSCRIBED
     }
 
     /// Makes housekeeping due at the next poll.
@@ -120,10 +110,6 @@ impl PollThrottle {
         (self.now, self.countdown) = (now, self.stride);
         if mem::take(&mut self.worked) {
             self.last_work = now;
-        } else if slow {
-            self.slow_polls = self.slow_polls.saturating_add(1);
-        } else if polls == STRIDE {
-            self.slow_polls = 0;
         }
         let interval = match now - self.last_work {
             idle if idle < IDLE.0 => BUSY,

@@ -65,7 +65,7 @@ counters! {
     received,
     /// Their bytes.
     received_bytes,
-    /// The bytes read straight from the memory of senders: by RDMA or by CMA.
+    /// The bytes of messages that came straight from the memory of senders: by RDMA or by CMA.
     pulled_bytes,
     /// Disconnect messages sent.
     notices_sent,

@@ -31,11 +31,10 @@ pub(crate) enum Opcode {
     /// Request to send. Arguments: tag, data. Payload: an [`Rts`].
     Rts,
     /// Clear to send. Arguments: the sender's key, the receiver's key. Payload: the length wanted.
-    /// The flags are 1 if the receiver takes the eager prefix, or would have taken one.
     Cts,
     /// The next bytes of a [`DataKind`]. Argument, for a message: the receiver's key.
     Data,
-    /// The receiver needs no more of a message. Argument: the sender's key. Flags: as for `Cts`.
+    /// The receiver needs no more of a message. Argument: the sender's key.
     Done,
     /// Arguments: the credit added, and whether payloads may be eager.
     Credit,
@@ -52,18 +51,20 @@ pub(crate) enum Opcode {
     Read,
     /// On the receiver's memory. Arguments: key, offset.
     Atomic,
-    /// Completes the oldest of those three. Arguments: how many, and whether they were denied.
+    /// Completes the oldest of those three. Arguments: how many, and their [`Status`].
     Ack,
     /// The source of the sender's messages, if not its own address. It precedes them. Payload: an [`Address`].
     Alias,
+    /// The sender is leading a copy of a buffer that the receiver has exposed, and offers its pieces.
+    Help,
 }
 
 impl Opcode {
-    pub(crate) const ALL: [Self; 14] = {
+    pub(crate) const ALL: [Self; 15] = {
         use Opcode::*;
         [
             Eager, Rts, Cts, Data, Done, Credit, Disconnect, Request, Reply, Write, Read, Atomic,
-            Ack, Alias,
+            Ack, Alias, Help,
         ]
     };
 
@@ -73,7 +74,7 @@ impl Opcode {
         match self {
             Self::Eager => LinkFlags::MESSAGE,
             Self::Request => LinkFlags::ACTIVE_MESSAGE,
-            Self::Rts | Self::Read | Self::Alias => LinkFlags::EXPENDABLE,
+            Self::Rts | Self::Read | Self::Alias | Self::Help => LinkFlags::EXPENDABLE,
             Self::Cts => LinkFlags::SOLICITS_STREAM,
             // Holding back the tails of `Data` frames measured slower than sending them.
             Self::Data => LinkFlags::STREAM | LinkFlags::NO_DELAY,
@@ -94,12 +95,31 @@ pub(crate) enum DataKind {
     Write,
     /// The response to the oldest `Read` or `Atomic`.
     Response,
-    /// The eager prefix of the latest RTS.
-    Prefix,
+}
+
+/// How a target answers a `Write`, a `Read` or an `Atomic`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Status {
+    Done,
+    /// A wrong key, range or right.
+    Denied,
+    /// A cross-memory call failed on this operation's buffers.
+    Fault,
+    /// The target may make no cross-memory calls.
+    Forbidden,
+}
+
+impl Status {
+    pub(crate) fn from_word(word: u64) -> Option<Self> {
+        [Self::Done, Self::Denied, Self::Fault, Self::Forbidden]
+            .into_iter()
+            .find(|&it| it as u64 == word)
+    }
 }
 
 const TAGGED: u8 = 1 << 0;
 const HAS_DATA: u8 = 1 << 1;
+const EXPOSED: u8 = 1 << 2;
 
 /// The protocol's reading of the fields that are opaque to links. The flags are the bits of a
 /// [`Label`], a [`DataKind`], or the index of a program's handler.
@@ -131,8 +151,20 @@ impl Header {
     }
 
     #[inline]
-    pub(crate) fn targeted(opcode: Opcode, target: Target, has_data: bool, len: usize) -> Self {
-        Self::new(opcode, if has_data { HAS_DATA } else { 0 }, [target.key, target.offset], len)
+    pub(crate) fn targeted(
+        opcode: Opcode,
+        target: Target,
+        (has_data, exposed): (bool, bool),
+        len: usize,
+    ) -> Self {
+        let flags = if has_data { HAS_DATA } else { 0 } | if exposed { EXPOSED } else { 0 };
+        Self::new(opcode, flags, [target.key, target.offset], len)
+    }
+
+    /// Whether a [targeted](Self::targeted) frame says where its buffer is, in place of the bytes.
+    #[inline]
+    pub(crate) fn is_exposed(&self) -> bool {
+        self.flags() & EXPOSED != 0
     }
 
     #[inline]
@@ -149,7 +181,7 @@ impl Header {
 
     #[inline]
     pub(crate) fn data_kind(&self) -> Option<DataKind> {
-        [DataKind::Message, DataKind::Write, DataKind::Response, DataKind::Prefix]
+        [DataKind::Message, DataKind::Write, DataKind::Response]
             .get(usize::from(self.flags()))
             .copied()
     }
@@ -184,6 +216,21 @@ impl Header {
     }
 }
 
+/// Tells a peer where a buffer is.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(crate) struct Location {
+    /// That of the bytes if they are one run, and else that of a list of the runs. 0 is nowhere.
+    pub(crate) address: U64,
+    pub(crate) runs: U32,
+}
+
+impl Location {
+    pub(crate) fn contiguous(address: u64) -> Self {
+        Self { address: address.into(), runs: 1.into() }
+    }
+}
+
 /// The payload of a request to send.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -191,12 +238,10 @@ pub(crate) struct Rts {
     pub(crate) len: U64,
     /// The sender's key for the message.
     pub(crate) key: U64,
-    /// Where the message is in the sender's memory, or 0 if it cannot be read from there.
-    pub(crate) address: U64,
+    /// Where the message is in the sender's memory, if it can be read from there.
+    pub(crate) location: Location,
     /// The remote key of that memory, on a link with RDMA.
     pub(crate) rkey: U32,
-    /// The length of the eager prefix, which is cut short if the channel fills.
-    pub(crate) prefix: U32,
 }
 
 #[cfg(test)]
@@ -208,7 +253,7 @@ mod tests {
     fn an_opcode_with_other_link_flags_is_unknown() {
         let known = |byte: u8| Header::from_words([byte.into(), 0, 0]).opcode();
         let bytes: Vec<_> = (0..=u8::MAX).filter(|&byte| known(byte).is_some()).collect();
-        assert_eq!(bytes, [1, 2, 3, 5, 6, 8, 9, 10, 11, 12, 13, 14, 0x47, 0x84]);
+        assert_eq!(bytes, [1, 2, 3, 5, 6, 8, 9, 10, 11, 12, 13, 14, 15, 0x47, 0x84]);
         assert_eq!([known(0x47), known(0x84)], [Some(Opcode::Disconnect), Some(Opcode::Data)]);
     }
 }

@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use tracing::info;
 
-use crate::link::api::Link;
+use crate::link::api::{Channel, Link};
 use crate::matching::Body;
 use crate::outline::outlined;
 use crate::peer::close::{self, Closer};
@@ -27,6 +27,10 @@ use crate::{
     ActiveMessage, Address, Claim, Completions, Config, Disconnect, Envelope, EpAddr, Error, Label,
     Level, MAX_INJECT, PeerList, RecvBuffer, Rma, Selector, SendBuffer, Stats, Target, Wait,
 };
+
+/// A shorter message to ourselves takes the same way as any other, since its copies cost less than
+/// finding out.
+const MIN_DIRECT: usize = 256;
 
 /// The state of one context. Only its owner changes it.
 pub(crate) struct Engine<L: Link, S, R> {
@@ -99,13 +103,13 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         &mut self,
         to: &mut EpAddr,
         label: Label,
-        buffer: S,
+        mut buffer: S,
         level: Level,
         cq: &mut impl Completions<S, R>,
     ) -> Result<(), Error> {
         let connection = match self.connections.fast_path(to) {
             Some(connection) => connection,
-            None => match self.resolve(to) {
+            None => match self.connector.resolve(&mut self.connections, to) {
                 Ok(connection) => connection,
                 Err(error) => {
                     cq.sent(buffer, Err(error));
@@ -113,6 +117,18 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
                 }
             },
         };
+        let io = &mut connection.io;
+        if buffer.size() >= MIN_DIRECT
+            && io.channel.is_drained_loopback()
+            && connection.sends.is_clear()
+            && connection.sends.rndv.is_idle()
+        {
+            let source = self.connector.alias.unwrap_or(io.sender.address);
+            match eager::send_to_self(io, (label, source), buffer, &mut self.rx.matcher, cq) {
+                Ok(()) => return Ok(()),
+                Err(unmatched) => buffer = unmatched,
+            }
+        }
         let refused = connection.sends.try_send(&mut connection.io, label, buffer, level, cq);
         refused.or_else(|buffer| connection.enqueue(Operation::Send { label, buffer, level }))
     }
@@ -137,7 +153,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         let request = rma::Request::new(target, rma, usize::MAX)?;
         match self.resolve(to) {
             Ok(connection) => {
-                let refused = connection.sends.try_rma(&mut connection.io, request);
+                let refused = connection.try_rma(request);
                 refused.or_else(|request| connection.enqueue(Operation::Rma(request)))
             }
             Err(error) => {
@@ -154,8 +170,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         rma: Rma<S, R>,
     ) -> Result<(), Error> {
         let request = rma::Request::new(target, rma, MAX_INJECT)?;
-        let connection = self.resolve(to)?;
-        connection.sends.try_rma(&mut connection.io, request).map_err(|_| Error::Busy)
+        self.resolve(to)?.try_rma(request).map_err(|_| Error::Busy)
     }
 
     pub(crate) fn fence(&mut self, to: Address) -> Result<(), Error> {
@@ -240,8 +255,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         };
         match (self.connections.get(connection), buffer) {
             (Some(sender), Some(buffer)) => {
-                let matched = rndv::Match { rts, envelope, buffer, expected: false };
-                sender.start_rndv(matched, &mut self.rx.stream_policy, cq);
+                sender.start_rndv(rndv::Match { rts, envelope, buffer }, cq);
             }
             (Some(sender), None) => rndv::Receiver::discard(&mut sender.io, &rts, cq),
             (None, Some(buffer)) => cq.received(buffer, Err(Error::Reset)),
@@ -301,7 +315,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         now: &impl Fn() -> Instant,
         cq: &mut impl Completions<S, R>,
     ) -> bool {
-        let moved = self.connections.poll(now, &mut self.rx, cq);
+        let moved = self.connections.poll(&mut self.rx, cq);
         if !self.rx.ended.is_empty() {
             self.closer.reap(&mut self.connections, &mut self.connector, &mut self.rx, now(), cq);
         }
@@ -340,11 +354,6 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     /// Whether the next frame may well be one that only [`housekeep`](Self::housekeep) can find.
     pub(crate) fn needs_link_poll(&mut self) -> bool {
         self.connections.needs_link_poll()
-    }
-
-    /// Says whether the thread shares its core, which bears on the protocol of long messages.
-    pub(crate) fn set_oversubscribed(&mut self, oversubscribed: bool) {
-        self.rx.stream_policy.oversubscribed = oversubscribed;
     }
 
     /// Parks every connection, so that any event makes the link's descriptor readable.

@@ -1,13 +1,13 @@
-//! Which way a long message takes over shared memory. Time stands still unless a test moves it.
+//! Which way a long message takes over shared memory.
 
 use std::net::Ipv4Addr;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crate::engine::Engine;
 use crate::link::Links;
 use crate::{
-    Completions, Config, Disconnect, Envelope, EpAddr, Error, Label, Level, LinkKind, Queue,
-    Selector,
+    Address, Completions, Config, Disconnect, Envelope, EpAddr, Error, Label, Level, LinkKind,
+    Queue, Selector, Thresholds,
 };
 
 const KIB: usize = 1 << 10;
@@ -42,8 +42,13 @@ fn message(len: usize) -> Vec<u8> {
 
 impl Node {
     fn open() -> Self {
+        Self::with(|_| {})
+    }
+
+    fn with(change: fn(&mut Thresholds)) -> Self {
         let (now, mut config) = (Instant::now(), Config::new(Ipv4Addr::LOCALHOST.into()));
         config.links = vec![LinkKind::Shm];
+        change(&mut config.thresholds);
         let engine = Engine::new(Links::open(&config).unwrap(), &config, now);
         Self { engine, ended: Ended::default(), now }
     }
@@ -54,7 +59,11 @@ impl Node {
     }
 
     fn send(&mut self, to: &Self, len: usize) {
-        let to = &mut EpAddr::new(to.engine.link().address());
+        self.send_to(to.engine.link().address(), len);
+    }
+
+    fn send_to(&mut self, to: Address, len: usize) {
+        let to = &mut EpAddr::new(to);
         let label = Label { queue: Queue::Untagged, tag: 0, data: None };
         self.engine.send(to, label, message(len), Level::Inject, &mut self.ended).unwrap();
     }
@@ -87,87 +96,66 @@ impl Node {
 }
 
 #[test]
-fn a_message_within_the_prefix_needs_no_second_call_of_its_sender() {
+fn a_long_message_needs_no_second_call_of_its_sender() {
     let (mut sender, mut receiver) = (Node::open(), Node::open());
-    receiver.expect(&mut sender, 20 * KIB);
-    for len in [16 * KIB + 1, 128 * KIB] {
+    for len in [16 * KIB + 1, 5000 * KIB] {
         receiver.recv(len);
         sender.send(&receiver, len);
         receiver.poll();
         assert_eq!((receiver.ended.receives.len(), sender.ended.sends), (1, 0));
         receiver.finish(&mut sender, len, len);
     }
-    assert_eq!(receiver.cma_bytes(), 0);
+    assert_eq!(receiver.cma_bytes(), 5016 * KIB + 1);
 }
 
 #[test]
-fn a_stream_goes_on_behind_its_prefix() {
+fn requests_for_help_do_not_fill_the_ring_of_a_sender_that_computes() {
     let (mut sender, mut receiver) = (Node::open(), Node::open());
-    for len in [20 * KIB, 128 * KIB + 1, 1024 * KIB] {
-        receiver.expect(&mut sender, len);
+    for _ in 0..250 {
+        receiver.recv(64 * KIB);
+        sender.send(&receiver, 64 * KIB);
     }
-    assert_eq!(receiver.cma_bytes(), 0);
+    receiver.poll();
+    assert_eq!(receiver.ended.receives.len(), 250);
 }
 
 #[test]
-fn a_prefix_that_finds_no_receive_or_too_little_room_is_sent_again() {
-    let (mut sender, mut receiver) = (Node::open(), Node::open());
-    for len in [64 * KIB, 300 * KIB] {
-        receiver.expect(&mut sender, 20 * KIB);
+fn a_side_that_forbids_cma_gets_and_sends_streams() {
+    let mut nodes = [Node::open(), Node::with(|it| it.cma = false)];
+    for _ in 0..2 {
+        let [sender, receiver] = &mut nodes;
+        receiver.expect(sender, 300 * KIB);
+        nodes.reverse();
+    }
+    assert_eq!(nodes.map(Node::cma_bytes), [0, 0]);
+}
+
+#[test]
+fn the_senders_thresholds_choose_the_way() {
+    let mut sender = Node::with(|it| (it.max_eager, it.min_cma) = (KIB, 8 * KIB));
+    let mut receiver = Node::open();
+    for (len, eager) in [(KIB, true), (KIB + 1, false), (8 * KIB - 1, false), (8 * KIB, false)] {
         sender.send(&receiver, len);
-        receiver.poll();
-        sender.poll();
-        assert_eq!(sender.ended.sends, 0);
+        assert_eq!(sender.ended.sends, usize::from(eager));
         receiver.recv(len);
         receiver.finish(&mut sender, len, len);
-
-        receiver.expect(&mut sender, 20 * KIB);
-        receiver.recv(30 * KIB);
-        sender.send(&receiver, len);
-        receiver.finish(&mut sender, len, 30 * KIB);
     }
-    assert_eq!(receiver.cma_bytes(), 0);
+    assert_eq!(receiver.cma_bytes(), 8 * KIB);
 }
 
 #[test]
-fn a_prefix_that_is_cut_short_ends_though_its_sender_never_falls_silent() {
-    let (mut sender, mut receiver) = (Node::open(), Node::open());
-    receiver.expect(&mut sender, 20 * KIB);
-    for len in [16 * KIB; 28].into_iter().chain([128 * KIB]) {
-        receiver.recv(len);
-        sender.send(&receiver, len);
+fn a_message_to_oneself_goes_straight_to_its_receive_unless_it_would_overtake() {
+    let mut node = Node::open();
+    let address = node.engine.link().address();
+    for len in [KIB, 300 * KIB] {
+        node.recv(len);
+        node.send_to(address, len);
+        assert!(node.ended.receives.pop() == Some(message(len)));
     }
-    for _ in 0..8 {
-        receiver.now += Duration::from_micros(5);
-        receiver.poll();
-        sender.send(&receiver, 8);
-    }
-    assert!(receiver.ended.receives.last() == Some(&message(128 * KIB)));
-    assert!((1..128 * KIB).contains(&receiver.cma_bytes()));
-}
-
-#[test]
-fn so_it_does_if_each_of_those_messages_takes_the_last_receive() {
-    let (mut sender, mut receiver) = (Node::open(), Node::open());
-    receiver.expect(&mut sender, 20 * KIB);
-    for len in [16 * KIB; 28].into_iter().chain([128 * KIB]) {
-        receiver.recv(len);
-        sender.send(&receiver, len);
-    }
-    for _ in 0..16 {
-        receiver.now += Duration::from_micros(5);
-        receiver.recv(8);
-        sender.send(&receiver, 8);
-        receiver.engine.poll(&|| receiver.now, &mut receiver.ended);
-    }
-    assert!(receiver.ended.receives.contains(&message(128 * KIB)));
-}
-
-#[test]
-fn senders_that_take_turns_are_read_by_cma_and_one_that_stays_is_streamed() {
-    let (mut senders, mut receiver) = ([Node::open(), Node::open()], Node::open());
-    for (sender, len) in [(0, 20), (1, 21), (0, 22), (0, 23), (0, 24)] {
-        receiver.expect(&mut senders[sender], len * KIB);
-    }
-    assert_eq!(receiver.cma_bytes(), (21 + 22) * KIB);
+    (0..2).for_each(|_| node.recv(KIB));
+    [8, KIB].into_iter().for_each(|len| node.send_to(address, len));
+    assert_eq!(node.ended.receives.len(), 0);
+    node.poll();
+    assert!(node.ended.receives[0][..8] == message(8) && node.ended.receives[1] == message(KIB));
+    assert_eq!((node.ended.sends, node.cma_bytes()), (4, 0));
 }

@@ -108,7 +108,7 @@ fn length(input: &mut Unstructured<'_>) -> Result<usize> {
     Ok(match input.int_in_range(0..=3)? {
         0 => input.int_in_range(0..=REGION)?,
         1 => *input.choose(&[18, 4097, MAX_EAGER, MAX_EAGER + 1, REGION])?,
-        _ => 8 * input.int_in_range(0..=3)?,
+        _ => 8 * input.int_in_range(0..=4)?,
     })
 }
 
@@ -124,12 +124,12 @@ fn word(input: &mut Unstructured<'_>) -> Result<u64> {
 }
 
 fn frame(input: &mut Unstructured<'_>) -> Result<(Header, Vec<u8>)> {
-    let (flags, args) = (input.int_in_range(0..=3)?, [word(input)?, word(input)?]);
+    let (flags, args) = (input.int_in_range(0..=7)?, [word(input)?, word(input)?]);
     let mut header = Header::new(*input.choose(&Opcode::ALL)?, flags, args, length(input)?);
     if input.int_in_range(0..=15)? == 15 {
         header.as_mut_bytes()[0] = input.arbitrary()?;
     }
-    let payload = [word(input)?, word(input)?, word(input)?].map(u64::to_le_bytes);
+    let payload = [word(input)?, word(input)?, word(input)?, word(input)?].map(u64::to_le_bytes);
     Ok((header, payload.concat()))
 }
 

@@ -6,11 +6,12 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use crate::link::api::{
-    Capabilities, Channel, CompletionToken, End, Full, Incarnation, Link, Parked, RemoteAccess,
+    Capabilities, Channel, CmaError, CompletionToken, End, Full, Incarnation, Link, Local, Parked,
+    Piece, RemoteAccess, Split,
 };
 use crate::table::Key;
 use crate::wire::Header;
-use crate::{Address, Disconnect, Error, Level, LinkKind, SendBuffer};
+use crate::{Access, Address, Disconnect, Error, Level, LinkKind, SendBuffer};
 
 #[derive(Default)]
 pub(super) struct State {
@@ -89,8 +90,20 @@ impl Channel for Tape {
 
     fn release(&mut self) {}
 
-    fn cma_read(&mut self, address: u64, _: &mut [u8]) -> bool {
-        !address.is_multiple_of(3)
+    fn cma_expose(&mut self, _: Access) -> bool {
+        true
+    }
+
+    fn cma_copy(&mut self, _: Local<'_>, address: u64, _: Option<Split>) -> Result<(), CmaError> {
+        if address.is_multiple_of(3) { Err(CmaError::Fault) } else { Ok(()) }
+    }
+
+    /// A `Help` frame offers one piece, which its arguments and its length name.
+    fn cma_claim(&mut self) -> Option<Piece> {
+        let state = &mut *self.0.borrow_mut();
+        let (header, fresh) = (state.frames[0].0, std::mem::replace(&mut state.offset, 1) == 0);
+        let (buffer, len) = (header.args(), header.len());
+        fresh.then_some(Piece { buffer, offset: len * usize::from(header.flags()), len })
     }
 
     fn park(&mut self) -> Parked {

@@ -4,11 +4,11 @@ use super::shm::ShmChannel;
 use super::tcp::TcpChannel;
 use super::verbs::VerbsChannel;
 use crate::link::api::{
-    BufferAttr, Capabilities, Channel, CompletionToken, End, Full, Header, Incarnation, Inline,
-    Parked, RemoteBuffer,
+    BufferAttr, Capabilities, Channel, CmaError, CompletionToken, End, Full, Header, Incarnation,
+    Inline, Local, Parked, Piece, RemoteBuffer, Split,
 };
 use crate::outline::outlined;
-use crate::{Level, LinkKind, SendBuffer};
+use crate::{Access, Level, LinkKind, SendBuffer};
 
 /// Shared memory is inlined into the protocol's fast path. The other links make system calls or
 /// drive a device, so a function call costs them little.
@@ -122,13 +122,33 @@ impl Channel for AnyChannel {
     }
 
     #[inline(always)]
-    fn shares_cache(&mut self) -> bool {
-        forward!(self.shares_cache())
+    fn is_drained_loopback(&mut self) -> bool {
+        forward!(self.is_drained_loopback())
     }
 
     #[inline(always)]
-    fn cma_read(&mut self, address: u64, into: &mut [u8]) -> bool {
-        forward!(self.cma_read(address, into))
+    fn cma_expose(&mut self, access: Access) -> bool {
+        forward!(self.cma_expose(access))
+    }
+
+    #[inline(always)]
+    fn cma_copy(
+        &mut self,
+        local: Local<'_>,
+        address: u64,
+        split: Option<Split>,
+    ) -> Result<(), CmaError> {
+        forward!(self.cma_copy(local, address, split))
+    }
+
+    #[inline(always)]
+    fn cma_claim(&mut self) -> Option<Piece> {
+        forward!(self.cma_claim())
+    }
+
+    #[inline(always)]
+    fn cma_help(&mut self, local: Option<Local<'_>>) {
+        forward!(self.cma_help(local));
     }
 
     #[inline(always)]

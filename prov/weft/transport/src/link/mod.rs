@@ -59,6 +59,10 @@ pub(crate) struct Links {
 
 impl Links {
     pub(crate) fn open(config: &Config) -> Result<Self, Error> {
+        if config.any_ptracer {
+            // This fails only on a kernel without Yama, which has no rule to lift.
+            _ = rustix::process::set_ptracer(rustix::process::PTracer::Any);
+        }
         let poller = Arc::new(Poller::new()?);
         let incarnation = incarnation()?;
         let (verbs, link) = open_verbs(config, &poller)?;

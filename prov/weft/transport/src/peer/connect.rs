@@ -9,9 +9,10 @@ use super::connection::Connection;
 use super::probe::Prober;
 use super::table::{ConnectionOf, Connections};
 use super::unreachable::Unreachable;
+use crate::config::Thresholds;
 use crate::link::api::{Channel, Link};
 use crate::table::Key;
-use crate::{Address, Config, EpAddr, Error, RecvBuffer, SendBuffer};
+use crate::{Address, Config, EpAddr, Error, MAX_EAGER, RecvBuffer, SendBuffer};
 
 pub(crate) struct Connector {
     /// What new peers are told to take for the source of our messages.
@@ -22,13 +23,17 @@ pub(crate) struct Connector {
     pub(super) unreported: HashMap<Address, Error>,
     /// Room for the link's list of channels with events.
     ready: Vec<Key>,
+    thresholds: Thresholds,
 }
 
 impl Connector {
     pub(crate) fn new(config: &Config, now: Instant) -> Self {
         let prober = Prober::new(config.peer_timeout, now);
         let (unreachable, unreported) = (Unreachable::new(config), HashMap::new());
-        Self { alias: None, prober, unreachable, unreported, ready: Vec::with_capacity(64) }
+        let max_eager = config.thresholds.max_eager.min(MAX_EAGER);
+        let (ready, thresholds) =
+            (Vec::with_capacity(64), Thresholds { max_eager, ..config.thresholds });
+        Self { alias: None, prober, unreachable, unreported, ready, thresholds }
     }
 
     /// The connection that carries our messages to `to`, made if need be, and awake for the answer.
@@ -137,7 +142,7 @@ impl Connector {
     ) -> Key {
         debug!("connected with {peer} over {}", channel.kind());
         let key = connections.table.next_key();
-        let mut connection = Connection::new(channel, key, peer, primary);
+        let mut connection = Connection::new(channel, key, peer, primary, self.thresholds);
         if let Some(alias) = self.alias {
             connection.sends.send_alias(&mut connection.io, alias);
         }

@@ -7,10 +7,10 @@
 use std::mem;
 use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Instant;
 
 use hashbrown::HashMap;
 
+use crate::config::Thresholds;
 use crate::link::api::{Channel, End, Full, Parked, Violation};
 use crate::matching::{Matcher, Pressure};
 use crate::proto::am::Handlers;
@@ -19,8 +19,8 @@ use crate::proto::io::{FrameIo, Next, Output};
 use crate::proto::send::{Operation, SendQueue};
 use crate::proto::{eager, rma, rndv};
 use crate::table::Key;
-use crate::wire::{DataKind, Header, MAX_EAGER, Opcode};
-use crate::{Address, Completions, Error, RecvBuffer, Rma, SendBuffer};
+use crate::wire::{DataKind, Header, MAX_EAGER, Opcode, Status};
+use crate::{Access, Address, Completions, Envelope, Error, RecvBuffer, Rma, SendBuffer};
 
 /// The most frames taken from one peer while others wait.
 const BATCH: usize = 256;
@@ -32,7 +32,6 @@ static CONNECTIONS_MADE: AtomicU64 = AtomicU64::new(0);
 pub(crate) struct RxState<R> {
     pub(crate) matcher: Matcher<R>,
     pub(crate) handlers: Handlers,
-    pub(crate) stream_policy: rndv::StreamPolicy,
     /// The connections whose senders must be told when the budget's pressure falls.
     pub(crate) throttled: Vec<Key>,
     /// The connections that have ended, and are yet to be reaped.
@@ -43,9 +42,9 @@ pub(crate) struct RxState<R> {
 
 impl<R: RecvBuffer> RxState<R> {
     pub(crate) fn new(unexpected_budget: usize) -> Self {
-        let (handlers, stream_policy, throttled, ended, aliases) = Default::default();
+        let (handlers, throttled, ended, aliases) = Default::default();
         let matcher = Matcher::new(unexpected_budget);
-        Self { matcher, handlers, stream_policy, throttled, ended, aliases }
+        Self { matcher, handlers, throttled, ended, aliases }
     }
 }
 
@@ -66,7 +65,7 @@ pub(crate) struct Connection<C, S, R> {
     pub(super) peer: Address,
     pub(super) id: NonZeroU64,
     /// The id while a send may go straight to the channel, and else 0. That takes a connection that
-    /// is primary, is polled and has no backlog. Whatever changes one of those clears this, so the
+    /// is primary, is polled and has nothing to overtake. Whatever changes one of those clears this, so the
     /// fast path checks them all, and that its cached index is right, by one comparison.
     fast_id: u64,
     /// Whether it carries our messages to the peer.
@@ -82,10 +81,16 @@ pub(crate) struct Connection<C, S, R> {
 }
 
 impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
-    pub(super) fn new(channel: C, key: Key, peer: Address, primary: bool) -> Self {
+    pub(super) fn new(
+        channel: C,
+        key: Key,
+        peer: Address,
+        primary: bool,
+        thresholds: Thresholds,
+    ) -> Self {
         debug_assert!(MAX_EAGER <= channel.capabilities().max_eager);
         Self {
-            io: FrameIo::new(channel, key, peer),
+            io: FrameIo::new(channel, key, peer, thresholds),
             sends: SendQueue::new(),
             rndv: rndv::Receiver::new(),
             rma: rma::Responder::default(),
@@ -123,9 +128,21 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     }
 
     pub(super) fn try_open_fast_path(&mut self) {
-        if self.primary && self.watch == Watch::Polled && self.sends.backlog_len() == 0 {
+        if self.primary && self.watch == Watch::Polled && self.sends.is_clear() {
             self.fast_id = self.id.get();
         }
+    }
+
+    /// Starts an RMA operation, or gives it back to be [queued](Self::enqueue).
+    pub(crate) fn try_rma(
+        &mut self,
+        request: rma::Request<S, R>,
+    ) -> Result<(), rma::Request<S, R>> {
+        let started = self.sends.try_rma(&mut self.io, request);
+        if !self.sends.is_clear() {
+            self.fast_id = 0;
+        }
+        started
     }
 
     /// Adds an operation to the backlog.
@@ -148,7 +165,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
 
     /// Asks the link to report its events, unless it has work that no event would announce.
     pub(super) fn park(&mut self) -> Parked {
-        if self.rndv.wants_cma_read() || self.io.output == Output::Ready {
+        if self.io.output == Output::Ready {
             return Parked::No;
         }
         let parked = self.io.channel.park();
@@ -176,19 +193,15 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     /// Whether a poll has nothing to do but to read the channel.
     #[inline(always)]
     fn has_only_input(&self) -> bool {
-        self.io.output == Output::Idle && !self.rndv.wants_cma_read()
+        self.io.output == Output::Idle
     }
 
     /// Handles the frames that have arrived, and writes what waits. Returns whether anything moved.
     /// If the connection ends, it is added to [`RxState::ended`].
     #[inline(always)]
-    pub(super) fn poll(
-        &mut self,
-        now: &impl Fn() -> Instant,
-        rx: &mut RxState<R>,
-        cq: &mut impl Completions<S, R>,
-    ) -> bool {
-        let took_inline = eager::receive_inline(&mut self.io, &mut rx.matcher, cq);
+    pub(super) fn poll(&mut self, rx: &mut RxState<R>, cq: &mut impl Completions<S, R>) -> bool {
+        let took_inline =
+            !self.io.order.is_holding() && eager::receive_inline(&mut self.io, &mut rx.matcher, cq);
         // A ping-pong or a window of short messages needs nothing else. Whatever frame stopped the
         // batch can wait for the next poll.
         if took_inline
@@ -199,22 +212,18 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             (self.quiet, self.heard) = (0, true);
             return true;
         }
-        self.poll_fully(took_inline, now, rx, cq)
+        self.poll_fully(took_inline, rx, cq)
     }
 
     #[inline(never)]
     fn poll_fully(
         &mut self,
         took_inline: bool,
-        now: &impl Fn() -> Instant,
         rx: &mut RxState<R>,
         cq: &mut impl Completions<S, R>,
     ) -> bool {
         let mut poll = || {
-            let (mut moved, emptied) = self.receive(took_inline, rx, cq)?;
-            if emptied && self.rndv.wants_cma_read() {
-                moved |= self.rndv.progress_cma(&mut self.io, now(), cq)?;
-            }
+            let mut moved = self.receive(took_inline, rx, cq)?;
             if self.io.output != Output::Idle && self.flush(rx, cq) {
                 moved = true;
                 self.wake();
@@ -227,23 +236,18 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         })
     }
 
-    /// Handles a batch of frames. Returns whether there were any, and whether the channel was then
-    /// found empty.
+    /// Handles a batch of frames. Returns whether there were any.
     #[inline(always)]
     fn receive(
         &mut self,
         took_inline: bool,
         rx: &mut RxState<R>,
         cq: &mut impl Completions<S, R>,
-    ) -> Result<(bool, bool), End> {
+    ) -> Result<bool, End> {
         self.io.rx_credit.check()?;
-        let (mut frames, mut emptied) = (0, false);
-        let mut paused = took_inline;
-        while frames < BATCH && !(paused && self.may_pause()) {
-            let Some(header) = self.io.channel.peek()? else {
-                emptied = true;
-                break;
-            };
+        let (mut frames, mut paused) = (0, took_inline);
+        while frames < BATCH && (!paused || self.superseded) {
+            let Some(header) = self.io.channel.peek()? else { break };
             frames += 1;
             let next = match header.is(Opcode::Eager) {
                 true => eager::on_eager(&mut self.io, &header, &mut rx.matcher, cq)?,
@@ -261,20 +265,14 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         if frames > 0 {
             self.io.channel.release();
         } else if !took_inline {
-            return Ok((false, emptied));
+            return Ok(false);
         }
         self.heard = true;
         self.wake();
-        self.rndv.heard();
         if self.io.rx_credit.wants_grant(rx.matcher.budget.pressure()) {
             self.io.output = Output::Ready;
         }
-        Ok((true, emptied))
-    }
-
-    /// A CMA read starts only once the channel is found empty, so pauses could put it off for ever.
-    fn may_pause(&self) -> bool {
-        !self.superseded && !self.rndv.wants_cma_read()
+        Ok(true)
     }
 
     /// The active-message handler: it hands a frame to its protocol.
@@ -290,7 +288,11 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             Opcode::Eager => return Ok(eager::on_eager(io, header, matcher, cq)?),
             Opcode::Rts => {
                 if let Some(matched) = self.rndv.on_rts(io, header, matcher)? {
-                    self.start_rndv(matched, &mut rx.stream_policy, cq);
+                    self.start_rndv(matched, cq);
+                    // A batch of long copies would keep their completions from the program.
+                    if self.rndv.is_idle() {
+                        return Ok(Next::Pause);
+                    }
                 }
             }
             Opcode::Cts => self.sends.rndv.on_cts(io, header)?,
@@ -299,7 +301,6 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
                     header.data_kind().ok_or(Violation("it sent bytes of an unknown kind"))?;
                 return Ok(match kind {
                     DataKind::Message => self.rndv.on_data(io, header, cq)?,
-                    DataKind::Prefix => self.rndv.on_prefix(io, header, cq)?,
                     DataKind::Write => self.rma.on_write_data(io, header.len(), cq.memory())?,
                     DataKind::Response => {
                         self.sends.rma.on_response(&mut io.channel, header, cq)?
@@ -312,17 +313,26 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
                 // Credit comes amid short messages, which the next poll takes by the fast path.
                 return Ok(Next::Pause);
             }
+            Opcode::Help => {
+                self.sends.on_help(&mut io.channel);
+                return Ok(Next::Release);
+            }
+            opcode @ (Opcode::Write | Opcode::Read) if header.is_exposed() => {
+                let access = if opcode == Opcode::Read { Access::Read } else { Access::Write };
+                let busy = self.sends.rma.has_exposed();
+                return Ok(self.rma.on_exposed(io, (header, access), busy, cq.memory())?);
+            }
             Opcode::Write => self.rma.on_write(io, header, cq.memory())?,
             Opcode::Read => self.rma.on_read(io, header, &mut matcher.pool, cq)?,
             Opcode::Atomic => self.rma.on_atomic(io, header, &mut matcher.pool, cq)?,
-            Opcode::Ack => self.sends.rma.on_ack(header.args(), cq)?,
+            Opcode::Ack => self.sends.on_ack(io, header.args(), cq)?,
             Opcode::Request | Opcode::Reply => {
                 rx.handlers.run(io, header, self.peer, &mut matcher.pool, cq)?;
             }
             Opcode::Alias => self.on_alias(header, rx)?,
             Opcode::Disconnect => {
                 let [acked, duplicate] = header.args();
-                self.sends.rma.on_ack([acked, 0], cq)?;
+                self.sends.on_ack(io, [acked, Status::Done as u64], cq)?;
                 io.counters.notices_received += u64::from(duplicate == 0);
                 return Err(End::Disconnected);
             }
@@ -347,13 +357,8 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         Some(self.io.sender.address).filter(|&source| source != self.peer)
     }
 
-    pub(crate) fn start_rndv(
-        &mut self,
-        matched: rndv::Match<R>,
-        policy: &mut rndv::StreamPolicy,
-        cq: &mut impl Completions<S, R>,
-    ) {
-        self.rndv.start(&mut self.io, matched, policy, !self.sends.rndv.is_idle(), cq);
+    pub(crate) fn start_rndv(&mut self, matched: rndv::Match<R>, cq: &mut impl Completions<S, R>) {
+        self.rndv.start(&mut self.io, matched, !self.sends.rndv.is_idle(), cq);
     }
 
     /// Has the next flush reconsider the sender's credit. Returns whether it is being held back.
@@ -378,7 +383,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         let (before, pressure) = (self.waiting(), rx.matcher.budget.pressure());
         let io = &mut self.io;
         io.burst = 0;
-        self.rndv.complete_rdma_reads(io);
+        self.rndv.complete_rdma_reads(io, cq);
         io.complete_sends(cq);
         // Credit goes after responses, so that a peer that does not read cannot make them pile up.
         let responded = io.write_responses(cq).and_then(|()| io.write_grant(pressure)).is_ok();
@@ -415,18 +420,20 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
 
     /// Takes the connection apart, completing the operations that needed nothing more of it.
     pub(super) fn finish(mut self, cq: &mut impl Completions<S, R>) -> (C, Unfinished<S, R>) {
-        self.rndv.complete_rdma_reads(&mut self.io);
-        let (channel, mut sends) = self.io.finish(cq);
+        self.rndv.complete_rdma_reads(&mut self.io, cq);
+        let (channel, mut sends, whole) = self.io.finish(cq);
         let rmas = self.sends.finish(&mut sends);
-        (channel, Unfinished { sends, rmas, receives: self.rndv.finish() })
+        (channel, Unfinished { sends, rmas, receives: self.rndv.finish(), whole })
     }
 }
 
-/// The buffers that a connection leaves. Its peer may read them until the channel is detached.
+/// The buffers that a connection leaves. Its peer may reach them until the channel is detached.
 pub(crate) struct Unfinished<S, R> {
     sends: Vec<S>,
     rmas: Vec<Rma<S, R>>,
     receives: Vec<R>,
+    /// The receives whose completions waited for one of those.
+    whole: Vec<(R, Envelope)>,
 }
 
 impl<S, R> Unfinished<S, R> {
@@ -436,6 +443,7 @@ impl<S, R> Unfinished<S, R> {
         self.sends.into_iter().for_each(|buffer| cq.sent(buffer, Err(error)));
         self.rmas.into_iter().for_each(|operation| rma::complete(operation, Err(error), cq));
         self.receives.into_iter().for_each(|buffer| cq.received(buffer, Err(error)));
+        self.whole.into_iter().for_each(|(buffer, envelope)| cq.received(buffer, Ok(&envelope)));
         initiated
     }
 }

@@ -72,44 +72,28 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Connections<L, S, R> {
 
     /// Polls the active connections. Returns whether anything happened.
     #[inline(always)]
-    pub(crate) fn poll(
-        &mut self,
-        now: &impl Fn() -> Instant,
-        rx: &mut RxState<R>,
-        cq: &mut impl Completions<S, R>,
-    ) -> bool {
+    pub(crate) fn poll(&mut self, rx: &mut RxState<R>, cq: &mut impl Completions<S, R>) -> bool {
         if let [only] = self.active[..] {
-            return self.poll_one(only, now, rx, cq);
+            return self.poll_one(only, rx, cq);
         }
-        self.poll_many(now, rx, cq)
+        self.poll_many(rx, cq)
     }
 
     /// Out of line, or its loop would take the registers of a context with one busy peer.
     #[inline(never)]
-    fn poll_many(
-        &mut self,
-        now: &impl Fn() -> Instant,
-        rx: &mut RxState<R>,
-        cq: &mut impl Completions<S, R>,
-    ) -> bool {
+    fn poll_many(&mut self, rx: &mut RxState<R>, cq: &mut impl Completions<S, R>) -> bool {
         let (mut moved, mut next) = (false, 0);
         while let Some(&key) = self.active.get(next) {
-            moved |= self.poll_one(key, now, rx, cq);
+            moved |= self.poll_one(key, rx, cq);
             next += 1;
         }
         moved
     }
 
     #[inline(always)]
-    fn poll_one(
-        &mut self,
-        key: Key,
-        now: &impl Fn() -> Instant,
-        rx: &mut RxState<R>,
-        cq: &mut impl Completions<S, R>,
-    ) -> bool {
+    fn poll_one(&mut self, key: Key, rx: &mut RxState<R>, cq: &mut impl Completions<S, R>) -> bool {
         let Some(connection) = self.table.at(key.index) else { return false };
-        !connection.is_idle() && connection.poll(now, rx, cq)
+        !connection.is_idle() && connection.poll(rx, cq)
     }
 
     pub(crate) fn any_active(&self) -> bool {

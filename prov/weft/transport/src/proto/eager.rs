@@ -1,11 +1,11 @@
 //! The eager protocol: a whole message in one frame, buffered by the receiver if it is unexpected.
 
 use super::io::{FrameIo, Next};
-use crate::buffer::scatter;
+use crate::buffer::{gather, scatter};
 use crate::link::api::{Channel, Inline, Violation};
 use crate::matching::{Body, Matcher};
 use crate::wire::{Header, MAX_EAGER, Opcode};
-use crate::{Completions, Envelope, Error, Label, Level, RecvBuffer, SendBuffer};
+use crate::{Address, Completions, Envelope, Error, Label, Level, RecvBuffer, SendBuffer};
 
 /// The fast path of [`inject`], which it may decline. There must be no backlog.
 #[inline(always)]
@@ -55,7 +55,32 @@ pub(super) fn send<C: Channel, S: SendBuffer, R: RecvBuffer>(
     let Ok(token) = io.channel.write(header, &buffer, level) else { return Err(buffer) };
     io.tx_credit.spend(len);
     io.counters.count_sent(len);
-    io.written(buffer, token, None, cq);
+    io.written(buffer, token, cq);
+    Ok(())
+}
+
+/// Copies a message to ourselves straight into its receive, or gives its buffer back if none is posted.
+#[inline(never)]
+pub(crate) fn send_to_self<C: Channel, S: SendBuffer, R: RecvBuffer>(
+    io: &mut FrameIo<C, S, R>,
+    (Label { queue, tag, data }, source): (Label, Address),
+    message: S,
+    matcher: &mut Matcher<R>,
+    cq: &mut impl Completions<S, R>,
+) -> Result<(), S> {
+    let envelope = Envelope { source, tag, data, len: message.size() };
+    let Some(mut buffer) = matcher.take_posted(queue, &envelope) else { return Err(message) };
+    let fits = envelope.len.min(buffer.capacity());
+    gather(&message, |start, run| {
+        scatter(&mut buffer, start, fits.min(start + run.len()), |at, room| {
+            room.copy_from_slice(&run[at - start..][..room.len()]);
+            room.len()
+        });
+    });
+    io.counters.count_sent(envelope.len);
+    io.counters.count_received(1, envelope.len);
+    cq.sent(message, Ok(()));
+    cq.received(buffer, Ok(&envelope));
     Ok(())
 }
 

@@ -6,11 +6,13 @@ use std::collections::VecDeque;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::flow::{RxCredit, TxCredit};
+use super::order::{RecvOrder, Turn};
 use super::region::RegionCopy;
+use crate::config::Thresholds;
 use crate::link::api::{Channel, CompletionToken, Full, Violation};
 use crate::matching::{Body, Claim, Matcher, Pressure};
 use crate::table::Key;
-use crate::wire::{DataKind, Header, Opcode};
+use crate::wire::{DataKind, Header, Opcode, Status};
 use crate::{
     Address, Completions, Counters, Envelope, Error, Level, Queue, RecvBuffer, SendBuffer, Sender,
 };
@@ -49,7 +51,7 @@ enum Response<R> {
     Done(Header, R, Envelope),
     Ack {
         count: u64,
-        denied: bool,
+        status: Status,
     },
     /// The bytes of a long remote read.
     Read(RegionCopy),
@@ -58,8 +60,6 @@ enum Response<R> {
 /// A send that is written, but has yet to reach its completion level.
 struct Unacked<S> {
     token: CompletionToken,
-    /// The key in its RTS, if it had one.
-    rts: Option<Key>,
     buffer: S,
 }
 
@@ -75,6 +75,8 @@ pub(crate) struct FrameIo<C, S, R> {
     pub(crate) rx_credit: RxCredit,
     pub(crate) counters: Counters,
     pub(crate) output: Output,
+    pub(crate) thresholds: Thresholds,
+    pub(crate) order: RecvOrder<R>,
     responses: VecDeque<Response<R>>,
     unacked: VecDeque<Unacked<S>>,
     /// The chunks of remote reads and writes since the start of the latest flush.
@@ -82,7 +84,7 @@ pub(crate) struct FrameIo<C, S, R> {
 }
 
 impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
-    pub(crate) fn new(channel: C, key: Key, peer: Address) -> Self {
+    pub(crate) fn new(channel: C, key: Key, peer: Address, thresholds: Thresholds) -> Self {
         Self {
             channel,
             key,
@@ -92,6 +94,8 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
             rx_credit: RxCredit::new(),
             counters: Counters::default(),
             output: Output::Idle,
+            thresholds,
+            order: RecvOrder::new(),
             responses: VecDeque::new(),
             unacked: VecDeque::new(),
             burst: 0,
@@ -137,7 +141,19 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
         envelope: &Envelope,
         cq: &mut impl Completions<S, R>,
     ) {
+        if self.order.is_holding() {
+            return self.order.hold(buffer, *envelope);
+        }
         cq.received_from(buffer, &mut self.sender, envelope.tag, envelope.data, envelope.len);
+    }
+
+    /// Notes that a long receive is whole. If it is silent, completes those that waited for it.
+    pub(super) fn end_turn(&mut self, turn: Option<Turn>, cq: &mut impl Completions<S, R>) {
+        let Some(turn) = turn else { return };
+        self.order.finish(turn);
+        while let Some((buffer, Envelope { tag, data, len, .. })) = self.order.release() {
+            cq.received_from(buffer, &mut self.sender, tag, data, len);
+        }
     }
 
     /// Writes a frame on which no send's completion waits.
@@ -182,13 +198,12 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
         &mut self,
         buffer: S,
         token: Option<CompletionToken>,
-        rts: Option<Key>,
         cq: &mut impl Completions<S, R>,
     ) {
         match token {
             None => cq.sent(buffer, Ok(())),
             Some(token) => {
-                self.unacked.push_back(Unacked { token, rts, buffer });
+                self.unacked.push_back(Unacked { token, buffer });
                 self.output = Output::Ready;
             }
         }
@@ -201,12 +216,6 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
         {
             cq.sent(send.buffer, Ok(()));
         }
-    }
-
-    /// Stops waiting for the token of a rendezvous. The scan is bounded by the channel's room.
-    pub(super) fn take_unacked(&mut self, rts: Key) -> Option<S> {
-        let position = self.unacked.iter().position(|send| send.rts == Some(rts))?;
-        Some(self.unacked.remove(position)?.buffer)
     }
 
     pub(super) fn has_unacked(&self) -> bool {
@@ -243,10 +252,10 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
     }
 
     /// Acknowledges an RMA request at the end of this poll, so that one frame serves a whole batch.
-    pub(super) fn acknowledge(&mut self, denied: bool) {
+    pub(super) fn acknowledge(&mut self, status: Status) {
         match self.responses.back_mut() {
-            Some(Response::Ack { count, denied: same }) if *same == denied => *count += 1,
-            _ => self.responses.push_back(Response::Ack { count: 1, denied }),
+            Some(Response::Ack { count, status: same }) if *same == status => *count += 1,
+            _ => self.responses.push_back(Response::Ack { count: 1, status }),
         }
         self.output = Output::Ready;
     }
@@ -277,17 +286,18 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
         match response {
             Response::Frame(header, payload) => self.write(*header, payload),
             Response::Done(header, ..) => self.write(*header, &[]),
-            Response::Ack { count, denied } => {
-                self.write(Header::new(Opcode::Ack, 0, [*count, u64::from(*denied)], 0), &[])
+            Response::Ack { count, status } => {
+                self.write(Header::new(Opcode::Ack, 0, [*count, *status as u64], 0), &[])
             }
             Response::Read(read) => {
                 while let Some(run) = read.readable(cq.memory()) {
                     read.done += self.write_chunk(DataKind::Response, run)?;
                 }
-                if !read.finish(cq.memory()) {
+                let status = read.finish(cq.memory());
+                if status == Status::Done {
                     return Ok(());
                 }
-                *response = Response::Ack { count: 1, denied: true };
+                *response = Response::Ack { count: 1, status };
                 self.write_response(response, cq)
             }
         }
@@ -308,18 +318,23 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
     /// program may have seen them, so their initiator must not think them lost.
     pub(crate) fn write_disconnect(&mut self, duplicate: bool) -> Result<(), Full> {
         let acked = match self.responses.front() {
-            Some(&Response::Ack { count, denied: false }) => count,
+            Some(&Response::Ack { count, status: Status::Done }) => count,
             _ => 0,
         };
         self.channel.write_last(Header::new(Opcode::Disconnect, 0, [acked, duplicate.into()], 0))
     }
 
-    /// Completes what needs nothing more of the channel. Returns that, and the sends that are left.
-    pub(crate) fn finish(mut self, cq: &mut impl Completions<S, R>) -> (C, Vec<S>) {
+    /// Completes what needs nothing more of the channel. Returns that, the sends that are left, and the
+    /// receives that are whole but wait for an earlier one.
+    pub(crate) fn finish(
+        mut self,
+        cq: &mut impl Completions<S, R>,
+    ) -> (C, Vec<S>, Vec<(R, Envelope)>) {
         self.complete_sends(cq);
         while let Some(response) = self.responses.pop_front() {
             self.complete_response(response, cq);
         }
-        (self.channel, self.unacked.into_iter().map(|send| send.buffer).collect())
+        let sends = self.unacked.into_iter().map(|send| send.buffer).collect();
+        (self.channel, sends, self.order.into_held())
     }
 }

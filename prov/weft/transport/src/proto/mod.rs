@@ -6,9 +6,11 @@
 #![forbid(unsafe_code)]
 
 pub(crate) mod am;
+pub(crate) mod cma;
 pub(crate) mod eager;
 pub(crate) mod flow;
 pub(crate) mod io;
+mod order;
 mod region;
 pub(crate) mod rma;
 pub(crate) mod rndv;

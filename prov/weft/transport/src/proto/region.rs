@@ -1,5 +1,6 @@
 //! A peer's read or write of a local region, while it is being served.
 
+use crate::wire::Status;
 use crate::{Access, Memory, RmaRequest};
 
 /// The region is looked up again for each piece, since the program may close it at any moment.
@@ -46,9 +47,9 @@ impl RegionCopy {
         run
     }
 
-    /// Reports the finished copy to the program. Returns true if it was denied instead.
-    pub(super) fn finish(&self, memory: &mut dyn Memory) -> bool {
+    /// Reports the finished copy to the program, unless it was denied.
+    pub(super) fn finish(&self, memory: &mut dyn Memory) -> Status {
         let report = |region| memory.copied(region, &self.request, self.access, self.len);
-        self.region.map(report).is_none()
+        self.region.map(report).map_or(Status::Denied, |()| Status::Done)
     }
 }

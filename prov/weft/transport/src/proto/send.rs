@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 
 use zerocopy::IntoBytes;
 
+use super::cma::Owner;
 use super::io::{FrameIo, Output};
 use super::rma::{Initiator, Request};
 use super::{eager, rndv};
-use crate::link::api::{Channel, Full};
-use crate::wire::{Header, MAX_EAGER, Opcode};
+use crate::link::api::{Channel, Full, Local, Piece, Violation};
+use crate::wire::{Header, Opcode};
 use crate::{
     ActiveMessage, Address, Completions, Error, Label, Level, MemoryKind, RecvBuffer, Rma,
     SendBuffer,
@@ -51,10 +52,15 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         self.backlog.iter()
     }
 
-    /// Fails if an operation that starts now would overtake the backlog.
+    /// Whether a message that starts now overtakes nothing.
+    #[inline(always)]
+    pub(crate) fn is_clear(&self) -> bool {
+        self.backlog.is_empty() && !self.rma.holds_messages()
+    }
+
     #[inline]
     fn ensure_turn(&self) -> Result<(), Error> {
-        if self.backlog.is_empty() { Ok(()) } else { Err(Error::Busy) }
+        if self.is_clear() { Ok(()) } else { Err(Error::Busy) }
     }
 
     pub(crate) fn inject<C: Channel>(
@@ -86,7 +92,7 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         level: Level,
         cq: &mut impl Completions<S, R>,
     ) -> Result<(), S> {
-        if !self.backlog.is_empty() {
+        if !self.is_clear() {
             return Err(buffer);
         }
         self.start_send(io, label, buffer, level, cq)
@@ -112,7 +118,7 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         cq: &mut impl Completions<S, R>,
     ) -> Result<(), S> {
         let max_eager = match buffer.memory() {
-            MemoryKind::Host => MAX_EAGER,
+            MemoryKind::Host => io.thresholds.max_eager,
         };
         // Only a rendezvous tells the sender that its message was matched.
         let len = buffer.size();
@@ -120,6 +126,32 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
             eager::send(io, label, buffer, level, cq)
         } else {
             self.rndv.start(io, label, buffer, level)
+        }
+    }
+
+    /// Handles the arguments of an `Ack` frame.
+    pub(crate) fn on_ack<C>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        args: [u64; 2],
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<(), Violation> {
+        if let Some(again) = self.rma.on_ack(args, cq)? {
+            self.backlog.push_front(Operation::Rma(again));
+            io.output = Output::Ready;
+        }
+        Ok(())
+    }
+
+    /// Handles a `Help` frame: copies pieces of our buffer for as long as the peer has any left.
+    pub(crate) fn on_help(&mut self, channel: &mut impl Channel) {
+        while let Some(Piece { buffer: [owner, key], offset, len }) = channel.cma_claim() {
+            let mut run = match owner == Owner::Rma as u64 {
+                true => self.rma.exposed(key, offset),
+                false => self.rndv.exposed(key, offset),
+            };
+            let run: Option<&mut Local<'_>> = run.as_mut().filter(|run| len <= run.len());
+            channel.cma_help(run.map(|run| run.part(0..len)));
         }
     }
 
@@ -170,6 +202,7 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         let before = self.backlog.len();
         while let Some(operation) = self.backlog.pop_front() {
             let refused = match operation {
+                Operation::Send { .. } if self.rma.holds_messages() => Some(operation),
                 Operation::Send { label, buffer, level } => {
                     let refused = self.start_send(io, label, buffer, level, cq).err();
                     refused.map(|buffer| Operation::Send { label, buffer, level })

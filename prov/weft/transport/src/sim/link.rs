@@ -5,21 +5,24 @@ use std::mem;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use super::net::{self, Exit, Frame, Net, Pid, Socket};
+use super::net::{self, Exit, Frame, Net, Pid, Side, Socket};
 use crate::buffer::gather;
 use crate::link::api::{
-    Capabilities, Channel, CompletionToken, End, Full, Incarnation, Inline, Link, Parked,
-    RemoteAccess,
+    BufferAttr, Capabilities, Channel, CmaError, CompletionToken, End, Full, Incarnation, Inline,
+    Link, Local, Parked, Piece, RemoteAccess, RemoteBuffer, Split,
 };
 use crate::table::Key;
 use crate::wire::{Header, MAX_EAGER, Opcode};
-use crate::{Address, Disconnect, Error, Level, LinkKind, SendBuffer};
+use crate::{Access, Address, Disconnect, Error, Level, LinkKind, SendBuffer};
 
 /// How long a parking may stay uncertain.
 pub(super) const GRACE: Duration = Duration::from_millis(1);
 
 /// The one deadline of a close.
 pub(super) const DEADLINE: Duration = Duration::from_secs(5);
+
+/// Marks the token of an RDMA read.
+const READ: u64 = 1 << 63;
 
 pub(super) type Shared = Rc<RefCell<Net>>;
 
@@ -49,7 +52,9 @@ impl SimChannel {
     fn progress(&self, net: &Net) -> u32 {
         let side = &net[self.socket];
         let left = if self.local { 0 } else { side.arrived };
-        left + side.acknowledged + u32::from(!net.is_connecting(self.socket))
+        left + side.acknowledged
+            + side.direct.reads_done
+            + u32::from(!net.is_connecting(self.socket))
     }
 
     fn is_full(&self) -> bool {
@@ -81,7 +86,8 @@ impl SimChannel {
         use Opcode::{Atomic, Eager, Read, Request, Rts, Write};
         if let Some(first @ (Eager | Rts | Request | Write | Read | Atomic)) = header.opcode() {
             let earlier = net.routes[header.args()[1] as usize].replace((self.socket, first));
-            assert_eq!(earlier, None, "a message was written twice");
+            let retried = matches!(first, Write | Read) && self.local && !header.is_exposed();
+            assert!(earlier.is_none() || retried, "a message was written twice");
         }
         let side = &mut net[self.socket];
         assert!(!side.disconnected, "a frame follows the disconnect message");
@@ -106,7 +112,7 @@ impl Channel for SimChannel {
         Capabilities {
             max_eager: 2 * MAX_EAGER,
             max_chunk: 7000,
-            remote_read: self.local.then_some(RemoteAccess::Cma),
+            remote_read: Some(if self.local { RemoteAccess::Cma } else { RemoteAccess::Rdma }),
             cheap_poll: self.local && self.net.borrow().room.is_multiple_of(2),
         }
     }
@@ -145,8 +151,11 @@ impl Channel for SimChannel {
         Ok(())
     }
 
-    fn is_complete(&mut self, CompletionToken(frames): CompletionToken) -> bool {
-        let reached = u64::from(self.net.borrow()[self.socket].acknowledged) >= frames;
+    fn is_complete(&mut self, CompletionToken(token): CompletionToken) -> bool {
+        let count = |side: &Side| {
+            if token & READ == 0 { side.acknowledged } else { side.direct.reads_done }
+        };
+        let reached = u64::from(count(&self.net.borrow()[self.socket])) >= token & !READ;
         if !reached {
             self.starve();
         }
@@ -161,13 +170,6 @@ impl Channel for SimChannel {
             return ending.map_or(Ok(None), Err);
         };
         let opcode = header.opcode().expect("engines write known opcodes");
-        // A step is atomic, but a real peer may write `Done` just after this look.
-        if opcode == Opcode::Done && ending.is_none() && net.one_in(2) {
-            let is_data = |frame: &Frame| frame.header.opcode() == Some(Opcode::Data);
-            if !net[self.socket.far()].frames.iter().any(is_data) {
-                return Ok(None);
-            }
-        }
         self.ended |= opcode == Opcode::Disconnect;
         Ok(Some(header.with_len(header.len() - self.offset)))
     }
@@ -203,20 +205,46 @@ impl Channel for SimChannel {
         net.schedule(far);
     }
 
-    fn shares_cache(&mut self) -> bool {
-        self.net.borrow_mut().one_in(2)
+    fn cma_expose(&mut self, access: Access) -> bool {
+        access == Access::Read || !self.net.borrow_mut().one_in(8)
     }
 
-    fn cma_read(&mut self, address: u64, into: &mut [u8]) -> bool {
-        let net = &mut *self.net.borrow_mut();
-        // A real copy may end just before the hang-up, which here is a step of the past.
-        let hung_up = net[self.socket.far()].exit.is_some();
-        if net.one_in(if hung_up { 2 } else { 16 }) {
-            into.fill(0);
-            return false;
-        }
-        net.memory.read(self.socket.far(), address, into);
-        true
+    fn cma_copy(
+        &mut self,
+        local: Local<'_>,
+        address: u64,
+        split: Option<Split>,
+    ) -> Result<(), CmaError> {
+        self.net.borrow_mut().cma_copy(self.socket, local, address, split.map(|it| it.whole))?;
+        split.inspect(|split| _ = self.write(split.request, &[][..], Level::Inject));
+        Ok(())
+    }
+
+    fn cma_claim(&mut self) -> Option<Piece> {
+        self.net.borrow()[self.socket].direct.offered.map(|(piece, _)| piece)
+    }
+
+    fn cma_help(&mut self, local: Option<Local<'_>>) {
+        self.net.borrow_mut().cma_help(self.socket, local);
+    }
+
+    fn register(&mut self, bytes: &[u8], _: BufferAttr) -> Option<RemoteBuffer> {
+        self.net.borrow_mut().register(self.socket, bytes)
+    }
+
+    fn deregister(&mut self, buffer: RemoteBuffer) {
+        let removed = self.net.borrow_mut()[self.socket].direct.registered.remove(&buffer.address);
+        assert!(removed, "a buffer was deregistered twice");
+    }
+
+    fn rdma_read(
+        &mut self,
+        from: RemoteBuffer,
+        into: &mut [u8],
+        _: BufferAttr,
+    ) -> Option<CompletionToken> {
+        let number = self.net.borrow_mut().start_read(self.socket, from.address, into)?;
+        Some(CompletionToken(READ | u64::from(number)))
     }
 
     fn park(&mut self) -> Parked {

@@ -1,10 +1,11 @@
-//! The programs' buffers. A program overwrites a send's buffer the moment that it has it back.
+//! The programs' buffers, as peers and devices reach them. None may do so once a buffer is given back.
 
 use std::cell::{Cell, RefCell};
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::LazyLock;
 
-use super::net::Socket;
+use crate::link::api::Local;
 use crate::wire::MAX_EAGER;
 use crate::{RecvBuffer, SendBuffer};
 
@@ -20,50 +21,75 @@ pub(super) fn content(id: usize, len: usize) -> &'static [u8] {
     &NOISE[id % LONGEST..][..len]
 }
 
-/// A buffer that a peer may read directly.
+/// A long buffer, which a peer may reach directly.
 struct Loan {
-    bytes: Box<[u8]>,
+    addresses: Range<u64>,
+    /// What the peer reads, or has written.
+    bytes: RefCell<Box<[u8]>>,
+    written: Cell<bool>,
     returned: Cell<bool>,
-    /// The ends that hung up while it was still lent.
-    revoked: RefCell<Vec<Socket>>,
+}
+
+/// A buffer's hold on its loan, which ends when the program has the buffer back.
+pub(super) struct Lease(Rc<Loan>);
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.0.returned.set(true);
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Memory {
     loans: Vec<Rc<Loan>>,
+    /// How often each direct way was taken.
     pub(super) cma_reads: usize,
+    pub(super) cma_writes: usize,
+    pub(super) helped: usize,
+    pub(super) rdma_reads: usize,
 }
 
 impl Memory {
+    fn lend(&mut self, bytes: &[u8]) -> Option<Lease> {
+        (bytes.len() > MAX_EAGER).then(|| {
+            let (start, (written, returned)) = (bytes.as_ptr() as u64, Default::default());
+            let (addresses, bytes) =
+                (start..start + bytes.len() as u64, RefCell::new(bytes.into()));
+            let loan = Rc::new(Loan { addresses, bytes, written, returned });
+            self.loans.retain(|loan| !loan.returned.get());
+            self.loans.push(Rc::clone(&loan));
+            Lease(loan)
+        })
+    }
+
     /// A buffer for message `id`, whose first run ends at `split`.
     pub(super) fn outgoing(&mut self, id: usize, len: usize, split: usize) -> Outgoing {
-        let loan = (len > MAX_EAGER).then(|| {
-            let (returned, revoked) = Default::default();
-            Rc::new(Loan { bytes: content(id, len).into(), returned, revoked })
-        });
-        self.loans.extend(loan.clone());
-        Outgoing { id, len, split, loan }
+        let own: Option<Box<[u8]>> = (len > MAX_EAGER).then(|| content(id, len).into());
+        let _lease = own.as_ref().and_then(|bytes| self.lend(bytes));
+        Outgoing { id, len, split, own, _lease }
     }
 
-    pub(super) fn revoke(&mut self, socket: Socket) {
-        let lent = self.loans.iter().filter(|loan| !loan.returned.get());
-        lent.for_each(|loan| loan.revoked.borrow_mut().push(socket));
+    /// The same for the result of a read.
+    pub(super) fn incoming(&mut self, id: usize, len: usize, split: usize) -> Incoming {
+        let bytes = vec![0; len];
+        Incoming { id, lease: self.lend(&bytes), bytes, split }
     }
 
-    /// Copies what is at `address` now, or was there just before `owner` hung up.
-    pub(super) fn read(&mut self, owner: Socket, address: u64, into: &mut [u8]) {
-        self.cma_reads += 1;
-        let within = |loan: &Loan| {
-            let offset = address.checked_sub(loan.bytes.as_ptr() as u64)? as usize;
-            (offset + into.len() <= loan.bytes.len()).then_some(offset)
-        };
-        let found = self.loans.iter().find_map(|loan| Some((loan, within(loan)?)));
-        let (loan, offset) = found.expect("a CMA read stays within a buffer that an RTS named");
-        if loan.returned.get() && !loan.revoked.borrow().contains(&owner) {
-            into.fill(0);
-        } else {
-            into.copy_from_slice(&loan.bytes[offset..][..into.len()]);
+    /// Copies between `local` and the buffer at `address`. Returns false if none that is lent is there.
+    #[must_use]
+    pub(super) fn copy(&self, local: Local<'_>, address: u64) -> bool {
+        let holds = |loan: &&Rc<Loan>| !loan.returned.get() && loan.addresses.contains(&address);
+        let Some(loan) = self.loans.iter().find(holds) else { return false };
+        let bytes = &mut *loan.bytes.borrow_mut();
+        let bytes = &mut bytes[(address - loan.addresses.start) as usize..][..local.len()];
+        match local {
+            Local::Into(room) => room.copy_from_slice(bytes),
+            Local::From(source) => {
+                bytes.copy_from_slice(source);
+                loan.written.set(true);
+            }
         }
+        true
     }
 }
 
@@ -71,7 +97,9 @@ pub(super) struct Outgoing {
     pub(super) id: usize,
     len: usize,
     split: usize,
-    loan: Option<Rc<Loan>>,
+    /// The bytes of a long one, at an address of their own.
+    own: Option<Box<[u8]>>,
+    _lease: Option<Lease>,
 }
 
 impl SendBuffer for Outgoing {
@@ -80,14 +108,8 @@ impl SendBuffer for Outgoing {
     }
 
     fn run(&self, offset: usize) -> &[u8] {
-        let bytes = self.loan.as_ref().map_or(content(self.id, self.len), |loan| &loan.bytes);
+        let bytes = self.own.as_deref().unwrap_or(content(self.id, self.len));
         &bytes[offset..if offset < self.split { self.split.min(self.len) } else { self.len }]
-    }
-}
-
-impl Drop for Outgoing {
-    fn drop(&mut self) {
-        self.loan.iter().for_each(|loan| loan.returned.set(true));
     }
 }
 
@@ -96,6 +118,16 @@ pub(super) struct Incoming {
     pub(super) bytes: Vec<u8>,
     /// Where the first run ends.
     pub(super) split: usize,
+    pub(super) lease: Option<Lease>,
+}
+
+impl Incoming {
+    /// Whether it has `expected`: from frames, or from a peer's writes.
+    pub(super) fn holds(&self, expected: &[u8]) -> bool {
+        let written =
+            |Lease(loan): &Lease| loan.written.get() && **loan.bytes.borrow() == *expected;
+        self.bytes == expected || self.lease.as_ref().is_some_and(written)
+    }
 }
 
 impl RecvBuffer for Incoming {

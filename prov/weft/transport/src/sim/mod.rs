@@ -9,6 +9,7 @@
 
 mod all_to_all;
 mod audit;
+mod direct;
 mod history;
 mod idle;
 mod link;

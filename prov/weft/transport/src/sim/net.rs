@@ -10,6 +10,7 @@ use std::{fmt, mem};
 
 use fastrand::Rng;
 
+use super::direct::Direct;
 use super::memory::Memory;
 use crate::link::api::End;
 use crate::table::Key;
@@ -97,6 +98,7 @@ pub(super) struct Side {
     pub(super) cut: bool,
     /// Whether a remote close dropped what it had yet to send.
     pub(super) dropped: bool,
+    pub(super) direct: Direct,
     moving: bool,
 }
 
@@ -254,7 +256,6 @@ impl Net {
     pub(super) fn hang_up(&mut self, socket: Socket, exit: Exit, lingers: bool) {
         (self[socket].exit, self[socket].key) = (Some(exit), None);
         if self.is_local(socket) {
-            self.memory.revoke(socket);
             if !lingers {
                 self.end(socket.far(), Error::Reset);
             }
@@ -330,6 +331,10 @@ impl Net {
         if self.is_local(socket) {
             return false;
         }
+        if !near.cut && near.exit.is_none() && self.finish_read(socket) {
+            return true;
+        }
+        let (near, far) = (&self[socket], &self[socket.far()]);
         if near.cut {
             self.end(socket.far(), Error::Os(libc::ETIMEDOUT));
         } else if !near.handshake_done

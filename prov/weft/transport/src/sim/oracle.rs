@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::link::Shared;
 use super::memory::{Incoming, Outgoing, content};
 use super::net::{self, Exit, Net, Node, Pid, Socket};
-use crate::wire::{MAX_EAGER, Opcode};
+use crate::wire::Opcode;
 use crate::{Completions, Envelope, Error, Level, Memory, Selector, Sender};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,14 +104,15 @@ impl Oracle {
         let received = message.delivered && !message.denied && !message.kind.is_rma();
         let justified = match (result, socket) {
             (Ok(()), _) if message.kind.is_rma() => message.delivered,
-            // A close may answer for a receive that it then drops, and one read by CMA may be whole,
-            // but have yet to write `Done`.
+            // A close may answer for a receive that it then drops.
             (Ok(()), Some(socket)) if message.kind == Kind::Send(Level::Match) => {
-                let by_cma = net.is_local(socket) && message.len > MAX_EAGER;
-                message.delivered || by_cma || net[socket.far()].exit.is_some()
+                message.delivered || net[socket.far()].exit.is_some()
             }
             (Ok(()), _) => socket.is_some(),
             (Err(Error::Denied), _) => message.denied,
+            (Err(Error::Os(libc::EFAULT | libc::EPERM)), Some(socket)) => {
+                message.kind.is_rma() && net.is_local(socket) && !message.delivered
+            }
             (Err(Error::Busy), _) => socket.is_none(),
             (Err(Error::Protocol), _) => false,
             (Err(_), None) => self.troubled[message.to],
@@ -165,8 +166,9 @@ impl Completions<Outgoing, Incoming> for Oracle {
         }
     }
 
-    fn fetched(&mut self, Incoming { id, bytes, .. }: Incoming, result: Result<(), Error>) {
-        assert!(result.is_err() || bytes == content(id, bytes.len()), "fetch {id} is corrupt");
+    fn fetched(&mut self, buffer: Incoming, result: Result<(), Error>) {
+        let (id, len) = (buffer.id, buffer.bytes.len());
+        assert!(result.is_err() || buffer.holds(content(id, len)), "fetch {id} is corrupt");
         self.close(id, result);
     }
 

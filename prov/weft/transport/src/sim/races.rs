@@ -55,7 +55,6 @@ fn a_send_succeeds_if_its_receiver_reads_it_by_cma_and_closes() {
         world.tell(0, 1, Kind::Send(Level::Delivery), 0, MAX_EAGER + 1);
         world.step(1, Action::Recv { from: None, tag: None, capacity: LONGEST });
         (0..6).for_each(|_| world.step(1, Action::Progress));
-        // The sender may miss `Done`, and stream bytes that nobody will read.
         world.step(0, Action::Progress);
         world.step(1, Action::Close(Disconnect::Notify));
         world.settle(0..2);

@@ -122,7 +122,7 @@ fn random_schedules_keep_the_promises() {
     if let Some(seed) = setting("WEFT_SIM_SEED") {
         return drop(run(seed, true));
     }
-    let (mut delivered, mut failed, mut cma_reads) = (0, 0, 0);
+    let (mut delivered, mut failed, mut ways) = (0, 0, [0; 4]);
     let schedules = setting("WEFT_SIM_SCHEDULES").unwrap_or(10_000);
     let mut faults = 0;
     for seed in 0..schedules {
@@ -134,13 +134,15 @@ fn random_schedules_keep_the_promises() {
         let messages = &world.oracle.messages;
         delivered += messages.iter().filter(|message| message.delivered).count();
         failed += messages.iter().filter(|message| message.state == State::Failed).count();
-        cma_reads += world.net.borrow().memory.cma_reads;
+        let memory = &world.net.borrow().memory;
+        let taken = [memory.cma_reads, memory.cma_writes, memory.helped, memory.rdma_reads];
+        ways.iter_mut().zip(taken).for_each(|(sum, count)| *sum += count);
     }
     assert_eq!(faults, 0, "schedules broke a promise");
     println!(
-        "{schedules} schedules: {delivered} delivered, {failed} failed, {cma_reads} CMA reads"
+        "{schedules} schedules: {delivered} delivered, {failed} failed, CMA reads, CMA writes, helps and RDMA reads {ways:?}"
     );
-    assert!(delivered > failed && failed > 0 && cma_reads > 0, "the schedules are too tame");
+    assert!(delivered > failed && failed > 0 && !ways.contains(&0), "the schedules are too tame");
 }
 
 #[test]

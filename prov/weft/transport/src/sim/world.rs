@@ -15,8 +15,8 @@ use super::oracle::{Kind, Oracle, Receive, State};
 use super::region;
 use crate::engine::Engine;
 use crate::{
-    ActiveMessage, Config, Disconnect, Envelope, EpAddr, Label, Queue, Rma, Selector, Stats, Token,
-    Wait,
+    ActiveMessage, Config, Disconnect, Envelope, EpAddr, Label, MAX_EAGER, Queue, Rma, Selector,
+    Stats, Token, Wait,
 };
 
 /// The tags of requests: what their handler does besides replying.
@@ -113,6 +113,8 @@ impl World {
         self.oracle.ended.push(false);
         let mut config = Config::new(Ipv4Addr::LOCALHOST.into());
         config.unexpected_budget = self.plan.budget;
+        config.thresholds.min_split = 0;
+        config.thresholds.min_cma = MAX_EAGER + 1;
         let mut engine = Engine::new(SimLink::new(&self.net, pid), &config, self.net.borrow().now);
         let (peers, (log, handled)) = (engine.peers().clone(), mpsc::channel());
         let on_request = move |token: &mut Token, message: ActiveMessage<'_>| {
@@ -196,7 +198,7 @@ impl Endpoint {
                 let split = oracle.net.borrow_mut().rng.usize(..=4 * capacity);
                 self.engine.recv(
                     selector,
-                    Incoming { id, bytes: vec![0; capacity], split },
+                    Incoming { id, bytes: vec![0; capacity], split, lease: None },
                     oracle,
                 );
             }
@@ -243,7 +245,7 @@ impl Endpoint {
         let net = Rc::clone(&oracle.net);
         let split = net.borrow_mut().rng.usize(..=4 * len);
         let outgoing = || net.borrow_mut().memory.outgoing(id, len, split);
-        let incoming = || Incoming { id, bytes: vec![0; len], split };
+        let incoming = || net.borrow_mut().memory.incoming(id, len, split);
         let result = match kind {
             Kind::Inject if self.engine.try_inject(destination, label, payload) => Ok(()),
             Kind::Inject => self.engine.inject(destination, label, payload),

@@ -5,14 +5,18 @@
 
 #![forbid(unsafe_code)]
 
+mod cma;
 mod header;
 
 use std::convert::Infallible;
 use std::time::Duration;
 
+pub(crate) use self::cma::{CmaError, Local, Piece, Split};
 pub(crate) use self::header::{Header, LinkFlags, WIRE_VERSION};
 use crate::table::Key;
-use crate::{Address, Disconnect, Error, Level, LinkKind, MemoryKind, Registration, SendBuffer};
+use crate::{
+    Access, Address, Disconnect, Error, Level, LinkKind, MemoryKind, Registration, SendBuffer,
+};
 
 /// Tells a restarted context from an earlier one at the same address.
 pub(crate) type Incarnation = u64;
@@ -32,7 +36,7 @@ pub(crate) struct Capabilities {
 
 impl Capabilities {
     #[inline]
-    pub(crate) fn has_cma_read(self) -> bool {
+    pub(crate) fn has_cma(self) -> bool {
         self.remote_read == Some(RemoteAccess::Cma)
     }
 
@@ -164,16 +168,35 @@ pub(crate) trait Channel {
     /// Gives the room of the consumed frames back to the peer, and acknowledges them.
     fn release(&mut self);
 
-    /// Whether the two sides' cores share a cache at present, which makes a second copy cheap.
-    fn shares_cache(&mut self) -> bool {
+    /// Whether the channel leads to its own context, and all that was written has been read.
+    fn is_drained_loopback(&mut self) -> bool {
         false
     }
 
-    /// Copies from `address` in the peer's memory. Returns whether that worked, and the peer was
-    /// still connected afterwards.
-    fn cma_read(&mut self, _address: u64, _into: &mut [u8]) -> bool {
+    /// Lets the peer make that access by CMA, to any buffer whose address it is told, until the
+    /// channel is detached. Returns whether it may.
+    fn cma_expose(&mut self, _access: Access) -> bool {
         false
     }
+
+    /// Leads a copy between `local` and `address` in a buffer that the peer has exposed. Once it
+    /// returns, the peer cannot reach `local`.
+    fn cma_copy(
+        &mut self,
+        _local: Local<'_>,
+        _address: u64,
+        _split: Option<Split>,
+    ) -> Result<(), CmaError> {
+        Err(CmaError::Forbidden)
+    }
+
+    /// Takes a piece of the copy that the peer is leading. [`cma_help`](Self::cma_help) must follow.
+    fn cma_claim(&mut self) -> Option<Piece> {
+        None
+    }
+
+    /// Copies that piece, or without `local` leaves it and the rest to the peer.
+    fn cma_help(&mut self, _local: Option<Local<'_>>) {}
 
     /// Lets the peer read `bytes` by RDMA, until they are deregistered or the channel is detached.
     fn register(&mut self, _bytes: &[u8], _attr: BufferAttr) -> Option<RemoteBuffer> {
@@ -280,8 +303,8 @@ pub(crate) trait Link {
     /// Refuses new channels. Those already opened can still be accepted.
     fn stop_listening(&mut self);
 
-    /// Closes one channel, while the link lives on. It waits only while a device can still reach a
-    /// buffer that was given to [`Channel::register`] or [`Channel::rdma_read`].
+    /// Closes one channel, while the link lives on. It waits only while a device, or a system call
+    /// that the peer has under way, can still reach a buffer.
     fn detach(&mut self, channel: Self::Channel);
 
     /// Begins to close all channels at once, and starts the link's one deadline. It does not wait.

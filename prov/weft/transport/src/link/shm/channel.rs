@@ -1,11 +1,11 @@
 //! A channel through shared memory: a ring each way, and a socket for the doorbell.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::fence;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use tracing::{error, info, warn};
+use tracing::{error, warn};
 
+use super::cma::Cma;
 use super::connect::Connecting;
 use super::layout::{INCARNATION, MAX_PAYLOAD};
 use super::process::Process;
@@ -15,10 +15,10 @@ use super::socket::UnixSocket;
 use super::wakeup::{GRACE, Published, WakeState, needs_doorbell};
 use crate::link::LOST;
 use crate::link::api::{
-    Capabilities, Channel, CompletionToken, End, Full, Header, Incarnation, Inline, LinkFlags,
-    Parked, RemoteAccess, Violation,
+    Capabilities, Channel, CmaError, CompletionToken, End, Full, Header, Incarnation, Inline,
+    LinkFlags, Local, Parked, Piece, RemoteAccess, Split, Violation,
 };
-use crate::{Address, Error, Level, LinkKind, SendBuffer};
+use crate::{Access, Address, Error, Level, LinkKind, SendBuffer};
 
 /// After this many batches read without parking, a side declares itself [`WakeState::BusyPolling`].
 const BUSY_POLL_BATCHES: u32 = 32;
@@ -43,7 +43,11 @@ pub(crate) struct ShmChannel {
     batches_to_busy_poll: u32,
     /// When the [`GRACE`] period ends, after a side that was busy polling has parked.
     grace_ends: Option<Instant>,
-    cma_denied: bool,
+    cma: Cma,
+    /// The frames written up to and including the last request for help.
+    last_help: u64,
+    /// Whether it leads to its own context.
+    pub(super) loopback: bool,
 }
 
 impl ShmChannel {
@@ -68,7 +72,9 @@ impl ShmChannel {
             blocked_at: None,
             batches_to_busy_poll: BUSY_POLL_BATCHES,
             grace_ends: None,
-            cma_denied: false,
+            cma: Cma::default(),
+            last_help: 0,
+            loopback: false,
         };
         channel.segment.inbound().word(INCARNATION).store(ours, Relaxed);
         channel
@@ -114,6 +120,24 @@ impl ShmChannel {
 
     pub(in crate::link) fn has_ended(&self) -> bool {
         self.end.is_some()
+    }
+
+    /// Keeps the peer from the buffers that were exposed to it, so that the program can have them back.
+    pub(super) fn revoke(&self) {
+        self.cma.revoke(&self.segment, self.process);
+    }
+
+    /// Requests for help would fill the ring of a peer that is not polling, and one serves for all.
+    fn ask_for_help(&mut self, request: Header) {
+        if self.writer.tail < self.last_help && !self.cma.was_helped() {
+            self.writer.read_cursor(self.segment.outbound());
+            if self.writer.tail < self.last_help {
+                return;
+            }
+        }
+        if self.write(request, &[][..], Level::Inject).is_ok() {
+            self.last_help = self.writer.head;
+        }
     }
 
     /// Logs the messages that the peer has not read. They are lost only if it has left.
@@ -165,10 +189,6 @@ impl Channel for ShmChannel {
         }
         if header.has(LinkFlags::MESSAGE) {
             self.last_message = self.writer.head;
-        } else if header.has(LinkFlags::STREAM) {
-            // The program may reuse its buffer after this frame. A peer whose CMA read sees the new
-            // contents must see the frame too, so that it discards what it read.
-            fence(Release);
         }
         self.wake_peer(Published::Frame);
         // A frame in the ring arrives even if we exit, so it has reached `Level::Transmit`.
@@ -237,27 +257,39 @@ impl Channel for ShmChannel {
         }
     }
 
-    fn shares_cache(&mut self) -> bool {
-        !self.writer.is_far(self.segment.outbound())
+    #[inline(always)]
+    fn is_drained_loopback(&mut self) -> bool {
+        self.loopback && {
+            self.writer.read_cursor(self.segment.outbound());
+            self.writer.tail == self.writer.head
+        }
     }
 
-    fn cma_read(&mut self, address: u64, into: &mut [u8]) -> bool {
-        let Some(process) = self.process.filter(|_| !self.cma_denied) else { return false };
-        let copied = process.read(address, into);
-        fence(Acquire);
-        // A closing sender hangs up before it frees its buffers. If it has not hung up yet, the
-        // bytes were still the message's.
-        if self.socket.is_hung_up() {
-            return false;
+    fn cma_expose(&mut self, access: Access) -> bool {
+        self.cma.expose(&self.segment, self.process, access)
+    }
+
+    fn cma_copy(
+        &mut self,
+        mut local: Local<'_>,
+        address: u64,
+        split: Option<Split>,
+    ) -> Result<(), CmaError> {
+        if let Some(Split { request, whole }) = split
+            && self.cma.split(&self.segment, self.process, &mut local, whole)
+        {
+            self.ask_for_help(request);
+            return self.cma.lead(&self.segment, self.process, local, address);
         }
-        if let Err(errno) = copied {
-            info!(
-                "long messages from {} will wait for it to poll: process_vm_readv: {errno}",
-                self.peer
-            );
-            self.cma_denied = true;
-        }
-        copied.is_ok()
+        self.cma.copy(&self.segment, self.process, local, address)
+    }
+
+    fn cma_claim(&mut self) -> Option<Piece> {
+        self.cma.claim(&self.segment, self.process)
+    }
+
+    fn cma_help(&mut self, local: Option<Local<'_>>) {
+        self.cma.help(&self.segment, self.process, local);
     }
 
     fn park(&mut self) -> Parked {

@@ -22,10 +22,21 @@ pub(super) const SLOT_HEADER: usize = 8;
 pub(super) const SLOT_PAYLOAD: usize = SLOT_HEADER + Header::SIZE;
 pub(super) const MAX_INLINE: usize = SLOT - SLOT_PAYLOAD;
 
+/// The words of cross-memory copies, which lie behind the slots. The ring's writer is the owner of
+/// the memory behind both gates, and the leader of the copy that [`CLAIMS`] shares out.
+pub(super) const CLAIMS: usize = SLOTS + SLOT * SLOT_COUNT as usize;
+/// Five words that describe that copy: the helper's name for its buffer (two), the offset there, the
+/// length, and the leader's address.
+pub(super) const SPLIT: usize = CLAIMS + 8;
+pub(super) const HELPER_GATE: usize = CLAIMS + 128;
+pub(super) const EXPOSED_GATE: usize = CLAIMS + 256;
+/// The thread that is writing through [`EXPOSED_GATE`], or 0.
+pub(super) const EXPOSED_WRITER: usize = EXPOSED_GATE + 32;
+
 /// The data area, for longer payloads. It is apart from the slots, so that stale payload can never
 /// be taken for a stamp, and nothing has to be zeroed.
 pub(super) const DATA: usize = RING_SIZE - DATA_SIZE;
 pub(super) const DATA_SIZE: usize = if cfg!(loom) { 256 } else { 512 << 10 };
 pub(super) const MAX_PAYLOAD: usize = if cfg!(loom) { 128 } else { 64 << 10 };
 
-const _: () = assert!(SLOTS + SLOT * SLOT_COUNT as usize <= DATA && 2 * MAX_PAYLOAD <= DATA_SIZE);
+const _: () = assert!(EXPOSED_WRITER + 8 <= DATA && 2 * MAX_PAYLOAD <= DATA_SIZE);

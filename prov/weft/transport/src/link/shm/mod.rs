@@ -5,9 +5,12 @@
 //! exit before the peer has accepted, since the kernel keeps the segment in the accept queue.
 
 mod channel;
+mod claims;
+mod cma;
 mod connect;
 #[cfg_attr(loom, allow(dead_code))]
 mod copy;
+mod gate;
 mod inspection;
 mod layout;
 mod listener;
@@ -87,6 +90,7 @@ impl ShmLink {
         let mapped = segment::create().and_then(|file| Ok((self.arena.map(&file)?, file)));
         let (segment, file) = mapped.inspect_err(|_| poller.unwatch(&socket))?;
         let mut channel = ShmChannel::new(segment, socket, to, process, self.local.incarnation);
+        channel.loopback = to == self.local.address;
         channel.connecting = Some(Connecting { file, socket_connected });
         match self.connector.advance(&mut channel, key, &self.local, poller) {
             Ok(()) => Ok(channel),
@@ -163,6 +167,7 @@ impl ShmLink {
     }
 
     pub(super) fn detach(&mut self, mut channel: ShmChannel, poller: &Poller) {
+        channel.revoke();
         channel.report_unread();
         poller.unwatch(&channel.socket);
         channel.socket.hang_up();
@@ -172,6 +177,7 @@ impl ShmLink {
     /// The segments are not unmapped one by one, but in bulk with their reservations.
     pub(super) fn detach_all(&mut self, channels: Vec<ShmChannel>) {
         self.listener.refuse_all(Error::Reset);
+        channels.iter().for_each(ShmChannel::revoke);
         channels.iter().for_each(|channel| channel.socket.hang_up());
     }
 }

@@ -1,9 +1,8 @@
 //! The process at the other end of a channel.
 
-#![allow(unsafe_code)]
-
 use std::os::fd::BorrowedFd;
-use std::ptr;
+use std::path::Path;
+use std::{fs, io};
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
@@ -23,7 +22,7 @@ struct Credentials {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Process(Pid);
+pub(super) struct Process(pub(super) Pid);
 
 impl Process {
     /// The peer of `socket`, or `None` if our PID namespace hides it. Another user's is an error.
@@ -48,19 +47,25 @@ impl Process {
         }
     }
 
-    /// Fills `into` from `address` in the process's memory, by cross-memory attach.
-    pub(super) fn read(self, address: u64, into: &mut [u8]) -> Result<(), Errno> {
-        let local = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
-        let remote = libc::iovec {
-            iov_base: ptr::without_provenance_mut(address as usize),
-            iov_len: into.len(),
-        };
-        // SAFETY: the one local iovec is exactly `into`, which is borrowed exclusively. The remote
-        // address is only a number here: the kernel checks it.
-        match unsafe { libc::process_vm_readv(self.0.as_raw_pid(), &local, 1, &remote, 1, 0) } {
-            -1 => Err(sys::last_errno()),
-            read if read as usize == into.len() => Ok(()),
-            _ => Err(Errno::FAULT),
+    /// Whether `/proc` shows its threads under the ids that they know themselves by.
+    pub(super) fn can_be_watched(self) -> bool {
+        let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/pid")).ok();
+        let us = std::process::id().to_string();
+        fs::read_link("/proc/self").is_ok_and(|shown| shown == Path::new(&us))
+            && namespace(&us).is_some_and(|ours| namespace(&self.0.to_string()) == Some(ours))
+    }
+
+    /// Whether one of its threads is runnable or waits for a page, as it is throughout a cross-memory
+    /// call. In doubt, it is.
+    pub(super) fn is_running(self, thread: u32) -> bool {
+        match fs::read(format!("/proc/{}/task/{thread}/stat", self.0)) {
+            // The state follows the name, which is in parentheses and may hold any byte.
+            Ok(stat) => !matches!(
+                stat.rsplit(|&byte| byte == b')').next(),
+                Some([b' ', b'S' | b'T' | b't' | b'Z' | b'X', ..])
+            ),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => false,
+            Err(_) => self.is_alive(),
         }
     }
 }

@@ -180,7 +180,7 @@ pub(super) struct Ring<'a> {
 
 impl<'a> Ring<'a> {
     #[inline(always)]
-    fn span(self, offset: usize, len: usize) -> *mut u8 {
+    pub(super) fn span(self, offset: usize, len: usize) -> *mut u8 {
         assert!(len <= RING_SIZE && offset <= RING_SIZE - len);
         // SAFETY: the assertion keeps the offset within the ring, which is mapped for `'a`.
         unsafe { self.base.as_ptr().add(offset) }

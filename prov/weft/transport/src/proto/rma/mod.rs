@@ -1,8 +1,11 @@
-//! Remote reads, writes and atomics, emulated by frames.
+//! Remote reads, writes and atomics, which the target serves.
 //!
 //! The target serves requests in the order of their arrival, and responds in that order: with the
 //! bytes that were asked for, or with an `Ack`. So a response needs no identifier, and one `Ack`
 //! serves for a run of writes.
+//!
+//! The bytes travel as frames. Between local processes, the initiator of a long copy exposes its
+//! buffer instead, and the target copies by [CMA](super::cma) before it looks at the next frame.
 
 mod initiator;
 mod responder;
@@ -13,7 +16,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 pub(crate) use self::initiator::{Initiator, Request, complete};
 pub(crate) use self::responder::Responder;
 use crate::SendBuffer;
-use crate::wire::MAX_EAGER;
+use crate::wire::{Location, MAX_EAGER};
 
 /// The payload of a `Read`, and the start of that of a `Write`. The bytes of a short write follow
 /// it, and those of a long one come as `Data`.
@@ -22,6 +25,15 @@ use crate::wire::MAX_EAGER;
 struct CopyRequest {
     len: U64,
     data: U64,
+}
+
+/// Follows the [`CopyRequest`] of a buffer that is exposed.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct ExposedRequest {
+    /// The initiator's count of its operations, which names the buffer when it is asked to help.
+    sequence: U32,
+    location: Location,
 }
 
 /// The start of the payload of an `Atomic`. The operands follow it.

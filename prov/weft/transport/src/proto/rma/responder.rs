@@ -1,13 +1,14 @@
 //! The target's side of RMA.
 
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use super::{AtomicRequest, CopyRequest, unstreamed};
-use crate::link::api::{Channel, Violation};
+use super::{AtomicRequest, CopyRequest, ExposedRequest, unstreamed};
+use crate::link::api::{Channel, CmaError, Local, Violation};
 use crate::matching::Pool;
+use crate::proto::cma::{Owner, PeerBuffer};
 use crate::proto::io::{FrameIo, Next};
 use crate::proto::region::RegionCopy;
-use crate::wire::{DataKind, Header, MAX_EAGER};
+use crate::wire::{DataKind, Header, MAX_EAGER, Status};
 use crate::{Access, Completions, MAX_ATOMIC, Memory, RecvBuffer, SendBuffer};
 
 /// Serves one peer's requests.
@@ -46,6 +47,7 @@ impl Responder {
         let len = isize::try_from(request.len.get());
         let len = len.map_err(|_| Violation("it asked for an impossible length"))?.unsigned_abs();
         let (in_request, in_response) = match access {
+            _ if header.is_exposed() => (size_of::<ExposedRequest>(), 0),
             Access::Write => (unstreamed(len), 0),
             Access::Read => (0, unstreamed(len)),
         };
@@ -59,6 +61,41 @@ impl Responder {
             len,
             memory,
         ))
+    }
+
+    /// Serves a read or a write whose initiator has exposed its buffer. `also_initiating` says that
+    /// we have exposed one too.
+    pub(crate) fn on_exposed<C: Channel, S: SendBuffer, R: RecvBuffer>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        (header, access): (&Header, Access),
+        also_initiating: bool,
+        memory: &mut dyn Memory,
+    ) -> Result<Next, Violation> {
+        let mut copy = self.open_copy(io, header, access, memory)?;
+        let mut request = ExposedRequest::new_zeroed();
+        io.channel.read(request.as_mut_bytes());
+        let name = (Owner::Rma, request.sequence.get().into());
+        let mut serve = || {
+            let mut buffer = PeerBuffer::open(io, name, request.location, also_initiating)?;
+            while copy.done < copy.len {
+                let run = match access {
+                    Access::Read => copy.readable(memory).map(Local::From),
+                    Access::Write => copy.writable(copy.len - copy.done, memory).map(Local::Into),
+                };
+                let Some(run) = run else { break };
+                copy.done += run.len();
+                buffer.copy(io, run)?;
+            }
+            Ok(())
+        };
+        let status = match serve() {
+            Ok(()) => copy.finish(memory),
+            Err(CmaError::Fault) => Status::Fault,
+            Err(CmaError::Forbidden) => Status::Forbidden,
+        };
+        io.acknowledge(status);
+        Ok(Next::Pause)
     }
 
     pub(crate) fn on_write<C: Channel, S: SendBuffer, R: RecvBuffer>(
@@ -117,8 +154,8 @@ impl Responder {
             block[read.done..][..run.len()].copy_from_slice(run);
             read.done += run.len();
         }
-        let denied = read.finish(cq.memory());
-        respond(io, &block[..read.len], denied, cq);
+        let status = read.finish(cq.memory());
+        respond(io, &block[..read.len], status, cq);
         pool.put(block);
         Ok(())
     }
@@ -142,7 +179,7 @@ impl Responder {
         result.fill(0);
         let request = header.rma_request(io.sender.address, atomic.data.get());
         let allowed = cq.memory().atomic(&request, atomic.code.get(), operands, result);
-        respond(io, result, !allowed, cq);
+        respond(io, result, if allowed { Status::Done } else { Status::Denied }, cq);
         pool.put(block);
         Ok(())
     }
@@ -152,11 +189,11 @@ impl Responder {
 fn respond<C: Channel, S: SendBuffer, R: RecvBuffer>(
     io: &mut FrameIo<C, S, R>,
     bytes: &[u8],
-    denied: bool,
+    status: Status,
     cq: &mut impl Completions<S, R>,
 ) {
-    if denied || bytes.is_empty() {
-        io.acknowledge(denied);
+    if status != Status::Done || bytes.is_empty() {
+        io.acknowledge(status);
     } else {
         io.respond(Header::data(DataKind::Response, 0, bytes.len()), bytes, cq);
     }

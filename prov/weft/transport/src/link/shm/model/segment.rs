@@ -9,7 +9,9 @@ use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicU64;
 use rustix::io::{self, Errno};
 
-use super::layout::{CURSOR, INCARNATION, SLOT, SLOT_COUNT, SLOT_PAYLOAD, SLOTS, WAKE_STATE};
+use super::layout::{
+    CLAIMS, CURSOR, INCARNATION, SLOT, SLOT_COUNT, SLOT_PAYLOAD, SLOTS, WAKE_STATE,
+};
 
 pub(super) const RING_SIZE: usize = 1024;
 
@@ -39,7 +41,7 @@ impl Default for Memory {
     fn default() -> Self {
         let slots = (0..SLOT_COUNT as usize).map(|slot| SLOTS + slot * SLOT);
         let heads = slots.flat_map(|slot| (slot..slot + SLOT_PAYLOAD).step_by(8));
-        let words = [WAKE_STATE, INCARNATION, CURSOR].into_iter().chain(heads);
+        let words = [WAKE_STATE, INCARNATION, CURSOR, CLAIMS].into_iter().chain(heads);
         Self {
             words: words.map(|offset| (offset, AtomicU64::new(0))).collect(),
             lines: Mutex::new((0..RING_SIZE / SLOT).map(|_| UnsafeCell::new(())).collect()),
@@ -100,6 +102,11 @@ impl<'a> Ring<'a> {
 
     pub(super) fn write_non_temporal(self, offset: usize, bytes: &[u8], _: usize, _: (usize, u64)) {
         self.write(offset, bytes);
+    }
+
+    /// No model makes a system call.
+    pub(super) fn span(self, _: usize, _: usize) -> *mut u8 {
+        std::ptr::null_mut()
     }
 
     pub(super) fn touch(self, _: usize) {}
