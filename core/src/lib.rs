@@ -48,5 +48,5 @@ pub use op::cm::{CmEvent, CmStep, ConnRequest, Purpose};
 pub use op::message::{Envelope, Filter, Header, Level, Peer};
 pub use op::rma::{Rma, Target};
 pub use op::transfer::{RecvOp, SendOp};
-pub use provider::{Domain, Endpoint, EndpointConfig, Provider, Wait};
+pub use provider::{Domain, Endpoint, EndpointConfig, Provider, Wait, WaitOn};
 pub use report::{Process, set_quiet};

@@ -116,6 +116,31 @@ pub enum Wait {
     Sleep(Option<Duration>),
 }
 
+/// What ends a sleep on an endpoint.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum WaitOn<'a> {
+    /// [`Endpoint::wait_fd`] becoming readable.
+    Fixed(BorrowedFd<'a>),
+    /// This descriptor becoming readable. The next sleep may be on another.
+    Input(BorrowedFd<'a>),
+    /// The same, or its becoming writable.
+    InputOrRoom(BorrowedFd<'a>),
+    /// Only the timeout, for now.
+    Nothing,
+}
+
+impl<'a> WaitOn<'a> {
+    /// The descriptor, and whether room counts too.
+    pub(crate) fn descriptor(self) -> Option<(BorrowedFd<'a>, bool)> {
+        match self {
+            Self::Fixed(fd) | Self::Input(fd) => Some((fd, false)),
+            Self::InputOrRoom(fd) => Some((fd, true)),
+            Self::Nothing => None,
+        }
+    }
+}
+
 /// Sends and receives messages.
 ///
 /// Arguments have been checked against the provider's [`Capabilities`]. An operation ends when it is
@@ -257,4 +282,11 @@ pub trait Endpoint: Send + 'static {
 
     /// The descriptor to sleep on. It is the same for the life of the endpoint.
     fn wait_fd(&self) -> BorrowedFd<'_>;
+
+    /// What to sleep on after [`arm`](Self::arm), in place of [`wait_fd`](Self::wait_fd). An endpoint
+    /// that is one socket can so do without an epoll set of its own. It gives [`WaitOn::Fixed`]
+    /// either always or never.
+    fn wait_on(&self) -> WaitOn<'_> {
+        WaitOn::Fixed(self.wait_fd())
+    }
 }

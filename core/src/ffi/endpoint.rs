@@ -17,7 +17,7 @@ use super::eq::EventQueue;
 use super::info::Info;
 use super::object::{Class, Object, unknown_command};
 use super::options::{Configurable, Options, bare_header};
-use super::passive::Request;
+use super::passive::{Pep, Request};
 use super::shared::{Srx, Stx};
 use super::{Out, counted, required, status, table};
 use crate::completion::bindings::Connection;
@@ -214,10 +214,16 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
         };
         let ((mut address, auth_key), attrs) = (domain.place(&info)?, info.attrs);
         let connected = attrs.ep.r#type == FI_EP_MSG;
-        let request = (connected && !info.handle.is_null())
+        // SAFETY: a fabric opens passive endpoints of no other type.
+        let pep = unsafe { domain.fabric.child::<Pep<P>>(info.handle) };
+        if let Some(pep) = pep {
+            domain.format.check(pep.name()?)?;
+            address = pep.vacate()?;
+        }
+        let request = (connected && pep.is_none() && !info.handle.is_null())
             .then(|| Request::find(domain.fabric, info.handle));
         let request = request.transpose()?;
-        let purpose = match request {
+        let purpose = match &request {
             Some(request) => {
                 // The request's source address has the passive endpoint's port, so take a free one.
                 address.set_port(0);

@@ -93,14 +93,11 @@ impl<P: Provider> EventQueue<P> {
     /// Unbinds the closed endpoint at `fid`, and drops its unread events.
     pub(super) fn detach(&self, domain: &Workers<P>, fid: usize) {
         self.handle.detach(domain, self.wait.fd.as_ref());
-        lock(&self.handle.queue.events).retain(|event| match *event {
-            Event::Cm { fid: owner, info, .. } if owner == fid => {
-                // SAFETY: `info` is null, or its event is unread, so the program does not own it.
-                unsafe { host().free_info(ptr::with_exposed_provenance_mut(info)) };
-                false
-            }
-            _ => true,
-        });
+        let mut events = lock(&self.handle.queue.events);
+        while let Some(Event::Cm { info, .. }) = events.pop_of(fid) {
+            // SAFETY: `info` is null, or its event is unread, so the program does not own it.
+            unsafe { host().free_info(ptr::with_exposed_provenance_mut(info)) };
+        }
     }
 
     pub(super) fn trywait(&self) -> Result<()> {

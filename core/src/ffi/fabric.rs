@@ -1,6 +1,7 @@
 //! `fid_fabric`.
 
 use std::ffi::{c_int, c_void};
+use std::sync::Mutex;
 
 use weft_sys::*;
 
@@ -10,7 +11,7 @@ use crate::Provider;
 
 /// A fabric is only a parent: the `fi_info` of a domain selects the interface.
 pub(super) struct Fabric<P: Provider> {
-    pub(super) requests: passive::Requests<P>,
+    pub(super) requests: Mutex<passive::Requests<P>>,
 }
 
 impl<P: Provider> Class for Fabric<P> {

@@ -205,7 +205,7 @@ impl List {
         let name = |name: &str| Ok::<_, Error>(copy(c_string(name).as_bytes_with_nul())?.0.cast());
         let address = |address: Option<SocketAddr>| copy(&address.map_or(vec![], sockaddr::encode));
         let Attrs { caps, tx, rx, mut ep, mut domain } = given.attrs;
-        (info.caps, info.addr_format) = (caps, choice.format);
+        (info.caps, info.addr_format, info.handle) = (caps, choice.format, given.handle);
         (info.src_addr, info.src_addrlen) = address(Some(choice.source))?;
         (info.dest_addr, info.dest_addrlen) = address(choice.dest)?;
         ep.auth_key_size = given.ep_key.as_ref().map_or(ep.auth_key_size, Vec::len);

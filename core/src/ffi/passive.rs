@@ -22,54 +22,86 @@ use crate::error::{ensure, error};
 use crate::info::select::Choice;
 use crate::sync::lock;
 use crate::worker::domain::Workers;
-use crate::worker::endpoint::EndpointHandle;
-use crate::{CmStep, ConnRequest, Domain as _, EndpointConfig, Provider, Purpose, Result};
+use crate::worker::endpoint::{EndpointHandle, WeakEndpoint};
+use crate::{CmStep, ConnRequest, Domain as _, EndpointConfig, Error, Provider, Purpose, Result};
 
 pub(super) struct Pep<P: Provider> {
     fabric: &'static Object<Fabric<P>>,
     workers: Workers<P>,
     handle: EndpointHandle<P>,
+    weak: WeakEndpoint<P>,
     /// The `fi_info` that it was opened with, which is the template for its requests' own.
     info: Info,
     choice: Mutex<Choice>,
     eq: OnceLock<&'static Object<EventQueue<P>>>,
 }
 
-/// The `handle` of a request's `fi_info`. It lasts until the request is answered, or its passive
-/// endpoint closes.
-#[repr(C)]
+/// A connection request that is yet to be answered.
 pub(super) struct Request<P: Provider> {
-    fid: fid,
-    pep: &'static Object<Pep<P>>,
     pub(super) request: ConnRequest,
+    /// Another thread may close the passive endpoint while this one answers.
+    pep: WeakEndpoint<P>,
 }
 
-/// The open requests of a fabric.
-pub(super) type Requests<P> = Mutex<HashMap<ConnRequest, Box<Request<P>>>>;
+/// The open requests of a fabric. The `handle` of a request's `fi_info` lasts until the request is
+/// answered, or its passive endpoint closes.
+pub(super) struct Requests<P: Provider> {
+    /// By the address of the handle. A program may pass a stale one, so it is never dereferenced.
+    open: HashMap<usize, (Box<fid>, Request<P>)>,
+    handles: HashMap<ConnRequest, usize>,
+}
 
-impl<P: Provider> Clone for Request<P> {
-    fn clone(&self) -> Self {
-        *self
+impl<P: Provider> Default for Requests<P> {
+    fn default() -> Self {
+        Self { open: HashMap::new(), handles: HashMap::new() }
     }
 }
 
-impl<P: Provider> Copy for Request<P> {}
+impl<P: Provider> Requests<P> {
+    /// The handle of `request`, which is made if it has none.
+    fn handle(&mut self, request: ConnRequest, pep: WeakEndpoint<P>) -> *mut fid {
+        let address = *self.handles.entry(request).or_insert_with(|| {
+            let (context, ops) = (ptr::null_mut(), table(&fi_ops::ENOSYS));
+            let mut handle = Box::new(fid { fclass: FI_CLASS_CONNREQ, context, ops });
+            let address = (&raw mut *handle).expose_provenance();
+            self.open.insert(address, (handle, Request { request, pep }));
+            address
+        });
+        ptr::with_exposed_provenance_mut(address)
+    }
+
+    fn retire_all(&mut self, pep: &WeakEndpoint<P>) {
+        for (_, (_, Request { request, .. })) in self.open.extract_if(|_, it| it.1.pep == *pep) {
+            self.handles.remove(&request);
+        }
+    }
+}
 
 impl<P: Provider> Request<P> {
-    /// A program may pass a stale handle, so it is looked up and never dereferenced.
     pub(super) fn find(fabric: &Fabric<P>, handle: *mut fid) -> Result<Self> {
-        let found =
-            lock(&fabric.requests).values().find(|it| ptr::eq(&it.fid, handle)).map(|it| **it);
-        found.ok_or_else(|| error!(INVAL, "the handle is no open connection request"))
+        let requests = lock(&fabric.requests);
+        let (_, found) = requests.open.get(&handle.addr()).ok_or_else(no_request)?;
+        Ok(Self { request: found.request, pep: found.pep.clone() })
     }
 
     pub(super) fn refer(&self, to: SocketAddr) -> Result<()> {
-        self.pep.handle.manage(CmStep::Refer(self.request, to))
+        self.pep.manage(CmStep::Refer(self.request, to)).ok_or_else(no_request)?
+    }
+
+    fn reject(&self, data: &[u8]) -> Result<()> {
+        self.pep.manage(CmStep::Reject(self.request, data)).ok_or_else(no_request)?
     }
 
     pub(super) fn retire(fabric: &Fabric<P>, request: ConnRequest) {
-        lock(&fabric.requests).remove(&request);
+        let mut requests = lock(&fabric.requests);
+        if let Some(handle) = requests.handles.remove(&request) {
+            requests.open.remove(&handle);
+        }
     }
+}
+
+fn no_request() -> Error {
+    error!(INVAL, "the handle is no open connection request")
 }
 
 impl<P: Provider> Class for Pep<P> {
@@ -89,7 +121,7 @@ impl<P: Provider> Class for Pep<P> {
         if let Some(eq) = this.eq.get() {
             eq.detach(&this.workers, this.address());
         }
-        lock(&this.fabric.requests).retain(|_, handle| !ptr::eq(handle.pep, this));
+        lock(&this.fabric.requests).retire_all(&this.weak);
     }
 
     unsafe fn bind(this: &'static Object<Self>, other: *mut fid, _flags: u64) -> Result<()> {
@@ -149,31 +181,29 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
         let (workers, choice) = open_workers::<P>(&info)?;
         let provider = workers.with_provider(|it| it.endpoint(&config(&info, choice.source)))?;
         let (handle, choice) = (EndpointHandle::new(&workers, provider, 0), choice.into());
-        Object::open(
-            Pep { fabric, workers, handle, info, choice, eq: OnceLock::new() },
-            context,
-            out,
-        )
-        .uses(fabric);
+        let (weak, eq) = (handle.downgrade(), OnceLock::new());
+        Object::open(Pep { fabric, workers, handle, weak, info, choice, eq }, context, out)
+            .uses(fabric);
         Ok(())
     })
 }
 
-impl<P: Provider> Object<Pep<P>> {
+impl<P: Provider> Pep<P> {
     /// Opens a handle for `request`, and gives the `fi_info` that names it.
-    pub(super) fn describe(&'static self, request: ConnRequest) -> Result<*mut fi_info> {
-        let fid =
-            fid { fclass: FI_CLASS_CONNREQ, context: ptr::null_mut(), ops: table(&fi_ops::ENOSYS) };
-        let mut requests = lock(&self.fabric.requests);
-        let handle =
-            requests.entry(request).or_insert_with(|| Request { fid, pep: self, request }.into());
+    pub(super) fn describe(&self, request: ConnRequest) -> Result<*mut fi_info> {
+        let handle = lock(&self.fabric.requests).handle(request, self.weak.clone());
         let mut choice = lock(&self.choice);
         choice.dest = Some(request.peer);
-        info::of_request::<P>(&self.info, &choice, &raw mut handle.fid, self.fabric.api_version())
+        info::of_request::<P>(&self.info, &choice, handle, self.fabric.api_version())
     }
-}
 
-impl<P: Provider> Pep<P> {
+    /// Gives its address up, for an active endpoint to take. It moves to a port that nobody knows,
+    /// where it waits to be closed.
+    pub(super) fn vacate(&self) -> Result<SocketAddr> {
+        let address = self.name()?;
+        self.rename(SocketAddr::new(address.ip(), 0)).map(|()| address)
+    }
+
     const CM: fi_ops_cm =
         fi_ops_cm { listen: Some(Self::listen), reject: Some(Self::reject), ..Options::<Self>::CM };
 
@@ -200,9 +230,9 @@ impl<P: Provider> Pep<P> {
             // SAFETY: `pep` is open, and `data` is null or has `len` bytes.
             let (fabric, data) =
                 unsafe { (Object::<Self>::of(pep).fabric, cm_data::<P>(data, len)?) };
-            let Request { pep, request, .. } = Request::find(fabric, handle)?;
-            pep.handle.manage(CmStep::Reject(request, data))?;
-            Request::retire(fabric, request);
+            let found = Request::find(fabric, handle)?;
+            found.reject(data)?;
+            Request::retire(fabric, found.request);
             Ok(())
         })
     }

@@ -29,11 +29,13 @@ impl WakeFd {
     }
 
     /// Sleeps until this is woken, one of `fds` is readable, a signal is caught or `limit` has passed.
+    /// One whose flag is set also ends the sleep by being writable.
     ///
     /// The descriptors are raw because another thread may close one, which then wakes this sleeper.
-    pub(crate) fn sleep(&self, fds: &[RawFd], limit: Option<Duration>) -> io::Result<()> {
-        let watch = |&fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
-        let mut fds: Vec<_> = [self.0.as_raw_fd()].iter().chain(fds).map(watch).collect();
+    pub(crate) fn sleep(&self, fds: &[(RawFd, bool)], limit: Option<Duration>) -> io::Result<()> {
+        let events = |room| if room { libc::POLLIN | libc::POLLOUT } else { libc::POLLIN };
+        let watch = |&(fd, room)| libc::pollfd { fd, events: events(room), revents: 0 };
+        let mut fds: Vec<_> = [(self.0.as_raw_fd(), false)].iter().chain(fds).map(watch).collect();
         let limit = limit.map(|limit| libc::timespec {
             tv_sec: limit.as_secs().try_into().unwrap_or(libc::time_t::MAX),
             tv_nsec: limit.subsec_nanos().into(),

@@ -22,7 +22,7 @@ use super::srx::SrxHandle;
 use super::state::{Worker, WorkerLock, merge};
 use crate::endpoint::call::{Call, When};
 use crate::endpoint::rma::{self, RmaArgs};
-use crate::endpoint::state::{BOTH, EndpointState};
+use crate::endpoint::state::{BOTH, EndpointId, EndpointState};
 use crate::endpoint::transfer::Transfer;
 use crate::endpoint::{recv, send};
 use crate::error::{Errno, Result, cold};
@@ -270,13 +270,11 @@ impl<P: Provider> EndpointHandle<P> {
     }
 
     pub(crate) fn manage(&self, step: CmStep<'_>) -> Result<()> {
-        self.lock.with(|worker| {
-            if step == CmStep::Shutdown {
-                worker.triggers.drop_transfers(self.task.id, BOTH);
-            }
-            let (provider, mut done) = worker.unpark(self.task.id).endpoint.split();
-            provider.manage(step, &mut done)
-        })
+        self.lock.with(|worker| manage(worker, self.task.id, step))
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakEndpoint<P> {
+        WeakEndpoint(self.task.clone())
     }
 
     /// Closes one context of a scalable endpoint.
@@ -286,4 +284,39 @@ impl<P: Provider> EndpointHandle<P> {
             worker.unpark(self.task.id).endpoint.close_side(side);
         });
     }
+}
+
+/// A way to an endpoint that stays safe once it has closed.
+pub(crate) struct WeakEndpoint<P: Provider>(Arc<Task<Worker<P>>>);
+
+impl<P: Provider> WeakEndpoint<P> {
+    /// `None` if it has closed.
+    pub(crate) fn manage(&self, step: CmStep<'_>) -> Option<Result<()>> {
+        let Task { id, worker, .. } = &*self.0;
+        worker.with(|worker| worker.slots.contains(*id).then(|| manage(worker, *id, step)))
+    }
+}
+
+impl<P: Provider> Clone for WeakEndpoint<P> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<P: Provider> PartialEq for WeakEndpoint<P> {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+fn manage<P: Provider>(worker: &mut Worker<P>, id: EndpointId, step: CmStep<'_>) -> Result<()> {
+    if step == CmStep::Shutdown {
+        worker.triggers.drop_transfers(id, BOTH);
+    }
+    let (provider, mut done) = worker.unpark(id).endpoint.split();
+    let taken = provider.manage(step, &mut done);
+    // Or a server would poll all the connections that it has made of late, for each one more. An
+    // endpoint that cannot be parked stays awake.
+    _ = worker.park(id);
+    taken
 }

@@ -6,15 +6,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rustix::event::{Timespec, epoll};
+use rustix::io::Errno;
 
 use crate::endpoint::state::EndpointId;
+use crate::provider::WaitOn;
 use crate::sync::group::GroupLock;
 use crate::sync::lock;
 use crate::sync::wake::{Waiters, WakeFd};
@@ -52,7 +54,8 @@ pub(super) struct TaskKey(u64);
 /// What a thread is to sleep on.
 #[derive(Debug, Default)]
 pub(super) struct SleepSet {
-    pub(super) fds: Vec<RawFd>,
+    /// Each with whether to wake for room too.
+    pub(super) fds: Vec<(RawFd, bool)>,
     pub(super) limit: Option<Duration>,
 }
 
@@ -85,6 +88,8 @@ struct State<W> {
     timers: BTreeSet<(Instant, TaskKey)>,
     /// The descriptors of parked tasks. A domain that parks none has no such set.
     epoll: Option<OwnedFd>,
+    /// Whether a wait descriptor watches that set, which then must be drained even if none is parked.
+    nested: bool,
 }
 
 struct Entry<W> {
@@ -96,8 +101,8 @@ struct Entry<W> {
 
 impl<W> Scheduler<W> {
     pub(super) fn new() -> Self {
-        let (tasks, last_key, awake, timers, epoll) = Default::default();
-        let state = Mutex::new(State { tasks, last_key, awake, timers, epoll });
+        let (tasks, last_key, awake, timers, epoll, nested) = Default::default();
+        let state = Mutex::new(State { tasks, last_key, awake, timers, epoll, nested });
         let (enabled, waiters, spare) = Default::default();
         Self { enabled, state, waiters, spare }
     }
@@ -119,12 +124,12 @@ impl<W> Scheduler<W> {
         key
     }
 
-    pub(super) fn remove(&self, key: TaskKey, fd: BorrowedFd<'_>) {
+    pub(super) fn remove(&self, key: TaskKey, on: WaitOn<'_>) {
         let mut state = lock(&self.state);
         state.set_timer(key, None);
         state.awake.remove(&key);
-        if let (Some(Entry { in_epoll: true, .. }), Some(epoll)) =
-            (state.tasks.remove(&key), &state.epoll)
+        if let (Some(Entry { in_epoll: true, .. }), Some(epoll), Some((fd, _))) =
+            (state.tasks.remove(&key), &state.epoll, on.descriptor())
         {
             // A forked child may keep the descriptor open, and with it its place in the set.
             let _ = epoll::delete(epoll, fd);
@@ -132,23 +137,18 @@ impl<W> Scheduler<W> {
         self.enabled.0.store(state.tasks.len(), Relaxed);
     }
 
-    /// Watches a task that is armed, until `fd` is readable or `timer` has come.
+    /// Watches a task that is armed, until it has an event or `timer` has come.
     pub(super) fn park(
         &self,
         key: TaskKey,
-        fd: BorrowedFd<'_>,
+        on: WaitOn<'_>,
         timer: Option<Instant>,
     ) -> io::Result<()> {
         let state = &mut *lock(&self.state);
         let first = state.awake.len() == state.tasks.len();
-        let in_epoll = state.tasks[&key].in_epoll;
-        let (data, once) =
-            (epoll::EventData::new_u64(key.0), epoll::EventFlags::IN | epoll::EventFlags::ONESHOT);
-        match in_epoll {
-            true => epoll::modify(state.epoll()?, fd, data, once)?,
-            false => epoll::add(state.epoll()?, fd, data, once)?,
+        if let Some((fd, room)) = on.descriptor() {
+            state.watch_once(key, fd, room)?;
         }
-        state.tasks.entry(key).and_modify(|entry| entry.in_epoll = true);
         state.awake.remove(&key);
         // Sleepers must look again: they leave out an empty set, and may have a later timeout.
         if state.set_timer(key, timer) | first {
@@ -169,7 +169,7 @@ impl<W> Scheduler<W> {
     /// unparked, so nothing is lost if its worker is locked just now.
     pub(super) fn due(&self, now: Instant) -> Vec<Arc<Task<W>>> {
         let state = &mut *lock(&self.state);
-        if state.awake.len() < state.tasks.len() && state.collect_events(now) {
+        if (state.nested || state.awake.len() < state.tasks.len()) && state.collect_events(now) {
             self.waiters.wake();
         }
         let State { tasks, awake, timers, .. } = state;
@@ -215,7 +215,9 @@ impl<W> Scheduler<W> {
         let until = |&(timer, _): &(Instant, _)| timer.checked_duration_since(Instant::now());
         sleep.at_most(state.timers.first().map(|first| until(first).unwrap_or(RETRY)));
         let any_parked = state.awake.len() < state.tasks.len();
-        sleep.fds.extend(state.epoll.as_ref().filter(|_| any_parked).map(AsRawFd::as_raw_fd));
+        sleep
+            .fds
+            .extend(state.epoll.as_ref().filter(|_| any_parked).map(|it| (it.as_raw_fd(), false)));
     }
 
     /// The tasks that were added after `seen`, which then moves past them.
@@ -228,6 +230,16 @@ impl<W> Scheduler<W> {
     /// Opens the descriptor that parking needs, so that it cannot fail for want of one.
     pub(super) fn reserve_epoll(&self) -> io::Result<()> {
         lock(&self.state).epoll().map(drop)
+    }
+
+    /// Shows `nest` the set of the parked tasks' descriptors.
+    pub(super) fn lend_epoll(
+        &self,
+        nest: impl FnOnce(BorrowedFd<'_>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut state = lock(&self.state);
+        state.nested = true;
+        nest(state.epoll()?.as_fd())
     }
 
     pub(super) fn take_wake_fd(&self) -> io::Result<WakeFd> {
@@ -244,6 +256,20 @@ impl<W> State<W> {
         let epoll =
             self.epoll.take().map_or_else(|| epoll::create(epoll::CreateFlags::CLOEXEC), Ok)?;
         Ok(self.epoll.insert(epoll))
+    }
+
+    /// A descriptor that the task had before leaves the set when it is closed.
+    fn watch_once(&mut self, key: TaskKey, fd: BorrowedFd<'_>, room: bool) -> io::Result<()> {
+        let mut events = epoll::EventFlags::IN | epoll::EventFlags::ONESHOT;
+        events.set(epoll::EventFlags::OUT, room);
+        let (data, known) = (epoll::EventData::new_u64(key.0), self.tasks[&key].in_epoll);
+        let epoll = self.epoll()?;
+        match if known { epoll::modify(epoll, fd, data, events) } else { Err(Errno::NOENT) } {
+            Err(Errno::NOENT) => epoll::add(epoll, fd, data, events)?,
+            modified => modified?,
+        }
+        self.tasks.entry(key).and_modify(|entry| entry.in_epoll = true);
+        Ok(())
     }
 
     /// Returns whether the timer is now the earliest.

@@ -82,7 +82,7 @@ impl<P: Provider> Worker<P> {
             Wait::Busy => Ok(false),
             Wait::Sleep(limit) => {
                 let timer = limit.and_then(|limit| Instant::now().checked_add(limit));
-                self.scheduler.park(key, slot.endpoint.provider.wait_fd(), timer).map(|()| true)
+                self.scheduler.park(key, slot.endpoint.provider.wait_on(), timer).map(|()| true)
             }
         };
         if let Ok(true) = parked {
@@ -110,7 +110,7 @@ impl<P: Provider> Worker<P> {
         self.triggers.drop_transfers(id, BOTH);
         let mut slot = self.slots.remove(id).expect("an open endpoint is in its worker");
         if let Status::Awake(key) | Status::Parked(key) = slot.status {
-            self.scheduler.remove(key, slot.endpoint.provider.wait_fd());
+            self.scheduler.remove(key, slot.endpoint.provider.wait_on());
         }
         slot.leave_srx();
         self.triggers.changed.append(&mut slot.endpoint.bindings.counters.changed);

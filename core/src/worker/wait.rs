@@ -155,7 +155,8 @@ fn arm<P: Provider>(worker: &mut Worker<P>, waiters: &Waiters, wake: (&WakeFd, b
     for slot in worker.slots.awake() {
         let Wait::Sleep(limit) = slot.endpoint.provider.arm() else { return Step::Idle };
         sleep.at_most(limit);
-        sleep.fds.push(slot.endpoint.provider.wait_fd().as_raw_fd());
+        let on = slot.endpoint.provider.wait_on().descriptor();
+        sleep.fds.extend(on.map(|(fd, room)| (fd.as_raw_fd(), room)));
     }
     waiters.add_blocked(wake.0);
     worker.scheduler.watch(&mut sleep, wake, |id| worker.slots.contains(id));

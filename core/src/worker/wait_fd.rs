@@ -15,12 +15,13 @@ use super::progress;
 use super::scheduler::{Scheduler, SleepSet, TaskKey};
 use super::state::{Worker, WorkerLock};
 use crate::error::{Errno, Result};
-use crate::provider::{Endpoint, Provider};
+use crate::provider::{Endpoint, Provider, WaitOn};
 use crate::sync::lock;
 use crate::sync::wake::WakeFd;
 
 /// It watches every endpoint of its domains directly. The scheduler's set would be a further level
-/// of epoll, and Linux allows a socket only 50 ways to wake a program through that many.
+/// of epoll, and Linux allows a socket only 50 ways to wake a program through that many. Only
+/// endpoints with no fixed descriptor, which have no such level of their own, are watched through it.
 pub(crate) struct WaitFd {
     epoll: OwnedFd,
     timer: OwnedFd,
@@ -69,6 +70,8 @@ impl WaitFd {
         // One that was enabled since the last `fi_trywait` is not in the set.
         let delete = |fd: BorrowedFd<'_>| Ok(_ = epoll::delete(&self.epoll, fd));
         _ = each_endpoint(scheduler, &mut TaskKey::default(), delete);
+        // The endpoints for which it was added may have closed.
+        _ = scheduler.lend_epoll(delete);
     }
 
     /// Sets the timer, which also makes it unreadable.
@@ -136,7 +139,11 @@ fn each_endpoint<P: Provider>(
 ) -> io::Result<()> {
     scheduler.added_since(seen).into_iter().try_for_each(|task| {
         task.worker.with_quietly(|worker| {
-            worker.slots.get(task.id).map_or(Ok(()), |slot| each(slot.endpoint.provider.wait_fd()))
+            match worker.slots.get(task.id).map(|slot| slot.endpoint.provider.wait_on()) {
+                None => Ok(()),
+                Some(WaitOn::Fixed(fd)) => each(fd),
+                Some(_) => scheduler.lend_epoll(&each),
+            }
         })
     })
 }
