@@ -32,7 +32,8 @@ export FI_WEFT_IFACE := lo
 
 build: toolchain ## Build weft, spool and the weft command, into target/release
 	@scripts/require libfabric
-	cargo build --locked --release --package weft-provider --package spool --package weft-cli $(features)
+	cargo build --locked --release --package weft-provider --package weft-as-tcp --package spool --package weft-cli $(features)
+	@install -D -m 644 $(release)/libweft_as_tcp.so $(release)/as-tcp/libweft-as-tcp-fi.so
 
 demo: system build ## List weft, run an MPI program on it, compare it with stock shm
 	@scripts/demo

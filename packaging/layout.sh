@@ -1,7 +1,8 @@
 # shellcheck shell=bash
 # What is installed, and where.
 #
-#   PREFIX       where the command, the manual page and the header go (default: /usr/local)
+#   PREFIX       where the command, the manual page, the header and the stand-in for tcp go
+#                (default: /usr/local)
 #   PROVIDERDIR  where the library goes (default: for /usr and /usr/local, the folder in which the
 #                system's libfabric looks; otherwise PREFIX/lib/libfabric)
 #   DESTDIR      is put before every path, for staging
@@ -32,6 +33,7 @@ providers=${PROVIDERDIR:-$(provider_folder)}
 # each_file COMMAND: calls it with the mode, the source and the destination of every file.
 each_file() {
     "$1" 644 "$built/libweft_fi.so" "$destdir$providers/libweft-fi.so"
+    "$1" 644 "$built/libweft_as_tcp.so" "$destdir$prefix/lib/weft/as-tcp/libweft-as-tcp-fi.so"
     "$1" 755 "$built/weft" "$destdir$prefix/bin/weft"
     "$1" 644 "$root/docs/fi_weft.7" "$destdir$prefix/share/man/man7/fi_weft.7"
     "$1" 644 "$root/packaging/fi_ext_weft.h" "$destdir$prefix/include/rdma/fi_ext_weft.h"

@@ -12,6 +12,9 @@ pub(crate) const PATH: &str = "FI_PROVIDER_PATH";
 /// The library's name when it is installed, and when it is built.
 const NAMES: [&str; 2] = ["libweft-fi.so", "libweft_fi.so"];
 
+/// The library that answers to the name `tcp`. It has a folder to itself.
+const STAND_IN: &str = "libweft-as-tcp-fi.so";
+
 /// A value of [`PATH`] by which any libfabric finds weft, or `None` if the user's own does.
 ///
 /// An MPI often brings its own libfabric, which does not look where the system's does.
@@ -26,16 +29,38 @@ pub(crate) fn search_path() -> Result<Option<String>> {
         let beside = loaded_libfabric().map(|file| file.with_file_name("libfabric"));
         folders.extend(beside.filter(|folder| !folders.contains(folder)));
     }
-    let found = folders.iter().find(|folder| holds_weft(folder)).with_context(|| {
-        let folders: Vec<_> = folders.iter().map(|folder| folder.to_string_lossy()).collect();
-        format!(
-            "{} is in none of {}; run `make install`, or set {PATH} to its folder",
-            NAMES[0],
-            folders.join(", ")
-        )
-    })?;
+    let found = folders.iter().find(|folder| holds_weft(folder));
+    let found = found.with_context(|| missing(NAMES[0], &folders))?;
     let separator = if own.is_empty() { "" } else { ":" };
     Ok(Some(format!("{own}{separator}{}", found.display())))
+}
+
+/// The same, but that libfabric also finds the stand-in for its `tcp` provider.
+pub(crate) fn search_path_as_tcp() -> Result<Option<String>> {
+    let extended = search_path()?;
+    let path = extended.clone().or_else(|| env::var(PATH).ok()).unwrap_or_default();
+    let mut entries = path.trim_start_matches('@').split(':').map(Path::new);
+    if entries.clone().any(|folder| folder.join(STAND_IN).is_file()) {
+        return Ok(extended);
+    }
+    // It was built or installed either with this program, or with the library.
+    let (program, library) = (program()?, entries.find(|folder| holds_weft(folder)));
+    let built = program.parent().into_iter().chain(library).map(|folder| folder.join("as-tcp"));
+    let installed = program.ancestors().nth(2).map(|prefix| prefix.join("lib/weft/as-tcp"));
+    let folders: Vec<_> = installed.into_iter().chain(built).collect();
+    let found = folders.iter().find(|folder| folder.join(STAND_IN).is_file());
+    let found = found.with_context(|| missing(STAND_IN, &folders))?;
+    Ok(Some(format!("{path}:{}", found.display())))
+}
+
+fn missing(name: &str, folders: &[PathBuf]) -> String {
+    let folders: Vec<_> = folders.iter().map(|folder| folder.to_string_lossy()).collect();
+    let folders = folders.join(", ");
+    format!("{name} is in none of {folders}; run `make install`, or set {PATH} to its folder")
+}
+
+fn program() -> Result<PathBuf> {
+    env::current_exe().context("cannot tell where this program is")
 }
 
 /// An entry is a folder, or a plus sign and a file.
@@ -56,7 +81,7 @@ fn is_weft(file: &Path) -> bool {
 
 /// Where the library may be. The one that was built or installed with this program comes first.
 fn folders() -> Result<Vec<PathBuf>> {
-    let program = env::current_exe().context("cannot tell where this program is")?;
+    let program = program()?;
     let mut folders: Vec<_> = program.parent().map(Path::to_owned).into_iter().collect();
     folders.extend(program.ancestors().nth(2).map(|prefix| prefix.join("lib/libfabric")));
     folders.push(format!("/usr/lib/{ARCH}-linux-gnu/libfabric").into());

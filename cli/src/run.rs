@@ -27,6 +27,7 @@ MPI ranks get your key, from ~/.config/weft/key, which is made on first use. FI_
 Examples:
   weft run -- mpirun -np 4 ./app
   weft run --summary -- ./job.sh
+  weft run --as-tcp -- ./mercury-server ofi+tcp
   eval \"$(weft run --print)\"";
 
 #[derive(Debug, clap::Args)]

@@ -26,6 +26,9 @@ const SELECTORS: &[Setting] = &[
     ("I_MPI_OFI_PROVIDER", "weft"),
 ];
 
+/// In place of the first of those, with `--as-tcp`. Both names then lead to weft.
+const AS_TCP: Setting = ("FI_PROVIDER", "weft,tcp");
+
 const ONE_SIDED: &[Setting] = &[
     // UCX would bid for one-sided operations. Any other choice leads to weft, or stays on one host.
     ("OMPI_MCA_osc", "^ucx"),
@@ -60,6 +63,18 @@ pub(crate) struct Flags {
     /// Does not give MPI ranks your key, so anyone who reaches a rank's port may join the job
     #[arg(long)]
     no_key: bool,
+
+    /// Has weft answer to the name tcp too, in place of libfabric's own provider. This is for
+    /// programs that take only the providers that they know, such as Mercury
+    #[arg(long)]
+    as_tcp: bool,
+}
+
+impl Flags {
+    fn selectors(&self) -> Vec<Setting> {
+        let choose = |&it: &Setting| if self.as_tcp && it.0 == AS_TCP.0 { AS_TCP } else { it };
+        SELECTORS.iter().map(choose).collect()
+    }
 }
 
 /// The variables to set. The user's own are left alone, but for lists, which are extended.
@@ -73,14 +88,17 @@ impl Additions {
     pub(crate) fn new(flags: &Flags, launcher: &Launcher, extra: &[Setting]) -> Result<Self> {
         let plain = launcher.is_open_mpi() && !launcher.asks_for_ulfm();
         let cm = plain && theirs(launcher, PML.0).is_none_or(|pml| pml == PML.1);
-        let mut wanted = [SELECTORS, ONE_SIDED, if cm { &[PML] } else { EITHER_PML }].concat();
+        let mut wanted =
+            [&flags.selectors()[..], ONE_SIDED, if cm { &[PML] } else { EITHER_PML }].concat();
         wanted.extend(flags.mpich_nolocal.then_some(NOLOCAL));
         wanted.retain(|(name, _)| own(name).is_none());
         wanted.extend(extra);
 
         let variables = wanted.into_iter().map(|(name, value)| (name, value.to_owned())).collect();
         let mut additions = Self { variables, key_file: None };
-        additions.variables.extend(library::search_path()?.map(|path| (library::PATH, path)));
+        let path =
+            if flags.as_tcp { library::search_path_as_tcp()? } else { library::search_path()? };
+        additions.variables.extend(path.map(|path| (library::PATH, path)));
         additions.add_key(flags)?;
         additions.forward();
         Ok(additions)
@@ -138,6 +156,7 @@ pub(crate) fn conflicts(flags: &Flags, launcher: &Launcher) -> Vec<String> {
         (!theirs.split(',').all(allowed)).then(|| format!("{name}={theirs}"))
     };
     let pml = if launcher.asks_for_ulfm() { (PML.0, "cm,ob1") } else { PML };
-    let ours = SELECTORS.iter().copied().chain([pml]).chain(flags.mpich_nolocal.then_some(NOLOCAL));
+    let ours =
+        flags.selectors().into_iter().chain([pml]).chain(flags.mpich_nolocal.then_some(NOLOCAL));
     ours.filter_map(conflict).collect()
 }

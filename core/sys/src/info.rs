@@ -86,6 +86,8 @@ constants! {
 
     u32 {
         FI_PROTO_UNSPEC = 0,
+        FI_PROTO_SOCK_TCP = 6,
+        FI_PROTO_XNET = 25,
     }
 
     // `mem_tag_format` values below the last name a layout and are no mask.
