@@ -8,6 +8,7 @@ use crate::mpi;
 pub(crate) fn code(error: Error) -> Errno {
     match error {
         Error::Busy => Errno::AGAIN,
+        Error::Canceled => Errno::CANCELED,
         Error::TooLong => Errno::MSGSIZE,
         // Open MPI's BTL aborts the survivors on the usual codes, and takes this one for a death.
         Error::Refused | Error::TimedOut if mpi::under_ulfm() => {
@@ -26,5 +27,8 @@ pub(crate) fn code(error: Error) -> Errno {
 /// The code with its cause, unless the error is routine.
 #[cold]
 pub(crate) fn explain(error: Error) -> weft_core::Error {
-    if error == Error::Busy { Errno::AGAIN.into() } else { code(error).because(error) }
+    match error {
+        Error::Busy | Error::Canceled => code(error).into(),
+        _ => code(error).because(error),
+    }
 }

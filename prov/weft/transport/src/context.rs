@@ -156,6 +156,18 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         self.engine.cancel_by_id(id)
     }
 
+    /// Cancels a send that `wanted` picks, of those that no receive is known to have matched, and says
+    /// whether there was one. It fails with [`Error::Canceled`]: at once if it had not left, and else
+    /// when the peer has answered. If the peer has matched or claimed it by then, it goes on.
+    pub fn cancel_send(
+        &mut self,
+        wanted: impl Fn(&S) -> bool,
+        cq: &mut impl Completions<S, R>,
+    ) -> bool {
+        self.throttle.worked = true;
+        self.engine.cancel_send(wanted, cq)
+    }
+
     /// Sets the handler of the active messages that name `index`.
     pub fn register(
         &mut self,

@@ -42,6 +42,9 @@ pub enum Error {
     /// The peer does not allow that access to its memory.
     #[error("the peer denied access to its memory: a wrong key, range or right")]
     Denied,
+    /// The send was [cancelled](crate::Context::cancel_send), and its message is not received.
+    #[error("the send was cancelled")]
+    Canceled,
     /// A system call failed with this `errno`.
     #[error("{}", describe(*.0))]
     Os(i32),

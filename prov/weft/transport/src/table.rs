@@ -6,7 +6,7 @@ use slab::Slab;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Key {
     pub(crate) index: u32,
-    generation: u32,
+    pub(crate) generation: u32,
 }
 
 impl Key {
@@ -62,6 +62,11 @@ impl<T> Table<T> {
 
     pub(crate) fn len(&self) -> usize {
         self.slab.len()
+    }
+
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = (Key, &mut T)> {
+        let entries = self.slab.iter_mut();
+        entries.map(|(index, it)| (Key { index: index as u32, generation: it.0 }, &mut it.1))
     }
 
     /// The entries, oldest first.

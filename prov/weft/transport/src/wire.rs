@@ -34,7 +34,8 @@ pub(crate) enum Opcode {
     Cts,
     /// The next bytes of a [`DataKind`]. Argument, for a message: the receiver's key.
     Data,
-    /// The receiver needs no more of a message. Argument: the sender's key.
+    /// The receiver needs no more of a message. Arguments: the sender's key, and whether it was
+    /// withdrawn.
     Done,
     /// Arguments: the credit added, and whether payloads may be eager.
     Credit,
@@ -57,14 +58,16 @@ pub(crate) enum Opcode {
     Alias,
     /// The sender is leading a copy of a buffer that the receiver has exposed, and offers its pieces.
     Help,
+    /// Withdraws an RTS, unless it has been matched. Argument: the sender's key.
+    Cancel,
 }
 
 impl Opcode {
-    pub(crate) const ALL: [Self; 15] = {
+    pub(crate) const ALL: [Self; 16] = {
         use Opcode::*;
         [
             Eager, Rts, Cts, Data, Done, Credit, Disconnect, Request, Reply, Write, Read, Atomic,
-            Ack, Alias, Help,
+            Ack, Alias, Help, Cancel,
         ]
     };
 
@@ -74,7 +77,9 @@ impl Opcode {
         match self {
             Self::Eager => LinkFlags::MESSAGE,
             Self::Request => LinkFlags::ACTIVE_MESSAGE,
-            Self::Rts | Self::Read | Self::Alias | Self::Help => LinkFlags::EXPENDABLE,
+            Self::Rts | Self::Read | Self::Alias | Self::Help | Self::Cancel => {
+                LinkFlags::EXPENDABLE
+            }
             Self::Cts => LinkFlags::SOLICITS_STREAM,
             // Holding back the tails of `Data` frames measured slower than sending them.
             Self::Data => LinkFlags::STREAM | LinkFlags::NO_DELAY,
@@ -253,7 +258,7 @@ mod tests {
     fn an_opcode_with_other_link_flags_is_unknown() {
         let known = |byte: u8| Header::from_words([byte.into(), 0, 0]).opcode();
         let bytes: Vec<_> = (0..=u8::MAX).filter(|&byte| known(byte).is_some()).collect();
-        assert_eq!(bytes, [1, 2, 3, 5, 6, 8, 9, 10, 11, 12, 13, 14, 15, 0x47, 0x84]);
+        assert_eq!(bytes, [1, 2, 3, 5, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 0x47, 0x84]);
         assert_eq!([known(0x47), known(0x84)], [Some(Opcode::Disconnect), Some(Opcode::Data)]);
     }
 }

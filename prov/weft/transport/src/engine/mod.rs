@@ -300,12 +300,28 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         }
     }
 
+    /// A frame's handler cannot reach the other connections, so it leaves that to this.
+    fn unthrottle_after_cancels(&mut self) {
+        if mem::take(&mut self.rx.pressure_fell) {
+            self.unthrottle();
+        }
+    }
+
     pub(crate) fn cancel(&mut self, wanted: impl FnMut(&R) -> bool) -> Option<R> {
         self.rx.matcher.cancel(wanted)
     }
 
     pub(crate) fn cancel_by_id(&mut self, id: u64) -> Option<R> {
         self.rx.matcher.cancel_by_id(id)
+    }
+
+    pub(crate) fn cancel_send(
+        &mut self,
+        wanted: impl Fn(&S) -> bool,
+        cq: &mut impl Completions<S, R>,
+    ) -> bool {
+        let found = self.connections.find(|it| it.sends.cancel(&mut it.io, &wanted, cq));
+        found.and_then(|key| self.connections.wake(key)).is_some()
     }
 
     /// Polls the active connections. Returns whether anything happened. Few polls need the time.
@@ -331,6 +347,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
             self.closer.reap(&mut self.connections, &mut self.connector, &mut self.rx, now, cq);
         }
         self.reset_prober_if_active(now);
+        self.unthrottle_after_cancels();
         self.connections.sweep(now);
         self.connector.prober.run(&mut self.connections, now);
         self.connector.poll_link(&mut self.connections);
@@ -358,6 +375,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
 
     /// Parks every connection, so that any event makes the link's descriptor readable.
     pub(crate) fn arm(&mut self, now: Instant) -> Wait {
+        self.unthrottle_after_cancels();
         self.reset_prober_if_active(now);
         let Connector { prober, unreachable, .. } = &self.connector;
         let timeouts = [prober.timeout(now), unreachable.timeout(&self.rx.matcher)];
@@ -371,7 +389,9 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     /// All leave their peers before any waits for its link, so that their deadlines run together.
     pub(crate) fn close_all(engines: &mut [&mut Self], how: Disconnect) -> Vec<Stats> {
         let mut unfinished = Vec::new();
-        for Self { connections, connector, closer, rx } in engines.iter_mut().map(|it| &mut **it) {
+        for Self { connections, connector, closer, rx, .. } in
+            engines.iter_mut().map(|it| &mut **it)
+        {
             unfinished.push(closer.close(connections, connector, how));
             let unread = rx.matcher.unexpected_count();
             if unread > 0 {

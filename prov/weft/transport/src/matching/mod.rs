@@ -151,6 +151,18 @@ impl<R: RecvBuffer> Matcher<R> {
         Some(Claim { envelope: Envelope { source, tag, data, len }, connection, body })
     }
 
+    /// Removes the unexpected RTS that came by `connection` under the sender's `key`.
+    pub(crate) fn withdraw(&mut self, connection: Key, key: Key) -> Option<Body> {
+        let id = |by: Key, key: Key| u64::from(by.generation) << 32 | u64::from(key.generation);
+        let id_of = |arrival: &Arrival| match arrival.body {
+            Body::Rts(rts) => id(arrival.connection, Key::from_bits(rts.key.get())),
+            Body::Eager(_) => u64::MAX,
+        };
+        let wanted = Some(id(connection, key)).filter(|&wanted| wanted != u64::MAX)?;
+        let take = |queues: &mut Queues<R>| queues.unexpected.take_by_id(wanted, id_of);
+        self.queues.iter_mut().find_map(take).map(|(.., arrival)| arrival.body)
+    }
+
     /// The fast path of [`claim`](Self::claim): if the oldest unexpected message matches, is eager
     /// and fits `room`, copies it there. Returns its envelope, its connection and its cost.
     #[inline(always)]

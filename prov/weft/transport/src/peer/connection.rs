@@ -34,6 +34,8 @@ pub(crate) struct RxState<R> {
     pub(crate) handlers: Handlers,
     /// The connections whose senders must be told when the budget's pressure falls.
     pub(crate) throttled: Vec<Key>,
+    /// Whether it has fallen by a cancelled send, and they have yet to be told.
+    pub(crate) pressure_fell: bool,
     /// The connections that have ended, and are yet to be reaped.
     pub(crate) ended: Vec<(Key, End)>,
     /// How many connections use each alias.
@@ -42,9 +44,9 @@ pub(crate) struct RxState<R> {
 
 impl<R: RecvBuffer> RxState<R> {
     pub(crate) fn new(unexpected_budget: usize) -> Self {
-        let (handlers, throttled, ended, aliases) = Default::default();
+        let (handlers, throttled, pressure_fell, ended, aliases) = Default::default();
         let matcher = Matcher::new(unexpected_budget);
-        Self { matcher, handlers, throttled, ended, aliases }
+        Self { matcher, handlers, throttled, pressure_fell, ended, aliases }
     }
 }
 
@@ -308,6 +310,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
                 });
             }
             Opcode::Done => self.sends.rndv.on_done(io, header, cq)?,
+            Opcode::Cancel => rx.pressure_fell |= rndv::on_cancel(io, header, matcher, cq),
             Opcode::Credit => {
                 io.tx_credit.accept(Grant::of(header))?;
                 // Credit comes amid short messages, which the next poll takes by the fast path.
@@ -358,6 +361,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     }
 
     pub(crate) fn start_rndv(&mut self, matched: rndv::Match<R>, cq: &mut impl Completions<S, R>) {
+        cq.matched(&matched.buffer, matched.envelope.source);
         self.rndv.start(&mut self.io, matched, !self.sends.rndv.is_idle(), cq);
     }
 

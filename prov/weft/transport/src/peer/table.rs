@@ -47,6 +47,14 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Connections<L, S, R> {
         self.table.get_mut(key)
     }
 
+    /// The first connection for which `found` is true.
+    pub(crate) fn find(
+        &mut self,
+        mut found: impl FnMut(&mut ConnectionOf<L, S, R>) -> bool,
+    ) -> Option<Key> {
+        self.table.iter_mut().find_map(|(key, connection)| found(connection).then_some(key))
+    }
+
     /// The connections with their peers, oldest first.
     pub(crate) fn iter(&self) -> impl Iterator<Item = (Address, &ConnectionOf<L, S, R>)> {
         self.table.by_age().map(|connection| (connection.peer, connection))

@@ -168,6 +168,25 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         io.has_unacked() || !self.rndv.is_idle() || !self.rma.is_idle()
     }
 
+    /// Cancels a send that is `wanted`, and has not been matched. Returns whether there was one.
+    pub(crate) fn cancel<C: Channel>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        wanted: &impl Fn(&S) -> bool,
+        cq: &mut impl Completions<S, R>,
+    ) -> bool {
+        let is_it = |it: &_| matches!(it, Operation::Send { buffer, .. } if wanted(buffer));
+        match self.backlog.iter().position(is_it).and_then(|at| self.backlog.remove(at)) {
+            Some(Operation::Send { buffer, .. }) => {
+                // What waited behind it may have room.
+                io.output = Output::Ready;
+                cq.sent(buffer, Err(Error::Canceled));
+                true
+            }
+            _ => self.rndv.withdraw(io, wanted, cq),
+        }
+    }
+
     pub(crate) fn enqueue<C>(
         &mut self,
         io: &mut FrameIo<C, S, R>,

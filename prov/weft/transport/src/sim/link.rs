@@ -135,8 +135,7 @@ impl Channel for SimChannel {
         let mut bytes = Vec::with_capacity(payload.size());
         gather(payload, |_, run| bytes.extend_from_slice(run));
         let frames = self.push(header, bytes.into());
-        let sure = if self.local { Level::Transmit } else { Level::Inject };
-        Ok((level > sure).then_some(CompletionToken(frames.into())))
+        Ok((level > Level::Inject).then_some(CompletionToken(frames.into())))
     }
 
     fn inline(&mut self) -> Option<&mut impl Inline> {

@@ -191,8 +191,8 @@ impl Channel for ShmChannel {
             self.last_message = self.writer.head;
         }
         self.wake_peer(Published::Frame);
-        // A frame in the ring arrives even if we exit, so it has reached `Level::Transmit`.
-        Ok((level > Level::Transmit).then_some(CompletionToken(self.writer.head)))
+        // The peer may have closed, or be about to refuse us, so only its cursor shows an arrival.
+        Ok((level > Level::Inject).then_some(CompletionToken(self.writer.head)))
     }
 
     #[inline(always)]

@@ -7,8 +7,10 @@
 //! - By RDMA, it reads them, and answers `Done` when the read has finished.
 //! - Otherwise, or if those cannot start, it answers CTS, and they stream as `Data` frames.
 
+mod cancel;
 mod receiver;
 mod sender;
 
+pub(crate) use self::cancel::on_cancel;
 pub(crate) use self::receiver::{Match, Receiver};
 pub(crate) use self::sender::Sender;

@@ -10,7 +10,7 @@ use crate::proto::cma::Exposed;
 use crate::proto::io::{BURST, FrameIo, Output};
 use crate::table::{Key, Table};
 use crate::wire::{DataKind, Header, Location, MAX_EAGER, Opcode, Rts};
-use crate::{Access, Completions, Label, Level, RecvBuffer, SendBuffer};
+use crate::{Access, Completions, Error, Label, Level, RecvBuffer, SendBuffer};
 
 /// A send whose RTS is written.
 struct Pending<S> {
@@ -18,6 +18,8 @@ struct Pending<S> {
     buffer: Box<S>,
     level: Level,
     got_cts: bool,
+    /// Whether a `Cancel` has followed the RTS.
+    withdrawn: bool,
     registered: Option<RemoteBuffer>,
     exposed: Option<Exposed>,
 }
@@ -90,7 +92,14 @@ impl<S: SendBuffer> Sender<S> {
         }
         io.tx_credit.spend(0);
         io.counters.count_sent(len);
-        self.sends.insert(Pending { buffer, level, got_cts: false, registered, exposed });
+        self.sends.insert(Pending {
+            buffer,
+            level,
+            got_cts: false,
+            withdrawn: false,
+            registered,
+            exposed,
+        });
         Ok(())
     }
 
@@ -99,6 +108,23 @@ impl<S: SendBuffer> Sender<S> {
         let send = self.sends.get_mut(Key::from_bits(key))?;
         let known = send.exposed.is_some() && offset < send.buffer.size();
         known.then(|| Local::From(send.buffer.run(offset)))
+    }
+
+    /// Asks the peer to drop the RTS of a send that is `wanted`. Only the peer knows whether that has
+    /// been matched, so the send ends by its answer. Returns whether there was such a send.
+    pub(crate) fn withdraw<C: Channel, R: RecvBuffer>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        wanted: &impl Fn(&S) -> bool,
+        cq: &mut impl Completions<S, R>,
+    ) -> bool {
+        let mut waiting = self.sends.iter_mut().filter(|(_, it)| !it.got_cts && !it.withdrawn);
+        let Some((key, send)) = waiting.find(|(_, send)| wanted(&send.buffer)) else {
+            return false;
+        };
+        send.withdrawn = true;
+        io.respond(Header::new(Opcode::Cancel, 0, [key.to_bits(), 0], 0), &[], cq);
+        true
     }
 
     pub(crate) fn on_cts<C: Channel, R: RecvBuffer>(
@@ -130,7 +156,8 @@ impl<S: SendBuffer> Sender<S> {
         let key = Key::from_bits(header.args()[0]);
         let send = self.sends.remove(key).ok_or(Violation("it sent a Done that answers no RTS"))?;
         deregister(&mut io.channel, send.registered);
-        cq.sent(*send.buffer, Ok(()));
+        let dropped = send.withdrawn && header.args()[1] != 0;
+        cq.sent(*send.buffer, if dropped { Err(Error::Canceled) } else { Ok(()) });
         Ok(())
     }
 
