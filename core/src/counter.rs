@@ -15,6 +15,9 @@ use crate::error::{Result, ensure, ensure_flags};
 pub(crate) struct Counter {
     pub(crate) successes: Count,
     pub(crate) errors: Count,
+    /// The operations that have ever failed, and how many of them the program has been told of.
+    failures: Count,
+    acknowledged: Count,
     /// Whether triggered work waits for it, and must be told of its next change.
     watched: AtomicBool,
 }
@@ -25,9 +28,31 @@ impl Counter {
         self.watched.store(true, Relaxed);
     }
 
+    /// Whether an operation has failed of which the program has not been told.
+    pub(crate) fn has_news(&self) -> bool {
+        self.acknowledged.get() < self.failures.get()
+    }
+
+    /// Notes that the program has been told of all failures so far.
+    pub(crate) fn acknowledge(&self) {
+        self.acknowledged.change(Change::Set(self.failures.get()));
+    }
+
     /// Successes and errors together.
     pub(crate) fn total(&self) -> u64 {
         self.successes.get().wrapping_add(self.errors.get())
+    }
+}
+
+/// A counter, and the number of one of its failures.
+#[derive(Debug)]
+pub(crate) struct CountedFailure(Arc<Counter>, u64);
+
+impl CountedFailure {
+    /// Notes that the program has read its error entry.
+    pub(crate) fn acknowledge(&self) {
+        let Self(counter, number) = self;
+        counter.acknowledged.change(Change::Set(counter.acknowledged.get().max(*number)));
     }
 }
 
@@ -85,6 +110,9 @@ fn index(flags: u64) -> usize {
 #[inline(always)]
 fn count(counter: &Arc<Counter>, success: bool, changed: &mut Vec<Arc<Counter>>) {
     (if success { &counter.successes } else { &counter.errors }).change(Change::Add(1));
+    if !success {
+        counter.failures.change(Change::Add(1));
+    }
     if counter.watched.load(Relaxed) {
         list_changed(counter, changed);
     }
@@ -113,6 +141,12 @@ impl Counters {
     /// Whether a counter is bound for completions with `flags`.
     pub(crate) fn has(&self, flags: u64) -> bool {
         self.bound[index(flags)].is_some()
+    }
+
+    /// The latest failure in the counter that is bound for completions with `flags`.
+    pub(crate) fn last_failure(&self, flags: u64) -> Option<CountedFailure> {
+        let counter = self.bound[index(flags)].as_ref()?;
+        Some(CountedFailure(counter.clone(), counter.failures.get()))
     }
 
     /// Whether `counter` is the one that is bound for completions with `flags`.

@@ -42,6 +42,7 @@ codes! {
     CONNABORTED = FI_ECONNABORTED, "the connection was given up";
     CONNREFUSED = FI_ECONNREFUSED, "the connection was refused";
     CONNRESET = FI_ECONNRESET, "the peer reset the connection";
+    FIREWALLADDR = FI_EFIREWALLADDR, "the peer is behind a firewall";
     INVAL = FI_EINVAL, "an argument is not valid";
     IO = FI_EIO, "input or output failed";
     MSGSIZE = FI_EMSGSIZE, "the message is too long";

@@ -43,6 +43,7 @@ pub use ffi::initialize as __initialize;
 pub use info::capabilities::{Capabilities, Caps, EndpointType};
 pub use info::params::{Param, Params};
 pub use info::select::Interface;
+pub use info::service::Service;
 pub use op::buffers::{MAX_IOV, MemoryKind, Registration};
 pub use op::cm::{CmEvent, CmStep, ConnRequest, Purpose};
 pub use op::message::{Envelope, Filter, Header, Level, Peer};

@@ -9,6 +9,7 @@ use crate::error::{Errno, Error, Result};
 use crate::info::capabilities::Capabilities;
 use crate::info::params::{Param, Params};
 use crate::info::select::Interface;
+use crate::info::service::Service;
 use crate::op::cm::{CmStep, Purpose};
 use crate::op::message::{Envelope, Filter, Header, Level, Peer};
 use crate::op::rma::{Rma, Target};
@@ -156,6 +157,18 @@ pub trait Endpoint: Send + 'static {
     /// The address that peers reach it by.
     fn address(&self) -> SocketAddr;
 
+    /// Takes what the program asks of its transmissions. It is called when it is enabled to transmit.
+    fn set_service(&mut self, service: Service) {
+        let _ = service;
+    }
+
+    /// Whether reaching the peer at `address` would take a new connection. One that was inserted with
+    /// `FI_FIREWALL_ADDR` is then not sent to.
+    fn must_connect(&self, address: &SocketAddr) -> bool {
+        let _ = address;
+        false
+    }
+
     /// Sends `payload` without keeping it. There is no completion, but others may end meanwhile.
     fn inject(
         &mut self,
@@ -206,6 +219,12 @@ pub trait Endpoint: Send + 'static {
     /// message: `fi_cancel`. The default searches by [`cancel`](Self::cancel).
     fn cancel_context(&mut self, context: usize) -> Option<RecvOp> {
         self.cancel(|op| op.context() == context)
+    }
+
+    /// Withdraws a send that has this [`context`](SendOp::context), if its message has met no receive.
+    /// The send then fails with [`Errno::CANCELED`], now or later. The default lets every send go on.
+    fn cancel_send(&mut self, context: usize, done: &mut Completions<'_>) {
+        let _ = (context, done);
     }
 
     /// Describes the unexpected message that a receive with `filter` would take.

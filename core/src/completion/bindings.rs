@@ -7,6 +7,7 @@ use weft_sys::*;
 
 use super::cq::{CompletionQueue, Entry, Failure};
 use super::eq::EventQueue;
+use super::joins::Joins;
 use super::multi_recv::MultiRecvs;
 use crate::counter::Counters;
 use crate::domain::av::vector::AddressVector;
@@ -28,8 +29,11 @@ pub(crate) struct Bindings {
     pub(super) source_caps: u64,
     /// `FI_REMOTE_READ` and `FI_REMOTE_WRITE`, if peers may do that.
     pub(crate) remote_access: u64,
+    /// `FI_RMA` and `FI_ATOMIC`, if peers may do it in that way.
+    pub(crate) remote_kinds: u64,
     pub(crate) regions: RegionCache,
     pub(crate) multi_recvs: MultiRecvs,
+    pub(crate) joins: Joins,
     /// Those of its shared receive context, whose pieces end at any of the endpoints.
     pub(crate) shared_multi_recvs: Option<Arc<Mutex<MultiRecvs>>>,
     pub(crate) pool: Pool,
@@ -64,8 +68,10 @@ impl Bindings {
             eq: None,
             source_caps: caps & (FI_SOURCE | FI_SOURCE_ERR),
             remote_access: caps & REMOTE,
+            remote_kinds: caps & (FI_RMA | FI_ATOMIC),
             regions,
             multi_recvs: MultiRecvs::default(),
+            joins: Joins::default(),
             shared_multi_recvs: None,
             pool: Pool::default(),
         }

@@ -8,6 +8,7 @@ use weft_sys::*;
 use super::bindings::Bindings;
 use super::cq::{Entry, Failure};
 use super::eq::Event;
+use super::joins::PART;
 use super::multi_recv::{self, MultiRecv};
 use crate::counter::Counter;
 use crate::error::{Errno, Error, Result, cold};
@@ -27,6 +28,10 @@ pub struct Completions<'a> {
 }
 
 impl Completions<'_> {
+    pub(crate) fn reborrow(&mut self) -> Completions<'_> {
+        Completions { bindings: self.bindings }
+    }
+
     /// Hands the provider an operation of `side`, which is outstanding unless `start` refuses it.
     #[inline(always)]
     pub(crate) fn start(
@@ -73,6 +78,7 @@ impl Completions<'_> {
         if flags != 0 {
             self.bindings.tx.outstanding -= 1;
             match result {
+                _ if flags == PART => self.part_ended(context, result),
                 Err(error) => self.failed(context, flags, buffers.counter(), error),
                 Ok(()) => {
                     self.count(flags, buffers.counter(), true);
@@ -85,6 +91,16 @@ impl Completions<'_> {
         self.bindings.pool.recycle(buffers);
     }
 
+    /// Ends the operation with this key, if no other part of it is left.
+    #[cold]
+    pub(crate) fn part_ended(&mut self, key: usize, result: Result<()>) {
+        if let Some((whole, result)) = self.bindings.joins.end(key, result) {
+            // Only its parts were outstanding.
+            self.bindings.tx.outstanding += 1;
+            self.transmitted(whole.buffers, whole.context, whole.flags, result);
+        }
+    }
+
     /// Reports the failure of an operation that is not outstanding.
     #[cold]
     pub(crate) fn failed(
@@ -95,7 +111,20 @@ impl Completions<'_> {
         error: Error,
     ) {
         self.count(flags, counter, false);
-        self.bindings.side(flags).fail(Failure::new(Entry::bare(context, flags & !PRIVATE), error));
+        let failure = self.failure(Entry::bare(context, flags & !PRIVATE), error);
+        self.bindings.side(flags).fail(failure);
+    }
+
+    /// The error entry of an operation whose failure has been counted.
+    fn failure(&self, entry: Entry, mut error: Error) -> Failure {
+        // In an entry, that code says that a message has been received from an unknown sender.
+        if error.errno() == Errno::ADDRNOTAVAIL {
+            error = Errno::from_raw(libc::EHOSTUNREACH).because(error);
+        }
+        Failure {
+            counted: self.bindings.counters.last_failure(entry.flags),
+            ..Failure::new(entry, error)
+        }
     }
 
     /// Counts an end. Deferred work has its `own` counter, and the endpoint's only on request.
@@ -172,9 +201,15 @@ impl Completions<'_> {
             let cause = format_args!("a message of {sent} bytes met a receive of {room}");
             let error = Errno::TRUNC.because(cause);
             entry.source = self.source(envelope.source, cache).unwrap_or(FI_ADDR_NOTAVAIL);
-            self.bindings.rx.fail(Failure { overflow: sent - room, ..Failure::new(entry, error) });
+            let failure = self.failure(entry, error);
+            self.bindings.rx.fail(Failure { overflow: sent - room, ..failure });
         } else if flags & FI_COMPLETION != 0 || entry.flags & FI_MULTI_RECV != 0 {
             self.push_with_source(entry, envelope.source, cache);
+        } else if self.bindings.source_caps & FI_SOURCE_ERR != 0
+            && let Err(stranger) = self.source(envelope.source, cache)
+        {
+            // An error entry is made whether or not a completion was asked for.
+            self.push_with_source(entry, stranger, cache);
         }
         self.report_rest(released);
     }
@@ -182,10 +217,10 @@ impl Completions<'_> {
     /// A receive has failed.
     #[cold]
     pub fn recv_failed(&mut self, op: RecvOp, error: Error) {
-        let bare = Entry::bare(op.context, u64::from(op.flags) & !PRIVATE);
-        let mut failure =
-            Failure::new(Entry { tag: op.tag, buf: op.buffers.address(), ..bare }, error);
-        self.count(op.flags.into(), op.buffers.counter(), false);
+        let (flags, buf) = (u64::from(op.flags), op.buffers.address());
+        let bare = Entry::bare(op.context, flags & !PRIVATE);
+        self.count(flags, op.buffers.counter(), false);
+        let mut failure = self.failure(Entry { tag: op.tag, buf, ..bare }, error);
         let released = if op.is_multi() && op.buffers.carved().is_some() {
             // The program frees the buffer at this entry, so it waits for the pieces in flight.
             failure.entry.flags |= FI_MULTI_RECV;

@@ -13,6 +13,7 @@ use std::sync::Arc;
 
 use weft_sys::*;
 
+use crate::counter::CountedFailure;
 use crate::error::{Errno, Error};
 
 /// An `fi_cq_tagged_entry` and its source. Every format is a prefix of it.
@@ -36,7 +37,7 @@ impl Entry {
     }
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug)]
 pub(crate) struct Failure {
     pub(crate) entry: Entry,
     /// The bytes that did not fit.
@@ -44,11 +45,13 @@ pub(crate) struct Failure {
     pub(crate) error: Error,
     /// For `FI_SOURCE_ERR`: the sender, which is not in the address vector.
     pub(crate) unknown_source: Option<SocketAddr>,
+    /// The same failure, as the endpoint's counter has it.
+    pub(crate) counted: Option<CountedFailure>,
 }
 
 impl Failure {
     pub(crate) fn new(entry: Entry, error: Error) -> Self {
-        Self { entry, overflow: 0, error, unknown_source: None }
+        Self { entry, overflow: 0, error, unknown_source: None, counted: None }
     }
 }
 
@@ -241,6 +244,7 @@ impl CompletionQueue {
         self.with(|queue| {
             let (_, failure) = queue.failures.pop_front()?;
             queue.advance(0);
+            failure.counted.as_ref().inspect(|counted| counted.acknowledge());
             Some(failure)
         })
     }
@@ -321,7 +325,7 @@ pub(crate) mod tests {
         assert_eq!(cq.read_failure().unwrap().entry.context, 97);
         assert_eq!(read(&cq, 8), Ok(vec![3]));
         assert_eq!(read(&cq, 8), Err(Errno::AGAIN));
-        assert_eq!(cq.read_failure(), None);
+        assert!(cq.read_failure().is_none());
     }
 
     #[test]

@@ -4,5 +4,6 @@ pub(crate) mod bindings;
 pub(crate) mod completions;
 pub(crate) mod cq;
 pub(crate) mod eq;
+pub(crate) mod joins;
 pub(crate) mod multi_recv;
 pub(crate) mod target;

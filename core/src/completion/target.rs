@@ -36,7 +36,7 @@ pub struct Visit<A = SocketAddr> {
 impl Completions<'_> {
     /// Allows a copy of `len` bytes and gives a handle of its region, or denies it and logs why.
     pub fn permit(&mut self, target: Target, access: Access, len: usize) -> Option<u64> {
-        self.check_access(target, len, access as u64)
+        self.check_access(target, len, FI_RMA, access as u64)
     }
 
     /// From 1 to `len` contiguous bytes of a permitted read, or `None` if the region has closed.
@@ -81,7 +81,9 @@ impl Completions<'_> {
         }
         let right = |needed, bit| if needed { bit } else { 0 };
         let rights = right(fetches, FI_REMOTE_READ) | right(writes, FI_REMOTE_WRITE);
-        let Some(handle) = self.check_access(visit.target, len, rights) else { return false };
+        let Some(handle) = self.check_access(visit.target, len, FI_ATOMIC, rights) else {
+            return false;
+        };
         let unwanted = &mut [0; MAX_ELEMENT][..size];
         for at in (0..len).step_by(size) {
             let input = |at: usize| operands.get(at..at + size).unwrap_or_default();
@@ -97,11 +99,12 @@ impl Completions<'_> {
         true
     }
 
-    fn check_access(&mut self, target: Target, len: usize, rights: u64) -> Option<u64> {
-        let permit = match rights & !self.bindings.remote_access {
-            0 => self.bindings.regions.check(target, len, rights),
-            _ => Err("the endpoint was not opened for that access"),
-        };
+    fn check_access(&mut self, target: Target, len: usize, kind: u64, rights: u64) -> Option<u64> {
+        let permit =
+            match rights & !self.bindings.remote_access | kind & !self.bindings.remote_kinds {
+                0 => self.bindings.regions.check(target, len, rights),
+                _ => Err("the endpoint was not opened for that access"),
+            };
         let Target { key, offset } = target;
         let log = |why: &&str| {
             tracing::warn!("denied a peer {len} bytes at {offset:#x} of key {key:#x}: {why}");

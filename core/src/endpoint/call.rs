@@ -48,16 +48,3 @@ pub(super) fn ensure_cq_data<P: Provider>(data: Option<u64>) -> Result<()> {
     ensure!(carried, OPNOTSUPP, "the provider carries no remote CQ data");
     Ok(())
 }
-
-#[inline(always)]
-pub(crate) fn ensure_injectable<P: Provider>(len: usize) -> Result<()> {
-    let limit = P::CAPABILITIES.inject_size;
-    ensure!(len <= limit, MSGSIZE, "an inject of {len} bytes exceeds inject_size, {limit}");
-    Ok(())
-}
-
-#[inline(always)]
-pub(super) fn ensure_fits(len: usize, limit: usize) -> Result<()> {
-    ensure!(len <= limit, MSGSIZE, "a transfer of {len} bytes exceeds max_msg_size, {limit}");
-    Ok(())
-}

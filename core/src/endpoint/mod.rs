@@ -8,9 +8,11 @@
 //!    can start at once or wait for a trigger.
 
 pub(crate) mod call;
+pub(crate) mod limits;
 pub(crate) mod probe;
 pub(crate) mod recv;
 pub(crate) mod rma;
+pub(crate) mod segments;
 pub(crate) mod send;
 pub(crate) mod srx;
 pub(crate) mod state;

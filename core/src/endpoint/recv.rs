@@ -6,7 +6,7 @@ use super::call::{Call, LEVELS, When, message_kind};
 use super::state::EndpointState;
 use super::transfer::Transfer;
 use crate::completion::completions::Completions;
-use crate::error::{Result, ensure_flags};
+use crate::error::{Result, ensure_flags, error};
 use crate::op::buffers::Buffers;
 use crate::op::message::Filter;
 use crate::op::transfer::RecvOp;
@@ -70,6 +70,9 @@ pub(crate) fn prepare<P: Provider>(
     endpoint.ensure_ready(FI_RECV, endpoint.receives(), "receive")?;
     match when {
         When::Now => check_flags::<P>(call, filter)?,
+        When::Deferred if call.flags & (FI_MULTI_RECV | PROBE) != 0 => {
+            return Err(error!(NOSYS, "a multi-receive or a probe cannot be deferred"));
+        }
         _ => ensure_flags(call.flags, plain_flags(filter) | FI_TRIGGER)?,
     }
     let bindings = &mut endpoint.bindings;

@@ -2,7 +2,8 @@
 
 use weft_sys::*;
 
-use super::call::{Call, When, ensure_cq_data, ensure_fits, ensure_injectable};
+use super::call::{Call, When, ensure_cq_data};
+use super::limits::Kind;
 use super::state::EndpointState;
 use super::transfer::{Transfer, Transmit};
 use crate::atomic::Atomic;
@@ -62,11 +63,14 @@ pub(crate) fn prepare<P: Provider>(
     let (context, flags) = (call.context, access | completion);
     let mut buffers = call.buffers.check(pool)?;
     let len = buffers.len();
-    ensure_fits(len, endpoint.max_msg_size)?;
+    let (limit, each) = match kind {
+        RmaKind::Atomic(atomic, _) => (Kind::Atomic, len / atomic.inputs().max(1)),
+        _ => (Kind::Rma, len),
+    };
+    endpoint.limits.ensure_fits(limit, each)?;
     ensure!(room.is_none_or(|room| len <= room), INVAL, "rma_iov is shorter than {len} bytes");
     if call.flags & FI_INJECT != 0 && !matches!(kind, RmaKind::Read) {
-        let arrays = if let RmaKind::Atomic(atomic, _) = kind { atomic.inputs().max(1) } else { 1 };
-        ensure_injectable::<P>(len / arrays)?;
+        endpoint.limits.ensure_injectable(limit, each)?;
         buffers = buffers.copied(pool);
     }
     let fetch = |buffers| RecvOp::new(buffers, context, 0, flags);

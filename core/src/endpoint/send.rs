@@ -2,9 +2,8 @@
 
 use weft_sys::*;
 
-use super::call::{
-    Call, LEVELS, When, ensure_cq_data, ensure_fits, ensure_injectable, message_kind,
-};
+use super::call::{Call, LEVELS, When, ensure_cq_data, message_kind};
+use super::limits::Kind;
 use super::state::EndpointState;
 use super::transfer::{Transfer, Transmit};
 use crate::completion::bindings::Bindings;
@@ -36,13 +35,13 @@ pub(crate) fn inject_plain<P: Provider>(
     header: Header,
     payload: &[u8],
 ) -> Option<Result<()>> {
-    let EndpointState { provider, bindings, addresses, fast, used, .. } = endpoint;
-    let to = addresses.get(to).filter(|_| fast.send)?;
+    let EndpointState { provider, bindings, addresses, fast, used, limits, .. } = endpoint;
+    let fits = payload.len() <= limits.longest_inject(Kind::of_message(header.tagged));
+    let to = addresses.get(to).filter(|_| fast.send && fits)?;
     *used = true;
     Some(inject_to::<P>(provider, bindings, to, header, payload))
 }
 
-/// Injects a payload that has passed [`ensure_injectable`].
 pub(crate) fn inject<P: Provider>(
     endpoint: &mut EndpointState<P>,
     to: fi_addr_t,
@@ -50,7 +49,8 @@ pub(crate) fn inject<P: Provider>(
     payload: &[u8],
 ) -> Result<()> {
     endpoint.ensure_ready(FI_TRANSMIT, endpoint.caps & FI_SEND != 0, "send")?;
-    let to = endpoint.resolve(to)?;
+    endpoint.limits.ensure_injectable(Kind::of_message(header.tagged), payload.len())?;
+    let to = endpoint.resolve_destination(to)?;
     endpoint.used = true;
     inject_to::<P>(&mut endpoint.provider, &mut endpoint.bindings, to.peer(), header, payload)
 }
@@ -76,13 +76,14 @@ pub(crate) fn send_plain<P: Provider>(
     call: Call<'_>,
     header: Header,
 ) -> Option<Result<()>> {
-    let EndpointState { provider, bindings, addresses, fast, used, max_msg_size, .. } = endpoint;
+    let EndpointState { provider, bindings, addresses, fast, used, limits, .. } = endpoint;
     if !fast.send || call.flags & !plain_flags::<P>(header) != 0 {
         return None;
     }
     ensure_cq_data::<P>(header.data).ok()?;
     let to = addresses.get(call.peer)?;
-    let buffers = call.buffers.contiguous().filter(|buffers| buffers.len() <= *max_msg_size)?;
+    let longest = limits.longest(Kind::of_message(header.tagged));
+    let buffers = call.buffers.contiguous().filter(|buffers| buffers.len() <= longest)?;
     let op =
         operation(call, header, buffers, call.completion(bindings.tx.completion_flag, When::Now));
     *used = true;
@@ -105,9 +106,10 @@ pub(crate) fn prepare<P: Provider>(
     ensure_cq_data::<P>(header.data)?;
     let Bindings { tx, pool, .. } = &mut endpoint.bindings;
     let mut buffers = call.buffers.check(pool)?;
-    ensure_fits(buffers.len(), endpoint.max_msg_size)?;
+    let kind = Kind::of_message(header.tagged);
+    endpoint.limits.ensure_fits(kind, buffers.len())?;
     if call.flags & FI_INJECT != 0 {
-        ensure_injectable::<P>(buffers.len())?;
+        endpoint.limits.ensure_injectable(kind, buffers.len())?;
         buffers = buffers.copied(pool);
     }
     let op = operation(call, header, buffers, call.completion(tx.completion_flag, when));

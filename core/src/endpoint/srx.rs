@@ -58,6 +58,8 @@ pub(crate) struct SharedRx<P: Provider> {
     unexpected: [Messages<P>; 2],
     /// Receives that were posted while no member could look up their source.
     unresolved: Vec<(Filter<'static>, fi_addr_t, RecvOp)>,
+    /// Receives that were cancelled while no member had a queue to report that to.
+    cancelled: Vec<RecvOp>,
     /// The members that are enabled to receive.
     receivers: BTreeSet<EndpointId>,
     /// The member that has the message which each context has claimed.
@@ -68,14 +70,24 @@ pub(crate) struct SharedRx<P: Provider> {
 
 impl<P: Provider> SharedRx<P> {
     pub(crate) fn new() -> Self {
-        let (posted, unexpected, unresolved, receivers, claims) = Default::default();
+        let (posted, unexpected, unresolved, cancelled, receivers, claims) = Default::default();
         let (multi_recvs, min_multi_recv) =
             (Mutex::new(MultiRecvs::shared()).into(), MIN_MULTI_RECV);
-        Self { posted, unexpected, unresolved, receivers, claims, multi_recvs, min_multi_recv }
+        Self {
+            posted,
+            unexpected,
+            unresolved,
+            cancelled,
+            receivers,
+            claims,
+            multi_recvs,
+            min_multi_recv,
+        }
     }
 
-    pub(crate) fn add_receiver(&mut self, id: EndpointId) {
+    pub(crate) fn add_receiver(&mut self, id: EndpointId, endpoint: &mut EndpointState<P>) {
         self.receivers.insert(id);
+        self.cancelled.drain(..).for_each(|op| fail(endpoint, op, Errno::CANCELED.into()));
     }
 
     /// Drops a member that closes, and its messages.
@@ -181,14 +193,18 @@ impl<P: Provider> SharedRx<P> {
         Ok(())
     }
 
-    pub(crate) fn cancel(&mut self, members: &mut impl Members<P>, context: usize) -> Result<()> {
-        let first = self.first(members).ok_or_else(no_member)?;
+    pub(crate) fn cancel(&mut self, members: &mut impl Members<P>, context: usize) {
+        let first = self.first(members);
         let cancel =
             |queue: &mut Posted<_, RecvOp>| queue.cancel(context as u64, |op| op.context as u64);
-        if let Some(op) = self.posted.iter_mut().find_map(cancel) {
-            fail(first, op, Errno::CANCELED.into());
+        let op = self.posted.iter_mut().find_map(cancel).or_else(|| {
+            let at = self.unresolved.iter().position(|(.., op)| op.context == context)?;
+            Some(self.unresolved.remove(at).2)
+        });
+        match (op, first) {
+            (Some(op), Some(first)) => fail(first, op, Errno::CANCELED.into()),
+            (op, _) => self.cancelled.extend(op),
         }
-        Ok(())
     }
 
     /// Matches a receive that was posted to a member itself with the messages that the context has

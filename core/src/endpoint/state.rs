@@ -6,6 +6,7 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use weft_sys::*;
 
+use super::limits::Limits;
 use crate::completion::bindings::{Bindings, Connection};
 use crate::completion::completions::Completions;
 use crate::completion::cq::CompletionQueue;
@@ -17,6 +18,8 @@ use crate::domain::mr::region::REMOTE;
 use crate::domain::mr::table::Regions;
 use crate::domain::subscriber::Subscriber;
 use crate::error::{Errno, Result, ensure, ensure_flags, error};
+use crate::info::negotiate::{Attrs, MEMORY};
+use crate::info::service::Service;
 use crate::op::message::Envelope;
 use crate::provider::{ClaimOf, Endpoint, EndpointOf, Provider};
 
@@ -34,7 +37,7 @@ pub(crate) struct EndpointId(pub(crate) u64);
 #[derive(Default)]
 pub(super) struct FastPaths {
     pub(super) send: bool,
-    /// The same, if it has an address vector, and no counter for sends.
+    /// The same, if it has an address vector, no counter for sends and no lowered limit.
     pub(super) inject: bool,
     pub(super) recv: bool,
 }
@@ -51,7 +54,8 @@ pub(crate) struct EndpointState<P: Provider> {
     enabled: u64,
     /// The sides of a scalable endpoint's index that the program has a context for.
     open_contexts: u64,
-    pub(crate) max_msg_size: usize,
+    pub(super) limits: Limits,
+    service: Service,
     pub(crate) min_multi_recv: usize,
     /// The messages that `FI_CLAIM` has set aside, by context.
     pub(super) claims: HashMap<usize, (ClaimOf<P>, Envelope)>,
@@ -73,9 +77,26 @@ impl<P: Provider> EndpointState<P> {
             caps,
             enabled: 0,
             open_contexts: 0,
-            max_msg_size: P::CAPABILITIES.max_msg_size,
+            limits: Limits::new(&P::CAPABILITIES, P::CAPABILITIES.max_msg_size),
+            service: Service::default(),
             min_multi_recv: MIN_MULTI_RECV,
             claims: HashMap::new(),
+        }
+    }
+
+    /// Gives these sides, which are not enabled, their negotiated attributes.
+    pub(crate) fn configure(&mut self, sides: u64, Attrs { tx, rx, ep, .. }: &Attrs) {
+        let directions = events_of(sides);
+        self.caps = self.caps & !directions | (tx.caps | rx.caps) & directions;
+        if sides == BOTH {
+            self.limits = Limits::new(&P::CAPABILITIES, ep.max_msg_size);
+        }
+        if sides & FI_TRANSMIT != 0 {
+            self.service = Service::of(tx);
+        }
+        if sides & FI_RECV != 0 {
+            self.bindings.remote_access = rx.caps & REMOTE;
+            self.bindings.remote_kinds = rx.caps & MEMORY;
         }
     }
 
@@ -95,7 +116,8 @@ impl<P: Provider> EndpointState<P> {
     /// the worker polls the endpoint anyway.
     pub(crate) fn open_fast_paths(&mut self, polled: bool) {
         let send = polled && self.enabled & self.caps & FI_SEND != 0;
-        let inject = send && self.bindings.av.is_some() && !self.bindings.counters.has(FI_SEND);
+        let plain = !self.bindings.counters.has(FI_SEND) && self.limits.injects_are_whole();
+        let inject = send && self.bindings.av.is_some() && plain;
         let recv = polled && self.receives() && self.bindings.shared_multi_recvs.is_none();
         self.fast = FastPaths { send, inject, recv };
     }
@@ -105,10 +127,19 @@ impl<P: Provider> EndpointState<P> {
         match (&self.bindings.av, &self.bindings.connection) {
             (Some(av), _) => self.addresses.resolve(av, name),
             (_, &Some(Connection { peer: Some(address), ended: false })) => {
-                Ok(Resolved { index: 0, address, context: 0 })
+                Ok(Resolved { index: 0, address, context: 0, firewalled: false })
             }
             _ => Err(error!(NOTCONN, "the endpoint is not connected")),
         }
+    }
+
+    /// The same for the destination of a transfer that starts now.
+    #[inline]
+    pub(super) fn resolve_destination(&mut self, name: fi_addr_t) -> Result<Resolved> {
+        let to @ Resolved { address, firewalled, .. } = self.resolve(name)?;
+        let barred = firewalled && self.provider.must_connect(&address);
+        ensure!(!barred, FIREWALLADDR, "{address} is behind a firewall, and has not connected");
+        Ok(to)
     }
 
     /// Whether a receive for `from` takes only that peer's messages. Without the capability, the
@@ -163,13 +194,15 @@ impl<P: Provider> EndpointState<P> {
 
     /// Binds the queue that `cq` gives a reference to.
     pub(crate) fn bind_cq(&mut self, cq: impl Fn() -> CompletionQueue, flags: u64) -> Result<()> {
-        self.ensure_disabled(flags)?;
         ensure_flags(flags, BOTH | FI_SELECTIVE_COMPLETION)?;
         let directed = flags & BOTH != 0;
         ensure!(directed, BADFLAGS, "a completion queue is bound for FI_TRANSMIT, FI_RECV or both");
         let sides = [FI_TRANSMIT, FI_RECV].into_iter().filter(|side| flags & side != 0);
         let taken = sides.clone().any(|side| self.bindings.side(side).cq.is_some());
-        ensure!(!taken, INVAL, "the endpoint already has a completion queue for that direction");
+        if taken {
+            self.ensure_disabled(flags)?;
+            return Err(error!(INVAL, "the endpoint already has a queue for that direction"));
+        }
         for side in sides {
             let side = self.bindings.side(side);
             side.cq = Some(cq());
@@ -188,6 +221,9 @@ impl<P: Provider> EndpointState<P> {
         let receives = sides == BOTH && self.caps & FI_RECV != 0;
         ensure!(!receives || rx.cq.is_some(), NOCQ, "no completion queue is bound for FI_RECV");
         ensure!(self.has_peers(), NOAV, "no address vector is bound");
+        if sides & !self.enabled & FI_TRANSMIT != 0 {
+            self.provider.set_service(self.service);
+        }
         self.enabled |= sides;
         Ok(())
     }
@@ -201,9 +237,6 @@ impl<P: Provider> EndpointState<P> {
     pub(crate) fn open_context(&mut self, side: u64) -> bool {
         let free = self.open_contexts & side == 0;
         self.open_contexts |= side;
-        if free && side == FI_RECV {
-            self.bindings.remote_access = self.caps & REMOTE;
-        }
         free
     }
 
@@ -233,25 +266,25 @@ impl<P: Provider> EndpointState<P> {
 
     /// The value of an option that is a size.
     pub(crate) fn size_option(&self, name: i32) -> Option<usize> {
-        let limits = P::CAPABILITIES;
         match name {
             FI_OPT_MIN_MULTI_RECV => Some(self.min_multi_recv),
-            FI_OPT_CM_DATA_SIZE => Some(limits.cm_data_size),
-            FI_OPT_TX_SIZE | FI_OPT_RX_SIZE => Some(limits.queue_size),
-            FI_OPT_MAX_MSG_SIZE | FI_OPT_MAX_TAGGED_SIZE | FI_OPT_MAX_RMA_SIZE => {
-                Some(self.max_msg_size)
-            }
-            FI_OPT_MAX_ATOMIC_SIZE => Some(limits.max_atomic_size),
-            FI_OPT_INJECT_MSG_SIZE..=FI_OPT_INJECT_ATOMIC_SIZE => Some(limits.inject_size),
-            _ => None,
+            FI_OPT_CM_DATA_SIZE => Some(P::CAPABILITIES.cm_data_size),
+            FI_OPT_TX_SIZE | FI_OPT_RX_SIZE => Some(P::CAPABILITIES.queue_size),
+            _ => self.limits.get(name),
         }
     }
 
-    /// Sets an option that is a size. A limit is fixed, and accepts the promise to stay below it.
+    /// Sets such an option.
     pub(crate) fn set_size_option(&mut self, name: i32, value: usize) -> Result<()> {
+        if let Some(set) = self.limits.set(name, value) {
+            self.open_fast_paths(self.fast.send || self.fast.recv);
+            return set;
+        }
+        ensure!(name != FI_OPT_CM_DATA_SIZE, OPNOTSUPP, "FI_OPT_CM_DATA_SIZE is read only");
         if name == FI_OPT_MIN_MULTI_RECV {
             self.min_multi_recv = value;
         }
+        // A queue has at least the size that is asked for.
         let limit = self.size_option(name).unwrap_or(0);
         ensure!(value <= limit, INVAL, "option {name} is {value}, but can be at most {limit}");
         Ok(())

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use weft_sys::*;
 
+use super::segments;
 use super::state::EndpointState;
 use crate::completion::completions::Completions;
 use crate::counter::Counter;
@@ -24,8 +25,21 @@ pub(crate) enum Transfer {
 
 #[derive(Debug)]
 pub(crate) enum Transmit {
-    Send { header: Header, level: Level, op: SendOp },
-    Rma { target: Target, rma: Rma, inject: bool },
+    Send {
+        header: Header,
+        level: Level,
+        op: SendOp,
+    },
+    Rma {
+        target: Target,
+        rma: Rma,
+        inject: bool,
+    },
+    /// `whole` only says how to report the end.
+    Parts {
+        whole: SendOp,
+        parts: Vec<(Target, Rma)>,
+    },
 }
 
 /// What the failure of a transfer is reported with.
@@ -49,6 +63,7 @@ impl Transfer {
             Self::Transmit {
                 op:
                     T::Send { op, .. }
+                    | T::Parts { whole: op, .. }
                     | T::Rma { rma: Write { op, .. } | Atomic { operands: op, result: None, .. }, .. },
                 ..
             } => {
@@ -110,16 +125,22 @@ impl Transmit {
         to: fi_addr_t,
         fence: bool,
     ) -> Result<()> {
-        let to = endpoint.resolve(to)?;
+        let to = endpoint.resolve_destination(to)?;
         endpoint.used = true;
         let (provider, mut done) = endpoint.split();
         if fence {
             provider.fence(to.peer(), &mut done)?;
         }
-        done.start(FI_TRANSMIT, |done| match self {
-            Self::Send { header, level, op } => provider.send(to.peer(), header, level, op, done),
-            Self::Rma { target, rma, inject } => provider.rma(to.peer(), target, rma, inject, done),
-        })
+        let to = to.peer();
+        match self {
+            Self::Send { header, level, op } => {
+                done.start(FI_TRANSMIT, |done| provider.send(to, header, level, op, done))
+            }
+            Self::Rma { target, rma, inject } => {
+                done.start(FI_TRANSMIT, |done| provider.rma(to, target, rma, inject, done))
+            }
+            Self::Parts { whole, parts } => segments::start(endpoint, to, whole, parts),
+        }
     }
 }
 

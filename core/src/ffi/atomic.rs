@@ -6,7 +6,7 @@ use std::slice;
 use weft_sys::*;
 
 use super::endpoint::Ep;
-use super::rma::{remote, segment};
+use super::rma::{remote, segment, segments};
 use super::transfer::{Context, Descriptors, call, cq_data, entry_points, list};
 use super::{Out, required, status};
 use crate::atomic::{Atomic, Form};
@@ -100,10 +100,12 @@ entry_points! {
 
 /// The arguments of an atomic call, except its local arrays.
 #[derive(Clone, Copy)]
-pub(super) struct Request {
+pub(super) struct Request<'a> {
     peer: fi_addr_t,
     /// Its `count` limits the number of elements.
     target: fi_rma_ioc,
+    /// All segments, if there are several. `target` then has their sum.
+    several: &'a [fi_rma_ioc],
     datatype: c_uint,
     op: c_uint,
     pub(super) context: Context,
@@ -112,7 +114,7 @@ pub(super) struct Request {
     inject: bool,
 }
 
-impl Request {
+impl Request<'_> {
     fn new(
         (peer, addr, key): (fi_addr_t, u64, u64),
         (datatype, op): (c_uint, c_uint),
@@ -120,7 +122,7 @@ impl Request {
         flags: u64,
     ) -> Self {
         let target = fi_rma_ioc { addr, count: usize::MAX, key };
-        Self { peer, target, datatype, op, context, flags, data: None, inject: false }
+        Self { peer, target, several: &[], datatype, op, context, flags, data: None, inject: false }
     }
 }
 
@@ -156,16 +158,20 @@ fn ioc(array: *const c_void, count: usize) -> fi_ioc {
 pub(super) unsafe fn unpack<P: Provider>(
     msg: &fi_msg_atomic,
     flags: u64,
-) -> Result<(Request, Arrays<'_>)> {
+) -> Result<(Request<'_>, Arrays<'_>)> {
     let &fi_msg_atomic { addr: peer, datatype, op, context, .. } = msg;
     let data = cq_data(flags, msg.data);
     // SAFETY: each list in `msg` is null or has its count of elements. A read has no operands, so its
     // list is not touched.
-    let (target, operands) = unsafe {
+    let (targets, operands) = unsafe {
         let count = if op == FI_ATOMIC_READ { 0 } else { msg.iov_count };
-        (segment(msg.rma_iov, msg.rma_iov_count)?, list::<P, _>(msg.msg_iov, count)?)
+        (segments(msg.rma_iov, msg.rma_iov_count)?, list::<P, _>(msg.msg_iov, count)?)
     };
-    let request = Request { peer, target, datatype, op, context, flags, data, inject: false };
+    let count = targets.iter().fold(0, |sum, it| it.count.saturating_add(sum));
+    let target = fi_rma_ioc { count, ..targets[0] };
+    let several = if targets.len() > 1 { targets } else { &[] };
+    let request =
+        Request { peer, target, several, datatype, op, context, flags, data, inject: false };
     Ok((request, Arrays::base(operands)))
 }
 
@@ -196,7 +202,7 @@ impl<P: Provider> Ep<P> {
     ///
     /// As for [`condition`](Self::condition), and for [`atomic_when`](Self::atomic_when).
     #[inline(never)]
-    unsafe fn atomic(&self, request: Request, arrays: Arrays<'_>) -> Result<()> {
+    unsafe fn atomic(&self, request: Request<'_>, arrays: Arrays<'_>) -> Result<()> {
         // SAFETY: with `FI_TRIGGER` the context is null or an `fi_triggered_context`, and the arrays
         // stay valid until the operation completes.
         unsafe {
@@ -211,11 +217,11 @@ impl<P: Provider> Ep<P> {
     #[inline]
     pub(super) unsafe fn atomic_when(
         &self,
-        request: Request,
+        request: Request<'_>,
         Arrays { form, inputs, result }: Arrays<'_>,
         after: Option<Condition<'_, P>>,
     ) -> Result<()> {
-        let Request { peer, target, datatype, op, context, flags, data, inject } = request;
+        let Request { peer, target, several, datatype, op, context, flags, data, inject } = request;
         let atomic = Atomic::new(form, datatype, op).ok_or_else(|| {
             error!(OPNOTSUPP, "there is no {form:?} atomic operation {op} on datatype {datatype}")
         })?;
@@ -236,7 +242,12 @@ impl<P: Provider> Ep<P> {
             (call(operands, peer, context, flags), result.transpose()?.map(|it| UserIov::new(it)))
         };
         let remote = remote(RmaKind::Atomic(atomic, result), target.addr, target.key);
-        self.handle.rma(call, RmaArgs { data, inject, ..remote }, after)
+        let remote = RmaArgs { data, inject, ..remote };
+        if several.is_empty() {
+            return self.handle.rma(call, remote, after);
+        }
+        let sized = |it: &fi_rma_ioc| segment(it.addr, it.key, it.count.min(count) * atomic.size());
+        self.handle.rma_in_segments(call, remote, &Vec::from_iter(several.iter().map(sized)), after)
     }
 }
 

@@ -117,7 +117,7 @@ impl<P: Provider> Av<P> {
         flags: u64,
         context: *mut c_void,
     ) -> Result<usize> {
-        ensure_flags(flags, FI_MORE | FI_SYNC_ERR | FI_AV_USER_ID)?;
+        ensure_flags(flags, FI_MORE | FI_SYNC_ERR | FI_AV_USER_ID | FI_FIREWALL_ADDR)?;
         self.ensure_writable()?;
         let with_ids = flags & FI_AV_USER_ID != 0;
         ensure!(!with_ids || !indices.is_null(), INVAL, "FI_AV_USER_ID needs the IDs in fi_addr");
@@ -139,6 +139,9 @@ impl<P: Provider> Av<P> {
                     }
                 };
                 inserted += usize::from(code == 0);
+                if flags & FI_FIREWALL_ADDR != 0 && code == 0 {
+                    av.firewalled.insert(index as usize);
+                }
                 // SAFETY: `indices` and `context` each have an element for address `n`. Neither is
                 // used if it is null, by the checks above.
                 unsafe {
@@ -169,12 +172,8 @@ impl<P: Provider> Av<P> {
         // use has `count` elements.
         counted("fi_av_insert", || unsafe {
             ensure!(count == 0 || !addresses.is_null(), INVAL, "addr is null");
-            let (av, mut next) = (Object::<Self>::of(av), addresses.cast::<u8>());
-            let addresses = (0..count).map(|_| {
-                let (address, size) = av.domain.format.decode(next);
-                next = next.add(size);
-                address
-            });
+            let av = Object::<Self>::of(av);
+            let addresses = av.domain.format.decode_all(addresses.cast(), count);
             av.insert_all(addresses, indices, flags, context)
         }) as c_int
     }
@@ -270,7 +269,7 @@ impl<P: Provider> Av<P> {
         status("fi_av_lookup", || unsafe {
             let av = Object::<Self>::of(av);
             // A short buffer is not an error here: the program sees it from the returned length.
-            give(&sockaddr::encode(av.vector.lookup(index)?), buffer.cast(), len).map(drop)
+            give(&av.domain.format.encode(av.vector.lookup(index)?), buffer.cast(), len).map(drop)
         })
     }
 

@@ -93,11 +93,8 @@ impl<P: Provider> Ep<P> {
                 Purpose::Accepting(request) => Some(request.peer),
                 _ => ep.handle.with(|endpoint| endpoint.bindings.connection.as_ref()?.peer),
             };
-            give_address(
-                peer.ok_or_else(|| error!(NOTCONN, "the endpoint is not connected"))?,
-                buffer,
-                len,
-            )
+            let peer = peer.ok_or_else(|| error!(NOTCONN, "the endpoint is not connected"))?;
+            give_address(&ep.domain.format.encode(peer), buffer, len)
         })
     }
 }

@@ -28,7 +28,7 @@ impl<P: Provider> Class for Cntr<P> {
     }
 
     fn close(this: &Object<Self>) {
-        this.handle.close(this.wait.fd.as_ref());
+        this.handle.close(this.wait.existing_fd());
     }
 
     unsafe fn control(
@@ -36,8 +36,16 @@ impl<P: Provider> Class for Cntr<P> {
         command: c_int,
         argument: *mut c_void,
     ) -> Result<()> {
-        // SAFETY: for the wait commands, `argument` is null or a writable `int`.
-        unsafe { this.wait.control::<Self>(command, argument) }
+        // SAFETY: `argument` is null, or a word of flags for the first two commands, or a writable
+        // `int` for the wait commands.
+        unsafe {
+            // A counter has default flags, though the manual defines none.
+            match command {
+                FI_GETOPSFLAG => Out::new(argument.cast(), "the argument").map(|it| it.set(0u64)),
+                FI_SETOPSFLAG => ensure_flags(*required(argument.cast(), "the argument")?, 0),
+                _ => this.wait.control::<Self>(command, argument),
+            }
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use super::domain::Domain;
 use super::host::host;
 use super::object::{Class, Object};
 use super::waitable::WaitObject;
-use super::{Out, counted, give_text, required, sockaddr, status, string, table, timeout};
+use super::{Out, counted, give_text, required, status, string, table, timeout};
 use crate::completion::cq::{Failure, Output};
 use crate::error::{ensure, ensure_flags, unlikely};
 use crate::info::negotiate::MAX_ERR_DATA;
@@ -39,7 +39,7 @@ impl<P: Provider> Class for Cq<P> {
     }
 
     fn close(this: &Object<Self>) {
-        this.handle.close(this.wait.fd.as_ref());
+        this.handle.close(this.wait.existing_fd());
     }
 
     unsafe fn control(
@@ -202,7 +202,7 @@ impl<P: Provider> Cq<P> {
     /// `out` is the program's entry, of the size that its API version gives. The worker is locked.
     unsafe fn report(
         &self,
-        Failure { entry, overflow, error, unknown_source }: &Failure,
+        Failure { entry, overflow, error, unknown_source, .. }: &Failure,
         out: *mut fi_cq_err_entry,
     ) {
         let (api, errno) = (self.domain.fabric.api_version(), error.errno().raw());
@@ -224,7 +224,8 @@ impl<P: Provider> Cq<P> {
             }
             let (data, room) =
                 ((*out).err_data, if lent { (*out).err_data_size } else { MAX_ERR_DATA });
-            let size = match (unknown_source.map(sockaddr::encode), error.cause()) {
+            let size = match (unknown_source.map(|it| self.domain.format.encode(it)), error.cause())
+            {
                 (Some(address), _) => {
                     ptr::copy_nonoverlapping(
                         address.as_ptr(),

@@ -12,13 +12,16 @@ use super::fabric::Fabric;
 use super::host::host;
 use super::info::{Info, invalid};
 use super::object::{Class, Object, unknown_command};
+use super::opened::{self, OpenDomain, Terms};
 use super::progress::ProgressThread;
 use super::sockaddr::Format;
 use super::{Out, atomic, av, cntr, cq, endpoint, mr, required, scalable, shared, status, table};
+use crate::endpoint::state::BOTH;
 use crate::error::{ensure, ensure_flags, error};
 use crate::info::select::{Choice, select};
 use crate::sync::lock;
 use crate::worker::domain::Workers;
+use crate::worker::endpoint::EndpointHandle;
 use crate::{Domain as _, Errno, Provider, Result};
 
 pub(super) struct Domain<P: Provider> {
@@ -45,6 +48,7 @@ impl<P: Provider> Class for Domain<P> {
     }
 
     fn close(this: &Object<Self>) {
+        opened::remove(this.address());
         if let Some(thread) = lock(&this.thread).take() {
             thread.join();
         }
@@ -69,6 +73,14 @@ impl<P: Provider> Class for Domain<P> {
         if matches!(command, FI_QUEUE_WORK | FI_CANCEL_WORK | FI_FLUSH_WORK) {
             // SAFETY: these commands take an `fi_deferred_work`.
             return unsafe { this.work(command, argument.cast()) };
+        }
+        if command == FI_MAP_RAW_MR {
+            // SAFETY: this command takes an `fi_mr_map_raw`.
+            return unsafe { mr::map_raw(required(argument.cast(), "the argument")?) };
+        }
+        if command == FI_UNMAP_KEY {
+            // A mapped key holds nothing.
+            return Ok(());
         }
         if !matches!(command, FI_GET_VAL | FI_SET_VAL) {
             return Err(unknown_command::<Self>(command));
@@ -110,6 +122,19 @@ impl<P: Provider> Domain<P> {
         Ok((self.format.check(address)?, info.ep_key.clone().or_else(|| self.auth_key.clone())))
     }
 
+    /// Gives a new endpoint what `info` asks, and where that is silent, the domain's defaults.
+    pub(super) fn configure(&self, endpoint: &EndpointHandle<P>, info: &Info) {
+        let mut attrs = info.attrs;
+        if attrs.tx.tclass == FI_TC_UNSPEC {
+            attrs.tx.tclass = self.attr.tclass;
+        }
+        let auth_key = info.ep_key.clone().or_else(|| self.auth_key.clone());
+        endpoint.with(|endpoint| {
+            endpoint.configure(BOTH, &attrs);
+            endpoint.bindings.regions.auth_key = auth_key;
+        });
+    }
+
     /// The object `fid`, if it is an event queue of this domain's fabric.
     pub(super) fn event_queue(&self, fid: *mut fid) -> Option<&'static Object<EventQueue<P>>> {
         // SAFETY: a fabric opens event queues of no other type.
@@ -147,6 +172,7 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
         // Negotiation drops the `mr_mode` bits, since none is required. A program that opens the
         // domain with some anyway expects them to apply.
         let attr = fi_domain_attr { mr_mode: info.mr_mode, ..info.attrs.domain };
+        let terms = Terms::of(&info, choice.format, attr.mr_mode);
         let auth_key = info.domain_key;
         let automatic = attr.data_progress == FI_PROGRESS_AUTO;
         let thread =
@@ -156,7 +182,10 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
         let (thread, eq, registered) = (thread?.into(), OnceLock::new(), AtomicUsize::new(0));
         let domain =
             Domain { workers, fabric, attr, address, format, auth_key, eq, registered, thread };
-        Object::open(domain, context, out).uses(fabric);
+        let domain = Object::open(domain, context, out);
+        domain.uses(fabric);
+        let open = OpenDomain { fid: domain.address(), name: choice.interface.domain, terms };
+        opened::add(fabric.address(), choice.interface.fabric, Some(open));
         Ok(())
     })
 }

@@ -15,10 +15,12 @@ use super::cq::Cq;
 use super::domain::Domain;
 use super::eq::EventQueue;
 use super::info::Info;
+use super::mr::Mr;
 use super::object::{Class, Object, unknown_command};
 use super::options::{Configurable, Options, bare_header};
 use super::passive::{Pep, Request};
 use super::shared::{Srx, Stx};
+use super::sockaddr::Format;
 use super::{Out, counted, required, status, table};
 use crate::completion::bindings::Connection;
 use crate::counter::{EVENTS, events_of};
@@ -95,7 +97,6 @@ impl<P: Provider> Class for Ep<P> {
 
     unsafe fn bind(this: &'static Object<Self>, other: *mut fid, flags: u64) -> Result<()> {
         let (domain, sides) = (this.domain, this.sides()?);
-        this.handle.with(|endpoint| endpoint.ensure_disabled(sides))?;
         // Programs bind a context with flags for both directions, so keep only those of its own.
         let own = flags & !(EVENTS & !events_of(sides));
         // SAFETY: a domain opens children of these classes with no other types.
@@ -122,6 +123,9 @@ impl<P: Provider> Class for Ep<P> {
                 Ok(())
             } else if let Some(srx) = domain.child::<Srx<P>>(other).filter(|_| sides == BOTH) {
                 this.handle.bind_srx(&srx.handle).map(|()| this.uses(srx))
+            } else if domain.child::<Mr<P>>(other).is_some() {
+                // Every endpoint of the domain serves the region already.
+                Ok(())
             } else {
                 Err(error!(
                     INVAL,
@@ -172,6 +176,10 @@ impl<P: Provider> Configurable for Ep<P> {
 
     fn set_option(&self, name: c_int, value: usize) -> Result<()> {
         self.handle.with(|endpoint| endpoint.set_size_option(name, value))
+    }
+
+    fn format(&self) -> Format {
+        self.domain.format
     }
 
     fn name(&self) -> Result<SocketAddr> {
@@ -235,10 +243,8 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
         let config = EndpointConfig { address, auth_key: auth_key.as_deref(), purpose };
         let provider = domain.workers.with_provider(|provider| provider.endpoint(&config))?;
         let handle = EndpointHandle::new(&domain.workers, provider, attrs.caps);
-        handle.with(|endpoint| {
-            endpoint.max_msg_size = attrs.ep.max_msg_size;
-            endpoint.bindings.connection = connected.then(Connection::default);
-        });
+        domain.configure(&handle, &info);
+        handle.with(|endpoint| endpoint.bindings.connection = connected.then(Connection::default));
         if let Some(Err(error)) = request.map(|request| request.refer(handle.address())) {
             // SAFETY: the handle has no clones, and is dropped at once.
             unsafe { EndpointHandle::close(&domain.workers, slice::from_ref(&handle)) };

@@ -92,7 +92,7 @@ impl<P: Provider> EventQueue<P> {
 
     /// Unbinds the closed endpoint at `fid`, and drops its unread events.
     pub(super) fn detach(&self, domain: &Workers<P>, fid: usize) {
-        self.handle.detach(domain, self.wait.fd.as_ref());
+        self.handle.detach(domain, self.wait.existing_fd());
         let mut events = lock(&self.handle.queue.events);
         while let Some(Event::Cm { info, .. }) = events.pop_of(fid) {
             // SAFETY: `info` is null, or its event is unread, so the program does not own it.

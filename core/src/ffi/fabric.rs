@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use weft_sys::*;
 
 use super::object::{Class, Object};
-use super::{Out, domain, eq, passive, status, table, waitable};
+use super::{Out, domain, eq, opened, passive, required, status, string, table, waitable};
 use crate::Provider;
 
 /// A fabric is only a parent: the `fi_info` of a domain selects the interface.
@@ -21,6 +21,10 @@ impl<P: Provider> Class for Fabric<P> {
 
     fn header(&self, fid: fid) -> fid_fabric {
         fid_fabric { fid, ops: table(&Self::OPS), api_version: 0 }
+    }
+
+    fn close(this: &Object<Self>) {
+        opened::remove(this.address());
     }
 }
 
@@ -44,14 +48,16 @@ impl<P: Provider> Object<Fabric<P>> {
 }
 
 pub(super) unsafe extern "C" fn open<P: Provider>(
-    _attr: *mut fi_fabric_attr,
+    attr: *mut fi_fabric_attr,
     out: *mut *mut fid_fabric,
     context: *mut c_void,
 ) -> c_int {
     status("fi_fabric", || {
-        // SAFETY: `out` is null or writable.
-        let out = unsafe { Out::new(out, "fabric") }?;
-        Object::open(Fabric::<P> { requests: Default::default() }, context, out);
+        // SAFETY: `attr` is null or has a name that is null or a C string, and `out` is null or writable.
+        let (name, out) =
+            unsafe { (string(required(attr, "attr")?.name), Out::new(out, "fabric")?) };
+        let fabric = Object::open(Fabric::<P> { requests: Default::default() }, context, out);
+        opened::add(fabric.address(), name.unwrap_or_default().to_string_lossy().into(), None);
         Ok(())
     })
 }

@@ -10,23 +10,29 @@ use weft_sys::*;
 use super::fabric::Fabric;
 use super::host::{c_string, host};
 use super::object::Object;
+use super::opened::{Candidates, Terms};
 use super::provider::version_of;
-use super::{Out, log, required, sockaddr, status, string};
-use crate::info::negotiate::{Attrs, negotiate};
+use super::sockaddr::Format;
+use super::{Out, log, nic, required, sockaddr, status, string};
+use crate::error::ensure;
+use crate::info::negotiate::{Attrs, negotiate, settle};
+use crate::info::nic::Nic;
 use crate::info::select::{Choice, Request, select};
 use crate::{Errno, Error, Provider, Result};
 
 /// The host's flag for a query from a utility provider, which looks for one to layer itself on.
 const FROM_UTILITY: u64 = 1 << 59;
 
-/// The bytes of an `fi_domain_attr` that exist in release `version`, as far as they are used.
+/// The bytes of an `fi_domain_attr` that exist in release `version`, as far as they are known.
 const fn domain_attr_size(version: u32) -> usize {
     if version < FI_VERSION(1, 20) {
         offset_of!(fi_domain_attr, max_ep_auth_key)
     } else if version < FI_VERSION(2, 0) {
         offset_of!(fi_domain_attr, max_group_id)
-    } else {
+    } else if version < FI_VERSION(2, 5) {
         offset_of!(fi_domain_attr, max_cntr_value)
+    } else {
+        size_of::<fi_domain_attr>()
     }
 }
 
@@ -36,6 +42,7 @@ pub(super) struct Info {
     pub(super) attrs: Attrs,
     pub(super) request: Request,
     pub(super) handle: *mut fid,
+    fabric: *mut fid_fabric,
     /// `mr_mode` as the program gave it, before negotiation.
     pub(super) mr_mode: c_int,
     pub(super) ep_key: Option<Vec<u8>>,
@@ -47,6 +54,9 @@ impl Info {
     ///
     /// `info` is as a program of API `version` may make it. Any of its pointers may be null.
     unsafe fn read<P: Provider>(info: &fi_info, version: u32) -> Result<Self> {
+        let format = info.addr_format;
+        let known = format != FI_ADDR_STR || P::CAPABILITIES.string_addresses;
+        ensure!(known, INVAL, "addr_format is FI_ADDR_STR; supported: FI_SOCKADDR and its kin");
         // SAFETY: each pointer in `info` is null or valid, for the length beside it if it has one.
         // Only the part of `domain_attr` that both the program and the host know is read.
         unsafe {
@@ -69,7 +79,7 @@ impl Info {
             let name = |name| string(name).map(|name| name.to_string_lossy().into_owned());
             let address = |address: *mut c_void, len| match address.is_null() {
                 true => Ok(vec![]),
-                false => sockaddr::decode(address.cast(), len).map(|address| vec![address]),
+                false => Format::new(format, true).read(address.cast(), len).map(|it| vec![it]),
             };
             // A key that is too long is not read, and negotiation then refuses it.
             let key = |key: *mut u8, len| {
@@ -79,7 +89,7 @@ impl Info {
             let request = Request {
                 fabric: info.fabric_attr.as_ref().and_then(|fabric| name(fabric.name)),
                 domain: name(domain.name),
-                format: info.addr_format,
+                format,
                 source: address(info.src_addr, info.src_addrlen)?,
                 dest: address(info.dest_addr, info.dest_addrlen)?,
             };
@@ -88,6 +98,7 @@ impl Info {
                 attrs,
                 request,
                 handle: info.handle,
+                fabric: info.fabric_attr.as_ref().map_or(ptr::null_mut(), |attr| attr.fabric),
                 mr_mode: domain.mr_mode,
                 ep_key,
                 domain_key: key(domain.auth_key, domain.auth_key_size),
@@ -107,7 +118,7 @@ impl Info {
         let version = fabric.api_version();
         // SAFETY: `info` is null or a valid `fi_info` of the API version that opened `fabric`.
         let mut info = unsafe { Self::read::<P>(required(info, "info")?, version) }?;
-        info.attrs = negotiate(&P::CAPABILITIES, &info.attrs, version).map_err(invalid)?;
+        info.attrs = settle(&P::CAPABILITIES, &info.attrs, version).map_err(invalid)?;
         Ok(info)
     }
 }
@@ -132,7 +143,14 @@ pub(super) unsafe extern "C" fn getinfo<P: Provider>(
         // SAFETY: `hints` is null or a valid `fi_info` of `version`, the names are null or C strings,
         // and `out` is null or writable.
         let (out, node, service, hints) = unsafe {
-            let hints = hints.as_ref().map(|hints| Info::read::<P>(hints, version)).transpose();
+            let named = !node.is_null() || !service.is_null();
+            // An address that the names replace is ignored, and need not be valid.
+            let hints = hints.as_ref().map(|&hints| match (named, flags & FI_SOURCE != 0) {
+                (true, true) => fi_info { src_addr: ptr::null_mut(), ..hints },
+                (true, false) => fi_info { dest_addr: ptr::null_mut(), ..hints },
+                (false, _) => hints,
+            });
+            let hints = hints.map(|hints| Info::read::<P>(&hints, version)).transpose();
             (Out::new(out, "info")?, string(node), string(service), hints)
         };
         let mut info = hints.map_err(|error| Errno::NODATA.because(error))?.unwrap_or_default();
@@ -144,14 +162,46 @@ pub(super) unsafe extern "C" fn getinfo<P: Provider>(
             let named = if flags & FI_SOURCE != 0 { source } else { dest };
             *named = sockaddr::resolve(node, service, flags)?;
         }
-        let (choices, mut list) = (select(&interfaces, &info.request)?, List(ptr::null_mut()));
-        for attrs in offers.into_iter().rev() {
-            info.attrs = attrs;
-            choices.iter().rev().try_for_each(|choice| list.push_front(&info, choice))?;
-        }
-        out.set(std::mem::take(&mut list.0));
+        let choices = select(&interfaces, &info.request)?;
+        out.set(results(info, &offers, choices)?);
         Ok(())
     })
+}
+
+/// A result for each offer on each choice, but for those that an open object in the hints rules out.
+fn results(mut info: Info, offers: &[Attrs], choices: Vec<Choice>) -> Result<*mut fi_info> {
+    let open = Candidates::new(info.fabric, info.attrs.domain.domain);
+    info.attrs = offers[0];
+    let served = choices.iter().map(|choice| {
+        let terms = Terms::of(&info, choice.format, info.attrs.domain.mr_mode);
+        open.serving(&choice.interface, &terms).map(|objects| (choice, objects))
+    });
+    let served: Vec<_> = served.collect();
+    let (best, _) = served.iter().find(|it| it.is_ok()).unwrap_or(&served[0]).clone()?;
+
+    // MPICH and OpenSHMEM spread a host's ranks over all the NICs that they are shown, which works
+    // only within one network.
+    let nic = |interface: &crate::Interface| {
+        (interface.fabric == best.interface.fabric).then(|| Nic::find(&interface.domain))?
+    };
+    let served: Vec<_> =
+        served.into_iter().flatten().map(|it| (it, nic(&it.0.interface))).collect();
+
+    let mut list = List(ptr::null_mut());
+    for &attrs in offers.iter().rev() {
+        info.attrs = attrs;
+        for &((choice, (fabric, domain)), ref nic) in served.iter().rev() {
+            list.push_front(&info, choice)?;
+            // SAFETY: the host has just allocated it, with all its attributes.
+            unsafe {
+                let result = &mut *list.0;
+                ((*result.fabric_attr).fabric, (*result.domain_attr).domain) = (fabric, domain);
+                result.handle = info.handle;
+                result.nic = nic.clone().map_or(ptr::null_mut(), nic::open);
+            }
+        }
+    }
+    Ok(std::mem::take(&mut list.0))
 }
 
 /// The answer for each type of endpoint that meets `hints`, or why the first does not.
@@ -203,13 +253,12 @@ impl List {
         info.next = std::mem::replace(&mut self.0, info);
 
         let name = |name: &str| Ok::<_, Error>(copy(c_string(name).as_bytes_with_nul())?.0.cast());
-        let address = |address: Option<SocketAddr>| copy(&address.map_or(vec![], sockaddr::encode));
-        let Attrs { caps, tx, rx, mut ep, mut domain } = given.attrs;
-        (info.caps, info.addr_format, info.handle) = (caps, choice.format, given.handle);
+        let format = Format::new(choice.format, choice.source.is_ipv4());
+        let address = |at: Option<SocketAddr>| copy(&at.map_or(vec![], |at| format.encode(at)));
+        let Attrs { caps, tx, rx, ep, domain } = given.attrs;
+        (info.caps, info.addr_format) = (caps, choice.format);
         (info.src_addr, info.src_addrlen) = address(Some(choice.source))?;
         (info.dest_addr, info.dest_addrlen) = address(choice.dest)?;
-        ep.auth_key_size = given.ep_key.as_ref().map_or(ep.auth_key_size, Vec::len);
-        domain.auth_key_size = given.domain_key.as_ref().map_or(domain.auth_key_size, Vec::len);
         let key = |key: &Option<Vec<u8>>| copy(key.as_deref().unwrap_or_default());
         // SAFETY: the host has allocated each attribute, and `domain_attr` with at least this size.
         // Memory is attached as soon as it is allocated, so that the list frees it.

@@ -20,7 +20,9 @@ mod host;
 mod info;
 mod log;
 mod mr;
+mod nic;
 mod object;
+mod opened;
 mod options;
 mod passive;
 mod progress;
@@ -168,6 +170,16 @@ unsafe fn give_text(text: &[u8], buffer: *mut c_char, room: usize) -> usize {
         buffer.add(len).write(0);
     }
     len + 1
+}
+
+/// Adds to the text that `fi_tostr` has gathered.
+///
+/// # Safety
+///
+/// `buffer` is a C string, with `room` bytes from its NUL on.
+unsafe fn append_text(text: &str, buffer: *mut c_char, room: usize) {
+    // SAFETY: the string ends within `buffer`, which has `room` bytes from there.
+    unsafe { give_text(text.as_bytes(), buffer.add(libc::strlen(buffer)), room) };
 }
 
 /// A timeout in milliseconds. A negative one means no timeout.

@@ -1,7 +1,7 @@
 //! Ownership at the C boundary: how an object is handed to a program, kept busy and closed.
 
 use std::cell::UnsafeCell;
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Mutex;
@@ -10,7 +10,8 @@ use std::{process, ptr};
 use hashbrown::HashSet;
 use weft_sys::*;
 
-use super::{Out, status, table};
+use super::host::host;
+use super::{Out, append_text, status, table};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::sync::lock;
@@ -94,6 +95,7 @@ impl<T: Class> Object<T> {
         close: Some(Self::close),
         bind: Some(Self::bind),
         control: Some(Self::control),
+        tostr: Some(Self::tostr),
         ..fi_ops::ENOSYS
     };
 
@@ -177,6 +179,15 @@ impl<T: Class> Object<T> {
         // SAFETY: `fid` is open and of this type, and `argument` is null or of the type that
         // `command` takes.
         status("fi_control", || unsafe { T::control(Self::of(fid), command, argument) })
+    }
+
+    unsafe extern "C" fn tostr(fid: *const fid, buffer: *mut c_char, room: usize) -> c_int {
+        status("fi_tostr", || {
+            let text = format!("fid: {} {} at {fid:p}\n", host().name, T::NAME);
+            // SAFETY: libfabric passes its text so far, and the room that is left behind that.
+            unsafe { append_text(&text, buffer, room) };
+            Ok(())
+        })
     }
 }
 

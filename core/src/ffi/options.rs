@@ -7,7 +7,8 @@ use std::net::SocketAddr;
 use weft_sys::*;
 
 use super::object::{Class, Object};
-use super::{give, required, sockaddr, status, table};
+use super::sockaddr::Format;
+use super::{give, required, status, table};
 use crate::error::{ensure, error};
 use crate::{Errno, Result};
 
@@ -17,6 +18,11 @@ pub(super) trait Configurable: Class {
 
     /// Sets an option that it has.
     fn set_option(&self, name: c_int, value: usize) -> Result<()>;
+
+    /// The form of its address.
+    fn format(&self) -> Format {
+        Format::new(FI_SOCKADDR, true)
+    }
 
     fn name(&self) -> Result<SocketAddr> {
         Err(error!(NOSYS, "the {} has no address", Self::NAME))
@@ -90,14 +96,15 @@ impl<T: Configurable> Options<T> {
         // SAFETY: `ep` is open, `len` is null or valid, and `buffer` is null or `*len` long.
         status("fi_getname", || unsafe {
             let ep = Object::<T>::of(ep);
-            give_address(ep.name()?, buffer, len)
+            give_address(&ep.format().encode(ep.name()?), buffer, len)
         })
     }
 
     unsafe extern "C" fn setname(ep: *mut fid, address: *mut c_void, len: usize) -> c_int {
         // SAFETY: `ep` is an open `T`, and `address` is null or has `len` bytes.
         status("fi_setname", || unsafe {
-            Object::<T>::of(ep).rename(sockaddr::decode(address.cast(), len)?)
+            let ep = Object::<T>::of(ep);
+            ep.rename(ep.format().read(address.cast(), len)?)
         })
     }
 }
@@ -106,12 +113,12 @@ impl<T: Configurable> Options<T> {
 ///
 /// `len` is null or valid, and `buffer` is null or has room for `*len` bytes.
 pub(super) unsafe fn give_address(
-    address: SocketAddr,
+    address: &[u8],
     buffer: *mut c_void,
     len: *mut usize,
 ) -> Result<()> {
     // SAFETY: `len` is null or valid, and `buffer` is null or has `*len` bytes.
-    let whole = unsafe { give(&sockaddr::encode(address), buffer.cast(), len) }?;
+    let whole = unsafe { give(address, buffer.cast(), len) }?;
     // Programs pass a short buffer to learn the length, so this error is not logged.
     whole.then_some(()).ok_or(Errno::TOOSMALL.into())
 }

@@ -144,13 +144,17 @@ impl<P: Provider> Configurable for Pep<P> {
         self.handle.with(|endpoint| endpoint.set_size_option(name, value))
     }
 
+    fn format(&self) -> Format {
+        let Choice { format, source, .. } = *lock(&self.choice);
+        Format::new(format, source.is_ipv4())
+    }
+
     fn name(&self) -> Result<SocketAddr> {
         Ok(self.handle.address())
     }
 
     fn rename(&self, address: SocketAddr) -> Result<()> {
-        let Choice { format, source, .. } = *lock(&self.choice);
-        let config = config(&self.info, Format::new(format, source.is_ipv4()).check(address)?);
+        let config = config(&self.info, self.format().check(address)?);
         self.handle.rename(&self.workers, &config)
     }
 }

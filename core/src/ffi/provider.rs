@@ -11,8 +11,15 @@ use super::host::{Host, c_string};
 use super::{fabric, info, log};
 use crate::{MAX_IOV, Provider};
 
-/// The newest API that the framework knows. An older host takes it too.
-const API: u32 = FI_VERSION(2, 6);
+/// The API that a provider declares to a host of release `version`.
+///
+/// libfabric hides a provider from a program that asks for a later API than it declares, and MPICH
+/// asks for the host's. So a later host is told its own version. That is safe, because structures
+/// grow only at their ends, the framework touches only the fields that it knows, and it refuses
+/// the capabilities and flags that it does not.
+fn declared_api(version: u32) -> u32 {
+    version.max(FI_VERSION(2, 6))
+}
 
 /// Exports a [`Provider`](crate::Provider) from a `cdylib`, whose file name must end in `fi.so`.
 ///
@@ -51,7 +58,6 @@ fn register<P: Provider>() -> Option<*mut fi_provider> {
     // threads may still be polling at exit.
     let provider = Box::into_raw(Box::new(fi_provider {
         version: version_of::<P>(),
-        fi_version: API,
         name: c_string(P::NAME).into_raw(),
         getinfo: Some(info::getinfo::<P>),
         fabric: Some(fabric::open::<P>),
@@ -60,6 +66,8 @@ fn register<P: Provider>() -> Option<*mut fi_provider> {
     stay_loaded();
     // SAFETY: `provider` is never freed.
     let host = unsafe { Host::attach(P::NAME, provider) }?;
+    // SAFETY: `provider` is ours alone until it is returned.
+    unsafe { (*provider).fi_version = declared_api(host.version) };
     log::install(host);
     for param in P::PARAMS {
         // SAFETY: `provider` is never freed.
@@ -77,5 +85,16 @@ fn stay_loaded() {
             let flags = libc::RTLD_NOW | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
             libc::dlopen(this.assume_init().dli_fname, flags);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_host_finds_the_provider_too_old() {
+        let hosts = [FI_VERSION(1, 17), FI_VERSION(2, 7), FI_VERSION(3, 0)];
+        assert_eq!(hosts.map(declared_api), [FI_VERSION(2, 6), hosts[1], hosts[2]]);
     }
 }

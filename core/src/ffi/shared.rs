@@ -113,7 +113,8 @@ impl<P: Provider> Srx<P> {
         counted("fi_cancel", || {
             // SAFETY: `srx` is an open shared receive context.
             let srx = unsafe { Object::<Self>::of(srx) };
-            srx.handle.cancel(context.addr()).map(|()| 0)
+            srx.handle.cancel(context.addr());
+            Ok(0)
         })
     }
 }

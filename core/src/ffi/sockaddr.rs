@@ -2,11 +2,13 @@
 
 use std::ffi::{CStr, c_int};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
-use std::ptr;
+use std::{ptr, slice};
 
 use libc::{AF_INET, AF_INET6, sockaddr_in, sockaddr_in6};
 use weft_sys::*;
 
+use super::host::c_string;
+use super::info::invalid;
 use super::string;
 use crate::error::{ensure, error};
 use crate::{Errno, Result};
@@ -17,7 +19,7 @@ const LEN_V6: usize = size_of::<sockaddr_in6>();
 /// The schemes of the manual's string form.
 const SCHEMES: [&str; 3] = ["fi_sockaddr_in://", "fi_sockaddr_in6://", "fi_sockaddr://"];
 
-pub(super) fn encode(address: SocketAddr) -> Vec<u8> {
+fn encode(address: SocketAddr) -> Vec<u8> {
     let port = &address.port().to_be_bytes()[..];
     let family = |family: c_int| (family as libc::sa_family_t).to_ne_bytes();
     match address {
@@ -34,7 +36,7 @@ pub(super) fn encode(address: SocketAddr) -> Vec<u8> {
 /// # Safety
 ///
 /// `address` is null, or readable to the end of its family's structure or for `len` bytes.
-pub(super) unsafe fn decode(address: *const u8, len: usize) -> Result<SocketAddr> {
+unsafe fn decode(address: *const u8, len: usize) -> Result<SocketAddr> {
     ensure!(!address.is_null(), INVAL, "the address is null");
     ensure!(len >= LEN_V4, INVAL, "an address of {len} bytes is too short");
     // SAFETY: `address` is not null, and only its family's structure is read, within `len`.
@@ -61,11 +63,66 @@ pub(super) struct Format {
     ipv4: bool,
     /// With `FI_SOCKADDR`, each address has the size of its own family.
     mixed: bool,
+    /// `FI_ADDR_STR`.
+    text: bool,
 }
 
 impl Format {
     pub(super) fn new(format: u32, ipv4: bool) -> Self {
-        Self { ipv4, mixed: format == FI_SOCKADDR }
+        let text = format == FI_ADDR_STR;
+        Self { ipv4, mixed: text || format == FI_SOCKADDR, text }
+    }
+
+    pub(super) fn encode(self, address: SocketAddr) -> Vec<u8> {
+        if self.text {
+            c_string(&to_string(address)).into_bytes_with_nul()
+        } else {
+            encode(address)
+        }
+    }
+
+    /// Reads an address of either family, and of at most `len` bytes.
+    ///
+    /// # Safety
+    ///
+    /// `address` is null, or readable to its own end or for `len` bytes.
+    pub(super) unsafe fn read(self, address: *const u8, len: usize) -> Result<SocketAddr> {
+        if !self.text || address.is_null() {
+            // SAFETY: `address` is null, or readable to the end of its structure or for `len` bytes.
+            return unsafe { decode(address, len) };
+        }
+        // SAFETY: the text is readable up to its NUL or for `len` bytes, whichever comes first.
+        let text = unsafe { slice::from_raw_parts(address, libc::strnlen(address.cast(), len)) };
+        let text = String::from_utf8_lossy(text);
+        ensure!(Uri::parse(&text).is_some(), INVAL, "{text:?} is no address in FI_ADDR_STR");
+        Ok(resolve(Some(&c_string(&text)), None, FI_NUMERICHOST).map_err(invalid)?[0])
+    }
+
+    /// Reads an array of `count` addresses.
+    ///
+    /// The manual has `FI_ADDR_STR` in an array of pointers, but stock providers, and so programs,
+    /// have the texts end to end. No pointer has the bytes that a text starts with, so both work.
+    ///
+    /// # Safety
+    ///
+    /// `array` has `count` addresses in this format, while the result lives.
+    pub(super) unsafe fn decode_all(
+        self,
+        mut array: *const u8,
+        count: usize,
+    ) -> impl Iterator<Item = Result<SocketAddr>> {
+        // SAFETY: a text or a pointer is there, and the comparison stops at the first NUL.
+        let is_text = || unsafe { libc::strncmp(array.cast(), c"fi_sockaddr".as_ptr(), 8) == 0 };
+        let pointers = self.text && count > 0 && !is_text();
+        // SAFETY: `array` moves from each element to the next, and each is an address or points to one.
+        (0..count).map(move |_| unsafe {
+            let (address, size) = match pointers {
+                true => (self.decode(array.cast::<*const u8>().read()).0, size_of::<*const u8>()),
+                false => self.decode(array),
+            };
+            array = array.add(size);
+            address
+        })
     }
 
     pub(super) fn admits(self, address: &SocketAddr) -> bool {
@@ -83,6 +140,12 @@ impl Format {
     ///
     /// `address` is null, or an address in this format.
     pub(super) unsafe fn decode(self, address: *const u8) -> (Result<SocketAddr>, usize) {
+        if self.text && !address.is_null() {
+            // SAFETY: an address in this format is a C string.
+            let len = unsafe { libc::strlen(address.cast()) };
+            // SAFETY: it has that many bytes.
+            return (unsafe { self.read(address, len) }, len + 1);
+        }
         let size = |ipv4| if ipv4 { LEN_V4 } else { LEN_V6 };
         // SAFETY: `address` is null or a whole address in this format, which is at most that size.
         let decoded = unsafe { decode(address, size(self.ipv4 && !self.mixed)) };
@@ -97,11 +160,46 @@ pub(super) fn to_string(address: SocketAddr) -> String {
     format!("{}{address}", SCHEMES[usize::from(address.is_ipv6())])
 }
 
-/// The addresses of `node` and `service`. With no node, `FI_SOURCE` gives the wildcard, and its absence
-/// gives loopback.
+/// The parts of the manual's string form, `scheme://[node][:[service]][/...][?...]`.
+struct Uri<'a> {
+    family: c_int,
+    node: &'a str,
+    service: &'a str,
+}
+
+impl<'a> Uri<'a> {
+    /// Further fields and keys belong to other kinds of network, and name no part of these addresses.
+    fn parse(text: &'a str) -> Option<Self> {
+        let mut schemes = SCHEMES.into_iter().zip([AF_INET, AF_INET6, libc::AF_UNSPEC]);
+        let (rest, family) =
+            schemes.find_map(|(it, family)| Some((text.strip_prefix(it)?, family)))?;
+        let rest = rest.split(['/', '?']).next()?;
+        let (node, service) = match rest.strip_prefix('[') {
+            Some(rest) => rest.split_once("]:").or(rest.strip_suffix(']').zip(Some("")))?,
+            None => rest.split_once(':').unwrap_or((rest, "")),
+        };
+        Some(Self { family, node, service })
+    }
+}
+
+/// The addresses of `node` and `service`, of which there is at least one. With no node, `FI_SOURCE`
+/// gives the wildcard, and its absence gives loopback. The node may be a whole address as text.
 pub(super) fn resolve(
     node: Option<&CStr>,
     service: Option<&CStr>,
+    flags: u64,
+) -> Result<Vec<SocketAddr>> {
+    let Some(uri) = node.and_then(|node| Uri::parse(node.to_str().ok()?)) else {
+        return look_up(node, service, libc::AF_UNSPEC, flags);
+    };
+    let [node, own] = [uri.node, uri.service].map(|it| (!it.is_empty()).then(|| c_string(it)));
+    look_up(node.as_deref(), own.as_deref().or(service).or(Some(c"0")), uri.family, flags)
+}
+
+fn look_up(
+    node: Option<&CStr>,
+    service: Option<&CStr>,
+    family: c_int,
     flags: u64,
 ) -> Result<Vec<SocketAddr>> {
     let text = |name: Option<&CStr>| name.unwrap_or_default().to_string_lossy().into_owned();
@@ -110,9 +208,6 @@ pub(super) fn resolve(
         Errno::NODATA
             .because(format!("cannot resolve node {node_text:?}, service {service_text:?}: {why}"))
     };
-    if let Some(address) = SCHEMES.iter().find_map(|scheme| node_text.strip_prefix(scheme)) {
-        return Ok(vec![address.parse().map_err(|error| unknown(&error))?]);
-    }
     // The resolver would wrap such a number around.
     if service_text.parse::<i64>().is_ok_and(|port| u16::try_from(port).is_err()) {
         return Err(unknown(&"the port is out of range"));
@@ -126,6 +221,7 @@ pub(super) fn resolve(
         let hints = libc::addrinfo {
             ai_flags: flag(FI_SOURCE, libc::AI_PASSIVE)
                 | flag(FI_NUMERICHOST, libc::AI_NUMERICHOST),
+            ai_family: family,
             ai_socktype: libc::SOCK_STREAM,
             ..std::mem::zeroed()
         };
@@ -141,7 +237,7 @@ pub(super) fn resolve(
         }
         libc::freeaddrinfo(list);
     }
-    Ok(addresses)
+    if addresses.is_empty() { Err(unknown(&"it has no IP address")) } else { Ok(addresses) }
 }
 
 /// The node that is `n` after `first`, which is an IP address or a name that ends in a number.
@@ -179,7 +275,7 @@ mod tests {
             let bytes = encode(address);
             assert_eq!((bytes.len(), decoded(&bytes)), (len, Ok(address)));
             assert!(decoded(&bytes[..len - 1]).is_err());
-            let name = super::super::host::c_string(&to_string(address));
+            let name = c_string(&to_string(address));
             assert_eq!(resolve(Some(&name), None, 0), Ok(vec![address]));
         }
         assert!(decoded(&[0; 28]).is_err());
@@ -191,6 +287,23 @@ mod tests {
             resolve(None, Some(c"9"), flags).unwrap().contains(&text.parse().unwrap())
         };
         assert!(has(FI_SOURCE, "0.0.0.0:9") && has(0, "127.0.0.1:9"));
+    }
+
+    #[test]
+    fn any_part_of_the_string_form_may_be_missing() {
+        for (text, address) in [
+            (c"fi_sockaddr://192.0.2.1:7/field?qos=3", "192.0.2.1:7"),
+            (c"fi_sockaddr_in://192.0.2.1", "192.0.2.1:0"),
+            (c"fi_sockaddr_in://:7", "0.0.0.0:7"),
+            (c"fi_sockaddr_in6://[::1]", "[::1]:0"),
+            (c"fi_sockaddr_in6://", "[::]:0"),
+        ] {
+            assert_eq!(resolve(Some(text), None, FI_SOURCE), Ok(vec![address.parse().unwrap()]));
+        }
+        for bad in [c"fi_sockaddr_in6://192.0.2.1:7", c"fi_sockaddr://[::1", c"fi_sockaddr://:1:2"]
+        {
+            assert!(resolve(Some(bad), None, FI_NUMERICHOST).is_err(), "{bad:?}");
+        }
     }
 
     #[test]

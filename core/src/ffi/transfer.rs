@@ -9,7 +9,8 @@ use weft_sys::*;
 use super::endpoint::Ep;
 use super::object::Class;
 use super::{array, required, table};
-use crate::endpoint::call::{Call, ensure_injectable};
+use crate::endpoint::call::Call;
+use crate::endpoint::limits::ensure_injectable;
 use crate::error::{cold, ensure};
 use crate::op::buffers::{Iov, UserIov};
 use crate::{Filter, Header, Provider, Result};
@@ -270,7 +271,7 @@ pub(super) unsafe fn many<'a, P: Provider>(iov: *const iovec, count: usize) -> R
 /// `buf` is null, or has `len` bytes if that is within the limit.
 #[inline(always)]
 unsafe fn payload<'a, P: Provider>(buf: *const c_void, len: usize) -> Result<&'a [u8]> {
-    ensure_injectable::<P>(len)?;
+    ensure_injectable(len, P::CAPABILITIES.inject_size)?;
     // SAFETY: `len` is within `inject_size`, so `buf` is null or has that many bytes.
     unsafe { array(buf.cast(), len, "buf") }
 }

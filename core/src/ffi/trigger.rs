@@ -10,7 +10,7 @@ use super::domain::Domain;
 use super::endpoint::Ep;
 use super::object::Object;
 use super::transfer::{ANY_UNTAGGED, call, cq_data, list, many, matching, tagged, untagged};
-use super::{atomic, required, rma};
+use super::{atomic, required};
 use crate::counter::Change;
 use crate::endpoint::rma::RmaKind;
 use crate::error::{ensure, error};
@@ -145,8 +145,7 @@ impl<P: Provider> Object<Domain<P>> {
                 FI_OP_READ | FI_OP_WRITE => {
                     let fi_op_rma { ep, msg, flags } = op!(fi_op_rma);
                     let kind = if op_type == FI_OP_READ { RmaKind::Read } else { RmaKind::Write };
-                    let (call, remote) = rma::unpack::<P>(msg, kind, *flags)?;
-                    self.endpoint(*ep)?.handle.rma(call, remote, Some(after))
+                    self.endpoint(*ep)?.rma_msg(msg, kind, *flags, Some(after))
                 }
                 FI_OP_ATOMIC => {
                     let fi_op_atomic { ep, msg, flags } = op!(fi_op_atomic);

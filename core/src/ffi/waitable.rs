@@ -1,6 +1,7 @@
 //! Wait objects, as queues and counters offer them, and `fi_trywait`.
 
 use std::ffi::{c_int, c_uint, c_void};
+use std::sync::OnceLock;
 
 use weft_sys::*;
 
@@ -16,7 +17,8 @@ use crate::{Errno, Provider, Result};
 
 pub(super) struct WaitObject {
     kind: c_uint,
-    pub(super) fd: Option<WaitFd>,
+    /// With `FI_WAIT_UNSPEC` it is made when it is first asked for, since few programs do.
+    fd: OnceLock<WaitFd>,
 }
 
 impl WaitObject {
@@ -27,13 +29,14 @@ impl WaitObject {
             NOSYS,
             "wait_obj is {kind}; supported: FI_WAIT_NONE, FI_WAIT_UNSPEC, FI_WAIT_FD and FI_WAIT_YIELD"
         );
-        Ok(Self { kind, fd: (kind == FI_WAIT_FD).then(WaitFd::new).transpose()? })
+        let fd = if kind == FI_WAIT_FD { WaitFd::new()?.into() } else { OnceLock::new() };
+        Ok(Self { kind, fd })
     }
 
     /// Reserves the descriptors that a wait needs, so that it cannot fail for lack of one.
     pub(super) fn reserve<P: Provider>(self, domain: &Workers<P>) -> Result<Self> {
         if self.kind != FI_WAIT_NONE {
-            domain.reserve_descriptors(self.fd.is_some())?;
+            domain.reserve_descriptors(self.kind == FI_WAIT_FD)?;
         }
         Ok(self)
     }
@@ -44,9 +47,16 @@ impl WaitObject {
     }
 
     pub(super) fn fd(&self, otherwise: Errno) -> Result<&WaitFd> {
-        self.fd
-            .as_ref()
-            .ok_or_else(|| otherwise.because("the object was not opened with FI_WAIT_FD"))
+        if self.kind == FI_WAIT_UNSPEC && self.fd.get().is_none() {
+            // If another thread has made one meanwhile, that stays.
+            _ = self.fd.set(WaitFd::new()?);
+        }
+        let none = || otherwise.because("only FI_WAIT_FD and FI_WAIT_UNSPEC have a descriptor");
+        self.existing_fd().ok_or_else(none)
+    }
+
+    pub(super) fn existing_fd(&self) -> Option<&WaitFd> {
+        self.fd.get()
     }
 
     /// `fi_control` of the queue or counter, of class `T`, that owns this wait object.
@@ -62,6 +72,7 @@ impl WaitObject {
         // SAFETY: the argument of both commands is a place for a C `int` or `enum`.
         let out = unsafe { Out::new(argument.cast::<c_int>(), "the argument") };
         match command {
+            FI_GETWAITOBJ if self.kind == FI_WAIT_UNSPEC => out?.set(FI_WAIT_FD as c_int),
             FI_GETWAITOBJ => out?.set(self.kind as c_int),
             FI_GETWAIT => out?.set(self.fd(Errno::NODATA)?.raw()),
             _ => return Err(unknown_command::<T>(command)),

@@ -87,6 +87,8 @@ pub struct Capabilities {
     pub cq_data_size: usize,
     /// The longest authorization key, or 0 if it takes none.
     pub auth_key_size: usize,
+    /// Whether programs may have their addresses as text: `FI_ADDR_STR`.
+    pub string_addresses: bool,
     /// Whether utility providers, such as `ofi_rxd`, may be layered on it.
     pub layered: bool,
 }
@@ -111,6 +113,7 @@ impl Capabilities {
         queue_size: 1024,
         cq_data_size: 0,
         auth_key_size: 0,
+        string_addresses: false,
         layered: false,
     };
 

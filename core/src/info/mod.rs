@@ -2,5 +2,7 @@
 
 pub(crate) mod capabilities;
 pub(crate) mod negotiate;
+pub(crate) mod nic;
 pub(crate) mod params;
 pub(crate) mod select;
+pub(crate) mod service;

@@ -5,12 +5,15 @@ use std::fmt;
 use weft_sys::*;
 
 use super::capabilities::Capabilities;
+use super::service::dscp;
 use crate::error::{Result, ensure, error};
+use crate::op::buffers::MAX_IOV;
 
 const MESSAGES: u64 = FI_MSG | FI_TAGGED;
-const MEMORY: u64 = FI_RMA | FI_ATOMIC;
+pub(crate) const MEMORY: u64 = FI_RMA | FI_ATOMIC;
 const DIRECTIONS: u64 = FI_SEND | FI_RECV;
 const ACCESSES: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+const PRIMARY: u64 = MESSAGES | MEMORY | FI_DIRECTED_RECV | FI_NAMED_RX_CTX | FI_AV_USER_ID;
 const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
 const DOMAIN_ONLY: u64 = REACH | FI_SHARED_AV | FI_AV_USER_ID;
 const TX_ONLY: u64 = FI_SEND | FI_READ | FI_WRITE | FI_FENCE | FI_NAMED_RX_CTX;
@@ -30,6 +33,9 @@ const ALL_ORDERS: u64 = FI_ORDER_STRICT | (FI_ORDER_RMA_RAR * 0xff);
 
 /// Queues, endpoints and regions are bounded only by memory and descriptors, but a count is needed.
 const MANY: usize = 1 << 20;
+
+/// The contexts that a domain recommends. Programs divide them among a host's ranks, and open them all.
+const CONTEXTS: usize = 1024;
 
 /// The room for an error's cause, with its NUL.
 pub(crate) const MAX_ERR_DATA: usize = 256;
@@ -60,8 +66,10 @@ pub(crate) fn negotiate(provider: &Capabilities, hints: &Attrs, version: u32) ->
 
     let mut given = all;
     given.caps = grant(all.caps, hints.caps) | hints.tx.caps | hints.rx.caps;
-    given.tx.caps = given.caps & !RX_ONLY & !DOMAIN_ONLY;
-    given.rx.caps = given.caps & !TX_ONLY & !DOMAIN_ONLY;
+    given.tx.caps = narrow(given.caps, hints.tx.caps & !RX_ONLY) & !RX_ONLY & !DOMAIN_ONLY;
+    given.rx.caps = narrow(given.caps, hints.rx.caps & !TX_ONLY) & !TX_ONLY & !DOMAIN_ONLY;
+    (given.ep.auth_key_size, given.domain.auth_key_size) =
+        (hints.ep.auth_key_size, hints.domain.auth_key_size);
     given.tx.op_flags = hints.tx.op_flags;
     given.rx.op_flags = hints.rx.op_flags;
     given.rx.total_buffered_recv = hints.rx.total_buffered_recv;
@@ -77,8 +85,30 @@ pub(crate) fn negotiate(provider: &Capabilities, hints: &Attrs, version: u32) ->
         )*};
     }
     echo!(domain.threading, domain.control_progress, domain.resource_mgmt, ep.mem_tag_format);
-    echo!(domain.data_progress, ep.tx_ctx_cnt, ep.rx_ctx_cnt);
+    echo!(domain.data_progress, ep.tx_ctx_cnt, ep.rx_ctx_cnt, tx.tclass, domain.tclass);
+
+    /// Takes the hint where it is above the default.
+    macro_rules! raise {
+        ($($attr:ident.$field:ident),*) => {$(
+            given.$attr.$field = given.$attr.$field.max(hints.$attr.$field);
+        )*};
+    }
+    (given.domain.tx_ctx_cnt, given.domain.rx_ctx_cnt) = (CONTEXTS, CONTEXTS);
+    raise!(domain.tx_ctx_cnt, domain.rx_ctx_cnt, domain.max_err_data);
+    raise!(ep.max_order_raw_size, ep.max_order_war_size, ep.max_order_waw_size);
     Ok(given)
+}
+
+/// The same for the `fi_info` that an object is opened with. A program may have narrowed its `caps`
+/// and left those of the two sides as they were, so here the sides can add nothing.
+pub(crate) fn settle(provider: &Capabilities, info: &Attrs, version: u32) -> Result<Attrs> {
+    let (mut info, all) = (*info, provider.all_caps());
+    if info.caps != 0 {
+        let dropped = all & !grant(all, info.caps);
+        info.tx.caps &= !dropped;
+        info.rx.caps &= !dropped;
+    }
+    negotiate(provider, &info, version)
 }
 
 /// All that a provider has, and its defaults.
@@ -90,7 +120,7 @@ fn offer(provider: &Capabilities, kind: u32) -> Attrs {
     };
     let longest = if kind == FI_EP_DGRAM { provider.max_dgram_size } else { usize::MAX };
     let max_msg_size = provider.max_msg_size.min(longest);
-    let rma_iov_limit = usize::from(caps & MEMORY != 0);
+    let rma_iov_limit = if caps & MEMORY != 0 { MAX_IOV } else { 0 };
     let (msg_order, ordered_size) = match provider.ordered {
         true if caps & MEMORY != 0 => (ALL_ORDERS, max_msg_size),
         true => (FI_ORDER_SAS, 0),
@@ -144,6 +174,8 @@ fn offer(provider: &Capabilities, kind: u32) -> Attrs {
             auth_key_size,
             max_err_data: MAX_ERR_DATA,
             mr_cnt: MANY,
+            max_cntr_value: u64::MAX,
+            max_err_cntr_value: u64::MAX,
             ..Default::default()
         },
     }
@@ -179,11 +211,18 @@ fn check(provider: &Capabilities, all: &Attrs, hints: &Attrs) -> Result<()> {
     at_most! {
         tx: inject_size, size, iov_limit, rma_iov_limit;
         rx: size, iov_limit;
-        ep: protocol_version, max_msg_size, max_order_raw_size, max_order_war_size,
-            max_order_waw_size, auth_key_size;
+        ep: protocol_version, max_msg_size, auth_key_size;
         domain: mr_key_size, cq_data_size, cq_cnt, ep_cnt, tx_ctx_cnt, rx_ctx_cnt, max_ep_tx_ctx,
             max_ep_rx_ctx, max_ep_stx_ctx, max_ep_srx_ctx, cntr_cnt, mr_iov_limit, auth_key_size,
             mr_cnt, max_ep_auth_key, max_group_id;
+    }
+    // A provider that orders its longest transfer orders any size.
+    if all.ep.max_order_raw_size == 0 {
+        at_most!(ep: max_order_raw_size, max_order_war_size, max_order_waw_size;);
+    }
+    for (field, class) in [("tx_attr", hints.tx.tclass), ("domain_attr", hints.domain.tclass)] {
+        let known = dscp(class).is_some();
+        ensure!(known, NODATA, "{field}.tclass is {class:#x}; supported: a label or a DSCP");
     }
     for (field, wanted, shared) in [
         ("ep_attr.tx_ctx_cnt", hints.ep.tx_ctx_cnt, all.domain.max_ep_stx_ctx),
@@ -227,11 +266,22 @@ fn grant(all: u64, wanted: u64) -> u64 {
         return all & !SOURCES & !FI_AV_USER_ID;
     }
     let unless_named = |group: u64| if wanted & group == 0 { all & group } else { 0 };
-    let mut caps = wanted | unless_named(MESSAGES | MEMORY) | all & REACH;
+    let mut caps = wanted | unless_named(PRIMARY) & (MESSAGES | MEMORY) | all & REACH;
     for (kinds, directions) in [(MESSAGES, DIRECTIONS), (MEMORY, ACCESSES)] {
         caps |= if caps & kinds != 0 { unless_named(directions) } else { 0 };
     }
     if caps & FI_RECV != 0 && caps & FI_MSG != 0 { caps | all & FI_MULTI_RECV } else { caps }
+}
+
+/// What is left of an endpoint's `caps` for a side that asks for `wanted`. Of the kinds of transfer,
+/// and of each kind's directions, it has those that it names, or all if it names none.
+fn narrow(caps: u64, wanted: u64) -> u64 {
+    let named = |group: u64| if wanted & group == 0 { group } else { wanted & group };
+    let mut kept = wanted | named(MESSAGES | MEMORY) | !(MESSAGES | MEMORY | DIRECTIONS | ACCESSES);
+    for (kinds, directions) in [(MESSAGES, DIRECTIONS), (MEMORY, ACCESSES)] {
+        kept |= if kept & kinds != 0 { named(directions) } else { 0 };
+    }
+    caps & kept
 }
 
 /// No mode bit is needed, but the two modes from before API 1.5 are choices, and must be echoed.

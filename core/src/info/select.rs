@@ -40,7 +40,7 @@ pub(crate) struct Choice {
 pub(crate) fn select(interfaces: &[Interface], request: &Request) -> Result<Vec<Choice>> {
     let format = request.format;
     ensure!(
-        matches!(format, FI_FORMAT_UNSPEC..=FI_SOCKADDR_IN6 | FI_SOCKADDR_IP),
+        matches!(format, FI_FORMAT_UNSPEC..=FI_SOCKADDR_IN6 | FI_SOCKADDR_IP | FI_ADDR_STR),
         NODATA,
         "addr_format is {format}; supported: FI_SOCKADDR, FI_SOCKADDR_IN and FI_SOCKADDR_IN6"
     );
@@ -73,7 +73,7 @@ impl Request {
         let native = if ipv4 { FI_SOCKADDR_IN } else { FI_SOCKADDR_IN6 };
         let format = match self.format {
             FI_FORMAT_UNSPEC | FI_SOCKADDR_IP => native,
-            format if format == FI_SOCKADDR || format == native => format,
+            format if [FI_SOCKADDR, FI_ADDR_STR, native].contains(&format) => format,
             _ => return None,
         };
         let source = match &self.source[..] {
@@ -142,7 +142,7 @@ mod tests {
             domains(Request { format: FI_SOCKADDR, ..Request::default() }).unwrap().len(),
             3
         );
-        assert!(domains(Request { format: FI_ADDR_STR, ..Request::default() }).is_err());
+        assert!(domains(Request { format: 99, ..Request::default() }).is_err());
     }
 
     #[test]

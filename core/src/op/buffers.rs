@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 use std::num::NonZeroU64;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -215,6 +216,27 @@ impl Buffers {
         let (base, len) = (NonNull::from(extra.copy.as_slice()).cast(), self.len);
         pool.recycle(self);
         Self { base, len, desc: 0, extra: Some(extra) }
+    }
+
+    /// Its bytes in `ranges`, for an operation that takes them over: `self` is no longer to be read
+    /// or written, and no two parts may overlap.
+    pub(crate) fn part(&self, ranges: impl Iterator<Item = Range<usize>>, pool: &mut Pool) -> Self {
+        let (mut extra, mut len) = (pool.take(), 0);
+        for mut range in ranges {
+            assert!(range.end <= self.len);
+            len += range.len();
+            while !range.is_empty() {
+                let run = self.locate(range.start);
+                let taken = run.len().min(range.len());
+                extra.segments.push(NonNull::slice_from_raw_parts(run.cast(), taken));
+                range.start += taken;
+            }
+        }
+        let base = extra.segments.first().map_or(NonNull::dangling(), |first| first.cast());
+        let part = Self { base, len, desc: 0, extra: Some(extra) };
+        // The part may outlive a copy that `self` owns.
+        let owned = self.extra.as_ref().is_some_and(|it| it.copy.as_ptr() == self.base.as_ptr());
+        if owned { part.copied(pool) } else { part }
     }
 
     /// The contiguous bytes that start at `offset`, which are none from the end on.

@@ -33,6 +33,12 @@ impl SendOp {
         self.len() == 0
     }
 
+    /// The address of the program's context, by which `fi_cancel` names it.
+    #[inline(always)]
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
     /// The contiguous bytes that start at `offset`: at least one, if `offset` is before the end.
     #[inline(always)]
     pub fn chunk(&self, offset: usize) -> &[u8] {

@@ -29,10 +29,10 @@ impl WakeFd {
     }
 
     /// Sleeps until this is woken, one of `fds` is readable, a signal is caught or `limit` has passed.
-    /// One whose flag is set also ends the sleep by being writable.
+    /// One whose flag is set also ends the sleep by being writable. Tells whether a signal did.
     ///
     /// The descriptors are raw because another thread may close one, which then wakes this sleeper.
-    pub(crate) fn sleep(&self, fds: &[(RawFd, bool)], limit: Option<Duration>) -> io::Result<()> {
+    pub(crate) fn sleep(&self, fds: &[(RawFd, bool)], limit: Option<Duration>) -> io::Result<bool> {
         let events = |room| if room { libc::POLLIN | libc::POLLOUT } else { libc::POLLIN };
         let watch = |&(fd, room)| libc::pollfd { fd, events: events(room), revents: 0 };
         let mut fds: Vec<_> = [(self.0.as_raw_fd(), false)].iter().chain(fds).map(watch).collect();
@@ -44,12 +44,12 @@ impl WakeFd {
         // SAFETY: the array has the length given, and the limit is null or a live `timespec`.
         if unsafe { libc::ppoll(fds.as_mut_ptr(), fds.len() as _, limit, ptr::null()) } < 0 {
             let error = io::Error::last_os_error();
-            return if error.kind() == io::ErrorKind::Interrupted { Ok(()) } else { Err(error) };
+            return if error.kind() == io::ErrorKind::Interrupted { Ok(true) } else { Err(error) };
         }
         if fds[0].revents != 0 {
             self.reset();
         }
-        Ok(())
+        Ok(false)
     }
 }
 

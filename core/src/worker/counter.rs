@@ -53,6 +53,9 @@ impl<P: Provider> CounterHandle<P> {
             let worked = progress::poll(worker);
             // A look at the errors must not hide a success that the program has yet to read.
             let changed = !of_errors && self.look();
+            if of_errors {
+                self.counter.acknowledge();
+            }
             (self.count(of_errors).get(), worker.should_yield(!worked && !changed))
         });
         if must_yield {
@@ -64,17 +67,25 @@ impl<P: Provider> CounterHandle<P> {
     pub(crate) fn change(&self, of_errors: bool, change: Change) {
         self.lock.with(|worker| {
             self.count(of_errors).change(change);
+            if of_errors {
+                self.counter.acknowledge();
+            }
             worker.triggers.changed.push(self.counter.clone());
             worker.fire();
         });
     }
 
+    /// A failure from before the call ends it too, unless the program has been told of that. An
+    /// operation can fail while it is posted, and its program would otherwise wait for ever.
     pub(crate) fn wait(&self, threshold: u64, timeout: Option<Duration>) -> Result<()> {
         let Counter { successes, errors, .. } = &*self.counter;
         let errors_before = errors.get();
         let reached = || match () {
             () if successes.get() >= threshold => Ok(0),
-            () if errors.get() != errors_before => Err(Errno::AVAIL),
+            () if errors.get() != errors_before || self.counter.has_news() => {
+                self.counter.acknowledge();
+                Err(Errno::AVAIL)
+            }
             () => Err(Errno::AGAIN),
         };
         match wait((&self.lock, &self.scheduler), &Signal::default(), timeout, &reached) {

@@ -31,7 +31,7 @@ pub(crate) struct CqHandle<P: Provider> {
 impl<P: Provider> CqHandle<P> {
     pub(crate) fn new(domain: &Workers<P>) -> Self {
         let (lock, scheduler) = (domain.new_worker(), domain.scheduler.clone());
-        Self { lock, queue: CompletionQueue::new(), scheduler, signal: Signal::default() }
+        Self { lock, queue: CompletionQueue::new(), scheduler, signal: Signal::interruptible() }
     }
 
     /// `fi_cq_read`. It gives what that returns, since a `Result` would come back through memory.

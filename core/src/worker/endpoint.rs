@@ -22,6 +22,7 @@ use super::srx::SrxHandle;
 use super::state::{Worker, WorkerLock, merge};
 use crate::endpoint::call::{Call, When};
 use crate::endpoint::rma::{self, RmaArgs};
+use crate::endpoint::segments::{self, Segment};
 use crate::endpoint::state::{BOTH, EndpointId, EndpointState};
 use crate::endpoint::transfer::Transfer;
 use crate::endpoint::{recv, send};
@@ -177,6 +178,21 @@ impl<P: Provider> EndpointHandle<P> {
         self.submit(after, |endpoint, when| rma::prepare(endpoint, call, remote, when))
     }
 
+    /// The same for several remote segments, of which `remote` describes the sum.
+    #[cold]
+    pub(crate) fn rma_in_segments(
+        &self,
+        call: Call<'_>,
+        remote: RmaArgs<'_>,
+        segments: &[Segment],
+        after: Option<Condition<'_, P>>,
+    ) -> Result<()> {
+        self.submit(after, |endpoint, when| {
+            let whole = rma::prepare(endpoint, call, remote, when)?;
+            Ok(segments::split(whole, segments, &mut endpoint.bindings.pool))
+        })
+    }
+
     /// Starts the transfer that `prepare` makes, now or `after` a condition. The endpoint then
     /// shares that counter, and so its worker.
     #[inline(always)]
@@ -202,7 +218,7 @@ impl<P: Provider> EndpointHandle<P> {
         })
     }
 
-    /// Cancels the operation with `context`, if it still waits for its trigger or its message.
+    /// Cancels the operation with `context`, if it still waits for its trigger or its match.
     pub(crate) fn cancel(&self, context: usize) {
         self.lock.with(|worker| {
             let triggered = worker.triggers.take_context(self.task.id, context);
@@ -212,6 +228,8 @@ impl<P: Provider> EndpointHandle<P> {
             let (provider, mut done) = worker.unpark(self.task.id).endpoint.split();
             if let Some(op) = provider.cancel_context(context) {
                 done.recv_failed(op, Errno::CANCELED.into());
+            } else if done.bindings.tx.outstanding > 0 {
+                provider.cancel_send(context, &mut done);
             }
         });
     }
@@ -220,17 +238,29 @@ impl<P: Provider> EndpointHandle<P> {
         merge(&self.lock, &cq.lock);
         // SAFETY: the queue and the endpoint are now of one worker, for good, and each uses its
         // references only under that worker's lock.
-        self.with(|endpoint| endpoint.bind_cq(|| unsafe { cq.queue.share() }, flags))
+        self.bind(|slot| slot.endpoint.bind_cq(|| unsafe { cq.queue.share() }, flags))
     }
 
     pub(crate) fn bind_counter(&self, counter: &CounterHandle<P>, events: u64) -> Result<()> {
         merge(&self.lock, &counter.lock);
-        self.with(|endpoint| endpoint.bindings.counters.bind(&counter.counter, events))
+        self.bind(|slot| slot.endpoint.bindings.counters.bind(&counter.counter, events))
     }
 
     pub(crate) fn bind_srx(&self, srx: &SrxHandle<P>) -> Result<()> {
         merge(&self.lock, &srx.lock);
-        self.lock.with(|worker| worker.slot(self.task.id).bind_srx(&srx.srx))
+        self.bind(|slot| slot.bind_srx(&srx.srx))
+    }
+
+    /// The manual has bindings come before `fi_enable`, but stock providers take them later too, and
+    /// OpenSHMEM relies on that. So what depends on them is worked out again.
+    fn bind(&self, bind: impl FnOnce(&mut Slot<P>) -> Result<()>) -> Result<()> {
+        self.lock.with(|worker| {
+            let slot = worker.unpark(self.task.id);
+            bind(slot)?;
+            slot.set_status(slot.status);
+            slot.join_srx();
+            Ok(())
+        })
     }
 
     /// Has it make progress from now on, if `enable` succeeds.

@@ -80,10 +80,11 @@ impl<P: Provider> EqHandle<P> {
         domains.iter().for_each(|domain| _ = domain.waiters.remove(wake));
     }
 
-    /// `fi_eq_sread`: makes progress until `read` gives anything but [`Errno::AGAIN`], or time is up.
+    /// `fi_eq_sread`: makes progress until `read` gives anything but [`Errno::AGAIN`], a signal is caught,
+    /// or time is up.
     pub(crate) fn wait(
         &self,
-        timeout: Option<Duration>,
+        mut timeout: Option<Duration>,
         read: impl Fn() -> Result<usize>,
     ) -> Result<usize> {
         let (start, mut wake) = (Instant::now(), None);
@@ -100,12 +101,15 @@ impl<P: Provider> EqHandle<P> {
             };
             self.queue.waiters.add(wake);
             let domains = self.domains();
-            let slept = self.arm(&domains, (wake, waited >= GRACE)).map_or(Ok(()), |mut sleep| {
-                sleep.at_most(timeout.map(|timeout| timeout - waited));
-                wake.sleep(&sleep.fds, sleep.limit)
-            });
+            let slept =
+                self.arm(&domains, (wake, waited >= GRACE)).map_or(Ok(false), |mut sleep| {
+                    sleep.at_most(timeout.map(|timeout| timeout - waited));
+                    wake.sleep(&sleep.fds, sleep.limit)
+                });
             self.leave(&domains, wake);
-            slept?;
+            if slept? {
+                timeout = Some(Duration::ZERO);
+            }
         }
     }
 

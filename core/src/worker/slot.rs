@@ -52,9 +52,9 @@ impl<P: Provider> Slot<P> {
     }
 
     /// Has its shared receive context use it, if it is now enabled to receive.
-    pub(super) fn join_srx(&self) {
+    pub(super) fn join_srx(&mut self) {
         if let Some(srx) = self.srx.as_ref().filter(|_| self.endpoint.receives()) {
-            lock(srx).add_receiver(self.id);
+            lock(srx).add_receiver(self.id, &mut self.endpoint);
         }
     }
 

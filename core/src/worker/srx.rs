@@ -37,8 +37,8 @@ impl<P: Provider> SrxHandle<P> {
         })
     }
 
-    pub(crate) fn cancel(&self, context: usize) -> Result<()> {
-        self.lock.with(|worker| lock(&self.srx).cancel(worker, context))
+    pub(crate) fn cancel(&self, context: usize) {
+        self.lock.with(|worker| lock(&self.srx).cancel(worker, context));
     }
 
     pub(crate) fn min_multi_recv(&self) -> usize {

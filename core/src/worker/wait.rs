@@ -22,9 +22,15 @@ pub(super) struct Signal {
     count: AtomicU64,
     /// The count that a wait last ended on, so that a signal that none has seen ends the next.
     seen: AtomicU64,
+    /// Whether a signal that the sleeping thread catches ends its wait too.
+    interruptible: bool,
 }
 
 impl Signal {
+    pub(super) fn interruptible() -> Self {
+        Self { interruptible: true, ..Self::default() }
+    }
+
     pub(super) fn raise<P: Provider>(&self, worker: &WorkerLock<P>) {
         self.count.fetch_add(1, SeqCst);
         worker.wake();
@@ -62,7 +68,7 @@ pub(super) fn wait<P: Provider>(
     read: &dyn Fn() -> Result<usize, Errno>,
 ) -> Result<usize> {
     let (signals, start) = (signal.seen.load(SeqCst), Instant::now());
-    let deadline = timeout.map(|timeout| start + timeout);
+    let mut deadline = timeout.map(|timeout| start + timeout);
     let mut sleeper = Sleeper { lock, scheduler, wake: None, last_woken: start };
     let mut idle_since = start;
     loop {
@@ -95,7 +101,9 @@ pub(super) fn wait<P: Provider>(
                 } else {
                     deadline.map(|it| it - now)
                 });
-                sleeper.sleep(&sleep)?;
+                if sleeper.sleep(&sleep)? && signal.interruptible {
+                    deadline = Some(now);
+                }
             }
         }
     }
@@ -127,8 +135,9 @@ impl<P: Provider> Sleeper<'_, P> {
         }))
     }
 
-    fn sleep(&mut self, sleep: &SleepSet) -> Result<()> {
-        let Some(wake) = &self.wake else { return Ok(()) };
+    /// Tells whether a caught signal ended it.
+    fn sleep(&mut self, sleep: &SleepSet) -> Result<bool> {
+        let Some(wake) = &self.wake else { return Ok(false) };
         let slept = wake.sleep(&sleep.fds, sleep.limit);
         self.lock.waiters().remove(wake);
         if !self.scheduler.waiters.remove(wake) && sleep.limit.is_none_or(|limit| limit > GRACE) {

@@ -43,5 +43,6 @@ constants! {
         FI_ETRUNC = 265,
         FI_ENOKEY = 266,
         FI_ENOAV = 267,
+        FI_EFIREWALLADDR[2, 2] = 271,
     }
 }

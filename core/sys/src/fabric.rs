@@ -54,6 +54,7 @@ constants! {
 
     // Flags of single calls, which reuse the bits above.
     u64 {
+        FI_FIREWALL_ADDR[2, 2] = 1 << 42,
         FI_DISCARD = 1 << 58,
         FI_CLAIM = 1 << 59,
         FI_SELECTIVE_COMPLETION = 1 << 59,
@@ -90,6 +91,7 @@ constants! {
         FI_CLASS_CQ = 14,
         FI_CLASS_CNTR = 15,
         FI_CLASS_CONNREQ = 18,
+        FI_CLASS_NIC = 20,
     }
 
     // Commands of `fi_control`.
@@ -100,10 +102,14 @@ constants! {
         FI_GETWAIT = 5,
         FI_ENABLE = 6,
         FI_BACKLOG = 7,
+        FI_GET_RAW_MR = 8,
+        FI_MAP_RAW_MR = 9,
+        FI_UNMAP_KEY = 10,
         FI_QUEUE_WORK = 11,
         FI_CANCEL_WORK = 12,
         FI_FLUSH_WORK = 13,
         FI_REFRESH = 14,
+        FI_DUP = 15,
         FI_GETWAITOBJ = 16,
         FI_GET_VAL = 17,
         FI_SET_VAL = 18,
@@ -132,6 +138,21 @@ structs! {
         val: *mut c_void,
     }
 
+    fi_mr_raw_attr {
+        flags: u64,
+        base_addr: *mut u64,
+        raw_key: *mut u8,
+        key_size: *mut usize,
+    }
+
+    fi_mr_map_raw {
+        flags: u64,
+        base_addr: u64,
+        raw_key: *mut u8,
+        key_size: usize,
+        key: *mut u64,
+    }
+
     fi_context {
         internal: [*mut c_void; 4],
     }
@@ -141,7 +162,7 @@ structs! {
     }
 }
 
-opaque!(fid_nic, fid_wait, fid_poll, fid_mc, fid_av_set);
+opaque!(fid_wait, fid_poll, fid_mc, fid_av_set);
 opaque!(fi_wait_attr, fi_poll_attr, fi_av_set_attr, fi_collective_attr);
 
 tables! {

@@ -97,6 +97,29 @@ constants! {
         FI_TAG_MAX_FORMAT[2, 0] = 1 << 16,
     }
 
+    // Traffic classes.
+    u32 {
+        FI_TC_UNSPEC = 0,
+        FI_TC_DSCP = 0x100,
+        FI_TC_BEST_EFFORT = 0x200,
+        FI_TC_LOW_LATENCY = 0x201,
+        FI_TC_DEDICATED_ACCESS = 0x202,
+        FI_TC_BULK_DATA = 0x203,
+        FI_TC_SCAVENGER = 0x204,
+        FI_TC_NETWORK_CTRL = 0x205,
+    }
+
+    c_uint {
+        FI_BUS_UNKNOWN = 0,
+        FI_BUS_PCI = 1,
+    }
+
+    c_uint {
+        FI_LINK_UNKNOWN = 0,
+        FI_LINK_DOWN = 1,
+        FI_LINK_UP = 2,
+    }
+
     // Mode bits.
     u64 {
         FI_CONTEXT2 = 1 << 52,
@@ -205,5 +228,42 @@ structs! {
         prov_name: *mut c_char,
         prov_version: u32,
         api_version: u32,
+    }
+
+    fid_nic {
+        fid: fid,
+        device_attr: *mut fi_device_attr,
+        bus_attr: *mut fi_bus_attr,
+        link_attr: *mut fi_link_attr,
+        prov_attr: *mut c_void,
+    }
+
+    fi_device_attr {
+        name: *mut c_char,
+        device_id: *mut c_char,
+        device_version: *mut c_char,
+        vendor_id: *mut c_char,
+        driver: *mut c_char,
+        firmware: *mut c_char,
+    }
+
+    fi_bus_attr {
+        bus_type: c_uint,
+        attr: fi_pci_attr,
+    }
+
+    fi_pci_attr {
+        domain_id: u16,
+        bus_id: u8,
+        device_id: u8,
+        function_id: u8,
+    }
+
+    fi_link_attr {
+        address: *mut c_char,
+        mtu: usize,
+        speed: usize,
+        state: c_uint,
+        network_type: *mut c_char,
     }
 }

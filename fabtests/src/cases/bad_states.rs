@@ -8,7 +8,7 @@ use crate::harness::*;
 
 cases! {
     an_endpoint_is_set_up_one_refusal_at_a_time [Weft],
-    an_enabled_endpoint_takes_no_more_bindings [Weft],
+    an_enabled_endpoint_keeps_its_queues_and_its_vector [Weft],
     objects_of_another_domain_cannot_be_bound [Weft],
     a_capability_that_was_not_asked_for_is_refused [Weft],
     a_queue_with_no_wait_object_cannot_block [Weft],
@@ -44,7 +44,7 @@ fn an_endpoint_is_set_up_one_refusal_at_a_time() {
     });
 }
 
-fn an_enabled_endpoint_takes_no_more_bindings() {
+fn an_enabled_endpoint_keeps_its_queues_and_its_vector() {
     amid_traffic(|node, _| {
         assert_refused(FI_EOPBADSTATE, "enabled", || node.endpoint.bind(&node.cq, FI_RECV));
         assert_refused(FI_EOPBADSTATE, "enabled", || node.endpoint.bind(&node.av, 0));

@@ -13,6 +13,7 @@ cases! {
     delivery_can_be_the_default [Weft],
     match_completion_waits_for_the_receive [Weft],
     delivery_is_acknowledged_by_a_receiver_that_closes_at_once [Weft],
+    no_lost_message_is_reported_as_transmitted [Weft],
 }
 
 fn selective(op_flags: u64) -> Setup {
@@ -168,4 +169,24 @@ fn delivery_is_acknowledged_by_a_receiver_that_closes_at_once() {
             }
         }
     }
+}
+
+fn no_lost_message_is_reported_as_transmitted() {
+    let node = Setup { auth_key: Some(b"ours"), ..Setup::default() }.open();
+    let transmit = |to| node.send(to, b"lost").flags(FI_TRANSMIT_COMPLETE).error();
+    let strange = Setup { auth_key: Some(b"theirs"), ..Setup::default() };
+    let stranger = node.spawn_with(strange, |node, parent| _ = node.listen(&parent));
+    assert_eq!(transmit(stranger.addr), FI_EACCES);
+
+    // The node makes no progress between the close and the send.
+    let closer = node.spawn(|node, parent| {
+        node.await_mark();
+        parent.barrier();
+    });
+    node.send(closer.addr, b"early").flags(FI_TRANSMIT_COMPLETE).done();
+    node.mark(closer.addr);
+    closer.barrier();
+    let gone = closer.addr;
+    closer.join();
+    assert_ne!(transmit(gone), 0);
 }

@@ -19,6 +19,7 @@ cases! {
     a_wait_sleeps_and_misses_no_wakeup [Weft],
     the_wait_descriptor_is_quiet_until_a_write_comes [Weft],
     a_bound_counter_stays_open [Weft],
+    a_wait_sees_a_failure_that_the_program_has_not [Weft],
 }
 
 fn values(node: &Node) -> Vec<u64> {
@@ -241,4 +242,24 @@ fn a_bound_counter_stays_open() {
     assert_refused(FI_EINVAL, "counter", || second.bind(&rival, FI_SEND));
     drop((second, rival));
     node.close();
+}
+
+/// The write fails before the wait begins, as it may while it is posted.
+fn a_wait_sees_a_failure_that_the_program_has_not() {
+    let node = Setup { counters: &[FI_WRITE], ..Setup::with(FI_RMA) }.open();
+    let (counter, vacancy) = (&node.counters[0], Vacancy::new());
+    let nowhere = Remote { peer: node.insert(&vacancy.name), addr: 0, key: KEY };
+    let fail = || {
+        let write = node.write(nowhere, b"lost").post();
+        until("the failure", || node.cq.read(&mut []) == Err(Error(FI_EAVAIL)));
+        write
+    };
+    let write = fail();
+    assert_eq!(
+        [0, 0].map(|ms| counter.wait(1, ms)),
+        [FI_EAVAIL, FI_ETIMEDOUT].map(|it| Err(Error(it)))
+    );
+    node.outcome(&write);
+    node.outcome(&fail());
+    assert_eq!(counter.wait(1, 0), Err(Error(FI_ETIMEDOUT)));
 }

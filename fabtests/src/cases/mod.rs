@@ -9,9 +9,12 @@ macro_rules! modules {
 // The macro could declare these too, but rustfmt would not find them there.
 mod addressing;
 mod atomics;
+mod attributes;
 mod av;
 mod bad_arguments;
 mod bad_states;
+mod bindings;
+mod cancel;
 mod close;
 mod completion;
 mod connected;
@@ -44,6 +47,7 @@ mod rma;
 mod rma_denied;
 mod rma_endings;
 mod scalable;
+mod segments;
 mod shared_contexts;
 mod sources;
 mod strangers;
@@ -55,8 +59,10 @@ mod waiting;
 
 modules!(
     negotiation,
+    attributes,
     variables,
     lifetimes,
+    bindings,
     av,
     cq,
     mr,
@@ -66,6 +72,7 @@ modules!(
     peek,
     multi_recv,
     completion,
+    cancel,
     flow,
     waiting,
     threads,
@@ -88,6 +95,7 @@ modules!(
     cross_memory,
     order,
     atomics,
+    segments,
     counters,
     triggers,
     sources,

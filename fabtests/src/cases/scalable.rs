@@ -18,6 +18,8 @@ cases! {
     a_context_closes_alone [Weft],
     one_deadline_covers_all_contexts [Tcp],
     reopening_leaks_nothing [Weft],
+    a_context_has_the_attributes_that_it_reports [Weft],
+    one_side_may_be_shared [Weft],
 }
 
 const CONTEXTS: usize = 3;
@@ -365,4 +367,40 @@ fn reopening_leaks_nothing() {
     let before = usage::Holdings::now();
     (0..50).for_each(live);
     before.assert_no_growth();
+}
+
+#[allow(unsafe_code)]
+fn a_context_has_the_attributes_that_it_reports() {
+    let node = setup().open();
+    let (region, whole) = (node.register(b"safe"), Scalable::bare(&node, 1));
+    let mut attr = fi_rx_attr { caps: FI_RMA | FI_REMOTE_READ, ..Default::default() };
+    let (sep, mut raw) = (whole.as_raw(), std::ptr::null_mut());
+    // SAFETY: the endpoint is open, and the context that it gives is closed at once.
+    unsafe {
+        weft_client::call!(sep => ops.rx_ctx(0, &raw mut attr, &raw mut raw, std::ptr::null_mut()))
+            .unwrap();
+        weft_client::call!(raw.cast::<fid>() => ops.close()).unwrap();
+    }
+    assert_eq!((attr.size, attr.iov_limit), (node.info.rx().size, 4));
+    assert_eq!(attr.caps & (FI_MSG | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE), FI_REMOTE_READ);
+
+    let context = whole.rx_context(0, Some(attr)).unwrap();
+    context.enable().unwrap();
+    let at = Remote { peer: node.insert(&whole.name().unwrap()), addr: 0, key: KEY };
+    assert_eq!([node.read(at, 4).error(), node.write(at, b"harm").error()], [0, FI_EACCES]);
+    assert_eq!(region.contents(), b"safe");
+}
+
+fn one_side_may_be_shared() {
+    let node = setup().open();
+    let mut info = node.info.clone();
+    (info.ep_mut().tx_ctx_cnt, info.ep_mut().rx_ctx_cnt) = (FI_SHARED_CONTEXT, 2);
+    let shared = weft_client::SharedTx::open(&node.domain, *info.tx()).unwrap();
+    let whole = Endpoint::open_scalable(&node.domain, &info).unwrap();
+    whole.bind(&node.av, 0).and(whole.bind(&shared, 0)).unwrap();
+    let [tx, rx] =
+        [(FI_TRANSMIT, 0), (FI_RECV, 1)].map(|(side, n)| open_context(&whole, side, n, &node.cq));
+    let myself = node.insert(&whole.name().unwrap());
+    node.send(context(myself, 1), b"round").via(&tx).done();
+    assert_eq!(node.recv(5).via(&rx).done().bytes, b"round");
 }

@@ -15,6 +15,7 @@ cases! {
     a_shared_receive_fails_if_its_endpoint_closes_under_it [Weft],
     connections_share_receives [Weft],
     a_context_in_use_stays_open [Weft],
+    a_receive_is_cancelled_before_any_endpoint_is_bound [Weft],
 }
 
 fn shared_rx(node: &Node) -> Endpoint {
@@ -229,4 +230,15 @@ fn a_context_in_use_stays_open() {
     assert_busy(&node, SharedTx::open(&node.domain, *node.info.tx()).unwrap(), FI_TRANSMIT);
     assert_busy(&node, shared_rx(&node), FI_RECV);
     node.close();
+}
+
+fn a_receive_is_cancelled_before_any_endpoint_is_bound() {
+    let node = Node::open();
+    let context = shared_rx(&node);
+    let [cancelled, kept] = [(); 2].map(|()| node.recv(4).via(&context).post());
+    context.cancel(cancelled.context()).unwrap();
+    let (_endpoints, addresses) = sharers(&node, &context, FI_RECV);
+    assert_eq!(node.outcome(&cancelled).error, FI_ECANCELED);
+    node.send(addresses[1], b"kept").done();
+    assert_eq!(node.wait(&kept).bytes, b"kept");
 }

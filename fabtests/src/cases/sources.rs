@@ -15,6 +15,7 @@ cases! {
     a_range_is_inserted_by_node_and_then_by_service [Weft],
     a_named_vector_is_shared_between_processes [Weft],
     a_named_vector_goes_with_its_last_user [Weft],
+    a_silent_receive_reports_an_unknown_sender [Weft],
 }
 
 fn an_unknown_source_is_an_error_that_names_it() {
@@ -140,4 +141,17 @@ fn a_named_vector_goes_with_its_last_user() {
         }
         assert!(Av::open(&node.domain, sharing(&name, FI_READ).av).is_err());
     }
+}
+
+fn a_silent_receive_reports_an_unknown_sender() {
+    let node = Setup { bind_flags: FI_SELECTIVE_COMPLETION, ..Setup::with(FI_SOURCE_ERR) }.open();
+    let peer =
+        node.spawn_with(Setup::default(), |node, parent| _ = node.send(parent.addr, b"who").done());
+    node.av.remove(peer.addr).unwrap();
+    let done = node.outcome(&node.recv(3).post());
+    assert_eq!(
+        (done.error, done.bytes, &done.error_data),
+        (FI_EADDRNOTAVAIL, b"who".into(), &peer.name)
+    );
+    peer.join();
 }

@@ -14,6 +14,8 @@ cases! {
     a_sleeper_is_woken_by_the_death_of_its_peer [Weft],
     the_wait_descriptor_is_quiet_until_a_message_comes [Weft],
     the_wait_descriptor_carries_a_long_exchange [Weft],
+    a_caught_signal_ends_a_blocking_read_but_no_counter_wait [Weft],
+    an_unspecified_wait_object_has_a_descriptor [Weft],
 }
 
 fn blocking() -> Setup {
@@ -190,4 +192,31 @@ fn the_wait_descriptor_carries_a_long_exchange() {
             node.wait(&receive).assert_pattern(0, LEN);
         },
     );
+}
+
+fn a_caught_signal_ends_a_blocking_read_but_no_counter_wait() {
+    let node = Setup { counters: &[FI_RECV], ..blocking() }.open();
+    let eq = weft_client::EventQueue::open(&node.fabric, FI_WAIT_UNSPEC, 0).unwrap();
+    let deadline = Deadline::start();
+    sandbox::amid_signals(|| {
+        assert_eq!(node.cq.sread(&mut [Default::default()], patience_ms()), Err(Error(FI_EAGAIN)));
+        assert_eq!(eq.sread(patience_ms()).err(), Some(Error(FI_EAGAIN)));
+        let wait = |ms| assert_eq!(node.counters[0].wait(1, ms), Err(Error(FI_ETIMEDOUT)));
+        assert_waits_out_its_limit(wait);
+    });
+    deadline.check("a signal");
+}
+
+fn an_unspecified_wait_object_has_a_descriptor() {
+    let node = blocking().open();
+    let receive = node.recv(4).post();
+    let peer = node.spawn(|node, parent| {
+        let_it_fall_asleep();
+        node.send(parent.addr, b"wake").done();
+    });
+    node.wait_by_descriptor(&node.cq, || {
+        node.progress();
+        receive.is_done()
+    });
+    peer.join();
 }

@@ -7,7 +7,7 @@ use std::ffi::c_uint;
 use std::ptr::null_mut;
 
 use weft_client::sys::*;
-use weft_client::{Atomic, AtomicMessage, Counter, Message, Object, Remote, Result, RmaMessage};
+use weft_client::{Atomic, AtomicMessage, Counter, Message, Object, Result, RmaMessage};
 
 use super::buffer::{Buffer, piece};
 use super::operation::{Start, Verb};
@@ -67,19 +67,22 @@ impl Post<'_> {
     }
 
     fn lists(&self, ticket: &Ticket) -> Lists {
-        let (Remote { addr, key, .. }, len, unit) =
-            (self.remote, ticket.buffer().len(), self.unit());
+        let (one, unit) = ([(self.remote, ticket.buffer().len())], self.unit());
+        let segments = if self.segments.is_empty() { &one } else { self.segments };
+        let segments = || segments.iter().map(|&(at, len)| (at.addr, len, at.key));
         let elements = |buffer: Option<&Buffer>| {
             let pieces = buffer.into_iter().flat_map(Buffer::pieces);
             pieces.map(|piece| fi_ioc { addr: piece.cast(), count: piece.len() / unit }).collect()
         };
         Lists {
             iov: ticket.buffer().pieces().map(|memory| piece(memory)).collect(),
-            rma_iov: vec![fi_rma_iov { addr, len, key }],
+            rma_iov: segments().map(|(addr, len, key)| fi_rma_iov { addr, len, key }).collect(),
             operands: elements(ticket.0.inputs.first()),
             compared: elements(ticket.0.inputs.get(1)),
             results: elements(ticket.0.output.as_ref()),
-            rma_ioc: vec![fi_rma_ioc { addr, count: len / unit, key }],
+            rma_ioc: segments()
+                .map(|(addr, len, key)| fi_rma_ioc { addr, count: len / unit, key })
+                .collect(),
         }
     }
 

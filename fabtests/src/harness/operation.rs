@@ -44,6 +44,8 @@ pub(crate) struct Post<'a> {
     pub(super) verb: Verb<'a>,
     /// The peer, and for an access to its memory, the place.
     pub(super) remote: Remote,
+    /// Places with their lengths, which stand for that one.
+    pub(super) segments: &'a [(Remote, usize)],
     pub(super) tag: Option<u64>,
     pub(super) ignore: u64,
     pub(super) data: Option<u64>,
@@ -111,6 +113,7 @@ impl<'a> Post<'a> {
             endpoint: &node.endpoint,
             verb,
             remote,
+            segments: &[],
             tag: None,
             ignore: 0,
             data: None,
@@ -139,6 +142,11 @@ impl<'a> Post<'a> {
         counted: Option<&'a Counter>,
     ) -> Self {
         Self { start: Start::Deferred(counter, threshold, counted), form: Form::Msg, ..self }
+    }
+
+    /// Spreads an access over several places of the same peer.
+    pub(crate) fn over(self, segments: &'a [(Remote, usize)]) -> Self {
+        Self { segments, form: Form::Msg, ..self }
     }
 
     pub(crate) fn from(self, peer: fi_addr_t) -> Self {

@@ -137,3 +137,25 @@ pub(crate) fn fix_receive_buffers() {
         unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVBUF, value, len) };
     }
 }
+
+/// Runs `action` while this thread catches a signal every few milliseconds.
+pub(crate) fn amid_signals(action: impl FnOnce()) {
+    extern "C" fn caught(_: libc::c_int) {}
+    // SAFETY: the handler does nothing, and the other call has no preconditions.
+    let thread = unsafe {
+        libc::signal(libc::SIGUSR1, caught as *const () as libc::sighandler_t);
+        libc::pthread_self()
+    };
+    let (running, ended) = std::sync::mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            let timeout = Err(std::sync::mpsc::RecvTimeoutError::Timeout);
+            while ended.recv_timeout(std::time::Duration::from_millis(5)) == timeout {
+                // SAFETY: the thread lives until the scope ends.
+                unsafe { libc::pthread_kill(thread, libc::SIGUSR1) };
+            }
+        });
+        let _running = running;
+        action();
+    });
+}

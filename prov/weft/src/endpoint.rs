@@ -121,6 +121,10 @@ impl weft_core::Endpoint for Endpoint {
         self.context.address().into()
     }
 
+    fn must_connect(&self, address: &SocketAddr) -> bool {
+        !self.context.peers().contains(address.into())
+    }
+
     #[inline(always)]
     fn try_inject(&mut self, to: usize, header: Header, payload: &[u8]) -> bool {
         let Some(Some(entry)) = self.av.get(to) else { return false };
@@ -191,6 +195,10 @@ impl weft_core::Endpoint for Endpoint {
 
     fn cancel_context(&mut self, context: usize) -> Option<RecvOp> {
         self.context.cancel_by_id(context as u64).map(|RecvBuf(op)| op)
+    }
+
+    fn cancel_send(&mut self, context: usize, done: &mut Completions<'_>) {
+        self.context.cancel_send(|SendBuf(op)| op.context() == context, &mut Done::new(done));
     }
 
     fn peek(&mut self, filter: Filter<'_>) -> Option<Envelope> {

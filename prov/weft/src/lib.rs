@@ -53,6 +53,7 @@ impl Provider for Weft {
         queue_size: 1 << 16,
         cq_data_size: 8,
         auth_key_size: 256,
+        string_addresses: true,
         ..Capabilities::MINIMAL
     };
 

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use hashbrown::HashMap;
 use weft_sys::*;
 
 use super::vector::AddressVector;
@@ -16,6 +17,8 @@ pub(crate) struct Resolved {
     pub(crate) index: usize,
     pub(crate) address: SocketAddr,
     pub(crate) context: usize,
+    /// `FI_FIREWALL_ADDR`: it must not be connected to.
+    pub(crate) firewalled: bool,
 }
 
 impl Resolved {
@@ -27,6 +30,8 @@ impl Resolved {
 #[derive(Debug)]
 pub(crate) struct AddressCache {
     addresses: Vec<Option<SocketAddr>>,
+    /// Those behind a firewall are kept apart, so that the fast path misses and each use is checked.
+    firewalled: HashMap<usize, SocketAddr>,
     subscriber: Arc<dyn Subscriber>,
     /// The address vector, once it has been asked for anything.
     subscribed: Option<Arc<AddressVector>>,
@@ -34,7 +39,7 @@ pub(crate) struct AddressCache {
 
 impl AddressCache {
     pub(crate) fn new(subscriber: Arc<dyn Subscriber>) -> Self {
-        Self { addresses: Vec::new(), subscriber, subscribed: None }
+        Self { addresses: Vec::new(), firewalled: HashMap::new(), subscriber, subscribed: None }
     }
 
     /// The fast path. A name with a receive context in its top bits is past the end, and misses.
@@ -47,18 +52,26 @@ impl AddressCache {
     pub(crate) fn resolve(&mut self, av: &Arc<AddressVector>, name: fi_addr_t) -> Result<Resolved> {
         let (index, context) = av.split(name);
         if let Some(&Some(address)) = self.addresses.get(index) {
-            return Ok(Resolved { index, address, context });
+            return Ok(Resolved { index, address, context, firewalled: false });
         }
-        let address =
+        if let Some(&address) = self.firewalled.get(&index) {
+            return Ok(Resolved { index, address, context, firewalled: true });
+        }
+        let (address, firewalled) =
             self.subscribed.get_or_insert_with(|| av.clone()).subscribe(name, &self.subscriber)?;
-        self.addresses.resize(self.addresses.len().max(index + 1), None);
-        self.addresses[index] = Some(address);
-        Ok(Resolved { index, address, context })
+        if firewalled {
+            self.firewalled.insert(index, address);
+        } else {
+            self.addresses.resize(self.addresses.len().max(index + 1), None);
+            self.addresses[index] = Some(address);
+        }
+        Ok(Resolved { index, address, context, firewalled })
     }
 
     /// Drops an entry, and tells whether it had it.
     pub(crate) fn forget(&mut self, index: usize) -> bool {
-        self.addresses.get_mut(index).and_then(Option::take).is_some()
+        let open = self.addresses.get_mut(index).and_then(Option::take);
+        open.or_else(|| self.firewalled.remove(&index)).is_some()
     }
 }
 

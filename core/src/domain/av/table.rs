@@ -5,7 +5,7 @@ use std::collections::BinaryHeap;
 use std::hash::BuildHasher;
 use std::net::SocketAddr;
 
-use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
+use hashbrown::{DefaultHashBuilder, HashMap, HashSet, HashTable};
 use weft_sys::*;
 
 use super::named::NamedTable;
@@ -26,6 +26,8 @@ pub(crate) struct Table {
     user_ids: HashMap<usize, fi_addr_t>,
     /// `FI_AV_USER_ID`: an index without a user ID has no name.
     pub(crate) by_user_id: bool,
+    /// The indices that were inserted with `FI_FIREWALL_ADDR`.
+    pub(crate) firewalled: HashSet<usize>,
 }
 
 impl Table {
@@ -78,6 +80,7 @@ impl Table {
     /// Removes an address. Its index is not used again until it is [released](Self::release).
     pub(super) fn remove(&mut self, index: usize) -> Result<()> {
         self.user_ids.remove(&index);
+        self.firewalled.remove(&index);
         if let Some(named) = &mut self.named {
             return named.remove(index);
         }

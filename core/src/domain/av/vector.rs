@@ -62,15 +62,16 @@ impl AddressVector {
         lock(&self.inner).table.get(self.split(name).0).ok_or_else(|| unknown(name))
     }
 
-    /// Looks up an address for `subscriber` to cache.
+    /// Looks up an address for `subscriber` to cache, and whether it is behind a firewall.
     pub(super) fn subscribe(
         &self,
         name: fi_addr_t,
         subscriber: &Arc<dyn Subscriber>,
-    ) -> Result<SocketAddr> {
-        let mut inner = lock(&self.inner);
+    ) -> Result<(SocketAddr, bool)> {
+        let (mut inner, (index, _)) = (lock(&self.inner), self.split(name));
         inner.subscribers.add(subscriber);
-        inner.table.get(self.split(name).0).ok_or_else(|| unknown(name))
+        let address = inner.table.get(index).ok_or_else(|| unknown(name))?;
+        Ok((address, inner.table.firewalled.contains(&index)))
     }
 
     pub(super) fn unsubscribe(&self, subscriber: &Arc<dyn Subscriber>) {

@@ -17,6 +17,8 @@ pub(crate) struct RegionCache {
     handles: HashMap<u64, u64>,
     slots: Slab<(u64, Arc<Region>)>,
     serial: u32,
+    /// The endpoint's authorization key, which all its peers have proved to know.
+    pub(crate) auth_key: Option<Vec<u8>>,
     table: Arc<Regions>,
     subscriber: Arc<dyn Subscriber>,
 }
@@ -27,7 +29,8 @@ fn slot(handle: u64) -> usize {
 
 impl RegionCache {
     pub(crate) fn new(table: Arc<Regions>, subscriber: Arc<dyn Subscriber>) -> Self {
-        Self { handles: HashMap::new(), slots: Slab::new(), serial: 0, table, subscriber }
+        let (handles, slots, serial, auth_key) = Default::default();
+        Self { handles, slots, serial, auth_key, table, subscriber }
     }
 
     /// The handle of the region that allows this access, or the reason why none does.
@@ -38,18 +41,22 @@ impl RegionCache {
         rights: u64,
     ) -> Result<u64, &'static str> {
         let known = self.handles.get(&at.key).copied();
-        let handle = known.or_else(|| self.fetch(at.key)).ok_or("no region has that key")?;
+        let handle = known.map_or_else(|| self.fetch(at.key), Ok)?;
         self.slots[slot(handle)].1.check(at.offset, len, rights).map(|()| handle)
     }
 
     #[cold]
-    fn fetch(&mut self, key: u64) -> Option<u64> {
-        let region = self.table.subscribe(key, &self.subscriber)?;
+    fn fetch(&mut self, key: u64) -> Result<u64, &'static str> {
+        let region = self.table.subscribe(key, &self.subscriber).ok_or("no region has that key")?;
+        if region.auth_key.is_some() && region.auth_key != self.auth_key {
+            self.table.unsubscribe(key, &self.subscriber);
+            return Err("the region has another auth_key than the endpoint");
+        }
         self.serial = self.serial.wrapping_add(1);
         let handle = u64::from(self.serial) << 32 | self.slots.vacant_key() as u64;
         self.slots.insert((handle, region));
         self.handles.insert(key, handle);
-        Some(handle)
+        Ok(handle)
     }
 
     /// The region of `handle`, unless it has closed.

@@ -25,6 +25,8 @@ pub(crate) struct Region {
     origin: u64,
     len: u64,
     access: u64,
+    /// With one, only endpoints that have the same authorization key serve it.
+    pub(crate) auth_key: Option<Vec<u8>>,
     /// The counter of remote writes.
     pub(crate) counter: OnceLock<Arc<Counter>>,
 }
@@ -43,7 +45,7 @@ impl Region {
         });
         let len = len.ok_or_else(|| error!(INVAL, "the region runs past the address space"))?;
         let origin = segments.first().filter(|_| by_address).map_or(0, |first| first.0 as u64);
-        Ok(Self { segments, origin, len, access, counter: OnceLock::new() })
+        Ok(Self { segments, origin, len, access, auth_key: None, counter: OnceLock::new() })
     }
 
     /// Checks an access of `len` bytes at `offset`, and gives the reason if it is denied.

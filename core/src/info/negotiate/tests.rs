@@ -50,11 +50,23 @@ fn primary_capabilities_are_given_only_on_request() {
     assert_eq!(caps(FI_TAGGED), FI_TAGGED | DIRECTIONS);
     assert_eq!(caps(FI_MSG | FI_SEND), FI_MSG | FI_SEND);
     assert_eq!(caps(FI_RMA), FI_RMA | ACCESSES);
+    assert_eq!(caps(FI_DIRECTED_RECV), FI_DIRECTED_RECV);
     assert_eq!(caps(FI_TAGGED | FI_ATOMIC | FI_READ), FI_TAGGED | DIRECTIONS | FI_ATOMIC | FI_READ);
     assert_eq!(
         caps(FI_SOURCE),
         MESSAGES | DIRECTIONS | MEMORY | ACCESSES | FI_SOURCE | FI_MULTI_RECV
     );
+}
+
+#[test]
+fn a_side_has_what_it_names_of_the_endpoint() {
+    let rx = |side| {
+        let given = ask(|hints| (hints.caps, hints.rx.caps) = (FI_MSG | FI_RMA, side)).unwrap();
+        given.rx.caps & !FI_MULTI_RECV
+    };
+    assert_eq!(rx(FI_MSG), FI_MSG | FI_RECV);
+    assert_eq!(rx(FI_RMA), FI_RMA | FI_REMOTE_READ | FI_REMOTE_WRITE);
+    assert_eq!(rx(FI_REMOTE_READ), FI_MSG | FI_RECV | FI_RMA | FI_REMOTE_READ);
 }
 
 #[test]

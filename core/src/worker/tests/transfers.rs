@@ -117,7 +117,7 @@ fn a_cancellation_waits_for_the_pieces_in_flight() {
 fn a_shared_receive_under_way_fails_at_close_though_another_was_cancelled() {
     let mut rig = Rig::sharing();
     rig.post(&[(0, 8)], FI_RECV).unwrap();
-    rig.srx.as_ref().unwrap().cancel(1).unwrap();
+    rig.srx.as_ref().unwrap().cancel(1);
     rig.held(|it| it.unexpected.push(8));
     assert_eq!(rig.counts(), [0, 1]);
     rig.post(&[(8, 8)], FI_RECV).unwrap();

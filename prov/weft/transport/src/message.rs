@@ -120,13 +120,6 @@ pub trait Completions<S, R> {
         self.received(buffer, Ok(&Envelope { source: sender.address, tag, data, len }));
     }
 
-    /// A receive has met a message whose bytes are yet to come. Later messages from `source` may
-    /// complete before it.
-    #[inline(always)]
-    fn matched(&mut self, buffer: &R, source: Address) {
-        let _ = (buffer, source);
-    }
-
     /// A remote read, or an atomic operation with a result, has ended.
     fn fetched(&mut self, buffer: R, result: Result<(), Error>) {
         let _ = (buffer, result);

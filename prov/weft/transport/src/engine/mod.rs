@@ -389,9 +389,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     /// All leave their peers before any waits for its link, so that their deadlines run together.
     pub(crate) fn close_all(engines: &mut [&mut Self], how: Disconnect) -> Vec<Stats> {
         let mut unfinished = Vec::new();
-        for Self { connections, connector, closer, rx, .. } in
-            engines.iter_mut().map(|it| &mut **it)
-        {
+        for Self { connections, connector, closer, rx } in engines.iter_mut().map(|it| &mut **it) {
             unfinished.push(closer.close(connections, connector, how));
             let unread = rx.matcher.unexpected_count();
             if unread > 0 {

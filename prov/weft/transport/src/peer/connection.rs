@@ -361,7 +361,6 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     }
 
     pub(crate) fn start_rndv(&mut self, matched: rndv::Match<R>, cq: &mut impl Completions<S, R>) {
-        cq.matched(&matched.buffer, matched.envelope.source);
         self.rndv.start(&mut self.io, matched, !self.sends.rndv.is_idle(), cq);
     }
 
