@@ -80,6 +80,16 @@ fn sends_end_once_in_every_phase() {
 }
 
 fn receives_end_once_in_every_phase() {
+    // A cross-memory copy is over in the call that matches it, so only a stream can be cut short.
+    sandbox::set_variable("FI_WEFT_CMA", "no");
+    receives_end_once(FI_ECONNRESET);
+    if target().link == "shm" {
+        sandbox::unset_variable("FI_WEFT_CMA");
+        receives_end_once(0);
+    }
+}
+
+fn receives_end_once(matched_error: i32) {
     let node = Node::open();
     let (bystander, wildcard) = (node.spawn_echo(), node.recv(8).post());
     let victim = node.spawn(|node, parent| {
@@ -95,7 +105,7 @@ fn receives_end_once_in_every_phase() {
     let dead = victim.kill();
 
     assert_eq!(node.outcome(&directed).error, FI_ECONNRESET);
-    assert_eq!(node.outcome(&matched).error, FI_ECONNRESET);
+    assert_eq!(node.outcome(&matched).error, matched_error);
     assert_eq!(node.recv(LONG).tag(1).flags(FI_CLAIM).context_of(&claim).error(), FI_ECONNRESET);
 
     // The RTS that nothing had matched is either forgotten, or fails its receive.
