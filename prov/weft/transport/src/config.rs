@@ -60,7 +60,7 @@ pub struct Thresholds {
 
 impl Default for Thresholds {
     fn default() -> Self {
-        Self { max_eager: MAX_EAGER, cma: true, min_cma: 16 << 10, min_split: 24 << 10 }
+        Self { max_eager: MAX_EAGER, cma: true, min_cma: 16 << 10, min_split: 16 << 10 }
     }
 }
 

@@ -221,7 +221,7 @@ impl Channel for ShmChannel {
 
     #[inline(always)]
     fn is_idle(&self) -> bool {
-        self.reader.is_idle(self.segment.inbound()) && self.end.is_none()
+        self.reader.is_empty(self.segment.inbound()) && self.end.is_none()
     }
 
     #[inline(always)]

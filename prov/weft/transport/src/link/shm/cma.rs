@@ -4,6 +4,7 @@
 //! when the channel is detached. The one for a helper matters only while we lead a copy, which does
 //! not return until the helper is done or shut out.
 
+use std::cell::Cell;
 use std::hint;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::{Duration, Instant};
@@ -42,6 +43,8 @@ pub(super) struct Cma {
     helped: bool,
     /// The address, in the leader, of the piece that we have claimed.
     claimed: u64,
+    /// The thread that last made a call.
+    thread: u32,
 }
 
 /// Half of a short copy, and else [`MAX_PIECE`].
@@ -57,11 +60,18 @@ fn helper_gate(ring: Ring<'_>) -> Gate<'_> {
     Gate { ring, offset: HELPER_GATE }
 }
 
-fn this_thread() -> u32 {
-    rustix::thread::gettid().as_raw_pid().unsigned_abs()
-}
-
 impl Cma {
+    /// The calling thread's id, whose system call would delay every piece. A forked child inherits the
+    /// thread's copy, but no channel, so it is good only where the two agree.
+    fn this_thread(&mut self) -> u32 {
+        thread_local!(static ID: Cell<u32> = const { Cell::new(0) });
+        if self.thread == 0 || self.thread != ID.get() {
+            self.thread = rustix::thread::gettid().as_raw_pid().unsigned_abs();
+            ID.set(self.thread);
+        }
+        self.thread
+    }
+
     /// A peer may write here only if we can tell whether its call is under way.
     fn may_write(&mut self, peer: Option<Process>) -> bool {
         *self.watchable.get_or_insert_with(|| peer.is_some_and(Process::can_be_watched))
@@ -98,7 +108,7 @@ impl Cma {
         let writer = matches!(local, Local::From(_)).then(|| gate.ring.word(EXPOSED_WRITER));
         let copied = (0..len).step_by(MAX_CALL).try_for_each(|at| {
             if let Some(writer) = writer {
-                writer.store(this_thread().into(), Relaxed);
+                writer.store(self.this_thread().into(), Relaxed);
                 fence(SeqCst);
             }
             let part = local.part(at..len.min(at + MAX_CALL));
@@ -182,7 +192,7 @@ impl Cma {
     pub(super) fn claim(&mut self, segment: &Segment, peer: Option<Process>) -> Option<Piece> {
         peer.filter(|_| !self.forbidden)?;
         let ring = segment.inbound();
-        let piece = Claims(ring).take_back(this_thread())?;
+        let piece = Claims(ring).take_back(self.this_thread())?;
         // The leader leaves these alone for as long as we have a piece.
         let [kind, key, offset, len, address] =
             std::array::from_fn(|n| ring.word(SPLIT + 8 * n).load(Relaxed));

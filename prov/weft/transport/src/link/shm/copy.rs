@@ -82,20 +82,17 @@ pub(super) fn has_fast_strings() -> bool {
     false
 }
 
-/// Copies with non-temporal stores, where the processor has them. It then calls `midway` before
-/// line number `part`, if there is one.
+/// Copies with non-temporal stores, where the processor has them.
 ///
 /// # Safety
 ///
 /// `to` is valid for writes of all `lines`, does not overlap them, and is aligned to 64 bytes
-/// unless there are none. `midway` does not access that destination.
-#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-pub(super) unsafe fn non_temporal(lines: &[[u8; 64]], to: *mut u8, part: usize, midway: impl Fn()) {
+/// unless there are none.
+pub(super) unsafe fn non_temporal(lines: &[[u8; 64]], to: *mut u8) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
-        // SAFETY: `to` is aligned, has room for `lines` and is untouched by `midway`, and the
-        // processor has AVX2.
-        return unsafe { avx2::non_temporal(lines, to, part, midway) };
+        // SAFETY: `to` is aligned and has room for `lines`, and the processor has AVX2.
+        return unsafe { avx2::non_temporal(lines, to) };
     }
     // SAFETY: `to` has room for all bytes of `lines`, and does not overlap them.
     unsafe { plain::<false>(lines.as_ptr().cast(), to, lines.len() * 64) }
@@ -178,16 +175,8 @@ mod avx2 {
     ///
     /// As for [`super::non_temporal`].
     #[target_feature(enable = "avx2")]
-    pub(super) unsafe fn non_temporal(
-        lines: &[[u8; 64]],
-        to: *mut u8,
-        part: usize,
-        midway: impl Fn(),
-    ) {
+    pub(super) unsafe fn non_temporal(lines: &[[u8; 64]], to: *mut u8) {
         for (n, line) in lines.iter().enumerate() {
-            if n == part {
-                midway();
-            }
             for half in [0, 32] {
                 // SAFETY: the load is within `line`. The store is within line `n` of `to`, and
                 // aligned to 32 bytes as `to` is to 64. Nothing accesses the destination until the

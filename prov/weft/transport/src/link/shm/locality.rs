@@ -1,7 +1,7 @@
 //! Measures whether the cores of the writer and the reader share a cache.
 //!
 //! If they do, plain stores are the fastest way to write a payload. If not, each plain store must
-//! first take its line from the reader, and non-temporal stores are three times as fast. Threads
+//! first take its line from the reader, and non-temporal stores are several times as fast. Threads
 //! and virtual processors migrate, so the writer keeps sampling the load latency of the reader's
 //! cursor.
 //!

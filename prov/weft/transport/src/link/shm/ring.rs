@@ -18,20 +18,8 @@ use crate::link::api::{Full, Header, Violation};
 /// The writer takes ownership of this many slots' cache lines at a time: see [`Writer::claim_slots`].
 const CLAIM: u64 = if cfg!(loom) { 1 } else { 8 };
 
-/// The reader prefetches this many slots ahead, so that a burst does not wait for each line in
-/// turn.
-const READ_AHEAD: u64 = 4;
-
 /// Below this length, the fence after non-temporal stores costs more than they save.
 const NON_TEMPORAL_MIN: usize = 2 << 10;
-
-/// Non-temporal stores leave a payload in memory, which is slow to read. Once this much is written,
-/// the writer sets [`PREFETCH_HINT`], so that the reader can start loading it.
-const HINT_AFTER: usize = 8 << 10;
-
-/// Set in the position of a slot whose payload is being written. Its stamp still has the previous
-/// lap.
-const PREFETCH_HINT: u32 = 1;
 
 #[inline(always)]
 fn slot(sequence: u64) -> usize {
@@ -63,20 +51,9 @@ fn store_header(ring: Ring<'_>, sequence: u64, header: &Header) {
 
 #[inline(always)]
 fn load_header(ring: Ring<'_>, sequence: u64) -> Header {
-    ring.prefetch(slot(sequence + READ_AHEAD));
     let word =
         |n: usize| u64::from_le(ring.word(slot(sequence) + SLOT_HEADER + 8 * n).load(Relaxed));
     Header::from_words([word(0), word(1), word(2)])
-}
-
-/// Loads the start of a hinted payload into the cache. These are real loads, because prefetch
-/// instructions do not start the hardware prefetcher. The values are unused, so a false hint is
-/// harmless.
-#[inline(never)]
-fn load_hinted(ring: Ring<'_>, position: u32) {
-    let start =
-        (position as usize % DATA_SIZE / SLOT * SLOT).min(DATA_SIZE.saturating_sub(HINT_AFTER));
-    (start..start + HINT_AFTER).step_by(SLOT).for_each(|offset| ring.touch(DATA + offset));
 }
 
 #[derive(Default)]
@@ -207,9 +184,7 @@ impl Writer {
         let start = DATA + position as usize % DATA_SIZE;
         self.data_head = position.wrapping_add(len as u32);
         if len >= NON_TEMPORAL_MIN && self.is_far(ring) {
-            let hint =
-                (slot(self.head), pack(lap(self.head).wrapping_sub(1), position | PREFETCH_HINT));
-            gather(payload, |at, run| ring.write_non_temporal(start + at, run, HINT_AFTER, hint));
+            gather(payload, |at, run| ring.write_non_temporal(start + at, run));
         } else {
             gather(payload, |at, run| ring.write(start + at, run));
         }
@@ -221,7 +196,7 @@ impl Writer {
 
     /// Whether the reader's core shares no cache with ours. Each call counts toward the next
     /// sample.
-    pub(super) fn is_far(&mut self, ring: Ring<'_>) -> bool {
+    fn is_far(&mut self, ring: Ring<'_>) -> bool {
         if self.locality.wants_sample() {
             self.read_cursor(ring);
         }
@@ -277,24 +252,13 @@ impl Reader {
         unpack(ring.word(slot(self.sequence)).load(Acquire)).0 == lap(self.sequence).wrapping_sub(1)
     }
 
-    /// Whether the ring is empty, and has no prefetch hint either.
-    #[inline(always)]
-    pub(super) fn is_idle(&self, ring: Ring<'_>) -> bool {
-        let word = ring.word(slot(self.sequence)).load(Relaxed);
-        word & pack(u32::MAX, PREFETCH_HINT) == pack(lap(self.sequence).wrapping_sub(1), 0)
-    }
-
     #[inline(always)]
     pub(super) fn peek(&mut self, ring: Ring<'_>) -> Result<Option<Header>, Violation> {
         let slot = slot(self.sequence);
         let (stamp, position) = unpack(ring.word(slot).load(Acquire));
         match lap(self.sequence).wrapping_sub(stamp) {
             0 => {}
-            1 if position & PREFETCH_HINT == 0 => return Ok(None),
-            1 => {
-                load_hinted(ring, position);
-                return Ok(None);
-            }
+            1 => return Ok(None),
             _ => return Err(Violation("its ring has a stamp that is out of turn")),
         }
         let header = load_header(ring, self.sequence);

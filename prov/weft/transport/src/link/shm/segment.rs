@@ -11,7 +11,6 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::{self, Errno};
@@ -209,34 +208,16 @@ impl<'a> Ring<'a> {
         unsafe { copy::short(bytes.as_ptr(), self.span(offset, bytes.len()), bytes.len()) }
     }
 
-    /// Writes with non-temporal stores, where the processor has them. Once `part` bytes are written
-    /// and more follow, it may store `value` in `word`, which lies before `offset`.
-    pub(super) fn write_non_temporal(
-        self,
-        offset: usize,
-        bytes: &[u8],
-        part: usize,
-        (word, value): (usize, u64),
-    ) {
-        assert!(word + 8 <= offset);
-        let midway = || self.word(word).store(value, Relaxed);
+    /// Writes with non-temporal stores, where the processor has them.
+    pub(super) fn write_non_temporal(self, offset: usize, bytes: &[u8]) {
         let (head, rest) = bytes.split_at(bytes.len().min(offset.wrapping_neg() % 64));
         let (lines, tail) = rest.as_chunks::<64>();
         self.write(offset, head);
         let to = self.span(offset + head.len(), lines.as_flattened().len());
         // SAFETY: `span` checks the bounds, and no slice overlaps shared memory. A ring starts on a
-        // cache line, so `to` is aligned if any whole line follows `head`. `midway` stores only
-        // before `offset`, as asserted.
-        unsafe { copy::non_temporal(lines, to, part / 64, midway) };
+        // cache line, so `to` is aligned if any whole line follows `head`.
+        unsafe { copy::non_temporal(lines, to) };
         self.write(offset + bytes.len() - tail.len(), tail);
-    }
-
-    /// Loads the line at `offset`.
-    #[inline(always)]
-    pub(super) fn touch(self, offset: usize) {
-        // SAFETY: `span` checks the bounds. The peer may be writing the byte, but the load is
-        // volatile and its value is discarded.
-        unsafe { self.span(offset, 1).read_volatile() };
     }
 
     /// Hints that the line at `offset` will soon be read.
@@ -290,7 +271,7 @@ mod tests {
         for (start, len) in (64..128).flat_map(|start| (0..256).map(move |len| (start, len))) {
             let mut seen = [0; 448];
             ring.write(0, &seen);
-            ring.write_non_temporal(start, &bytes[..len], 64, (0, 0));
+            ring.write_non_temporal(start, &bytes[..len]);
             ring.read(0, &mut seen);
             assert_eq!(
                 seen[..],

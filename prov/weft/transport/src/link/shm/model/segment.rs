@@ -100,7 +100,7 @@ impl<'a> Ring<'a> {
         self.read(offset, into);
     }
 
-    pub(super) fn write_non_temporal(self, offset: usize, bytes: &[u8], _: usize, _: (usize, u64)) {
+    pub(super) fn write_non_temporal(self, offset: usize, bytes: &[u8]) {
         self.write(offset, bytes);
     }
 
@@ -108,8 +108,6 @@ impl<'a> Ring<'a> {
     pub(super) fn span(self, _: usize, _: usize) -> *mut u8 {
         std::ptr::null_mut()
     }
-
-    pub(super) fn touch(self, _: usize) {}
 
     pub(super) fn prefetch(self, _: usize) {}
 
