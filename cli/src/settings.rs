@@ -32,8 +32,6 @@ const AS_TCP: Setting = ("FI_PROVIDER", "weft,tcp");
 const ONE_SIDED: &[Setting] = &[
     // UCX would bid for one-sided operations. Any other choice leads to weft, or stays on one host.
     ("OMPI_MCA_osc", "^ucx"),
-    // A rank that polls its own window makes no libfabric call, so a thread must serve its peers.
-    ("OMPI_MCA_btl_ofi_progress_mode", "auto"),
 ];
 
 /// Open MPI's fastest way to weft. It cannot recover from the death of a rank.

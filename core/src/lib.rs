@@ -49,5 +49,5 @@ pub use op::cm::{CmEvent, CmStep, ConnRequest, Purpose};
 pub use op::message::{Envelope, Filter, Header, Level, Peer};
 pub use op::rma::{Rma, Target};
 pub use op::transfer::{RecvOp, SendOp};
-pub use provider::{Domain, Endpoint, EndpointConfig, Provider, Wait, WaitOn};
+pub use provider::{Domain, Endpoint, EndpointConfig, Provider, Standby, Wait, WaitOn};
 pub use report::{Process, set_quiet};

@@ -80,6 +80,11 @@ pub trait Domain: Sized + Send + 'static {
         drop(endpoints);
     }
 
+    /// When the domain is to have a thread, if the program has not asked for `FI_PROGRESS_AUTO`.
+    fn standby(&self) -> Standby {
+        Standby::Never
+    }
+
     /// `fi_set_val`, for a value that is a C `int`.
     fn set_val(&mut self, name: i32, value: i32) -> Result<()> {
         let _ = value;
@@ -94,6 +99,19 @@ pub trait Domain: Sized + Send + 'static {
 
 fn unknown_value(name: i32) -> Error {
     Errno::INVAL.because(format_args!("the domain has no value named {name:#x}"))
+}
+
+/// When a domain has a *standby thread*, which makes its progress while the program makes no call.
+/// The thread calls endpoints as any other would, so those calls too never overlap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Standby {
+    /// Only under `FI_PROGRESS_AUTO`.
+    Never,
+    /// From the first region that peers may reach. One-sided programs expect that to be served.
+    ForRemoteAccess,
+    /// From the start.
+    Always,
 }
 
 /// What a program asks of a new endpoint.
@@ -307,5 +325,12 @@ pub trait Endpoint: Send + 'static {
     /// either always or never.
     fn wait_on(&self) -> WaitOn<'_> {
         WaitOn::Fixed(self.wait_fd())
+    }
+
+    /// A descriptor that gets input when a peer finds its request unread, and seldom otherwise. It has
+    /// the [standby thread](Standby) look at once whether the program still polls, and not only at its
+    /// next turn. It is the same for the life of the endpoint, and [`progress`](Self::progress) drains it.
+    fn doorbell(&self) -> Option<BorrowedFd<'_>> {
+        None
     }
 }

@@ -2,8 +2,8 @@
 
 use std::ffi::{c_int, c_void};
 use std::net::{IpAddr, SocketAddr};
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
-use std::sync::{Mutex, OnceLock};
 
 use weft_sys::*;
 
@@ -13,16 +13,15 @@ use super::host::host;
 use super::info::{Info, invalid};
 use super::object::{Class, Object, unknown_command};
 use super::opened::{self, OpenDomain, Terms};
-use super::progress::ProgressThread;
 use super::sockaddr::Format;
+use super::standby::StandbyThread;
 use super::{Out, atomic, av, cntr, cq, endpoint, mr, required, scalable, shared, status, table};
 use crate::endpoint::state::BOTH;
 use crate::error::{ensure, ensure_flags, error};
 use crate::info::select::{Choice, select};
-use crate::sync::lock;
 use crate::worker::domain::Workers;
 use crate::worker::endpoint::EndpointHandle;
-use crate::{Domain as _, Errno, Provider, Result};
+use crate::{Domain as _, Provider, Result};
 
 pub(super) struct Domain<P: Provider> {
     pub(super) workers: Workers<P>,
@@ -35,7 +34,7 @@ pub(super) struct Domain<P: Provider> {
     pub(super) eq: OnceLock<&'static Object<EventQueue<P>>>,
     /// How many regions it has opened.
     pub(super) registered: AtomicUsize,
-    thread: Mutex<Option<ProgressThread<P>>>,
+    pub(super) standby: StandbyThread<P>,
 }
 
 impl<P: Provider> Class for Domain<P> {
@@ -49,9 +48,7 @@ impl<P: Provider> Class for Domain<P> {
 
     fn close(this: &Object<Self>) {
         opened::remove(this.address());
-        if let Some(thread) = lock(&this.thread).take() {
-            thread.join();
-        }
+        this.standby.join();
     }
 
     unsafe fn bind(this: &'static Object<Self>, other: *mut fid, flags: u64) -> Result<()> {
@@ -174,14 +171,10 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
         let attr = fi_domain_attr { mr_mode: info.mr_mode, ..info.attrs.domain };
         let terms = Terms::of(&info, choice.format, attr.mr_mode);
         let auth_key = info.domain_key;
-        let automatic = attr.data_progress == FI_PROGRESS_AUTO;
-        let thread =
-            automatic.then(|| ProgressThread::start(&workers)).transpose().map_err(|error| {
-                Errno::NOMEM.because(format_args!("cannot start the progress thread: {error}"))
-            });
-        let (thread, eq, registered) = (thread?.into(), OnceLock::new(), AtomicUsize::new(0));
+        let standby = StandbyThread::new(&workers, attr.data_progress == FI_PROGRESS_AUTO)?;
+        let (eq, registered) = (OnceLock::new(), AtomicUsize::new(0));
         let domain =
-            Domain { workers, fabric, attr, address, format, auth_key, eq, registered, thread };
+            Domain { workers, fabric, attr, address, format, auth_key, eq, registered, standby };
         let domain = Object::open(domain, context, out);
         domain.uses(fabric);
         let open = OpenDomain { fid: domain.address(), name: choice.interface.domain, terms };

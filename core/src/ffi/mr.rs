@@ -242,6 +242,7 @@ impl<P: Provider> Mr<P> {
                 region.auth_key = auth_key;
                 let chosen = (!mode(FI_MR_PROV_KEY)).then_some(requested);
                 key = domain.workers.regions.insert(region, chosen)?;
+                domain.standby.on_region(&domain.workers);
             }
             let desc = domain.registered.fetch_add(1, Relaxed) + 1;
             let segments = std::array::from_fn(|n| iov.get(n).map_or(0..0, addresses));

@@ -22,6 +22,11 @@ impl WakeFd {
         Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into()))
     }
 
+    pub(crate) fn wake(&self) {
+        // Only a full counter refuses, and that is readable too.
+        _ = rustix::io::write(self, &1u64.to_ne_bytes());
+    }
+
     /// Makes it unreadable again.
     pub(crate) fn reset(&self) {
         // The only error is that it was not readable.
@@ -99,9 +104,7 @@ impl Waiters {
         if !self.any() {
             return;
         }
-        // Only a full counter refuses, and that is readable too.
-        let wake = |(fd, _)| _ = rustix::io::write(&fd, &1u64.to_ne_bytes());
-        self.change(|fds| fds.drain(..).for_each(wake));
+        self.change(|fds| fds.drain(..).for_each(|(fd, _)| fd.wake()));
     }
 
     fn change<R>(&self, change: impl FnOnce(&mut Vec<(WakeFd, bool)>) -> R) -> R {

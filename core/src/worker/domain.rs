@@ -9,10 +9,8 @@ use hashbrown::HashMap;
 
 use super::scheduler::Scheduler;
 use super::state::{Worker, WorkerLock, merge};
-use super::wait::{Signal, wait};
 use crate::domain::mr::table::Regions;
 use crate::endpoint::state::EndpointId;
-use crate::error::{Errno, Result};
 use crate::provider::Provider;
 use crate::sync::lock;
 use crate::trigger::Triggers;
@@ -95,32 +93,5 @@ impl<P: Provider> Workers<P> {
     pub(crate) fn reserve_descriptors(&self, for_wait_fd: bool) -> io::Result<()> {
         self.scheduler.put_wake_fd(self.scheduler.take_wake_fd()?);
         if for_wait_fd { self.scheduler.reserve_epoll() } else { Ok(()) }
-    }
-}
-
-/// `FI_PROGRESS_AUTO`: a worker with no endpoints, whose wait therefore only sweeps the domain. It
-/// leaves alone the endpoints that the program polls.
-pub(crate) struct AutoProgress<P: Provider> {
-    lock: WorkerLock<P>,
-    scheduler: Arc<Scheduler<Worker<P>>>,
-    stop: Signal,
-}
-
-impl<P: Provider> AutoProgress<P> {
-    pub(crate) fn new(domain: &Workers<P>) -> Self {
-        let scheduler = domain.scheduler.clone();
-        Self { lock: Worker::new(scheduler.clone()), scheduler, stop: Signal::default() }
-    }
-
-    /// Makes progress until it is stopped.
-    pub(crate) fn run(&self) -> Result<()> {
-        match wait((&self.lock, &self.scheduler), &self.stop, None, &|| Err(Errno::AGAIN)) {
-            Err(error) if error.errno() != Errno::AGAIN => Err(error),
-            _ => Ok(()),
-        }
-    }
-
-    pub(crate) fn stop(&self) {
-        self.stop.raise(&self.lock);
     }
 }

@@ -25,6 +25,7 @@ mod scheduler;
 mod slot;
 mod slots;
 pub(crate) mod srx;
+pub(crate) mod standby;
 mod state;
 #[cfg(test)]
 mod tests;

@@ -51,6 +51,18 @@ pub(super) struct Task<W> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct TaskKey(u64);
 
+impl From<TaskKey> for epoll::EventData {
+    fn from(key: TaskKey) -> Self {
+        Self::new_u64(key.0)
+    }
+}
+
+impl From<epoll::EventData> for TaskKey {
+    fn from(data: epoll::EventData) -> Self {
+        Self(data.u64())
+    }
+}
+
 /// What a thread is to sleep on.
 #[derive(Debug, Default)]
 pub(super) struct SleepSet {
@@ -165,6 +177,15 @@ impl<W> Scheduler<W> {
         self.waiters.wake();
     }
 
+    /// Makes an awake task due, unless it is polled from now on. Returns whether it is awake.
+    pub(super) fn doubt(&self, key: TaskKey) -> bool {
+        let State { tasks, awake, .. } = &mut *lock(&self.state);
+        let Some(polled_until) = awake.get_mut(&key) else { return false };
+        tasks[&key].task.heartbeat.0.store(false, Relaxed);
+        *polled_until = Instant::now();
+        true
+    }
+
     /// The tasks that this thread should poll. A parked one stays due until it is parked again or
     /// unparked, so nothing is lost if its worker is locked just now.
     pub(super) fn due(&self, now: Instant) -> Vec<Arc<Task<W>>> {
@@ -197,17 +218,19 @@ impl<W> Scheduler<W> {
     /// While other threads use their endpoints, it sleeps for [`GRACE`] and then looks whether they
     /// still do. If they all sleep too, it waits to be woken instead, if it `may_be_woken`:
     /// a caller allows that once in `GRACE`, or every return of a sleeper would wake all the others.
+    /// Returns whether it has to look again.
     pub(super) fn watch(
         &self,
         sleep: &mut SleepSet,
         (wake, may_be_woken): (&WakeFd, bool),
         own: impl Fn(EndpointId) -> bool,
-    ) {
+    ) -> bool {
         let state = lock(&self.state);
         self.waiters.add(wake);
         let mut others =
             state.awake.keys().map(|key| &state.tasks[key].task).filter(|it| !own(it.id));
-        if others.any(|task| !may_be_woken || !task.worker.waiters().any_blocked()) {
+        let polled = others.any(|task| !may_be_woken || !task.worker.waiters().any_blocked());
+        if polled {
             self.waiters.remove(wake);
             sleep.at_most(Some(GRACE));
         }
@@ -218,13 +241,14 @@ impl<W> Scheduler<W> {
         sleep
             .fds
             .extend(state.epoll.as_ref().filter(|_| any_parked).map(|it| (it.as_raw_fd(), false)));
+        polled
     }
 
     /// The tasks that were added after `seen`, which then moves past them.
-    pub(super) fn added_since(&self, seen: &mut TaskKey) -> Vec<Arc<Task<W>>> {
+    pub(super) fn added_since(&self, seen: &mut TaskKey) -> Vec<(TaskKey, Arc<Task<W>>)> {
         let state = lock(&self.state);
         let later = TaskKey(std::mem::replace(seen, state.last_key).0 + 1)..;
-        state.tasks.range(later).map(|(_, entry)| entry.task.clone()).collect()
+        state.tasks.range(later).map(|(&key, entry)| (key, entry.task.clone())).collect()
     }
 
     /// Opens the descriptor that parking needs, so that it cannot fail for want of one.
@@ -262,7 +286,7 @@ impl<W> State<W> {
     fn watch_once(&mut self, key: TaskKey, fd: BorrowedFd<'_>, room: bool) -> io::Result<()> {
         let mut events = epoll::EventFlags::IN | epoll::EventFlags::ONESHOT;
         events.set(epoll::EventFlags::OUT, room);
-        let (data, known) = (epoll::EventData::new_u64(key.0), self.tasks[&key].in_epoll);
+        let (data, known) = (key.into(), self.tasks[&key].in_epoll);
         let epoll = self.epoll()?;
         match if known { epoll::modify(epoll, fd, data, events) } else { Err(Errno::NOENT) } {
             Err(Errno::NOENT) => epoll::add(epoll, fd, data, events)?,
@@ -288,7 +312,7 @@ impl<W> State<W> {
         while let Some(epoll) = &self.epoll
             && let Ok((events, rest)) = epoll::wait(epoll, &mut events, Some(&Timespec::default()))
         {
-            for key in events.iter().map(|event| TaskKey(event.data.u64())) {
+            for key in events.iter().map(|event| TaskKey::from(event.data)) {
                 earliest |= !self.awake.contains_key(&key) && self.set_timer(key, Some(now));
             }
             if !rest.is_empty() {

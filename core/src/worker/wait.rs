@@ -13,7 +13,7 @@ use crate::provider::{Endpoint, Provider, Wait};
 use crate::sync::wake::{Waiters, WakeFd};
 
 /// How long to poll before sleeping: about what a sleep and its wake-up cost.
-const SPIN: Duration = Duration::from_micros(50);
+pub(super) const SPIN: Duration = Duration::from_micros(50);
 
 /// `fi_cq_signal`. Any thread may raise it, and takes no worker's lock to do so.
 #[derive(Default)]

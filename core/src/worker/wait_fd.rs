@@ -137,7 +137,7 @@ fn each_endpoint<P: Provider>(
     seen: &mut TaskKey,
     each: impl Fn(BorrowedFd<'_>) -> io::Result<()>,
 ) -> io::Result<()> {
-    scheduler.added_since(seen).into_iter().try_for_each(|task| {
+    scheduler.added_since(seen).into_iter().try_for_each(|(_, task)| {
         task.worker.with_quietly(|worker| {
             match worker.slots.get(task.id).map(|slot| slot.endpoint.provider.wait_on()) {
                 None => Ok(()),

@@ -15,7 +15,9 @@ cases! {
 
 const LONG: usize = 8 * MIB;
 
+/// Without a standby thread, a side that does not poll does nothing.
 fn open() -> Node {
+    sandbox::set_variable("FI_WEFT_STANDBY", "no");
     Setup::with(FI_RMA).open()
 }
 

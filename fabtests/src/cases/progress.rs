@@ -1,4 +1,4 @@
-//! Automatic progress, and the thread that makes it.
+//! The standby thread, which makes progress for remote access and under `FI_PROGRESS_AUTO`.
 
 use std::time::Duration;
 
@@ -6,6 +6,11 @@ use crate::harness::*;
 
 cases! {
     there_is_a_thread_only_on_request [Weft],
+    the_first_remote_region_starts_it [Weft],
+    a_variable_turns_it_off_or_on [Weft],
+    a_target_that_has_stopped_polling_is_served [Weft],
+    it_seldom_wakes_while_the_program_polls [Weft],
+    without_a_thread_progress_stays_manual [Weft],
     the_thread_is_joined_at_close [Weft],
     the_thread_sleeps_when_idle [Weft],
     the_thread_takes_no_signal [Weft],
@@ -54,6 +59,78 @@ fn there_is_a_thread_only_on_request() {
         (node.info.domain().data_progress, usage::threads()),
         (FI_PROGRESS_AUTO, before + 1)
     );
+}
+
+fn the_first_remote_region_starts_it() {
+    let node = manual().open();
+    let local = node.register_as(&[0; 8], KEY, FI_SEND | FI_READ, 1);
+    assert_eq!(usage::threads(), 1);
+    let remote = [1, 2].map(|key| node.register_as(&[0; 8], key, FI_REMOTE_READ, 1));
+    assert_eq!(usage::threads(), 2);
+    drop((local, remote));
+    node.close();
+    until("the thread's end", || usage::threads() == 1);
+}
+
+fn a_variable_turns_it_off_or_on() {
+    sandbox::set_variable("FI_WEFT_STANDBY", "no");
+    let node = manual().open();
+    let _region = node.register(&[0; 8]);
+    assert_eq!(usage::threads(), 1);
+    sandbox::set_variable("FI_WEFT_STANDBY", "yes");
+    let idler = node.spawn(|node, parent| {
+        node.recv(LARGE).post();
+        parent.await_death();
+    });
+    node.send(idler.addr, &pattern(0, LARGE)).flags(FI_DELIVERY_COMPLETE).done();
+}
+
+/// The target goes back and forth between polling and waiting outside the library.
+fn a_target_that_has_stopped_polling_is_served() {
+    let (node, mut random) = (manual().open(), Random::new(0));
+    let target = node.spawn(|node, parent| {
+        let _region = node.register(&[0; LARGE]);
+        while parent.next().is_some() {
+            node.await_mark();
+            parent.send(&[]);
+        }
+    });
+    for round in 0..100 {
+        node.write(target.at(8), &pattern(round, LARGE - 8)).done();
+        node.read(target.at(8), LARGE - 8).done().assert_pattern(round, LARGE - 8);
+        target.send(&[]);
+        node.mark(target.addr);
+        node.listen(&target);
+        straddle_sleep(&mut random);
+        let done = node.fetch(target.at(0), SUM, &1_u64.to_ne_bytes()).done();
+        assert_eq!(done.bytes, (round as u64).to_ne_bytes());
+    }
+}
+
+fn it_seldom_wakes_while_the_program_polls() {
+    let node = manual().open();
+    let (_region, own) = (node.register(&[0; 8]), node.insert(&node.name()));
+    let wakeups = || usage::of_threads("voluntary_ctxt_switches")[1].parse::<usize>().unwrap();
+    node.read(Remote { peer: own, addr: 0, key: KEY }, 8).done();
+    let before = wakeups();
+    // It may wake by the clock, or when this thread loses its core, but not by the message.
+    const MESSAGES: usize = 100_000;
+    for _ in 0..MESSAGES {
+        node.mark(own);
+        node.await_mark();
+    }
+    let woken = wakeups() - before;
+    assert!(woken < MESSAGES / 10, "it woke {woken} times");
+}
+
+fn without_a_thread_progress_stays_manual() {
+    let node = manual().open();
+    let own = node.insert(&node.name());
+    let refusal = libc::SECCOMP_RET_ERRNO | libc::EAGAIN as u32;
+    sandbox::filter(&[libc::SYS_clone, libc::SYS_clone3], refusal, 0);
+    let (_region, log) = Log::of(|| node.register(&pattern(0, 8)));
+    log.assert_mentions(&["standby thread", "only while the program polls"]);
+    node.read(Remote { peer: own, addr: 0, key: KEY }, 8).done().assert_pattern(0, 8);
 }
 
 fn the_thread_is_joined_at_close() {
@@ -117,6 +194,7 @@ fn a_target_needs_no_call() {
 /// Each post finds the thread asleep, and leaves it all the work, a triggered send too.
 fn an_initiator_needs_no_call() {
     const LEN: usize = 8 * MIB;
+    sandbox::set_variable("FI_WEFT_STANDBY", "no");
     let node = manual().open();
     let region = node.register(&vec![0; LEN]);
     let setup = Setup { caps: automatic().caps | FI_TRIGGER, counters: &[FI_WRITE], ..automatic() };

@@ -217,6 +217,7 @@ fn a_fence_waits_for_all_before_it() {
 
 /// The target makes progress only while it is told to, and looks at its memory without any.
 fn a_completion_means_that_the_bytes_are_placed() {
+    sandbox::set_variable("FI_WEFT_STANDBY", "no");
     let rounds = || {
         let levels = [0, FI_TRANSMIT_COMPLETE, FI_DELIVERY_COMPLETE].into_iter();
         levels.flat_map(|level| [(level, 8), (level, LARGE)]).enumerate()

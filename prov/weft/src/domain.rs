@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::net::SocketAddr;
 
 use tracing::error;
-use weft_core::{EndpointConfig, Errno, Interface, Params, Process, Result};
+use weft_core::{EndpointConfig, Errno, Interface, Params, Process, Result, Standby};
 use weft_transport::{Disconnect, Error, JobKey, Stats};
 
 use crate::convert::Context;
@@ -83,6 +83,10 @@ impl weft_core::Domain for Domain {
         if self.settings.stats {
             print(&stats);
         }
+    }
+
+    fn standby(&self) -> Standby {
+        self.settings.standby
     }
 
     fn set_val(&mut self, name: i32, value: i32) -> Result<()> {

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use ipnet::IpNet;
-use weft_core::{Errno, Interface, Param, Params, Result};
+use weft_core::{Errno, Interface, Param, Params, Result, Standby};
 use weft_transport::{Config, Disconnect, JobKey, LinkKind, MAX_EAGER, RdmaDevice};
 
 use crate::mpi;
@@ -107,13 +107,19 @@ pub(crate) const PARAMS: &[Param] = &[
         name: "split_min",
         help: "The shortest of those transfers of which both sides copy a part",
         accepts: SIZE,
-        default: "24K",
+        default: "16K",
     },
     Param {
         name: "ptracer",
         help: "Whether the process lets the user's others reach its memory, where Yama would forbid that",
         accepts: BOOLEAN,
         default: "no",
+    },
+    Param {
+        name: "standby",
+        help: "When a thread makes progress while the program makes no call",
+        accepts: "rma (once peers may reach a region), yes (or on, true, 1) and no (or off, false, 0)",
+        default: "rma",
     },
     Param {
         name: "stats",
@@ -132,6 +138,7 @@ pub(crate) const PARAMS: &[Param] = &[
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub(crate) disconnect: Disconnect,
+    pub(crate) standby: Standby,
     pub(crate) stats: bool,
     pub(crate) quiet: bool,
     /// For every endpoint, but for its address and its own key.
@@ -168,6 +175,7 @@ impl Settings {
         config.expects_notice = disconnect == Disconnect::Notify;
         Ok(Self {
             disconnect,
+            standby: params.parse("standby", standby)?.unwrap_or(Standby::ForRemoteAccess),
             stats: params.parse("stats", boolean)?.unwrap_or(false),
             quiet: params.parse("quiet", boolean)?.unwrap_or(false),
             config,
@@ -225,6 +233,13 @@ fn disconnect(value: &str) -> Option<Disconnect> {
         ("notify", _) | (_, Some(true)) => Some(Disconnect::Notify),
         ("force", _) | (_, Some(false)) => Some(Disconnect::Force),
         _ => None,
+    }
+}
+
+fn standby(value: &str) -> Option<Standby> {
+    match value {
+        "rma" => Some(Standby::ForRemoteAccess),
+        _ => boolean(value).map(|on| if on { Standby::Always } else { Standby::Never }),
     }
 }
 

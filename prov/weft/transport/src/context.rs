@@ -86,7 +86,7 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         rma: Rma<S, R>,
         cq: &mut impl Completions<S, R>,
     ) -> Result<(), Error> {
-        self.throttle.worked = true;
+        (self.throttle.worked, self.throttle.needs_link_poll) = (true, true);
         self.engine.rma(to, target, rma, cq)
     }
 
@@ -98,7 +98,7 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         target: Target,
         rma: Rma<S, R>,
     ) -> Result<(), Error> {
-        self.throttle.worked = true;
+        (self.throttle.worked, self.throttle.needs_link_poll) = (true, true);
         self.engine.inject_rma(to, target, rma)
     }
 

@@ -60,6 +60,10 @@ impl<S: SendBuffer, R: RecvBuffer> Rma<S, R> {
         }
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.input_len().max(self.output_len())
+    }
+
     pub(crate) fn output(&mut self) -> Option<&mut R> {
         match self {
             Self::Write { .. } => None,

@@ -348,6 +348,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         }
         self.reset_prober_if_active(now);
         self.unthrottle_after_cancels();
+        self.connections.check_alarms(now);
         self.connections.sweep(now);
         self.connector.prober.run(&mut self.connections, now);
         self.connector.poll_link(&mut self.connections);

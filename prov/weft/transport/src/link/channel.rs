@@ -172,6 +172,11 @@ impl Channel for AnyChannel {
     }
 
     #[inline(always)]
+    fn alert(&mut self) {
+        forward!(self.alert());
+    }
+
+    #[inline(always)]
     fn park(&mut self) -> Parked {
         forward!(self.park())
     }

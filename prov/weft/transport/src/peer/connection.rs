@@ -7,6 +7,7 @@
 use std::mem;
 use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 
@@ -170,7 +171,11 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         if self.io.output == Output::Ready {
             return Parked::No;
         }
-        let parked = self.io.channel.park();
+        let parked = match (self.io.channel.park(), self.alarm_timeout()) {
+            (Parked::Yes, Some(timeout)) => Parked::For(timeout),
+            (Parked::For(time), Some(timeout)) => Parked::For(time.min(timeout)),
+            (parked, _) => parked,
+        };
         // A channel reports new room only once. If that was now, another attempt to park must fail
         // too, until a flush has used the room.
         if parked == Parked::No && self.io.output == Output::Blocked {
@@ -179,6 +184,18 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         self.watch = if parked == Parked::Yes { Watch::Parked } else { Watch::Parking };
         self.fast_id = 0;
         parked
+    }
+
+    /// How soon [`check_alarm`](Self::check_alarm) has work. Only a local peer has a doorbell.
+    pub(super) fn alarm_timeout(&self) -> Option<Duration> {
+        self.sends.rma.timeout().filter(|_| self.io.channel.capabilities().has_cma())
+    }
+
+    /// Alerts a target that leaves our requests unanswered, since it may have a thread for that.
+    pub(super) fn check_alarm(&mut self, now: Instant) {
+        if self.sends.rma.is_overdue(now) {
+            self.io.channel.alert();
+        }
     }
 
     /// Whether any operation on it is unfinished.

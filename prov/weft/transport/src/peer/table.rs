@@ -108,10 +108,18 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Connections<L, S, R> {
         !self.active.is_empty()
     }
 
-    /// Whether the next frame may well be one that only a system call can find.
+    pub(crate) fn check_alarms(&mut self, now: Instant) {
+        for &key in &self.active {
+            self.table.get_mut(key).into_iter().for_each(|it| it.check_alarm(now));
+        }
+    }
+
+    /// Whether the next frame may well be one that only a system call can find, or bring about.
     pub(crate) fn needs_link_poll(&mut self) -> bool {
-        let mut is_cheap =
-            |key| self.table.get_mut(key).is_some_and(|it| it.io.channel.capabilities().cheap_poll);
+        let mut is_cheap = |key| {
+            let connection = self.table.get_mut(key).filter(|it| it.alarm_timeout().is_none());
+            connection.is_some_and(|it| it.io.channel.capabilities().cheap_poll)
+        };
         let all_cheap = self.active.iter().all(|&key| is_cheap(key));
         !all_cheap || self.active.is_empty() || self.active.len() < self.table.len()
     }

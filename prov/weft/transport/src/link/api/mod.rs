@@ -216,6 +216,9 @@ pub(crate) trait Channel {
         None
     }
 
+    /// Rings the peer's doorbell if it has frames unread, though it has not asked for that.
+    fn alert(&mut self) {}
+
     /// Asks to be reported by [`Link::poll`], rather than polled: for a frame, an end, a token
     /// that completes, or room after a refused write.
     fn park(&mut self) -> Parked;

@@ -1,9 +1,11 @@
 //! The initiator's side of RMA.
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 use zerocopy::IntoBytes;
 
+use super::alarm::Alarm;
 use super::{AtomicRequest, CopyRequest, ExposedRequest, Prefixed, unstreamed};
 use crate::buffer::scatter;
 use crate::link::api::{Channel, Full, Local, Violation};
@@ -26,8 +28,7 @@ impl<S: SendBuffer, R: RecvBuffer> Request<S, R> {
     /// Fails if the operation has more than `max_input` bytes to send, or is too long an atomic.
     pub(crate) fn new(target: Target, rma: Rma<S, R>, max_input: usize) -> Result<Self, Error> {
         let is_atomic = matches!(rma, Rma::Atomic { .. });
-        let longest = rma.input_len().max(rma.output_len());
-        if rma.input_len() > max_input || is_atomic && longest > MAX_ATOMIC {
+        if rma.input_len() > max_input || is_atomic && rma.len() > MAX_ATOMIC {
             return Err(Error::TooLong);
         }
         Ok(Self { target, rma, streamed: None, needs_frames: false })
@@ -41,10 +42,6 @@ impl<S: SendBuffer, R: RecvBuffer> Request<S, R> {
                 Local::From(buffer.run(offset))
             }
         }
-    }
-
-    fn len(&self) -> usize {
-        self.rma.input_len().max(self.rma.output_len())
     }
 
     fn write_first_frame(
@@ -65,7 +62,7 @@ impl<S: SendBuffer, R: RecvBuffer> Request<S, R> {
             atomic = AtomicRequest { code: code.into(), result_len, data: word };
             atomic.as_bytes()
         } else {
-            copy = CopyRequest { len: (self.len() as u64).into(), data: word };
+            copy = CopyRequest { len: (self.rma.len() as u64).into(), data: word };
             copy.as_bytes()
         };
         let flags = (data.is_some(), exposed.is_some());
@@ -94,7 +91,14 @@ enum InFlight<S, R> {
     },
 }
 
-impl<S, R> InFlight<S, R> {
+impl<S: SendBuffer, R: RecvBuffer> InFlight<S, R> {
+    fn len(&self) -> usize {
+        match self {
+            Self::Framed(rma) => rma.len(),
+            Self::Exposed { request, .. } => request.rma.len(),
+        }
+    }
+
     fn into_rma(self) -> Rma<S, R> {
         match self {
             Self::Framed(rma) => rma,
@@ -128,12 +132,13 @@ pub(crate) struct Initiator<S, R> {
     streamed_reads: usize,
     exposed: usize,
     reach: Reach,
+    alarm: Alarm,
 }
 
 impl<S: SendBuffer, R: RecvBuffer> Initiator<S, R> {
     pub(crate) fn new() -> Self {
-        let (in_flight, oldest, filled, streamed_reads, exposed) = Default::default();
-        Self { in_flight, oldest, filled, streamed_reads, exposed, reach: Reach::Unknown }
+        let (in_flight, oldest, filled, streamed_reads, exposed, alarm) = Default::default();
+        Self { in_flight, oldest, filled, streamed_reads, exposed, reach: Reach::Unknown, alarm }
     }
 
     pub(crate) fn is_idle(&self) -> bool {
@@ -142,6 +147,16 @@ impl<S: SendBuffer, R: RecvBuffer> Initiator<S, R> {
 
     pub(crate) fn has_exposed(&self) -> bool {
         self.exposed > 0
+    }
+
+    /// Whether the oldest operation has just become overdue.
+    pub(crate) fn is_overdue(&mut self, now: Instant) -> bool {
+        self.in_flight.front().is_some_and(|oldest| self.alarm.check(oldest.len(), now))
+    }
+
+    /// How soon [`is_overdue`](Self::is_overdue) has to be asked again, if at all.
+    pub(crate) fn timeout(&self) -> Option<Duration> {
+        self.alarm.timeout(self.in_flight.front()?.len())
     }
 
     /// Whether a message that started now could overtake an operation.
@@ -163,8 +178,8 @@ impl<S: SendBuffer, R: RecvBuffer> Initiator<S, R> {
             }
             // The target does the opposite to our memory.
             let access = if reads { Access::Write } else { Access::Read };
-            let long = request.len() > MAX_EAGER && !request.needs_frames;
-            if long && self.may_expose() && Exposed::suits(io, request.len(), access) {
+            let long = request.rma.len() > MAX_EAGER && !request.needs_frames;
+            if long && self.may_expose() && Exposed::suits(io, request.rma.len(), access) {
                 return self.start_exposed(io, request);
             }
         }
@@ -187,7 +202,7 @@ impl<S: SendBuffer, R: RecvBuffer> Initiator<S, R> {
         io: &mut FrameIo<C, S, R>,
         request: Request<S, R>,
     ) -> Result<(), Request<S, R>> {
-        let (len, mut request) = (request.len(), Box::new(request));
+        let (len, mut request) = (request.rma.len(), Box::new(request));
         let Some(runs) = Exposed::new(&mut *request, len, Request::run) else {
             return self.start(io, Request { needs_frames: true, ..*request });
         };
@@ -207,7 +222,7 @@ impl<S: SendBuffer, R: RecvBuffer> Initiator<S, R> {
     /// The bytes from `offset` on of an operation that is exposed.
     pub(crate) fn exposed(&mut self, sequence: u64, offset: usize) -> Option<Local<'_>> {
         match self.in_flight.get_mut((sequence as u32).wrapping_sub(self.oldest) as usize)? {
-            InFlight::Exposed { request, .. } if offset < request.len() => {
+            InFlight::Exposed { request, .. } if offset < request.rma.len() => {
                 Some(request.run(offset))
             }
             _ => None,
@@ -318,7 +333,7 @@ impl<S: SendBuffer, R: RecvBuffer> Initiator<S, R> {
 
     fn take_oldest(&mut self) -> Option<InFlight<S, R>> {
         let oldest = self.in_flight.pop_front()?;
-        (self.oldest, self.filled) = (self.oldest.wrapping_add(1), 0);
+        (self.oldest, self.filled, self.alarm) = (self.oldest.wrapping_add(1), 0, Alarm::Unset);
         match &oldest {
             InFlight::Framed(rma) => {
                 self.streamed_reads -= usize::from(rma.output_len() > MAX_EAGER)

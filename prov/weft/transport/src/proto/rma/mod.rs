@@ -7,6 +7,7 @@
 //! The bytes travel as frames. Between local processes, the initiator of a long copy exposes its
 //! buffer instead, and the target copies by [CMA](super::cma) before it looks at the next frame.
 
+mod alarm;
 mod initiator;
 mod responder;
 
