@@ -6,6 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
 use anyhow::Result;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::launcher::Launcher;
 use crate::settings::{self, Additions, Flags};
@@ -17,10 +18,15 @@ pub(crate) const FAILED: u8 = 125;
 const NOT_RUNNABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
+/// Some launchers close every possible descriptor before they start a rank, and a hard limit may be
+/// a billion.
+const MAX_DESCRIPTORS: u64 = 1 << 16;
+
 const NOTES: &str = "\
 It sets what libfabric, Open MPI 4 and 5, MPICH and Intel MPI need, and has the launcher pass every
 FI_ variable to remote ranks. The command may be a script that calls the launcher. Your own settings
 are kept, with a warning for any that may take the job off weft. The exit status is the command's.
+The soft limit on descriptors is raised to the hard one, or to 65,536.
 
 MPI ranks get your key, from ~/.config/weft/key, which is made on first use. FI_WEFT_UUID overrides it.
 
@@ -66,6 +72,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
             "weft: warning: this MPICH is built for {device}; use one for ch4:ofi to run on weft"
         );
     }
+    raise_descriptor_limit();
     let mut command = Command::new(program);
     command.args(arguments).envs(additions.variables);
     let error = if options.summary {
@@ -84,6 +91,17 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     };
     eprintln!("weft: cannot run {}: {error}; {remedy}", program.display());
     Ok(status.into())
+}
+
+/// A network peer takes a descriptor, and the usual soft limit is 1,024. The library never changes
+/// a limit, but a job that asks to run on weft may have what the hard one allows.
+fn raise_descriptor_limit() {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let wanted = maximum.unwrap_or(u64::MAX).min(MAX_DESCRIPTORS);
+    if current.is_some_and(|current| current < wanted) {
+        // If this fails, the job runs within the limit that it has.
+        _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum });
+    }
 }
 
 /// This output ends up in logs and on command lines, so it names the key's file and not the key.

@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::num::NonZeroI32;
 use std::{fmt, io};
 
+use weft_limits::memory::OutOfMemory;
 use weft_sys::*;
 
 /// The result of a call into a provider.
@@ -119,8 +120,18 @@ impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         match error.raw_os_error() {
             Some(FI_EAGAIN) => Errno::AGAIN.into(),
-            code => code.map_or(Errno::IO, Errno::from_raw).because(error),
+            Some(code) => Errno::from_raw(code).because(weft_limits::describe(code)),
+            None => Errno::IO.because(error),
         }
+    }
+}
+
+impl From<OutOfMemory> for Error {
+    #[cold]
+    fn from(error: OutOfMemory) -> Self {
+        // Few programs report this code well, so the user is told too.
+        tracing::error!("refusing a call: {error}");
+        Errno::NOMEM.into()
     }
 }
 

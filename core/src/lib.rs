@@ -51,3 +51,4 @@ pub use op::rma::{Rma, Target};
 pub use op::transfer::{RecvOp, SendOp};
 pub use provider::{Domain, Endpoint, EndpointConfig, Provider, Standby, Wait, WaitOn};
 pub use report::{Process, set_quiet};
+pub use weft_limits::memory::Allocator;

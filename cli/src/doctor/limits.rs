@@ -6,7 +6,7 @@ use rustix::process::{Resource, Rlimit, getrlimit};
 
 use super::finding::Finding;
 
-/// A peer takes a descriptor, or two if both sides connect at once. This serves 2,000 of them.
+/// A network peer takes a descriptor, or two if both sides connect at once. This serves 2,000 of them.
 const DESCRIPTORS: u64 = 4096;
 
 pub(super) fn check() -> [Finding; 3] {
@@ -27,11 +27,15 @@ pub(super) fn has_rdma_device() -> bool {
 fn descriptors(limit: Rlimit) -> Finding {
     const CHECK: &str = "descriptors";
     let [soft, hard] = [limit.current, limit.maximum].map(|limit| limit.unwrap_or(u64::MAX));
-    let detail = format!("{soft}, enough for about {} peers a process", soft / 2);
+    let detail = format!("{soft}, enough for about {} network peers a process", soft / 2);
     if soft >= DESCRIPTORS {
         Finding::ok(CHECK, detail)
     } else if hard >= DESCRIPTORS {
-        Finding::warning(CHECK, detail, format!("for larger jobs, run `ulimit -n {hard}`"))
+        Finding::warning(
+            CHECK,
+            detail,
+            format!("for larger jobs, use `weft run`, or `ulimit -n {hard}`"),
+        )
     } else {
         Finding::warning(
             CHECK,

@@ -52,6 +52,12 @@ fn the_users_path_is_extended() {
     assert_eq!(outcome(&mut run).1, format!("/others:{}\n", ours.display()));
 }
 
+#[test]
+fn the_soft_limit_on_descriptors_is_raised() {
+    let script = r#"ulimit -Sn 100 && ulimit -Hn 900 && exec "$0" run -- sh -c 'ulimit -Sn'"#;
+    assert_eq!(outcome(command("sh").args(["-c", script, crate::WEFT])).1, "900\n");
+}
+
 /// Loading it can take 0.2 s.
 #[test]
 fn libfabric_is_not_loaded() {

@@ -2,6 +2,8 @@
 
 use std::mem;
 
+use weft_limits::memory::{self, OutOfMemory};
+
 /// Up to this many entries, a scan is cheaper than hashing.
 const SCAN: usize = 16;
 
@@ -180,13 +182,43 @@ impl<T> Fifo<T> {
         Some(entry)
     }
 
+    /// Makes sure that the next [`push`](Self::push) needs no memory.
+    pub(crate) fn reserve(&mut self) -> Result<(), OutOfMemory> {
+        if !self.has_room() {
+            if let Some(more) = self.growth() {
+                memory::grow(|| self.slots.try_reserve_exact(more))?;
+            }
+            self.make_room();
+        }
+        Ok(())
+    }
+
+    /// The slots that a full queue must add, unless compacting it is enough.
+    fn growth(&self) -> Option<usize> {
+        (self.len() >= self.tail / 2).then(|| self.tail.max(4))
+    }
+
     /// Leaves at least half of the slots free, so that pushes pay for the work.
     #[cold]
     fn make_room(&mut self) {
-        if self.len() < self.tail / 2 {
+        match self.growth() {
+            Some(more) => self.slots.resize_with(self.tail + more, || None),
+            None => self.compact(),
+        }
+    }
+
+    /// Whether it has more than `keep` slots, and uses so few that [`trim`](Self::trim) would act.
+    pub(crate) fn has_slack(&self, keep: usize) -> bool {
+        self.slots.len() > keep.max(8 * self.len())
+    }
+
+    /// Gives spare slots back, if it has slack. Returns whether it did.
+    pub(crate) fn trim(&mut self, keep: usize) -> bool {
+        self.has_slack(keep) && {
             self.compact();
-        } else {
-            self.slots.resize_with((2 * self.tail).max(4), || None);
+            self.slots.truncate(keep.max(2 * self.len()));
+            self.slots.shrink_to_fit();
+            true
         }
     }
 

@@ -4,6 +4,7 @@ use std::hash::Hash;
 
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
+use weft_limits::memory::{self, OutOfMemory};
 
 use crate::fifo::Fifo;
 
@@ -32,8 +33,12 @@ impl<K: Eq + Hash> Index<K> {
         self.epoch != fifo.epoch()
     }
 
-    /// Adds the entries that were pushed since the last call.
-    pub(crate) fn update<T>(&mut self, fifo: &Fifo<T>, mut key: impl FnMut(&T) -> K) {
+    /// Adds the entries that were pushed since the last call. If that fails, the caller must scan.
+    pub(crate) fn update<T>(
+        &mut self,
+        fifo: &Fifo<T>,
+        mut key: impl FnMut(&T) -> K,
+    ) -> Result<(), OutOfMemory> {
         if self.is_stale(fifo) {
             self.chains.clear();
             // Clearing costs by capacity, so the table must not keep the size of one long queue.
@@ -42,6 +47,12 @@ impl<K: Eq + Hash> Index<K> {
             self.epoch = fifo.epoch();
         }
         for position in self.next.len()..fifo.tail() {
+            if self.next.len() == self.next.capacity()
+                || self.chains.len() == self.chains.capacity()
+            {
+                memory::grow(|| self.next.try_reserve(1))?;
+                memory::grow(|| self.chains.try_reserve(1))?;
+            }
             self.next.push(u32::MAX);
             let Some(entry) = fifo.get(position) else { continue };
             let position = position as u32;
@@ -56,6 +67,7 @@ impl<K: Eq + Hash> Index<K> {
                 }
             }
         }
+        Ok(())
     }
 
     /// The position of the oldest entry that has `key` and is still in the queue.
@@ -77,10 +89,12 @@ impl<K: Eq + Hash> Index<K> {
         wanted: &K,
         key: impl Fn(&T) -> K,
     ) -> Option<usize> {
-        if fifo.prepare_scan() || fifo.get(fifo.head()).is_some_and(|it| key(it) == *wanted) {
+        if fifo.prepare_scan()
+            || fifo.get(fifo.head()).is_some_and(|it| key(it) == *wanted)
+            || self.update(fifo, &key).is_err()
+        {
             return fifo.position(|entry| key(entry) == *wanted);
         }
-        self.update(fifo, key);
         self.oldest(fifo, wanted)
     }
 }

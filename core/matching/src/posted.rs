@@ -1,7 +1,9 @@
 //! The posted queue.
 
-use std::fmt;
 use std::hash::Hash;
+use std::{fmt, mem};
+
+use weft_limits::memory::OutOfMemory;
 
 use crate::fifo::Fifo;
 use crate::index::Index;
@@ -11,10 +13,10 @@ use crate::pattern::{Mask, MatchKey, Pattern};
 pub struct Posted<A, R> {
     fifo: Fifo<(Pattern<A>, R)>,
     /// Each receive is indexed once, under its own mask. A message is looked up under all `masks`.
-    by_pattern: Index<MatchKey<A>>,
+    by_pattern: Box<Index<MatchKey<A>>>,
     masks: Vec<Mask>,
-    by_id: Index<u64>,
-    by_source: Index<Option<A>>,
+    by_id: Box<Index<u64>>,
+    by_source: Box<Index<Option<A>>>,
 }
 
 impl<A, R> Default for Posted<A, R> {
@@ -42,6 +44,23 @@ impl<A: Copy + Eq + Hash, R> Posted<A, R> {
     #[inline(always)]
     pub fn has_room(&self) -> bool {
         self.fifo.has_room()
+    }
+
+    /// Makes sure that the next [`push`](Self::push) needs no memory.
+    pub fn reserve(&mut self) -> Result<(), OutOfMemory> {
+        self.fifo.reserve()
+    }
+
+    /// Whether it has room for more than `keep` entries, and uses little of that.
+    pub fn has_slack(&self, keep: usize) -> bool {
+        self.fifo.has_slack(keep)
+    }
+
+    /// Gives the memory of such slack back.
+    pub fn trim(&mut self, keep: usize) {
+        if self.fifo.trim(keep) {
+            *self = Self { fifo: mem::take(&mut self.fifo), ..Self::default() };
+        }
     }
 
     /// Whether one receive has been posted since it was last empty, as in a ping-pong.
@@ -102,10 +121,20 @@ impl<A: Copy + Eq + Hash, R> Posted<A, R> {
         carve(&mut self.fifo.get_mut(position)?.1).or_else(|| self.remove(position))
     }
 
+    /// Whether a receive would [take](Self::take) a message.
+    pub fn expects(&mut self, tag: u64, source: &A) -> bool {
+        self.search(tag, source).is_some()
+    }
+
     fn search(&mut self, tag: u64, source: &A) -> Option<usize> {
-        if self.fifo.prepare_scan() {
+        if self.fifo.prepare_scan() || self.update_index().is_err() {
             return self.fifo.position(|(pattern, _)| pattern.matches(tag, source));
         }
+        let keys = self.masks.iter().map(|mask| mask.key(tag, Some(*source)));
+        keys.filter_map(|key| self.by_pattern.oldest(&self.fifo, &key)).min()
+    }
+
+    fn update_index(&mut self) -> Result<(), OutOfMemory> {
         if self.by_pattern.is_stale(&self.fifo) {
             self.masks.clear();
         }
@@ -115,9 +144,7 @@ impl<A: Copy + Eq + Hash, R> Posted<A, R> {
                 self.masks.push(mask);
             }
             mask.key(pattern.tag, pattern.source)
-        });
-        let keys = self.masks.iter().map(|mask| mask.key(tag, Some(*source)));
-        keys.filter_map(|key| self.by_pattern.oldest(&self.fifo, &key)).min()
+        })
     }
 
     /// Removes the oldest receive that has `id`, in amortised constant time. `id_of` must give a

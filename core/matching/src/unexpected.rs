@@ -1,7 +1,9 @@
 //! The unexpected queue.
 
-use std::fmt;
 use std::hash::Hash;
+use std::{fmt, mem};
+
+use weft_limits::memory::OutOfMemory;
 
 use crate::fifo::Fifo;
 use crate::index::Index;
@@ -17,12 +19,12 @@ pub struct Unexpected<A, M> {
     fifo: Fifo<(u64, A, M)>,
     /// Each message is indexed under every mask that receives have lately searched by.
     indexes: Vec<(Mask, Index<MatchKey<A>>)>,
-    by_id: Index<u64>,
+    by_id: Box<Index<u64>>,
 }
 
 impl<A, M> Default for Unexpected<A, M> {
     fn default() -> Self {
-        Self { fifo: Fifo::default(), indexes: Vec::new(), by_id: Index::default() }
+        Self { fifo: Fifo::default(), indexes: Vec::new(), by_id: Box::default() }
     }
 }
 
@@ -42,6 +44,29 @@ impl<A: Copy + Eq + Hash, M> Unexpected<A, M> {
     /// The number of messages that wait.
     pub fn len(&self) -> usize {
         self.fifo.len()
+    }
+
+    /// Whether [`push`](Self::push) will neither allocate nor compact.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.fifo.has_room()
+    }
+
+    /// Makes sure that the next [`push`](Self::push) needs no memory.
+    pub fn reserve(&mut self) -> Result<(), OutOfMemory> {
+        self.fifo.reserve()
+    }
+
+    /// Whether it has room for more than `keep` entries, and uses little of that.
+    pub fn has_slack(&self, keep: usize) -> bool {
+        self.fifo.has_slack(keep)
+    }
+
+    /// Gives the memory of such slack back.
+    pub fn trim(&mut self, keep: usize) {
+        if self.fifo.trim(keep) {
+            *self = Self { fifo: mem::take(&mut self.fifo), ..Self::default() };
+        }
     }
 
     /// The messages, oldest first.
@@ -130,12 +155,12 @@ impl<A: Copy + Eq + Hash, M> Unexpected<A, M> {
     fn search(&mut self, pattern: &Pattern<A>) -> Option<usize> {
         let mask = Mask::of(pattern);
         let slot = if self.fifo.prepare_scan() { None } else { self.slot_for(mask) };
-        let Some(slot) = slot else {
-            return self.fifo.position(|(tag, source, _)| pattern.matches(*tag, source));
-        };
-        let index = &mut self.indexes[slot].1;
-        index.update(&self.fifo, |&(tag, source, _)| mask.key(tag, Some(source)));
-        index.oldest(&self.fifo, &mask.key(pattern.tag, pattern.source))
+        if let Some(index) = slot.map(|slot| &mut self.indexes[slot].1)
+            && index.update(&self.fifo, |&(tag, source, _)| mask.key(tag, Some(source))).is_ok()
+        {
+            return index.oldest(&self.fifo, &mask.key(pattern.tag, pattern.source));
+        }
+        self.fifo.position(|(tag, source, _)| pattern.matches(*tag, source))
     }
 
     /// The place in `indexes` for `mask`, unless all are in use by others.

@@ -13,6 +13,7 @@ use crate::counter::Counters;
 use crate::domain::av::vector::AddressVector;
 use crate::domain::mr::cache::RegionCache;
 use crate::domain::mr::region::REMOTE;
+use crate::error::Result;
 use crate::op::buffers::Pool;
 
 #[derive(Debug)]
@@ -86,6 +87,16 @@ impl Bindings {
 
 /// A side that has closed has no queue, and its last operations end unreported.
 impl Side {
+    /// Counts one more operation, if there is memory for its entry: an operation's end cannot fail.
+    #[inline(always)]
+    pub(super) fn admit(&mut self) -> Result<()> {
+        if let Some(cq) = &self.cq {
+            cq.reserve(self.outstanding)?;
+        }
+        self.outstanding += 1;
+        Ok(())
+    }
+
     #[inline(always)]
     pub(super) fn push(&self, entry: Entry) {
         if let Some(cq) = &self.cq {

@@ -39,7 +39,7 @@ impl Completions<'_> {
         side: u64,
         start: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        self.bindings.side(side).outstanding += 1;
+        self.bindings.side(side).admit()?;
         start(&mut self).inspect_err(|_| self.bindings.side(side).outstanding -= 1)
     }
 

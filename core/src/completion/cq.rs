@@ -11,10 +11,14 @@ use std::net::SocketAddr;
 use std::ptr;
 use std::sync::Arc;
 
+use weft_limits::memory;
 use weft_sys::*;
 
 use crate::counter::CountedFailure;
-use crate::error::{Errno, Error};
+use crate::error::{Errno, Error, cold};
+
+/// A queue that drains by this many entries at a time gives memory back.
+const SHRINK_AFTER: usize = 4096;
 
 /// An `fi_cq_tagged_entry` and its source. Every format is a prefix of it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -133,7 +137,8 @@ struct Queue {
 
 impl CompletionQueue {
     pub(crate) fn new() -> Self {
-        let (entries, head, failures) = Default::default();
+        // With some room from the start, receives can drain the messages that have filled memory.
+        let (entries, (head, failures)) = (Vec::with_capacity(16), Default::default());
         #[allow(clippy::arc_with_non_send_sync, reason = "references are dropped by any thread")]
         Self(Arc::new(UnsafeCell::new(Queue { direct: Output::FULL, entries, head, failures })))
     }
@@ -153,6 +158,21 @@ impl CompletionQueue {
         // SAFETY: other threads are kept out by the lock that `share` requires, and this thread has
         // no other borrow, since calls of `with` do not nest.
         work(unsafe { &mut *self.0.get() })
+    }
+
+    /// Makes room for the entries of `outstanding` operations and one more. Receives on the fast path
+    /// do not come here until their number has doubled, so the room is twice that.
+    #[inline(always)]
+    pub(crate) fn reserve(&self, outstanding: usize) -> Result<(), Error> {
+        self.with(
+            #[inline(always)]
+            |Queue { entries, .. }| match entries.len() + 2 * outstanding < entries.capacity() {
+                true => Ok(()),
+                false => {
+                    cold(move || Ok(memory::grow(|| entries.try_reserve(2 * outstanding + 1))?))
+                }
+            },
+        )
     }
 
     #[inline(always)]
@@ -267,6 +287,9 @@ impl Queue {
     fn compact(&mut self) {
         let read = std::mem::take(&mut self.head);
         self.entries.drain(..read);
+        if read >= SHRINK_AFTER {
+            self.entries.shrink_to(2 * read);
+        }
         self.failures.iter_mut().for_each(|(next, _)| *next -= read);
     }
 }

@@ -121,7 +121,9 @@ impl<P: Provider> SharedRx<P> {
         let mut any = false;
         for tagged in [false, true] {
             let everything = Filter { tagged, tag: 0, ignore: u64::MAX, source: None };
+            // Without memory for a message, it stays with its member.
             while endpoint.receives()
+                && self.unexpected[usize::from(tagged)].reserve().is_ok()
                 && let Some((claim, envelope)) = endpoint.provider.claim(everything)
             {
                 any = true;
@@ -146,6 +148,7 @@ impl<P: Provider> SharedRx<P> {
         filter: Filter<'static>,
     ) -> Result<()> {
         recv::check_flags::<P>(call, filter)?;
+        self.posted[usize::from(filter.tagged)].reserve()?;
         let (mut first, mut fresh) = (self.first(members), Pool::default());
         let pattern = first.as_mut().map(|it| pattern(it, filter, call.peer)).transpose()?;
         // An operation's memory goes back to the pool of an endpoint, so it is taken from one too.

@@ -45,7 +45,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
     status("fi_av_open", || {
         // SAFETY: `domain` is open, `attr` is null or readable, and `out` is null or writable.
         let (domain, wanted, out) = unsafe {
-            (Object::<Domain<P>>::of(domain), *required(attr, "attr")?, Out::new(out, "av")?)
+            (Object::<Domain<P>>::of(domain), *required(attr, "attr")?, Out::for_object(out, "av")?)
         };
         let kind = wanted.r#type;
         ensure!(kind <= FI_AV_TABLE, INVAL, "{kind} is no type of address vector");

@@ -58,7 +58,11 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
     status("fi_cntr_open", || {
         // SAFETY: `domain` is open, `attr` is null or readable, and `out` is null or writable.
         let (domain, &fi_cntr_attr { events, wait_obj, flags, .. }, out) = unsafe {
-            (Object::<Domain<P>>::of(domain), required(attr, "attr")?, Out::new(out, "cntr")?)
+            (
+                Object::<Domain<P>>::of(domain),
+                required(attr, "attr")?,
+                Out::for_object(out, "cntr")?,
+            )
         };
         ensure_flags(flags, 0)?;
         ensure!(

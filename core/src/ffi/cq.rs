@@ -61,7 +61,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
     status("fi_cq_open", || {
         // SAFETY: `domain` is open, `attr` is null or readable, and `out` is null or writable.
         let (domain, wanted, out) = unsafe {
-            (Object::<Domain<P>>::of(domain), *required(attr, "attr")?, Out::new(out, "cq")?)
+            (Object::<Domain<P>>::of(domain), *required(attr, "attr")?, Out::for_object(out, "cq")?)
         };
         let fi_cq_attr { format, wait_obj, wait_cond, .. } = wanted;
         ensure_flags(wanted.flags, FI_AFFINITY)?;

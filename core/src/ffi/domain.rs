@@ -161,7 +161,7 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
         // SAFETY: `fabric` is open, `info` is null or valid, and `out` is null or writable.
         let (fabric, info, out) = unsafe {
             let fabric = Object::<Fabric<P>>::of(fabric);
-            (fabric, Info::accept(info, fabric)?, Out::new(out, "domain")?)
+            (fabric, Info::accept(info, fabric)?, Out::for_object(out, "domain")?)
         };
         let (workers, choice) = open_workers::<P>(&info)?;
         let address = choice.interface.address;

@@ -218,7 +218,7 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
         // SAFETY: `domain` is open, `info` is null or valid, and `out` is null or writable.
         let (domain, info, out) = unsafe {
             let domain = Object::<Domain<P>>::of(domain);
-            (domain, Info::accept(info, domain.fabric)?, Out::new(out, "ep")?)
+            (domain, Info::accept(info, domain.fabric)?, Out::for_object(out, "ep")?)
         };
         let ((mut address, auth_key), attrs) = (domain.place(&info)?, info.attrs);
         let connected = attrs.ep.r#type == FI_EP_MSG;

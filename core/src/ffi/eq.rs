@@ -56,7 +56,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
     status("fi_eq_open", || {
         // SAFETY: `fabric` is open, `attr` is null or readable, and `out` is null or writable.
         let (fabric, attr, out) = unsafe {
-            (Object::<Fabric<P>>::of(fabric), required(attr, "attr")?, Out::new(out, "eq")?)
+            (Object::<Fabric<P>>::of(fabric), required(attr, "attr")?, Out::for_object(out, "eq")?)
         };
         ensure_flags(attr.flags, FI_WRITE | FI_AFFINITY)?;
         let (handle, wait) = (EqHandle::new(), WaitObject::new(attr.wait_obj)?);

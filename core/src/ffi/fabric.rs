@@ -55,7 +55,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
     status("fi_fabric", || {
         // SAFETY: `attr` is null or has a name that is null or a C string, and `out` is null or writable.
         let (name, out) =
-            unsafe { (string(required(attr, "attr")?.name), Out::new(out, "fabric")?) };
+            unsafe { (string(required(attr, "attr")?.name), Out::for_object(out, "fabric")?) };
         let fabric = Object::open(Fabric::<P> { requests: Default::default() }, context, out);
         opened::add(fabric.address(), name.unwrap_or_default().to_string_lossy().into(), None);
         Ok(())

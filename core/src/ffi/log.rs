@@ -1,11 +1,12 @@
 //! Forwards `tracing` events to `fi_log`, so that `FI_LOG_LEVEL` governs them. An error that the
 //! log does not take is [reported](crate::report) on stderr.
 
-use std::ffi::c_uint;
+use std::ffi::{c_int, c_uint};
 use std::fmt::{self, Write as _};
 use std::io::Write as _;
 use std::sync::{Mutex, Once};
 
+use libc::{SIGPIPE, SIGXFSZ};
 use tracing::field::{Field, Visit};
 use tracing::level_filters::LevelFilter;
 use tracing::subscriber::Interest;
@@ -46,7 +47,34 @@ pub(super) fn tell_of_misspellings<P: Provider>() {
 
 fn print(line: impl std::fmt::Display) {
     // One write, so that the lines of ranks do not mix. A closed stderr is no reason to fail.
-    let _ = std::io::stderr().write_all(format!("{}: {line}\n", host().name).as_bytes());
+    let line = format!("{}: {line}\n", host().name);
+    without_signals(|| std::io::stderr().write_all(line.as_bytes()));
+}
+
+/// A write to a pipe that has no reader, or past `RLIMIT_FSIZE`, raises a fatal signal. A line that
+/// the program never asked for must not kill it, so the signal is held back and discarded.
+fn without_signals(write: impl FnOnce() -> std::io::Result<()>) {
+    let set_of = |signals: &[c_int]| {
+        // SAFETY: an all-zero `sigset_t` is the empty set, and the numbers are valid signals.
+        unsafe {
+            let mut set = std::mem::zeroed();
+            signals.iter().for_each(|&signal| _ = libc::sigaddset(&mut set, signal));
+            set
+        }
+    };
+    let mut before = set_of(&[]);
+    // SAFETY: both sets are valid. Only this thread's mask changes, and it is restored below.
+    unsafe { libc::pthread_sigmask(libc::SIG_BLOCK, &set_of(&[SIGPIPE, SIGXFSZ]), &mut before) };
+    let raised = match write().map_err(|error| error.raw_os_error()) {
+        Err(Some(libc::EPIPE)) => set_of(&[SIGPIPE]),
+        Err(Some(libc::EFBIG)) => set_of(&[SIGXFSZ]),
+        _ => set_of(&[]),
+    };
+    // SAFETY: the sets are valid, and an all-zero `timespec` means no wait.
+    unsafe {
+        libc::sigtimedwait(&raised, std::ptr::null_mut(), &std::mem::zeroed());
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+    }
 }
 
 fn fi_level(level: Level) -> c_uint {

@@ -129,6 +129,17 @@ impl<T> Out<T> {
         Ok(Self(pointer))
     }
 
+    /// The same for a new object, which is refused while memory is short.
+    ///
+    /// # Safety
+    ///
+    /// `pointer` is null, or writable while the result lives.
+    unsafe fn for_object(pointer: *mut T, name: &'static str) -> Result<Self> {
+        weft_limits::memory::ensure()?;
+        // SAFETY: `pointer` is null, or writable while the result lives.
+        unsafe { Self::new(pointer, name) }
+    }
+
     fn set(self, value: T) {
         // SAFETY: `new` refused null, and any other pointer is writable while `self` lives.
         unsafe { self.0.write(value) }

@@ -222,7 +222,7 @@ impl<P: Provider> Mr<P> {
                 ensure!(count <= limit, INVAL, "{count} buffers exceed mr_iov_limit, {limit}");
                 ensure!((*attr).offset == 0, INVAL, "offset is reserved, and must be 0");
                 let iov = array((*attr).mr_iov, count, "iov")?;
-                let (domain, out) = (Object::<Domain<P>>::of(domain), Out::new(out, "mr")?);
+                let (domain, out) = (Object::<Domain<P>>::of(domain), Out::for_object(out, "mr")?);
                 (domain, out, iov, (*attr).access, (*attr).requested_key, (*attr).context)
             };
             ensure_flags(flags, FI_RMA_EVENT)?;
@@ -233,6 +233,7 @@ impl<P: Provider> Mr<P> {
             let (auth_key, base) =
                 unsafe { (Self::auth_key(domain, attr)?, Self::base(domain, attr, iov)?) };
 
+            domain.reserve_user()?;
             let (remote, mut key) = (access & REMOTE != 0, requested);
             if remote {
                 let mode = |bit| has_mode(domain, bit);

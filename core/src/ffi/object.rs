@@ -121,6 +121,11 @@ impl<T: Class> Object<T> {
         unsafe { &*fid.cast() }
     }
 
+    /// Makes room for one more user. A domain may have millions, in its regions.
+    pub(super) fn reserve_user(&self) -> Result<()> {
+        Ok(weft_limits::memory::grow(|| lock(&self.users).try_reserve(1))?)
+    }
+
     /// Keeps `other` open until this object closes.
     pub(super) fn uses<U: Class>(&self, other: &'static Object<U>) {
         if lock(&other.users).insert(ptr::from_ref(self).addr()) {

@@ -179,7 +179,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
         // SAFETY: `fabric` is open, `info` is null or valid, and `out` is null or writable.
         let (fabric, info, out) = unsafe {
             let fabric = Object::<Fabric<P>>::of(fabric);
-            (fabric, Info::accept(info, fabric)?, Out::new(out, "pep")?)
+            (fabric, Info::accept(info, fabric)?, Out::for_object(out, "pep")?)
         };
         ensure!(info.attrs.ep.r#type == FI_EP_MSG, INVAL, "a passive endpoint is of FI_EP_MSG");
         let (workers, choice) = open_workers::<P>(&info)?;

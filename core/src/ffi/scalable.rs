@@ -111,7 +111,7 @@ pub(super) unsafe extern "C" fn open<P: Provider>(
         // SAFETY: `domain` is open, `info` is null or valid, and `out` is null or writable.
         let (domain, info, out) = unsafe {
             let domain = Object::<Domain<P>>::of(domain);
-            (domain, Info::accept(info, domain.fabric)?, Out::new(out, "sep")?)
+            (domain, Info::accept(info, domain.fabric)?, Out::for_object(out, "sep")?)
         };
         let ((address, auth_key), attrs) = (domain.place(&info)?, info.attrs);
         ensure!(attrs.domain.max_ep_tx_ctx > 1, NOSYS, "no endpoint of that type is scalable");
@@ -158,7 +158,7 @@ impl<P: Provider> Sep<P> {
         // SAFETY: `sep` is open, and `attr` and `out` are each null or writable.
         status("fi_tx_context", || unsafe {
             let (sep, out, attr) =
-                (Object::<Self>::of(sep), Out::new(out, "tx_ep")?, attr.as_mut());
+                (Object::<Self>::of(sep), Out::for_object(out, "tx_ep")?, attr.as_mut());
             let wanted =
                 Attrs { tx: attr.as_deref().copied().unwrap_or(sep.attrs.tx), ..sep.attrs };
             let given = sep.context(FI_TRANSMIT, index, wanted, out, context)?;
@@ -177,7 +177,7 @@ impl<P: Provider> Sep<P> {
         // SAFETY: `sep` is open, and `attr` and `out` are each null or writable.
         status("fi_rx_context", || unsafe {
             let (sep, out, attr) =
-                (Object::<Self>::of(sep), Out::new(out, "rx_ep")?, attr.as_mut());
+                (Object::<Self>::of(sep), Out::for_object(out, "rx_ep")?, attr.as_mut());
             let wanted =
                 Attrs { rx: attr.as_deref().copied().unwrap_or(sep.attrs.rx), ..sep.attrs };
             let given = sep.context(FI_RECV, index, wanted, out, context)?;

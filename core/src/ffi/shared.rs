@@ -35,7 +35,8 @@ pub(super) unsafe extern "C" fn open_tx<P: Provider>(
 ) -> c_int {
     status("fi_stx_context", || {
         // SAFETY: `domain` is open, and `out` is null or writable.
-        let (domain, out) = unsafe { (Object::<Domain<P>>::of(domain), Out::new(out, "stx")?) };
+        let (domain, out) =
+            unsafe { (Object::<Domain<P>>::of(domain), Out::for_object(out, "stx")?) };
         Object::open(Stx, context, out).uses(domain);
         Ok(())
     })
@@ -97,7 +98,7 @@ pub(super) unsafe extern "C" fn open_rx<P: Provider>(
         // SAFETY: `domain` is open, `attr` is null or readable, and `out` is null or writable.
         let (domain, flags, out) = unsafe {
             let flags = attr.as_ref().map_or(0, |attr| attr.op_flags);
-            (Object::<Domain<P>>::of(domain), flags, Out::new(out, "rx_ep")?)
+            (Object::<Domain<P>>::of(domain), flags, Out::for_object(out, "rx_ep")?)
         };
         ensure_flags(flags, P::CAPABILITIES.rx_op_flags())?;
         Object::open(Srx { handle: SrxHandle::new(&domain.workers), flags }, context, out)

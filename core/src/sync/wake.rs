@@ -10,6 +10,7 @@ use std::time::Duration;
 use std::{io, ptr};
 
 use rustix::event::{EventfdFlags, eventfd};
+use weft_limits::descriptors::above_stdio;
 
 use super::lock;
 
@@ -19,7 +20,7 @@ pub(crate) struct WakeFd(Arc<OwnedFd>);
 
 impl WakeFd {
     pub(crate) fn new() -> io::Result<Self> {
-        Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into()))
+        Ok(Self(above_stdio(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?).into()))
     }
 
     pub(crate) fn wake(&self) {

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
+use weft_limits::descriptors::above_stdio;
 
 use crate::endpoint::state::EndpointId;
 use crate::provider::WaitOn;
@@ -277,8 +278,10 @@ impl<W> Scheduler<W> {
 
 impl<W> State<W> {
     fn epoll(&mut self) -> io::Result<&OwnedFd> {
-        let epoll =
-            self.epoll.take().map_or_else(|| epoll::create(epoll::CreateFlags::CLOEXEC), Ok)?;
+        let epoll = self
+            .epoll
+            .take()
+            .map_or_else(|| epoll::create(epoll::CreateFlags::CLOEXEC).map(above_stdio), Ok)?;
         Ok(self.epoll.insert(epoll))
     }
 

@@ -10,6 +10,7 @@ use rustix::event::epoll;
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
 };
+use weft_limits::descriptors::above_stdio;
 
 use super::progress;
 use super::scheduler::{Scheduler, SleepSet, TaskKey};
@@ -33,8 +34,8 @@ pub(crate) struct WaitFd {
 impl WaitFd {
     pub(crate) fn new() -> io::Result<Self> {
         let this = Self {
-            epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
-            timer: timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?,
+            epoll: above_stdio(epoll::create(epoll::CreateFlags::CLOEXEC)?),
+            timer: above_stdio(timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?),
             wake: WakeFd::new()?,
             watched: Mutex::default(),
         };

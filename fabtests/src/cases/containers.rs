@@ -12,7 +12,7 @@ cases! {
     without_cross_memory_attach_it_waits_for_its_sender [Shm],
     all_to_all_of_64_with_1024_descriptors [Weft],
     a_sender_out_of_descriptors_is_told_and_recovers [Weft],
-    a_server_out_of_descriptors_sleeps_and_recovers [Weft],
+    a_server_out_of_descriptors_sleeps_and_recovers [Tcp],
 }
 
 fn exchange(ranks: usize, lens: &[usize]) {
@@ -123,6 +123,7 @@ fn a_server_out_of_descriptors_sleeps_and_recovers() {
             node.until("a complaint", || Log::so_far().mentions(&["RLIMIT_NOFILE"]));
             node.settle();
             node.assert_sleeps();
+            std::fs::File::open("/dev/null").expect("the program's own open");
         });
         parent.send(&[]);
         let mut served: Vec<_> = (0..CLIENTS).map(|_| node.recv(0).any_tag().done().tag).collect();

@@ -7,6 +7,7 @@ use crate::harness::*;
 cases! {
     unmatched_sends_are_received_in_reverse [Weft],
     a_flood_takes_bounded_memory_and_drains_in_order [Weft],
+    a_million_messages_can_wait_and_their_memory_comes_back [Shm],
     deep_posted_queues_keep_wildcard_order [Weft],
     deep_unexpected_queues_keep_wildcard_order [Weft],
     ranks_on_one_core_hand_over_without_timeslices [Weft],
@@ -38,6 +39,7 @@ fn unmatched_sends_are_received_in_reverse() {
 fn a_flood_takes_bounded_memory_and_drains_in_order() {
     const LEN: usize = 4 * KIB;
     const COUNT: usize = 256 * MIB / LEN;
+    sandbox::set_variable("FI_WEFT_UNEXPECTED_CAP", "128M");
     let payload = |n: usize| n.to_ne_bytes().repeat(LEN / size_of::<usize>());
     pair(
         Setup::default(),
@@ -60,10 +62,30 @@ fn a_flood_takes_bounded_memory_and_drains_in_order() {
         },
         |node, peer| {
             let before = usage::memory();
-            while node.listen(peer).is_empty() {}
+            let ((), log) = Log::of(|| while node.listen(peer).is_empty() {});
+            log.assert_mentions(&["stalling", "FI_WEFT_UNEXPECTED_CAP"]);
             let growth = usage::peak_memory() - before;
             assert!(growth < 192 * MIB, "grew by {} MiB", growth / MIB);
             (0..COUNT).for_each(|n| assert!(node.recv(LEN).done().bytes == payload(n), "{n}"));
+        },
+    );
+}
+
+fn a_million_messages_can_wait_and_their_memory_comes_back() {
+    const COUNT: u64 = 1_000_000;
+    pair(
+        Setup::default(),
+        |node, peer| {
+            let inject = |n| node.endpoint.tinject(&[], peer.addr, n).is_ok();
+            (0..COUNT).for_each(|n| node.until("room to inject", || inject(n)));
+            node.mark(peer.addr);
+        },
+        |node, _| {
+            let before = usage::memory();
+            node.await_mark();
+            assert!(usage::memory() > before + 32 * MIB);
+            (0..COUNT).for_each(|n| assert_eq!(node.recv(0).any_tag().done().tag, n));
+            node.until("the memory", || usage::memory() < before + 8 * MIB);
         },
     );
 }

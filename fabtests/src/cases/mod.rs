@@ -25,15 +25,18 @@ mod cost;
 mod counters;
 mod cq;
 mod cross_memory;
+mod crowds;
 mod datagrams;
 mod death;
 mod disconnect;
 mod domain_progress;
 mod events;
+mod failures;
 mod flow;
 mod guest;
 mod heavy;
 mod lifetimes;
+mod limits;
 mod matching;
 mod mr;
 mod multi_recv;
@@ -83,6 +86,9 @@ modules!(
     bad_states,
     strangers,
     containers,
+    limits,
+    failures,
+    crowds,
     guest,
     disconnect,
     close,

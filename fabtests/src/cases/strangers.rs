@@ -11,6 +11,7 @@ use crate::harness::*;
 cases! {
     junk_at_a_listener_is_dropped [Weft],
     silence_and_half_a_greeting_block_nobody [Weft],
+    more_silent_callers_than_descriptors_block_nobody [Weft],
     a_corrupt_ring_costs_that_peer_alone [Shm],
     another_user_is_refused_both_ways [Shm, Root],
     only_the_same_auth_key_is_let_in [Weft],
@@ -76,6 +77,25 @@ fn silence_and_half_a_greeting_block_nobody() {
     drop(connections);
     // With its first TCP peer, an endpoint sets one aside for its close.
     node.until("the descriptors to be freed", || usage::descriptors().len() <= before + 1);
+}
+
+fn more_silent_callers_than_descriptors_block_nobody() {
+    // No caller leaves by the timeout.
+    sandbox::set_variable("FI_WEFT_CONN_TIMEOUT", "1000");
+    let (node, listeners) = open_with_listeners();
+    let strangers = Child::spawn(|parent| {
+        let calls = listeners.iter().flat_map(|it| (0..200).map(|_| call(it, b"")));
+        let _connections: Vec<_> = calls.collect();
+        parent.send(&[]);
+        parent.await_death();
+    });
+    sandbox::limit_descriptors(Some(128));
+    node.listen(&strangers);
+    node.settle();
+    node.assert_echoes(&node.spawn_echo());
+    let newcomer = node.spawn(|node, parent| node.mark(parent.addr));
+    node.await_mark();
+    newcomer.join();
 }
 
 /// The vandal overwrites all the memory that it shares, with zeros, ones or noise.

@@ -7,7 +7,7 @@ use std::ffi::{c_int, c_long, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::Child;
+use super::{Child, fault};
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 
@@ -25,6 +25,9 @@ macro_rules! counted {
                 fn $real($($arg: $ty),*) -> *mut c_void;
             }
             ALLOCATIONS.fetch_add(1, Relaxed);
+            if fault::allocation_fails() {
+                return null_mut();
+            }
             // SAFETY: the two functions have one contract.
             unsafe { $real($($arg),*) }
         }

@@ -5,6 +5,7 @@ mod calls;
 mod case;
 mod connection;
 mod element;
+pub(crate) mod fault;
 mod group;
 mod hold;
 mod host;

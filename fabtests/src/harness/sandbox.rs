@@ -61,9 +61,25 @@ pub(crate) fn crash() -> ! {
 
 /// Sets the limit on descriptors, or lifts it as far as is allowed.
 pub(crate) fn limit_descriptors(limit: Option<u64>) {
-    let maximum = process::getrlimit(Resource::Nofile).maximum;
-    let limit = Rlimit { current: limit.or(maximum), maximum };
-    process::setrlimit(Resource::Nofile, limit).expect("setrlimit");
+    self::limit(Resource::Nofile, limit.map(|it| it as usize));
+}
+
+/// Sets a soft limit, or lifts it as far as is allowed.
+pub(crate) fn limit(resource: Resource, limit: Option<usize>) {
+    let maximum = process::getrlimit(resource).maximum;
+    let limit = Rlimit { current: limit.map(|it| it as u64).or(maximum), maximum };
+    process::setrlimit(resource, limit).expect("setrlimit");
+}
+
+/// Lets the address space grow by `spare` more bytes.
+pub(crate) fn limit_growth(spare: usize) {
+    limit(Resource::As, Some(usage::address_space() + spare));
+}
+
+/// Has this process's next child start a PID namespace, in which all earlier processes are hidden.
+pub(crate) fn hide_processes_from_child() {
+    // SAFETY: the table of descriptors stays as it is.
+    unsafe { thread::unshare_unsafe(UnshareFlags::NEWPID) }.expect("making a PID namespace");
 }
 
 /// Becomes `nobody`, if this process is root's.

@@ -87,8 +87,12 @@ impl Setup {
     }
 
     pub(crate) fn try_open(self) -> Result<Node, Error> {
+        self.try_open_with(self.info())
+    }
+
+    /// The same, with a result of [`info`](Self::info).
+    pub(crate) fn try_open_with(self, mut info: Info) -> Result<Node, Error> {
         let cq = fi_cq_attr { size: self.cq_size, wait_obj: self.wait_obj, ..Default::default() };
-        let mut info = self.info();
         // A result has only the modes that the provider needs, and a program may add others.
         info.domain_mut().mr_mode |= self.mr_mode;
         let fabric = Fabric::open(&info)?;

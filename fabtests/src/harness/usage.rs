@@ -58,6 +58,15 @@ pub(crate) fn memory() -> usize {
     kib("VmRSS")
 }
 
+/// The part of it that other processes can share.
+pub(crate) fn shared_memory() -> usize {
+    kib("RssShmem")
+}
+
+pub(crate) fn address_space() -> usize {
+    kib("VmSize")
+}
+
 /// The most resident memory there has been, in bytes.
 pub(crate) fn peak_memory() -> usize {
     kib("VmHWM")

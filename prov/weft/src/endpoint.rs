@@ -69,7 +69,8 @@ impl Endpoint {
         let connected = self.control.as_ref().is_some_and(|control| control.cm.is_some());
         for _ in 0..if connected { 0 } else { DRAIN_POLLS } {
             self.context.hurry();
-            let moved = weft_core::Endpoint::progress(self, done);
+            let moved =
+                weft_core::Endpoint::progress(self, done) | self.context.probe(address.into());
             if !moved || !self.context.peers().contains(address.into()) {
                 break;
             }
@@ -176,7 +177,9 @@ impl weft_core::Endpoint for Endpoint {
         if let Some(source) = filter.source {
             self.entry(source.index, source.address);
         }
-        self.context.recv(convert::selector(filter), RecvBuf(op), &mut Done::new(done));
+        let selector = convert::selector(filter);
+        self.context.reserve_recv(&selector).map_err(errno::explain)?;
+        self.context.recv(selector, RecvBuf(op), &mut Done::new(done));
         Ok(())
     }
 

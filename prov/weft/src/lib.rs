@@ -19,6 +19,9 @@ use weft_core::{
 
 use crate::settings::Settings;
 
+#[global_allocator]
+static ALLOCATOR: weft_core::Allocator = weft_core::Allocator;
+
 struct Weft;
 
 impl Provider for Weft {

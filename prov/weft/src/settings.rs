@@ -86,6 +86,12 @@ pub(crate) const PARAMS: &[Param] = &[
         default: "64M",
     },
     Param {
+        name: "unexpected_cap",
+        help: "The most memory for them, injects and headers included, past which a sender that floods is stalled",
+        accepts: SIZE,
+        default: "16 times the budget",
+    },
+    Param {
         name: "eager_max",
         help: "The longest message that is sent in one frame, before its receive is known",
         accepts: "a number of bytes up to 16K",
@@ -161,6 +167,7 @@ impl Settings {
         );
         set(&mut config.links, params.parse("links", links)?);
         set(&mut config.unexpected_budget, params.parse("unexpected_budget", size)?);
+        config.unexpected_cap = params.parse("unexpected_cap", size)?;
         let eager_max = |value: &str| size(value).filter(|&size| size <= MAX_EAGER);
         set(&mut config.thresholds.max_eager, params.parse("eager_max", eager_max)?);
         set(&mut config.thresholds.cma, params.parse("cma", boolean)?);
@@ -290,8 +297,9 @@ mod tests {
     #[test]
     fn the_defaults_that_are_listed_are_those_that_hold() {
         let unset = format!("{:?}", read("", "").unwrap());
-        for param in
-            PARAMS.iter().filter(|param| !["device", "iface", "ports"].contains(&param.name))
+        for param in PARAMS
+            .iter()
+            .filter(|param| !["device", "iface", "ports", "unexpected_cap"].contains(&param.name))
         {
             assert_eq!(format!("{:?}", read(param.name, param.default).unwrap()), unset);
         }

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
+use weft_limits::memory;
 use weft_sys::*;
 
 use super::vector::AddressVector;
@@ -62,7 +63,10 @@ impl AddressCache {
         if firewalled {
             self.firewalled.insert(index, address);
         } else {
-            self.addresses.resize(self.addresses.len().max(index + 1), None);
+            if let Some(more) = (index + 1).checked_sub(self.addresses.len()) {
+                memory::grow(|| self.addresses.try_reserve(more))?;
+                self.addresses.resize(index + 1, None);
+            }
             self.addresses[index] = Some(address);
         }
         Ok(Resolved { index, address, context, firewalled })

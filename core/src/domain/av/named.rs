@@ -16,6 +16,8 @@ use hashbrown::HashMap;
 use rustix::fs::{FlockOperation, MemfdFlags, flock, memfd_create};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 use rustix::process::geteuid;
+use weft_limits::descriptors::above_stdio;
+use weft_limits::memory;
 use weft_sys::*;
 
 use crate::error::{Errno, Result, ensure, error};
@@ -39,7 +41,7 @@ pub(crate) struct NamedTable {
 
 fn unix_socket() -> io::Result<OwnedFd> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    Ok(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?)
+    Ok(above_stdio(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?))
 }
 
 fn read_record<T: std::str::FromStr>(file: &File, n: usize) -> io::Result<Option<T>> {
@@ -49,6 +51,7 @@ fn read_record<T: std::str::FromStr>(file: &File, n: usize) -> io::Result<Option
 }
 
 fn write_record(file: &File, n: usize, text: &impl ToString) -> io::Result<()> {
+    weft_limits::ensure_file_size((n + 1) * RECORD)?;
     file.write_all_at(format!("{:RECORD$}", text.to_string()).as_bytes(), (n * RECORD) as u64)
 }
 
@@ -61,7 +64,7 @@ fn open_creators_file(socket: &OwnedFd, label: &str, writable: bool) -> Result<F
     let mut paths = paths.filter_map(|entry| Some(entry.ok()?.path()));
     let path = paths.find(|path| fs::read_link(path).is_ok_and(|it| it.as_os_str() == &*wanted));
     let path = path.ok_or_else(|| error!(NOENT, "the address vector's creator has closed it"))?;
-    Ok(File::options().read(true).write(writable).open(path)?)
+    Ok(above_stdio(File::options().read(true).write(writable).open(path)?.into()).into())
 }
 
 impl NamedTable {
@@ -87,8 +90,10 @@ impl NamedTable {
                 return Err(Errno::NOENT.because(format_args!("no address vector is named {name}")));
             }
             if net::bind(&socket, &place).is_ok() {
-                let file =
-                    memfd_create(&label, MemfdFlags::CLOEXEC).map_err(io::Error::from)?.into();
+                let file = memfd_create(&label, MemfdFlags::CLOEXEC)
+                    .map(above_stdio)
+                    .map_err(io::Error::from)?
+                    .into();
                 write_record(&file, 0, &count.max(MIN_CAPACITY))?;
                 net::listen(&socket, i32::MAX).map_err(io::Error::from)?;
                 return Self::new(file, Some(socket));
@@ -101,6 +106,7 @@ impl NamedTable {
     fn new(file: File, name: Option<OwnedFd>) -> Result<Self> {
         let capacity = read_record(&file, 0)?.filter(|&it| it <= MAX_CAPACITY);
         let capacity = capacity.ok_or_else(|| error!(IO, "the address vector is damaged"))?;
+        memory::ensure_room(capacity * size_of::<OnceCell<SocketAddr>>())?;
         let (read, reverse) = Default::default();
         Ok(Self {
             file,

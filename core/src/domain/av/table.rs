@@ -6,6 +6,7 @@ use std::hash::BuildHasher;
 use std::net::SocketAddr;
 
 use hashbrown::{DefaultHashBuilder, HashMap, HashSet, HashTable};
+use weft_limits::memory;
 use weft_sys::*;
 
 use super::named::NamedTable;
@@ -46,27 +47,29 @@ impl Table {
         if let Some(named) = &self.named {
             return named.insert(address);
         }
-        let index = match self.vacant.pop() {
-            Some(Reverse(index)) => index,
-            None => self.grow()?,
-        };
-        let Self { addresses, reverse, hasher, .. } = self;
-        addresses[index as usize] = Some(address);
-        let hash = |&index: &u32| {
+        let Self { addresses, vacant, reverse, hasher, .. } = self;
+        let hash = |addresses: &[Option<SocketAddr>], &index: &u32| {
             addresses[index as usize].map_or(0, |address| hasher.hash_one(identity(&address)))
         };
+        memory::grow(|| reverse.try_reserve(1, |index| hash(addresses, index)))?;
+        let index = match vacant.pop() {
+            Some(Reverse(index)) => index,
+            None => Self::grow(addresses)?,
+        };
+        addresses[index as usize] = Some(address);
+        let hash = |index: &u32| hash(addresses, index);
         reverse.insert_unique(hash(&index), index, hash);
         Ok(index.into())
     }
 
-    fn grow(&mut self) -> Result<u32> {
-        let len = self.addresses.len();
+    fn grow(addresses: &mut Vec<Option<SocketAddr>>) -> Result<u32> {
+        let len = addresses.len();
         let index = u32::try_from(len).map_err(|_| error!(NOMEM, "the address vector is full"))?;
-        if len == self.addresses.capacity() {
+        if len == addresses.capacity() {
             // Doubling would take an address past its budget of 64 bytes.
-            self.addresses.reserve_exact(len / 2 + 4);
+            memory::grow(|| addresses.try_reserve_exact(len / 2 + 4))?;
         }
-        self.addresses.push(None);
+        addresses.push(None);
         Ok(index)
     }
 

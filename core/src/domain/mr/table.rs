@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use hashbrown::HashMap;
 use rustix::rand::{GetRandomFlags, getrandom};
+use weft_limits::memory;
 use weft_sys::*;
 
 use super::region::Region;
@@ -39,6 +40,7 @@ impl Regions {
         let mut entries = lock(&self.entries);
         let free = key != FI_KEY_NOTAVAIL && !entries.contains_key(&key);
         ensure!(free, NOKEY, "key {key:#x} is not available");
+        memory::grow(|| entries.try_reserve(1))?;
         let entry = Entry { region: Some(region.into()), subscribers: Subscribers::default() };
         entries.insert(key, entry);
         Ok(key)

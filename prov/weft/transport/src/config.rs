@@ -31,6 +31,8 @@ pub struct Config {
     pub peer_timeout: Duration,
     /// The bytes of unexpected messages beyond which payloads wait at their senders.
     pub unexpected_budget: usize,
+    /// The bytes beyond which a sender that floods is stalled. The default is 16 times the budget.
+    pub unexpected_cap: Option<usize>,
     /// Whether peers close by [`Disconnect::Notify`], so that one which vanishes is logged as an error.
     pub expects_notice: bool,
     /// Whether peers listen before their addresses are known, as an MPI job's do. One that cannot be
@@ -78,6 +80,7 @@ impl Config {
             connect_timeout: Duration::from_secs(10),
             peer_timeout: Duration::from_secs(30),
             unexpected_budget: 64 << 20,
+            unexpected_cap: None,
             expects_notice: false,
             peers_are_up: false,
             thresholds: Thresholds::default(),

@@ -119,6 +119,13 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         self.engine.recv(selector, buffer, cq);
     }
 
+    /// Gives an error if there is no memory for a [`recv`](Self::recv), which would then complete
+    /// with that error.
+    #[inline(always)]
+    pub fn reserve_recv(&mut self, selector: &Selector) -> Result<(), Error> {
+        self.engine.reserve_recv(selector)
+    }
+
     /// The fast path of [`recv`](Self::recv), for when no unexpected message waits. It makes no call.
     /// If it gives the buffer back, nothing was done: call `recv`.
     #[inline(always)]
@@ -216,6 +223,12 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
     /// looks for new, parked and departed peers, and runs the disconnects that are pending.
     pub fn hurry(&mut self) {
         self.throttle.expire();
+    }
+
+    /// Looks now whether the peer at `address` has been killed, if no event would tell of that. If so
+    /// it returns true, and [`progress`](Self::progress) removes the peer.
+    pub fn probe(&mut self, address: Address) -> bool {
+        self.engine.probe(address)
     }
 
     /// Prepares for a sleep on the context's [descriptor](AsFd). Any other call undoes it.

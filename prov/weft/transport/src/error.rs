@@ -1,6 +1,7 @@
 //! Why an operation did not succeed.
 
-use std::io;
+use weft_limits::describe;
+use weft_limits::memory::OutOfMemory;
 
 /// Why an operation was refused, or failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -79,12 +80,8 @@ impl From<rustix::io::Errno> for Error {
     }
 }
 
-/// The system's words for `errno`, and the limit to raise if there is one.
-fn describe(errno: i32) -> String {
-    let words = io::Error::from_raw_os_error(errno);
-    if errno != libc::EMFILE {
-        return words.to_string();
+impl From<OutOfMemory> for Error {
+    fn from(_: OutOfMemory) -> Self {
+        Self::Os(libc::ENOMEM)
     }
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
-    format!("{words}: raise RLIMIT_NOFILE (ulimit -n), which is {}", limit.unwrap_or(u64::MAX))
 }

@@ -1,6 +1,7 @@
 //! A slab whose keys are never reused, so that a late packet or event finds nothing.
 
 use slab::Slab;
+use weft_limits::memory::{self, OutOfMemory};
 
 /// An index, and the generation that tells its successive entries apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +37,16 @@ impl<T> Table<T> {
         Key { index: self.slab.vacant_key() as u32, generation: self.generation }
     }
 
+    /// Checks that there is memory for the next insertion.
+    pub(crate) fn reserve(&mut self) -> Result<(), OutOfMemory> {
+        let len = self.slab.len();
+        if len == self.slab.capacity() && len > 0 {
+            memory::ensure_room(2 * len * size_of::<(u32, T)>())?;
+            self.slab.reserve(1);
+        }
+        Ok(())
+    }
+
     pub(crate) fn insert(&mut self, value: T) -> Key {
         let key = self.next_key();
         self.slab.insert((key.generation, value));
@@ -67,6 +78,11 @@ impl<T> Table<T> {
     pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = (Key, &mut T)> {
         let entries = self.slab.iter_mut();
         entries.map(|(index, it)| (Key { index: index as u32, generation: it.0 }, &mut it.1))
+    }
+
+    /// The entries, in no order.
+    pub(crate) fn values(&self) -> impl Iterator<Item = &T> {
+        self.slab.iter().map(|(_, (_, value))| value)
     }
 
     /// The entries, oldest first.

@@ -18,7 +18,7 @@ use crate::peer::close::{self, Closer};
 use crate::peer::connect::Connector;
 use crate::peer::connection::RxState;
 use crate::peer::table::{ConnectionOf, Connections};
-use crate::peer::unreachable;
+use crate::peer::{probe, unreachable};
 use crate::proto::am::Handler;
 use crate::proto::send::Operation;
 use crate::proto::{eager, rma, rndv};
@@ -36,7 +36,7 @@ const MIN_DIRECT: usize = 256;
 pub(crate) struct Engine<L: Link, S, R> {
     connections: Connections<L, S, R>,
     rx: RxState<R>,
-    connector: Connector,
+    connector: Box<Connector>,
     closer: Closer,
 }
 
@@ -44,8 +44,8 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     pub(crate) fn new(link: L, config: &Config, now: Instant) -> Self {
         Self {
             connections: Connections::new(link, now),
-            rx: RxState::new(config.unexpected_budget),
-            connector: Connector::new(config, now),
+            rx: RxState::new(config),
+            connector: Box::new(Connector::new(config, now)),
             closer: Closer::new(config),
         }
     }
@@ -188,6 +188,11 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         }
     }
 
+    #[inline(always)]
+    pub(crate) fn reserve_recv(&mut self, selector: &Selector) -> Result<(), Error> {
+        Ok(self.rx.matcher.admit_receive(selector)?)
+    }
+
     /// The fast path of [`recv`](Self::recv), which it may decline.
     #[inline(always)]
     pub(crate) fn try_recv(&mut self, selector: Selector, buffer: R) -> Result<(), R> {
@@ -224,7 +229,10 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
                 None => return self.recv_claimed(claim, Some(buffer), cq),
             }
         }
-        self.rx.matcher.post(selector, buffer);
+        match self.reserve_recv(&selector) {
+            Ok(()) => self.rx.matcher.post(selector, buffer),
+            Err(error) => cq.received(buffer, Err(error)),
+        }
     }
 
     pub(crate) fn peek(&mut self, selector: &Selector) -> Option<Envelope> {
@@ -346,11 +354,12 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         if disconnected {
             self.closer.reap(&mut self.connections, &mut self.connector, &mut self.rx, now, cq);
         }
-        self.reset_prober_if_active(now);
+        self.connector.prober.note_activity(&mut self.connections, now);
         self.unthrottle_after_cancels();
         self.connections.check_alarms(now);
         self.connections.sweep(now);
-        self.connector.prober.run(&mut self.connections, now);
+        self.rx.matcher.trim(now);
+        self.connector.prober.run(&mut self.connections, &self.rx.matcher, now);
         self.connector.poll_link(&mut self.connections);
         unreachable::check(
             &mut self.connector,
@@ -362,11 +371,8 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         disconnected
     }
 
-    /// Any send or frame makes its connection active. Call this before connections are parked.
-    fn reset_prober_if_active(&mut self, now: Instant) {
-        if self.connections.any_active() {
-            self.connector.prober.reset(now);
-        }
+    pub(crate) fn probe(&mut self, peer: Address) -> bool {
+        probe::at_once(&mut self.connections, peer)
     }
 
     /// Whether the next frame may well be one that only [`housekeep`](Self::housekeep) can find.
@@ -377,9 +383,14 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     /// Parks every connection, so that any event makes the link's descriptor readable.
     pub(crate) fn arm(&mut self, now: Instant) -> Wait {
         self.unthrottle_after_cancels();
-        self.reset_prober_if_active(now);
-        let Connector { prober, unreachable, .. } = &self.connector;
-        let timeouts = [prober.timeout(now), unreachable.timeout(&self.rx.matcher)];
+        self.connector.prober.note_activity(&mut self.connections, now);
+        self.connector.prober.note_receives(&mut self.connections, &self.rx.matcher, now);
+        let Connector { prober, unreachable, .. } = &*self.connector;
+        let timeouts = [
+            prober.timeout(now),
+            unreachable.timeout(&self.rx.matcher),
+            self.rx.matcher.trim_timeout(now),
+        ];
         self.connections.park_all(timeouts.into_iter().flatten().min())
     }
 
@@ -397,7 +408,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
                 info!("closing with {unread} messages that no receive took");
             }
         }
-        L::drain(&mut engines.iter_mut().map(|it| &mut it.connections.link).collect::<Vec<_>>());
+        L::drain(&mut engines.iter_mut().map(|it| &mut *it.connections.link).collect::<Vec<_>>());
         drop(unfinished);
         engines.iter_mut().map(|engine| mem::take(&mut engine.closer.stats)).collect()
     }

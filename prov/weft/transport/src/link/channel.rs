@@ -185,4 +185,16 @@ impl Channel for AnyChannel {
     fn unpark(&mut self) {
         forward!(self.unpark());
     }
+
+    fn was_rung(&self) -> bool {
+        forward!(self.was_rung())
+    }
+
+    fn needs_probe(&self) -> bool {
+        forward!(self.needs_probe())
+    }
+
+    fn has_unread(&mut self) -> bool {
+        forward!(self.has_unread())
+    }
 }

@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use rustix::fs::{self, Mode, OFlags};
+use weft_limits::descriptors::above_stdio;
 
 /// A bit for each descriptor, up to the kernel's default limit; untouched pages cost nothing. It
 /// has no lock, because another thread could hold that across the fork.
@@ -29,6 +30,7 @@ fn bit(fd: RawFd) -> Option<(&'static AtomicU64, u64)> {
 
 impl Uninherited {
     pub(super) fn new(fd: OwnedFd) -> Self {
+        let fd = above_stdio(fd);
         if !HANDLER_IS_SET.swap(true, SeqCst) {
             // SAFETY: the handler uses only atomics and async-signal-safe calls, as the child of a
             // threaded process must. glibc unregisters it if this library is unloaded.

@@ -5,16 +5,20 @@ use std::fmt::Display;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
+use rustix::event::PollFlags;
 use rustix::io::{self, Errno};
 use tracing::{error, warn};
+use weft_limits::{descriptors, memory};
 
 use super::handshake::Identity;
 use super::poller::{Owner, Poller};
+use super::sys;
 use super::timed::TimedMap;
 use crate::throttle::Throttle;
 use crate::{Address, Error, LinkKind};
 
-/// The most connections that wait for their handshake. One more evicts the oldest.
+/// The most connections that wait for their handshake, if that is at most a quarter of the process's
+/// descriptors. One more evicts the oldest.
 const MAX_WAITING: usize = 1024;
 
 /// How long accepting pauses when descriptors or memory run out. Each retry wakes a sleeping
@@ -25,6 +29,8 @@ const MAX_PAUSE: Duration = Duration::from_millis(100);
 /// What differs between the links' listening sockets.
 pub(super) trait ListenSocket: AsFd {
     const KIND: LinkKind;
+    /// Whether a channel holds its connection's descriptor for as long as it lives.
+    const KEEPS_SOCKET: bool = true;
 
     /// An accepted connection whose handshake is not done. It displays as its peer.
     type Pending: AsFd + Display;
@@ -96,19 +102,19 @@ impl<S: ListenSocket> Listener<S> {
         }
     }
 
-    /// Empties the accept queue for a close, and returns all pending connections, so that
-    /// [`next`](Self::next) reads each once more.
-    pub(super) fn stop(
-        &mut self,
-        poller: &Poller,
-    ) -> impl Iterator<Item = &S::Pending> + use<'_, S> {
-        let now = Instant::now();
-        self.ready.extend(std::iter::from_fn(|| Some((now, self.socket.accept().ok()?))));
+    /// Has [`next`](Self::next) try the accept queue and each pending connection once more, for a close.
+    pub(super) fn hurry(&mut self, poller: &Poller) {
         while let Some(entry) = self.waiting.pop_earliest() {
             self.make_ready(entry, poller);
         }
-        self.paused_until = None;
-        self.ready.iter().map(|(_, pending)| pending)
+        (self.readable, self.paused_until) = (true, None);
+    }
+
+    /// The same, but it empties the accept queue now, so that the socket can be shut down.
+    pub(super) fn stop(&mut self, poller: &Poller) {
+        let now = Instant::now();
+        self.ready.extend(std::iter::from_fn(|| Some((now, self.socket.accept().ok()?))));
+        self.hurry(poller);
     }
 
     /// Refuses every connection that is pending, or still in the accept queue.
@@ -151,22 +157,27 @@ impl<S: ListenSocket> Listener<S> {
                 return None;
             }
             let (since, mut pending) = self.ready.pop_front().or_else(|| self.accept(poller))?;
-            match S::read_handshake(&mut pending, local) {
-                Ok(Some(request)) => {
-                    self.pause = None;
-                    return Some((pending, request));
-                }
+            let room = memory::ensure().map_err(Error::from);
+            match room.and_then(|()| S::read_handshake(&mut pending, local)) {
+                Ok(Some(request)) => return Some((pending, request)),
                 Ok(None) if self.has_timed_out(since) => {
                     self.evict(&pending, "it did not greet in time")
                 }
                 Ok(None) => self.wait_for(since, pending, poller),
                 Err(Error::Reset) => {}
-                Err(error @ Error::Os(libc::EMFILE)) => {
-                    self.ready.push_front((since, pending));
-                    self.pause(error, poller);
-                }
-                Err(error) => self.refuse(&pending, error),
+                Err(error) => self.defer_or_refuse(pending, error, poller),
             }
+        }
+    }
+
+    /// The connection may hold sends that have completed, so a shortage only puts it off.
+    pub(super) fn defer_or_refuse(&mut self, pending: S::Pending, error: Error, poller: &Poller) {
+        use libc::{EMFILE, ENFILE, ENOBUFS, ENOMEM, ENOSPC};
+        if matches!(error, Error::Os(EMFILE | ENFILE | ENOBUFS | ENOMEM | ENOSPC)) {
+            self.ready.push_front((Instant::now(), pending));
+            self.pause(error, poller);
+        } else {
+            self.refuse(&pending, error);
         }
     }
 
@@ -201,13 +212,39 @@ impl<S: ListenSocket> Listener<S> {
 
     fn accept(&mut self, poller: &Poller) -> Option<(Instant, S::Pending)> {
         while self.readable {
-            match self.socket.accept() {
+            match self.accept_within_limit() {
                 Ok(pending) => return Some((Instant::now(), pending)),
-                Err(Errno::AGAIN | Errno::INVAL) => self.readable = false,
+                Err(Errno::AGAIN | Errno::INVAL) => (self.readable, self.pause) = (false, None),
+                // Strangers must not keep a peer out.
+                Err(Errno::MFILE) if self.waiting.len() > 0 => {
+                    if let Some(entry) = self.evict_oldest(poller) {
+                        return Some(entry);
+                    }
+                }
                 Err(Errno::CONNABORTED) => {}
                 Err(errno) => self.pause(errno.into(), poller),
             }
         }
+        None
+    }
+
+    fn accept_within_limit(&self) -> io::Result<S::Pending> {
+        let spare = if S::KEEPS_SOCKET { descriptors::ensure_spare(&self.socket) } else { Ok(()) };
+        match spare.and_then(|()| self.socket.accept()) {
+            // That comes even if no connection is queued.
+            Err(Errno::MFILE) if !is_readable(&self.socket) => Err(Errno::AGAIN),
+            accepted => accepted,
+        }
+    }
+
+    /// Evicts the connection that has waited longest, or returns it if it has spoken meanwhile.
+    fn evict_oldest(&mut self, poller: &Poller) -> Option<(Instant, S::Pending)> {
+        let (since, oldest) = self.waiting.pop_earliest()?;
+        poller.unwatch(&oldest);
+        if is_readable(&oldest) {
+            return Some((since, oldest));
+        }
+        self.evict(&oldest, "it is the oldest of too many that have not greeted");
         None
     }
 
@@ -217,15 +254,13 @@ impl<S: ListenSocket> Listener<S> {
     }
 
     fn wait_for(&mut self, since: Instant, pending: S::Pending, poller: &Poller) {
-        if self.waiting.len() == MAX_WAITING
-            && let Some((_, oldest)) = self.waiting.pop_earliest()
-        {
-            poller.unwatch(&oldest);
-            self.evict(&oldest, "it is the oldest of too many that have not greeted");
+        if self.waiting.len() >= MAX_WAITING.min(descriptors::limit() / 4) {
+            let spoken = self.evict_oldest(poller);
+            self.ready.extend(spoken);
         }
         match poller.watch(&pending, Owner::link(S::KIND, &pending)) {
             Ok(()) => self.waiting.insert(pending.as_fd().as_raw_fd(), since, pending),
-            Err(errno) => self.refuse(&pending, errno.into()),
+            Err(errno) => self.defer_or_refuse(pending, errno.into(), poller),
         }
     }
 
@@ -240,4 +275,9 @@ impl<S: ListenSocket> Listener<S> {
         self.pause = Some(pause);
         (self.readable, self.paused_until) = (false, Some(Instant::now() + pause));
     }
+}
+
+/// In doubt, it is.
+fn is_readable(fd: impl AsFd) -> bool {
+    sys::poll_now(fd, PollFlags::IN) != Ok(PollFlags::empty())
 }

@@ -26,6 +26,7 @@ use std::time::{Duration, Instant};
 use rustix::io::{self, Errno};
 use rustix::rand::{GetRandomFlags, getrandom};
 use tracing::{debug, error};
+use weft_limits::descriptors;
 
 use self::api::{Incarnation, Link};
 use self::channel::{AnyChannel, Network};
@@ -51,8 +52,8 @@ pub(crate) struct Links {
     /// The enabled links, best first. The others still bind their part of the address.
     order: Vec<LinkKind>,
     address: Address,
-    shm: ShmLink,
-    tcp: TcpLink,
+    shm: Box<ShmLink>,
+    tcp: Box<TcpLink>,
     verbs: Option<VerbsLink>,
     poller: Arc<Poller>,
 }
@@ -100,7 +101,14 @@ impl Links {
         if order.iter().any(|&kind| kind != LinkKind::Shm) {
             tcp.listen()?;
         }
-        Ok(Self { order, address, shm, tcp, verbs: None, poller: poller.clone() })
+        Ok(Self {
+            order,
+            address,
+            shm: shm.into(),
+            tcp: tcp.into(),
+            verbs: None,
+            poller: poller.clone(),
+        })
     }
 
     pub(crate) fn address(&self) -> Address {
@@ -118,9 +126,10 @@ impl Links {
             let kind = self.order[at];
             let connected = match kind {
                 LinkKind::Shm => self.shm.connect(to, key, &self.poller).map(AnyChannel::Shm),
-                LinkKind::Verbs | LinkKind::Tcp => {
-                    self.tcp.connect(to, key).map(|socket| self.upgrade(socket, to, key))
-                }
+                LinkKind::Verbs | LinkKind::Tcp => descriptors::ensure_spare(&self.poller)
+                    .map_err(Error::from)
+                    .and_then(|()| self.tcp.connect(to, key))
+                    .map(|socket| self.upgrade(socket, to, key)),
             };
             match connected {
                 Ok(channel) => {
@@ -199,7 +208,7 @@ impl Link for Links {
     fn poll(&mut self, ready: &mut Vec<Key>) {
         self.poller.poll(|owner| match owner {
             Owner::Channel(key) => ready.push(key),
-            Owner::Link(LinkKind::Shm, fd) => self.shm.on_readable(fd, &self.poller),
+            Owner::Link(LinkKind::Shm, fd) => self.shm.on_readable(fd, ready, &self.poller),
             Owner::Link(LinkKind::Verbs, _) => {
                 self.verbs.iter_mut().for_each(VerbsLink::on_readable)
             }
@@ -208,6 +217,10 @@ impl Link for Links {
         self.shm.tick(ready, &self.poller);
         self.tcp.tick();
         self.verbs.iter_mut().for_each(|verbs| verbs.tick(ready, &mut self.tcp));
+    }
+
+    fn missed_rings(&mut self) -> bool {
+        std::mem::take(&mut self.shm.missed_rings)
     }
 
     fn accept(&mut self, key: Key) -> Option<(AnyChannel, Address)> {
@@ -225,21 +238,15 @@ impl Link for Links {
             AnyChannel::Network(Network::Verbs(channel)) => return channel.service(),
         };
         let Some(peer) = self.shm.service(shm, key, &self.poller) else { return };
-        let is_blocked = !shm.has_ended();
         let next = self.order.iter().take_while(|&&kind| kind != LinkKind::Shm).count() + 1;
         if let Ok(other) = self.connect_from(next, peer, key) {
-            if is_blocked {
-                error!(
-                    "falling back to the network for {peer}: local connects are blocked; raise net.core.somaxconn and ulimit -n"
-                );
-            }
             self.detach(std::mem::replace(channel, other));
         }
     }
 
     fn probe(&mut self, channel: &mut AnyChannel) -> bool {
         match channel {
-            AnyChannel::Shm(channel) => channel.probe(),
+            AnyChannel::Shm(channel) => self.shm.probe(channel),
             AnyChannel::Network(Network::Tcp(channel)) => channel.probe(),
             AnyChannel::Network(Network::Verbs(channel)) => channel.probe(),
         }
@@ -247,7 +254,7 @@ impl Link for Links {
 
     fn is_connected(&mut self, channel: &mut AnyChannel) -> bool {
         match channel {
-            AnyChannel::Shm(channel) => channel.is_connected(),
+            AnyChannel::Shm(channel) => self.shm.is_connected(channel, &self.poller),
             AnyChannel::Network(Network::Tcp(channel)) => channel.is_connected(),
             AnyChannel::Network(Network::Verbs(channel)) => channel.is_connected(),
         }
@@ -294,7 +301,7 @@ impl Link for Links {
                 AnyChannel::Network(Network::Verbs(channel)) => verbs.push(*channel),
             }
         }
-        self.shm.detach_all(shm);
+        self.shm.detach_all(shm, how);
         let deadline = self.tcp.detach_all(tcp, how);
         if let Some(link) = &mut self.verbs {
             link.detach_all(verbs, deadline, &mut self.tcp);

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::io;
+use weft_limits::descriptors::above_stdio;
 
 use crate::LinkKind;
 use crate::table::Key;
@@ -49,7 +50,7 @@ pub(super) struct Poller {
 
 impl Poller {
     pub(super) fn new() -> io::Result<Self> {
-        Ok(Self { epoll: epoll::create(CreateFlags::CLOEXEC)? })
+        Ok(Self { epoll: above_stdio(epoll::create(CreateFlags::CLOEXEC)?) })
     }
 
     /// Reports `fd` for as long as it is readable or hung up.

@@ -2,7 +2,9 @@
 
 use crate::wire::CREDIT_WINDOW;
 
-/// The least room for headers between the budget and the cap.
+/// Injects and headers cannot wait at their senders, and a stall may be a deadlock. So the default
+/// cap is this many times the budget, and at least `HEADROOM` above it.
+const CAP_FACTOR: usize = 16;
 const HEADROOM: usize = 16 << 20;
 
 /// How full the unexpected queues are. Flow control acts on it.
@@ -16,17 +18,20 @@ pub(crate) enum Pressure {
 /// The memory that a context's unexpected messages take.
 pub(crate) struct Budget {
     limit: usize,
+    cap: usize,
     held: usize,
     pressure: Pressure,
 }
 
 impl Budget {
-    pub(crate) fn new(limit: usize) -> Self {
-        Self { limit, held: 0, pressure: Pressure::Free }
+    pub(crate) fn new(limit: usize, cap: Option<usize>) -> Self {
+        let default = limit.saturating_mul(CAP_FACTOR).max(limit.saturating_add(HEADROOM));
+        let cap = cap.unwrap_or(default);
+        Self { limit: limit.min(cap), cap, held: 0, pressure: Pressure::Free }
     }
 
     pub(crate) fn cap(&self) -> usize {
-        self.limit.saturating_add(self.limit.max(HEADROOM))
+        self.cap
     }
 
     #[inline]
@@ -38,8 +43,7 @@ impl Budget {
     pub(crate) fn hold(&mut self, cost: usize) {
         self.held += cost;
         if self.held > self.limit {
-            let over =
-                if self.held > self.cap() { Pressure::OverCap } else { Pressure::OverBudget };
+            let over = if self.held > self.cap { Pressure::OverCap } else { Pressure::OverBudget };
             self.pressure = self.pressure.max(over);
         }
     }
@@ -51,7 +55,7 @@ impl Budget {
         self.pressure = match self.pressure {
             Pressure::Free => return false,
             _ if self.held <= self.limit / 2 => Pressure::Free,
-            Pressure::OverCap if self.held < self.cap() - CREDIT_WINDOW => Pressure::OverBudget,
+            Pressure::OverCap if self.held + CREDIT_WINDOW < self.cap => Pressure::OverBudget,
             _ => return false,
         };
         true
@@ -64,7 +68,7 @@ mod tests {
 
     #[test]
     fn pressure_rises_at_the_budget_and_the_cap_and_falls_below_them() {
-        let mut budget = Budget::new(32 << 20);
+        let mut budget = Budget::new(32 << 20, Some(64 << 20));
         budget.hold(32 << 20);
         assert_eq!(budget.pressure(), Pressure::Free);
         budget.hold(1);

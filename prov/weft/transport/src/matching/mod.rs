@@ -5,13 +5,23 @@
 mod budget;
 mod pool;
 
+use std::mem;
+use std::time::{Duration, Instant};
+
+use tracing::error;
+use weft_limits::memory::{self, OutOfMemory};
 use weft_matching::{Pattern, Posted, Unexpected};
 
 pub(crate) use self::budget::{Budget, Pressure};
 pub(crate) use self::pool::{Block, Pool};
 use crate::table::Key;
-use crate::wire::{Rts, credit_cost};
-use crate::{Address, Envelope, Queue, RecvBuffer, Selector};
+use crate::wire::{Header, Rts, credit_cost};
+use crate::{Address, Config, Envelope, Queue, RecvBuffer, Selector};
+
+/// The entries for which a drained queue keeps room: at once, and after each `TRIM_INTERVAL`. So a
+/// program that fills and drains a queue again and again pays little for regrowing it.
+const KEEP: (usize, usize) = (1 << 15, 1 << 8);
+const TRIM_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What arrived of a message before its receive was posted.
 #[derive(Debug)]
@@ -65,12 +75,80 @@ pub(crate) struct Matcher<R> {
     queues: [Queues<R>; 2],
     pub(crate) budget: Budget,
     pub(crate) pool: Pool,
+    next_trim: Option<Instant>,
+    /// Whether the user has been told that messages wait for memory.
+    starved: bool,
 }
 
 impl<R: RecvBuffer> Matcher<R> {
-    pub(crate) fn new(budget: usize) -> Self {
+    pub(crate) fn new(config: &Config) -> Self {
         let queues = || Queues { posted: Posted::default(), unexpected: Unexpected::default() };
-        Self { queues: [queues(), queues()], budget: Budget::new(budget), pool: Pool::default() }
+        let budget = Budget::new(config.unexpected_budget, config.unexpected_cap);
+        let (pool, next_trim, starved) = Default::default();
+        Self { queues: [queues(), queues()], budget, pool, next_trim, starved }
+    }
+
+    /// Makes sure that a receive can be posted, or need not be.
+    #[inline(always)]
+    pub(crate) fn admit_receive(&mut self, selector: &Selector) -> Result<(), OutOfMemory> {
+        match self.posted(selector.queue).has_room() {
+            true => Ok(()),
+            false => self.make_room_for_receive(selector),
+        }
+    }
+
+    #[inline(never)]
+    fn make_room_for_receive(&mut self, selector: &Selector) -> Result<(), OutOfMemory> {
+        let reserved = self.posted(selector.queue).reserve();
+        reserved.or_else(|error| self.peek(selector).map(drop).ok_or(error))
+    }
+
+    /// Whether there is memory to keep the message that `header` begins, or a receive for it. If
+    /// not, it must stay in its channel.
+    #[inline(always)]
+    pub(crate) fn admit_message(&mut self, header: &Header, source: &Address) -> bool {
+        self.queues[header.queue() as usize].unexpected.has_room() && !memory::is_short()
+            || self.make_room_for_message(header.queue(), header.args()[0], source)
+    }
+
+    #[cold]
+    fn make_room_for_message(&mut self, queue: Queue, tag: u64, source: &Address) -> bool {
+        let Queues { posted, unexpected } = &mut self.queues[queue as usize];
+        match memory::ensure().and_then(|()| unexpected.reserve()) {
+            Ok(()) => self.starved = false,
+            Err(_) if posted.expects(tag, source) => {}
+            Err(error) => {
+                if !mem::replace(&mut self.starved, true) {
+                    error!("messages from {source} wait until there is memory for them: {error}");
+                }
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Gives back the memory of queues that have drained.
+    pub(crate) fn trim(&mut self, now: Instant) {
+        if self.trim_timeout(now).is_none() {
+            self.next_trim = None;
+            return;
+        }
+        let is_due = *self.next_trim.get_or_insert(now + TRIM_INTERVAL) <= now;
+        let keep = if is_due { KEEP.1 } else { KEEP.0 };
+        for Queues { posted, unexpected } in &mut self.queues {
+            posted.trim(keep);
+            unexpected.trim(keep);
+        }
+        if is_due {
+            (self.pool, self.next_trim) = Default::default();
+        }
+    }
+
+    /// The time until [`trim`](Self::trim) has work, if it will.
+    pub(crate) fn trim_timeout(&self, now: Instant) -> Option<Duration> {
+        let slack = |it: &Queues<R>| it.posted.has_slack(KEEP.1) || it.unexpected.has_slack(KEEP.1);
+        (self.pool.has_slack() || self.queues.iter().any(slack))
+            .then(|| self.next_trim.map_or(TRIM_INTERVAL, |next| next - now))
     }
 
     #[inline(always)]

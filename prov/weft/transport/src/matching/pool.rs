@@ -44,7 +44,7 @@ impl DerefMut for Block {
 /// Idle blocks, by the power of two that is their size.
 #[derive(Default)]
 pub(crate) struct Pool {
-    classes: [Vec<Box<[u8]>>; CLASSES],
+    classes: Box<[Vec<Box<[u8]>>; CLASSES]>,
     idle: usize,
 }
 
@@ -69,6 +69,11 @@ impl Pool {
         if let Block::Heap(bytes) = block {
             self.put_heap(bytes);
         }
+    }
+
+    /// Whether it keeps more than a few blocks' worth.
+    pub(crate) fn has_slack(&self) -> bool {
+        self.idle > 4 * MAX_EAGER
     }
 
     fn put_heap(&mut self, bytes: Box<[u8]>) {

@@ -1,9 +1,11 @@
 //! How peers enter the peer list: by our first send, or by theirs.
 
+use std::mem;
 use std::time::Instant;
 
 use hashbrown::HashMap;
 use tracing::{debug, error};
+use weft_limits::memory;
 
 use super::connection::Connection;
 use super::probe::Prober;
@@ -24,6 +26,8 @@ pub(crate) struct Connector {
     /// Room for the link's list of channels with events.
     ready: Vec<Key>,
     thresholds: Thresholds,
+    /// Whether there was no memory for another connection.
+    full: bool,
 }
 
 impl Connector {
@@ -33,7 +37,7 @@ impl Connector {
         let max_eager = config.thresholds.max_eager.min(MAX_EAGER);
         let (ready, thresholds) =
             (Vec::with_capacity(64), Thresholds { max_eager, ..config.thresholds });
-        Self { alias: None, prober, unreachable, unreported, ready, thresholds }
+        Self { alias: None, prober, unreachable, unreported, ready, thresholds, full: false }
     }
 
     /// The connection that carries our messages to `to`, made if need be, and awake for the answer.
@@ -71,7 +75,9 @@ impl Connector {
         if let Some(error) = self.unreported.remove(&peer) {
             return Err(error);
         }
-        let channel = connections.link.connect(peer, connections.table.next_key());
+        let room = memory::ensure().and_then(|()| connections.table.reserve());
+        let key = room.map(|()| connections.table.next_key()).map_err(Error::from);
+        let channel = key.and_then(|key| connections.link.connect(peer, key));
         let channel = channel.inspect_err(|&error| {
             error!("cannot reach {peer}: {}", error.advice());
             self.unreachable.note(peer, error);
@@ -85,13 +91,30 @@ impl Connector {
         connections: &mut Connections<L, S, R>,
     ) {
         connections.link.poll(&mut self.ready);
+        if connections.link.missed_rings() {
+            let rung = connections.table.values().filter(|it| it.io.channel.was_rung());
+            self.ready.extend(rung.map(|it| it.io.key));
+        }
         self.ready.drain(..).for_each(|key| connections.service(key));
-        while let Some((channel, peer)) = connections.link.accept(connections.table.next_key()) {
+        while self.has_room(connections)
+            && let Some((channel, peer)) = connections.link.accept(connections.table.next_key())
+        {
             self.accept(connections, peer, channel);
         }
         while let Some(address) = connections.link.next_wrong_key() {
             self.unreachable.note(address, Error::OtherKey);
         }
+    }
+
+    fn has_room<L: Link, S: SendBuffer, R: RecvBuffer>(
+        &mut self,
+        connections: &mut Connections<L, S, R>,
+    ) -> bool {
+        let room = connections.table.reserve();
+        if let (Err(error), false) = (room, mem::replace(&mut self.full, room.is_err())) {
+            error!("new peers must wait to be accepted: {error}");
+        }
+        room.is_ok()
     }
 
     fn accept<L: Link, S: SendBuffer, R: RecvBuffer>(

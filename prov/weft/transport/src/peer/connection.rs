@@ -21,7 +21,7 @@ use crate::proto::send::{Operation, SendQueue};
 use crate::proto::{eager, rma, rndv};
 use crate::table::Key;
 use crate::wire::{DataKind, Header, MAX_EAGER, Opcode, Status};
-use crate::{Access, Address, Completions, Envelope, Error, RecvBuffer, Rma, SendBuffer};
+use crate::{Access, Address, Completions, Config, Envelope, Error, RecvBuffer, Rma, SendBuffer};
 
 /// The most frames taken from one peer while others wait.
 const BATCH: usize = 256;
@@ -44,9 +44,9 @@ pub(crate) struct RxState<R> {
 }
 
 impl<R: RecvBuffer> RxState<R> {
-    pub(crate) fn new(unexpected_budget: usize) -> Self {
+    pub(crate) fn new(config: &Config) -> Self {
         let (handlers, throttled, pressure_fell, ended, aliases) = Default::default();
-        let matcher = Matcher::new(unexpected_budget);
+        let matcher = Matcher::new(config);
         Self { matcher, handlers, throttled, pressure_fell, ended, aliases }
     }
 }
@@ -79,6 +79,8 @@ pub(crate) struct Connection<C, S, R> {
     pub(super) quiet: u8,
     /// Whether a frame has arrived since the last probe.
     pub(super) heard: bool,
+    /// Whether the prober has it among its suspects.
+    pub(super) suspected: bool,
     /// Whether it is in [`RxState::throttled`].
     listed_as_throttled: bool,
 }
@@ -105,6 +107,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             watch: Watch::Polled,
             quiet: 0,
             heard: true,
+            suspected: false,
             listed_as_throttled: false,
         }
     }
@@ -272,7 +275,8 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
                 true => eager::on_eager(&mut self.io, &header, &mut rx.matcher, cq)?,
                 false => self.dispatch(&Header::from_words(header.words()), rx, cq)?,
             };
-            if next == Next::Stall {
+            if matches!(next, Next::Stall | Next::Defer) {
+                frames -= usize::from(next == Next::Defer);
                 break;
             }
             self.io.channel.consume();
@@ -305,6 +309,9 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         let (io, matcher) = (&mut self.io, &mut rx.matcher);
         match header.opcode().ok_or(Violation("it sent an unknown opcode"))? {
             Opcode::Eager => return Ok(eager::on_eager(io, header, matcher, cq)?),
+            Opcode::Rts if !matcher.admit_message(header, &io.sender.address) => {
+                return Ok(Next::Defer);
+            }
             Opcode::Rts => {
                 if let Some(matched) = self.rndv.on_rts(io, header, matcher)? {
                     self.start_rndv(matched, cq);

@@ -21,7 +21,8 @@ const FEW: usize = 16;
 pub(crate) type ConnectionOf<L, S, R> = Connection<<L as Link>::Channel, S, R>;
 
 pub(crate) struct Connections<L: Link, S, R> {
-    pub(crate) link: L,
+    /// A context is moved by value on what may be a stack of 16 KiB, so its cold parts are boxed.
+    pub(crate) link: Box<L>,
     pub(crate) peers: PeerList,
     pub(super) table: Table<ConnectionOf<L, S, R>>,
     /// The connections that are polled, in the order in which they woke.
@@ -32,7 +33,7 @@ pub(crate) struct Connections<L: Link, S, R> {
 impl<L: Link, S: SendBuffer, R: RecvBuffer> Connections<L, S, R> {
     pub(crate) fn new(link: L, now: Instant) -> Self {
         let (peers, table, active) = Default::default();
-        Self { link, peers, table, active, next_sweep: now }
+        Self { link: Box::new(link), peers, table, active, next_sweep: now }
     }
 
     /// The connection that `to` has cached, if a send may go straight to its channel.
@@ -102,10 +103,6 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Connections<L, S, R> {
     fn poll_one(&mut self, key: Key, rx: &mut RxState<R>, cq: &mut impl Completions<S, R>) -> bool {
         let Some(connection) = self.table.at(key.index) else { return false };
         !connection.is_idle() && connection.poll(rx, cq)
-    }
-
-    pub(crate) fn any_active(&self) -> bool {
-        !self.active.is_empty()
     }
 
     pub(crate) fn check_alarms(&mut self, now: Instant) {

@@ -145,6 +145,9 @@ pub(crate) fn on_eager<C: Channel, S: SendBuffer, R: RecvBuffer>(
     if len > MAX_EAGER {
         return Err(Violation("an eager message is too long"));
     }
+    if !matcher.admit_message(header, &io.sender.address) {
+        return Ok(Next::Defer);
+    }
     io.rx_credit.charge(len)?;
     io.counters.count_received(1, len);
     io.latest_queue = header.queue();

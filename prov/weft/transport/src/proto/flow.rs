@@ -4,7 +4,7 @@
 //! earlier message. Instead, once it is over its budget it tells senders to keep their payloads and
 //! send RTS. Over a higher cap, a sender that floods it gets no more credit.
 
-use tracing::warn;
+use tracing::error;
 
 use crate::Address;
 use crate::link::api::Violation;
@@ -121,7 +121,10 @@ impl RxCredit {
     #[cold]
     fn warn(&mut self, budget: &Budget, sender: &Address) {
         self.warned = true;
-        warn!("stalling {sender}: unexpected messages are past the cap of {} bytes", budget.cap());
+        error!(
+            "stalling {sender}: unexpected messages are past the cap of {} bytes; post their receives, or raise FI_WEFT_UNEXPECTED_CAP",
+            budget.cap()
+        );
     }
 
     /// Notes that such a message has left it.

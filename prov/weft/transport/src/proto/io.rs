@@ -42,6 +42,8 @@ pub(crate) enum Next {
     Pause,
     /// The rest of the frame has yet to arrive.
     Stall,
+    /// There is no memory for the frame, so it was left untouched.
+    Defer,
 }
 
 /// Responses need no credit, go ahead of the send backlog, and keep their order.

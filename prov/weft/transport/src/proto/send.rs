@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use weft_limits::memory;
 use zerocopy::IntoBytes;
 
 use super::cma::Owner;
@@ -195,9 +196,17 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         if self.backlog.len() >= MAX_BACKLOG {
             return Err(Error::Busy);
         }
+        memory::grow(|| self.backlog.try_reserve(1))?;
         self.backlog.push_back(operation);
         io.output = Output::Ready;
         Ok(())
+    }
+
+    /// Gives back the memory of a backlog that has drained.
+    pub(crate) fn trim(&mut self) {
+        if self.backlog.is_empty() {
+            self.backlog.shrink_to_fit();
+        }
     }
 
     /// Sends the alias, as the first operation of a new connection.

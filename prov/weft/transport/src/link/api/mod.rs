@@ -225,6 +225,21 @@ pub(crate) trait Channel {
 
     /// Says that the channel is being polled again.
     fn unpark(&mut self);
+
+    /// Whether the peer has asked for this parked channel to be polled. See [`Link::missed_rings`].
+    fn was_rung(&self) -> bool {
+        false
+    }
+
+    /// Whether only a [probe](Link::probe) can find that the peer's process has been killed.
+    fn needs_probe(&self) -> bool {
+        false
+    }
+
+    /// Whether the peer is known to have frames of ours still to read.
+    fn has_unread(&mut self) -> bool {
+        false
+    }
 }
 
 /// A channel's fast path, for frames whose payload travels inline with its header. These are the
@@ -280,13 +295,20 @@ pub(crate) trait Link {
     /// Lists the channels that need [`service`](Self::service), and notes incoming connections.
     fn poll(&mut self, ready: &mut Vec<Key>);
 
+    /// Whether [`poll`](Self::poll) may have left out channels that [were rung](Channel::was_rung),
+    /// since this was last asked.
+    fn missed_rings(&mut self) -> bool {
+        false
+    }
+
     /// The next channel that a peer has opened, with the address that its handshake gave.
     fn accept(&mut self, key: Key) -> Option<(Self::Channel, Address)>;
 
     /// Handles a channel's events: doorbells, hang-ups, and retries of its connect.
     fn service(&mut self, channel: &mut Self::Channel, key: Key);
 
-    /// Checks that a silent peer is alive. Returns false if it is not, and its channel will end.
+    /// Checks that a silent peer is alive. Returns false if its channel must be polled, as it must
+    /// to end.
     fn probe(&mut self, channel: &mut Self::Channel) -> bool;
 
     /// Whether the context at a channel's other end still holds it. Unlike [`probe`](Self::probe),

@@ -1,23 +1,28 @@
-//! A channel through shared memory: a ring each way, and a socket for the doorbell.
+//! A channel through shared memory: a ring each way.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Arc;
 use std::time::Instant;
 
 use tracing::{error, warn};
 
 use super::cma::Cma;
 use super::connect::Connecting;
-use super::layout::{INCARNATION, MAX_PAYLOAD};
+use super::doorbell::Doorbell;
+use super::layout::MAX_PAYLOAD;
+use super::presence::{self, Presence};
 use super::process::Process;
 use super::ring::{Reader, Writer};
 use super::segment::Segment;
 use super::socket::UnixSocket;
+use super::trim::Trim;
 use super::wakeup::{GRACE, Published, WakeState, needs_doorbell};
 use crate::link::LOST;
 use crate::link::api::{
     Capabilities, Channel, CmaError, CompletionToken, End, Full, Header, Incarnation, Inline,
     LinkFlags, Local, Parked, Piece, RemoteAccess, Split, Violation,
 };
+use crate::link::poller::Poller;
+use crate::table::Key;
 use crate::{Access, Address, Error, Level, LinkKind, SendBuffer};
 
 /// After this many batches read without parking, a side declares itself [`WakeState::BusyPolling`].
@@ -30,7 +35,7 @@ pub(crate) struct ShmChannel {
     /// Set until the handshake is sent. No frame is accepted before that, since it might never
     /// arrive.
     pub(super) connecting: Option<Connecting>,
-    pub(super) socket: UnixSocket,
+    pub(super) presence: Presence,
     pub(super) peer: Address,
     pub(super) process: Option<Process>,
     /// Why the channel ends. It is reported once the inbound ring is empty.
@@ -43,6 +48,8 @@ pub(crate) struct ShmChannel {
     batches_to_busy_poll: u32,
     /// When the [`GRACE`] period ends, after a side that was busy polling has parked.
     grace_ends: Option<Instant>,
+    parked: bool,
+    trim: Trim,
     cma: Cma,
     /// The frames written up to and including the last request for help.
     last_help: u64,
@@ -51,39 +58,33 @@ pub(crate) struct ShmChannel {
 }
 
 impl ShmChannel {
-    /// A channel that writes the outbound ring of `segment`, and states `ours` to the peer.
-    pub(super) fn new(
-        segment: Segment,
-        socket: UnixSocket,
-        peer: Address,
-        process: Option<Process>,
-        ours: Incarnation,
-    ) -> Self {
-        let channel = Self {
+    /// A channel that writes the outbound ring of `segment`, and is rung at `doorbell` as `key`.
+    pub(super) fn new(segment: Segment, peer: Address, doorbell: Arc<Doorbell>, key: Key) -> Self {
+        Self {
+            presence: Presence::new(&segment, doorbell, key),
             writer: Writer::default(),
             reader: Reader::default(),
             segment,
             connecting: None,
-            socket,
             peer,
-            process,
+            process: None,
             end: None,
             last_message: 0,
             blocked_at: None,
             batches_to_busy_poll: BUSY_POLL_BATCHES,
             grace_ends: None,
+            parked: false,
+            trim: Trim::default(),
             cma: Cma::default(),
             last_help: 0,
             loopback: false,
-        };
-        channel.segment.inbound().word(INCARNATION).store(ours, Relaxed);
-        channel
+        }
     }
 
     #[inline(always)]
     fn wake_peer(&self, published: Published) {
         if needs_doorbell(self.segment.outbound(), published) {
-            self.socket.ring_doorbell();
+            self.presence.ring(&self.segment);
         }
     }
 
@@ -96,30 +97,45 @@ impl ShmChannel {
         Full
     }
 
-    /// Drains the doorbells, and records a hang-up or a refusal.
-    pub(super) fn drain_socket(&mut self) {
-        if let Err(error) = self.socket.drain() {
-            self.end.get_or_insert(if error == Error::Reset {
-                End::Lost(error)
-            } else {
-                End::Unreached(error)
-            });
-        }
+    /// Records the end that the peer has stated, or else the one that was `seen`.
+    #[cold]
+    fn note_end(&mut self, seen: Option<End>) {
+        self.end = self.end.or(presence::end(&self.segment)).or(seen);
     }
 
-    pub(in crate::link) fn probe(&mut self) -> bool {
-        if self.process.is_some_and(|process| !process.is_alive()) {
-            self.end.get_or_insert(End::Lost(Error::Reset));
-        }
-        self.end.is_none()
+    /// Records a hang-up or a refusal on the socket, if this side holds one.
+    pub(super) fn read_socket(&mut self, poller: &Poller) {
+        let seen = self.presence.read_socket(&self.segment, poller);
+        self.note_end(seen);
     }
 
-    pub(in crate::link) fn is_connected(&mut self) -> bool {
-        self.probe() && !self.socket.is_hung_up()
+    /// Looks whether the peer is still there. `listener` is our own.
+    pub(super) fn probe(&mut self, listener: &UnixSocket) {
+        let is_dead = self.process.is_some_and(|process| !process.is_alive())
+            || self.connecting.is_none() && self.presence.is_gone(&self.segment, listener);
+        self.note_end(is_dead.then_some(End::Lost(Error::Reset)));
+        self.trim.run(&mut self.writer, self.segment.outbound());
     }
 
+    /// Tells the peer that no frame follows.
+    pub(super) fn hang_up(&self) {
+        presence::close(&self.segment, Error::Reset);
+        self.wake_peer(Published::Frame);
+    }
+
+    #[inline(always)]
     pub(in crate::link) fn has_ended(&self) -> bool {
-        self.end.is_some()
+        self.end.is_some() || presence::is_closed(&self.segment)
+    }
+
+    /// The last frames may have come since the ring was found empty, so it is read once more.
+    #[cold]
+    fn peek_at_end(&mut self) -> Result<Option<Header>, End> {
+        self.note_end(None);
+        match self.reader.peek(self.segment.inbound())? {
+            None => self.end.map_or(Ok(None), Err),
+            header => Ok(header),
+        }
     }
 
     /// Keeps the peer from the buffers that were exposed to it, so that the program can have them back.
@@ -171,7 +187,7 @@ impl Channel for ShmChannel {
     }
 
     fn incarnation(&self) -> Option<Incarnation> {
-        Some(self.segment.outbound().word(INCARNATION).load(Relaxed)).filter(|&theirs| theirs != 0)
+        presence::incarnation(&self.segment)
     }
 
     #[inline(always)]
@@ -221,13 +237,13 @@ impl Channel for ShmChannel {
 
     #[inline(always)]
     fn is_idle(&self) -> bool {
-        self.reader.is_empty(self.segment.inbound()) && self.end.is_none()
+        self.reader.is_empty(self.segment.inbound()) && !self.has_ended()
     }
 
     #[inline(always)]
     fn peek(&mut self) -> Result<Option<Header>, End> {
         match self.reader.peek(self.segment.inbound())? {
-            None => self.end.map_or(Ok(None), Err),
+            None if self.has_ended() => self.peek_at_end(),
             header => Ok(header),
         }
     }
@@ -300,9 +316,10 @@ impl Channel for ShmChannel {
         let state =
             if self.blocked_at.is_some() { WakeState::ParkedForRoom } else { WakeState::Parked };
         state.publish(self.segment.inbound());
+        self.parked = true;
         self.writer.read_cursor(self.segment.outbound());
         let has_room = self.blocked_at.take_if(|&mut tail| tail != self.writer.tail).is_some();
-        let ends = self.end.is_some() || self.writer.corrupt && self.blocked_at.is_some();
+        let ends = self.has_ended() || self.writer.corrupt && self.blocked_at.is_some();
         if has_room || ends || !self.reader.is_empty(self.segment.inbound()) {
             return Parked::No;
         }
@@ -312,6 +329,22 @@ impl Channel for ShmChannel {
 
     fn unpark(&mut self) {
         WakeState::Awake.publish(self.segment.inbound());
+        self.parked = false;
+    }
+
+    fn was_rung(&self) -> bool {
+        self.parked && WakeState::was_rung(self.segment.inbound())
+    }
+
+    fn needs_probe(&self) -> bool {
+        self.presence.socket.is_none()
+    }
+
+    fn has_unread(&mut self) -> bool {
+        if self.writer.tail < self.writer.head {
+            self.writer.read_cursor(self.segment.outbound());
+        }
+        self.writer.tail < self.writer.head
     }
 }
 

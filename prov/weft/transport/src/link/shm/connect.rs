@@ -2,42 +2,53 @@
 //!
 //! It needs nothing of the peer's program, but the kernel may be out of room for it: the peer's
 //! accept queue is full, or the user has too many descriptors in flight. No event tells when that
-//! ends, so such a connect is retried by a timer.
+//! ends, so such a connect is retried by a timer, for as long as it takes.
+//!
+//! The descriptors in flight may be another job's, and stay so. Meanwhile the memfd is therefore
+//! [offered](UnixSocket::offer_handshake) to the peer, which can open it through `/proc`.
 
 use std::cell::OnceCell;
 use std::collections::BTreeSet;
+use std::mem;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
+use tracing::error;
+use weft_limits::descriptors;
 
-use super::ShmChannel;
 use super::process::Process;
 use super::socket::UnixSocket;
+use super::{ShmChannel, presence};
 use crate::link::handshake::{Identity, Role};
 use crate::link::interface::interfaces;
-use crate::link::poller::{Owner, Poller};
 use crate::table::Key;
 use crate::{Address, Error};
 
-const RETRY_INTERVAL: Duration = Duration::from_millis(1);
+/// Connects are retried after an eighth of the time for which they have been blocked, within these.
+const RETRY_INTERVAL: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(50));
 
-/// How long connects may be blocked before the next link is tried.
-const FALLBACK_AFTER: Duration = Duration::from_secs(1);
+/// How long connects may be blocked before the user is told.
+const REPORT_AFTER: Duration = Duration::from_secs(1);
 
-/// A channel's handshake that is not sent yet.
-pub(super) struct Connecting {
-    /// The segment's memfd, which goes with the handshake.
-    pub(super) file: OwnedFd,
-    pub(super) socket_connected: bool,
+/// How far a channel's handshake has come, until the peer is sure to get the segment.
+pub(super) enum Connecting {
+    /// It has no socket, and must call again. So it holds no descriptor while it waits.
+    Queued,
+    /// Its socket is connected, and this memfd is to go with the handshake.
+    Called(OwnedFd),
+    /// The handshake has gone without it.
+    Offered(OwnedFd),
 }
 
-/// What became of an attempt to connect a socket.
-pub(super) enum Attempt {
-    /// To this process, if our PID namespace shows it.
-    Connected(Option<Process>),
-    QueueFull,
+/// A socket that is connected to a peer's listener.
+pub(super) struct Call {
+    pub(super) socket: UnixSocket,
+    /// The name that it reached, which may have a wildcard address.
+    pub(super) name: Address,
+    /// The peer's process, if our PID namespace shows it.
+    pub(super) process: Option<Process>,
 }
 
 #[derive(Default)]
@@ -47,30 +58,36 @@ pub(super) struct Connector {
     retry_at: Option<Instant>,
     /// Since when some connect has been blocked, without a break.
     blocked_since: Option<Instant>,
+    reported: bool,
+    /// Whether a memfd was refused since the latest retry began.
+    too_many_in_flight: bool,
     local_ips: OnceCell<Vec<IpAddr>>,
 }
 
 impl Connector {
-    /// Connects `socket` to the listener of `to`, which may be bound to a wildcard address.
-    pub(super) fn connect_socket(
-        &self,
-        socket: &UnixSocket,
-        to: Address,
-        key: Key,
-        poller: &Poller,
-    ) -> Result<Attempt, Error> {
-        let to = SocketAddr::from(to);
+    /// Connects to the listener of `to`, which may be bound to a wildcard address. Returns `None` if
+    /// that has to wait.
+    pub(super) fn call(&self, to: Address) -> Result<Option<Call>, Error> {
+        let (socket, to) = (UnixSocket::new()?, SocketAddr::from(to));
+        // An offer holds two descriptors, so offers get only the lower half of them.
+        if self.too_many_in_flight
+            && socket.as_fd().as_raw_fd() as usize >= descriptors::limit() / 2
+            && self.is_local(to.ip())
+        {
+            return Ok(None);
+        }
         let wildcards = [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
         let wildcards = wildcards.into_iter().filter(|_| self.is_local(to.ip()));
         for ip in std::iter::once(to.ip()).chain(wildcards) {
-            match socket.connect(SocketAddr::new(ip, to.port()).into()) {
-                Err(Errno::CONNREFUSED) => continue,
-                Err(Errno::AGAIN) => return Ok(Attempt::QueueFull),
+            let name = SocketAddr::new(ip, to.port()).into();
+            match socket.connect(name) {
+                // Any user can bind any name, but only a local address is worth waiting for.
+                Err(Errno::AGAIN) if self.is_local(to.ip()) => return Ok(None),
+                Err(Errno::AGAIN | Errno::CONNREFUSED) => continue,
                 connected => connected?,
             }
             let process = Process::of(socket.as_fd())?;
-            poller.watch(socket, Owner::Channel(key))?;
-            return Ok(Attempt::Connected(process));
+            return Ok(Some(Call { socket, name, process }));
         }
         Err(Error::Refused)
     }
@@ -86,35 +103,62 @@ impl Connector {
         channel: &mut ShmChannel,
         key: Key,
         local: &Identity,
-        poller: &Poller,
     ) -> Result<(), Error> {
-        let ShmChannel { connecting: Some(connecting), socket, peer, .. } = channel else {
-            return Ok(());
-        };
-        if !connecting.socket_connected
-            && let Attempt::Connected(process) = self.connect_socket(socket, *peer, key, poller)?
-        {
-            (connecting.socket_connected, channel.process) = (true, process);
+        if let Some(state) = channel.connecting.replace(Connecting::Queued) {
+            channel.connecting = self.step(state, channel, local)?;
         }
-        let send = || {
-            socket.send_handshake(&local.handshake(*peer, Role::Request), connecting.file.as_fd())
-        };
-        match connecting.socket_connected.then(send) {
-            Some(Ok(())) => channel.connecting = None,
-            None | Some(Err(Errno::TOOMANYREFS | Errno::AGAIN)) => {
-                self.blocked.insert(key.to_bits());
-                self.retry_at.get_or_insert_with(|| Instant::now() + RETRY_INTERVAL);
-                self.blocked_since.get_or_insert_with(Instant::now);
-            }
-            Some(Err(Errno::PIPE | Errno::CONNRESET)) => return Err(Error::Refused),
-            Some(Err(errno)) => return Err(errno.into()),
+        if channel.connecting.is_some() {
+            self.retry(key, channel.peer);
         }
         Ok(())
     }
 
-    /// Whether connects have been blocked for so long that the next link should be tried.
-    pub(super) fn should_fall_back(&self) -> bool {
-        self.blocked_since.is_some_and(|since| since.elapsed() >= FALLBACK_AFTER)
+    fn step(
+        &mut self,
+        state: Connecting,
+        channel: &ShmChannel,
+        local: &Identity,
+    ) -> Result<Option<Connecting>, Error> {
+        let Some(socket) = &channel.presence.socket else { return Ok(Some(Connecting::Queued)) };
+        let handshake = || local.handshake(channel.peer, Role::Request);
+        let sent = match &state {
+            Connecting::Queued => return Ok(Some(state)),
+            Connecting::Called(file) => socket.send_handshake(&handshake(), file.as_fd()),
+            Connecting::Offered(file) => socket.send_file(file.as_fd()),
+        };
+        if sent.is_ok() || presence::incarnation(&channel.segment).is_some() {
+            return Ok(None);
+        }
+        self.too_many_in_flight |= sent == Err(Errno::TOOMANYREFS);
+        let (sent, state) = match (sent, state) {
+            (Err(Errno::TOOMANYREFS), Connecting::Called(file)) => {
+                (socket.offer_handshake(&handshake(), file.as_fd()), Connecting::Offered(file))
+            }
+            unchanged => unchanged,
+        };
+        match sent {
+            Ok(()) | Err(Errno::TOOMANYREFS) => Ok(Some(state)),
+            // The peer may have evicted us for being slow. If it has closed, the next call says so.
+            Err(Errno::PIPE | Errno::CONNRESET) => match socket.drain() {
+                Ok(()) | Err(Error::Reset | Error::Refused) => Ok(Some(Connecting::Queued)),
+                Err(refusal) => Err(refusal),
+            },
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    fn retry(&mut self, key: Key, peer: Address) {
+        let now = Instant::now();
+        let blocked = now - *self.blocked_since.get_or_insert(now);
+        self.blocked.insert(key.to_bits());
+        self.retry_at.get_or_insert(now + (blocked / 8).clamp(RETRY_INTERVAL.0, RETRY_INTERVAL.1));
+        if blocked >= REPORT_AFTER && !mem::replace(&mut self.reported, true) {
+            let cause = match self.too_many_in_flight {
+                true => "this user has more descriptors in flight than RLIMIT_NOFILE (ulimit -n)",
+                false => "its listen queue is full (net.core.somaxconn)",
+            };
+            error!("the first message to {peer} waits for that peer to poll: {cause}");
+        }
     }
 
     /// When [`tick`](Self::tick) next has work.
@@ -125,9 +169,10 @@ impl Connector {
     /// Adds the blocked channels to `ready`, if their retry is due.
     pub(super) fn tick(&mut self, ready: &mut Vec<Key>) {
         if self.retry_at.is_none() {
-            self.blocked_since = None;
+            (self.blocked_since, self.reported, self.too_many_in_flight) = (None, false, false);
         } else if self.retry_at.take_if(|&mut at| at <= Instant::now()).is_some() {
-            ready.extend(std::mem::take(&mut self.blocked).into_iter().map(Key::from_bits));
+            self.too_many_in_flight = false;
+            ready.extend(mem::take(&mut self.blocked).into_iter().map(Key::from_bits));
         }
     }
 }

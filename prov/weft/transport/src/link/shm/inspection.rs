@@ -63,7 +63,9 @@ impl Inspection {
 
     /// The context's side. If the write fails, the answer lacks its end.
     pub(crate) fn reply(self, text: &str) {
-        _ = self.file.write_all_at([text, END].concat().as_bytes(), 0);
+        if weft_limits::ensure_file_size(text.len() + END.len()).is_ok() {
+            _ = self.file.write_all_at([text, END].concat().as_bytes(), 0);
+        }
         self.socket.hang_up();
     }
 }

@@ -10,6 +10,15 @@ pub(super) const WAKE_STATE: usize = 0;
 /// The reader's incarnation, or 0 until it has accepted the channel.
 pub(super) const INCARNATION: usize = 8;
 
+/// What the reader's doorbell knows the channel by.
+pub(super) const DOORBELL_KEY: usize = 16;
+
+/// Why the reader has left, or 0. See [`presence`](super::presence).
+pub(super) const CLOSED: usize = 24;
+
+/// Not 0 if the reader wants the socket of the handshake closed.
+pub(super) const NO_LIFELINE: usize = 32;
+
 /// The reader's cursor: slots consumed in the low half, and bytes of the data area in the high
 /// half.
 pub(super) const CURSOR: usize = 128;

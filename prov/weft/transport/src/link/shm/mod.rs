@@ -3,6 +3,9 @@
 //! The side that sends first creates a [`segment`] with a [`ring`] for each direction, and passes
 //! it over a Unix [`socket`] that is named after the peer's address. That side can write, close and
 //! exit before the peer has accepted, since the kernel keeps the segment in the accept queue.
+//!
+//! The socket is then closed, so that a peer costs no descriptor. A context has one [`doorbell`] for
+//! all its peers, and [`presence`] tells how it learns that one has left.
 
 mod channel;
 mod claims;
@@ -10,6 +13,7 @@ mod cma;
 mod connect;
 #[cfg_attr(loom, allow(dead_code))]
 mod copy;
+mod doorbell;
 mod gate;
 mod inspection;
 mod layout;
@@ -17,6 +21,7 @@ mod listener;
 mod locality;
 #[cfg(all(test, loom))]
 mod model;
+mod presence;
 mod process;
 mod rewind;
 mod ring;
@@ -25,30 +30,39 @@ mod segment;
 mod socket;
 #[cfg(all(test, not(loom)))]
 mod tests;
+mod trim;
 mod wakeup;
 
-use std::os::fd::RawFd;
+use std::mem;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::Arc;
 use std::time::Instant;
 
 use rustix::io;
 
 pub(super) use self::channel::ShmChannel;
-use self::connect::{Attempt, Connecting, Connector};
+use self::connect::{Call, Connecting, Connector};
+use self::doorbell::Doorbell;
 pub use self::inspection::Inspection;
+use self::presence::Permits;
 use self::segment::Arena;
 use self::socket::UnixSocket;
-use super::api::End;
+use super::api::{Channel, End};
 use super::handshake::Identity;
 use super::listener::Listener;
 use super::poller::{Owner, Poller};
 use crate::table::Key;
-use crate::{Address, Error};
+use crate::{Address, Disconnect, Error, LinkKind};
 
 pub(super) struct ShmLink {
     local: Identity,
     listener: Listener<UnixSocket>,
     connector: Connector,
     arena: Arena,
+    doorbell: Arc<Doorbell>,
+    lifelines: Permits,
+    /// Whether a channel may have been rung in vain, because the doorbell's queue was full.
+    pub(super) missed_rings: bool,
     /// Those that are yet to be answered.
     pub(super) inspections: Vec<Inspection>,
     /// While the link is off, this holds the name at which peers must find no listener.
@@ -65,11 +79,23 @@ impl ShmLink {
         };
         // No handshake timeout: peers are of our own user, and may be blocked for any time.
         let listener = Listener::new(socket, None);
-        let (connector, arena, inspections) = Default::default();
-        Ok(Self { local, listener, connector, arena, inspections, _reserved })
+        let doorbell = Arc::new(Doorbell::bind(local.incarnation)?);
+        let (connector, arena, lifelines, missed_rings, inspections) = Default::default();
+        Ok(Self {
+            local,
+            listener,
+            connector,
+            arena,
+            doorbell,
+            lifelines,
+            missed_rings,
+            inspections,
+            _reserved,
+        })
     }
 
     pub(super) fn listen(&self, poller: &Poller) -> io::Result<()> {
+        poller.watch(&self.doorbell, Owner::link(LinkKind::Shm, &self.doorbell))?;
         self.listener.socket.listen()?;
         self.listener.start(poller)
     }
@@ -80,19 +106,10 @@ impl ShmLink {
         key: Key,
         poller: &Poller,
     ) -> Result<ShmChannel, Error> {
-        // The socket comes first, so that a peer on another host costs no segment.
-        let socket = UnixSocket::new()?;
-        let (socket_connected, process) =
-            match self.connector.connect_socket(&socket, to, key, poller)? {
-                Attempt::Connected(process) => (true, process),
-                Attempt::QueueFull => (false, None),
-            };
-        let mapped = segment::create().and_then(|file| Ok((self.arena.map(&file)?, file)));
-        let (segment, file) = mapped.inspect_err(|_| poller.unwatch(&socket))?;
-        let mut channel = ShmChannel::new(segment, socket, to, process, self.local.incarnation);
-        channel.loopback = to == self.local.address;
-        channel.connecting = Some(Connecting { file, socket_connected });
-        match self.connector.advance(&mut channel, key, &self.local, poller) {
+        // The call comes first, so that a peer on another host costs no segment.
+        let call = self.connector.call(to)?;
+        let mut channel = self.open(call, to, key, poller)?;
+        match self.advance(&mut channel, key, poller) {
             Ok(()) => Ok(channel),
             Err(error) => {
                 self.detach(channel, poller);
@@ -101,31 +118,90 @@ impl ShmLink {
         }
     }
 
+    /// Makes a channel whose handshake is yet to be sent, by `call` or by a later one.
+    fn open(
+        &mut self,
+        call: Option<Call>,
+        to: Address,
+        key: Key,
+        poller: &Poller,
+    ) -> Result<ShmChannel, Error> {
+        let file = segment::create()?;
+        let mut channel = ShmChannel::new(self.arena.map(&file)?, to, self.doorbell.clone(), key);
+        channel.loopback = to == self.local.address;
+        channel.connecting = Some(Connecting::Queued);
+        let Some(Call { socket, name, process }) = call else { return Ok(channel) };
+        let ShmChannel { presence, segment, .. } = &mut channel;
+        // Until a peer has accepted, only its PID or this socket tells it from a successor. So if
+        // the PID is hidden, we hold the socket until the peer closes it.
+        if (presence.keep_lifeline(segment, self.lifelines.take()) || process.is_none())
+            && let Err(errno) = poller.watch(&socket, Owner::Channel(key))
+        {
+            self.detach(channel, poller);
+            return Err(errno.into());
+        }
+        (presence.socket, presence.called) = (Some(socket), Some(name));
+        (channel.process, channel.connecting) = (process, Some(Connecting::Called(file)));
+        Ok(channel)
+    }
+
+    fn advance(
+        &mut self,
+        channel: &mut ShmChannel,
+        key: Key,
+        poller: &Poller,
+    ) -> Result<(), Error> {
+        self.connector.advance(channel, key, &self.local)?;
+        match channel.connecting {
+            None if channel.presence.has_permit() || channel.process.is_none() => {}
+            None | Some(Connecting::Queued) => channel.presence.drop_socket(poller),
+            Some(_) => {}
+        }
+        Ok(())
+    }
+
+    /// No frame is written until the handshake is done, so a new call can have a new segment.
+    fn retry(&mut self, channel: &mut ShmChannel, key: Key, poller: &Poller) -> Result<(), Error> {
+        if matches!(channel.connecting, Some(Connecting::Queued))
+            && let Some(call) = self.connector.call(channel.peer)?
+        {
+            let fresh = self.open(Some(call), channel.peer, key, poller)?;
+            self.detach(mem::replace(channel, fresh), poller);
+        }
+        self.advance(channel, key, poller)
+    }
+
     pub(super) fn accept(&mut self, key: Key, poller: &Poller) -> Option<(ShmChannel, Address)> {
         loop {
-            let (pending, (handshake, file)) = self.listener.next(&self.local, poller)?;
+            let (pending, handshake) = self.listener.next(&self.local, poller)?;
             if handshake.is_inspection() {
-                self.inspections.push(Inspection::new(pending.socket, file));
+                let socket = pending.socket;
+                self.inspections.extend(pending.file.map(|file| Inspection::new(socket, file)));
                 continue;
             }
-            match poller.watch(&pending, Owner::Channel(key)).and_then(|()| self.arena.map(file)) {
-                Ok(segment) => {
-                    let (segment, peer) = (segment.reversed(), handshake.from);
-                    let (process, ours) = (pending.process, self.local.incarnation);
-                    let channel = ShmChannel::new(segment, pending.socket, peer, process, ours);
-                    return Some((channel, peer));
-                }
+            let segment = match self.arena.map(pending.file.as_ref()?) {
+                Ok(segment) => segment.reversed(),
                 Err(errno) => {
-                    poller.unwatch(&pending);
-                    self.listener.refuse(&pending, errno.into());
+                    self.listener.defer_or_refuse(pending, errno.into(), poller);
+                    continue;
+                }
+            };
+            let mut channel = ShmChannel::new(segment, handshake.from, self.doorbell.clone(), key);
+            channel.process = pending.process;
+            let ShmChannel { presence, segment, .. } = &mut channel;
+            if presence.keep_lifeline(segment, self.lifelines.take()) {
+                match poller.watch(&pending, Owner::Channel(key)) {
+                    Ok(()) => presence.socket = Some(pending.socket),
+                    Err(_) => _ = presence.keep_lifeline(segment, None),
                 }
             }
+            return Some((channel, handshake.from));
         }
     }
 
     /// Handles a channel's events. Returns the peer's address if the next link should be tried,
-    /// because the connect has failed or stays blocked. No frame is written until it is done, so
-    /// the channel can be replaced without loss.
+    /// because the connect has failed. No frame is written until it is done, so the channel can be
+    /// replaced without loss.
     pub(super) fn service(
         &mut self,
         channel: &mut ShmChannel,
@@ -133,21 +209,41 @@ impl ShmLink {
         poller: &Poller,
     ) -> Option<Address> {
         if channel.connecting.is_none() {
-            channel.drain_socket();
-        } else if let Err(error) = self.connector.advance(channel, key, &self.local, poller) {
+            channel.read_socket(poller);
+        } else if channel.end.is_none()
+            && let Err(error) = self.retry(channel, key, poller)
+        {
             channel.end = Some(End::Unreached(error));
+            return Some(channel.peer);
         }
-        let falls_back = channel.connecting.is_some()
-            && (channel.end.is_some() || self.connector.should_fall_back());
-        falls_back.then_some(channel.peer)
+        None
+    }
+
+    /// Returns false if the channel must be polled: its peer is gone, or has rung in vain.
+    pub(super) fn probe(&self, channel: &mut ShmChannel) -> bool {
+        channel.probe(&self.listener.socket);
+        !channel.has_ended() && !channel.was_rung()
+    }
+
+    pub(super) fn is_connected(&self, channel: &mut ShmChannel, poller: &Poller) -> bool {
+        if channel.connecting.is_none() {
+            channel.read_socket(poller);
+        }
+        channel.probe(&self.listener.socket);
+        !channel.has_ended()
     }
 
     pub(super) fn next_wrong_key(&mut self) -> Option<Address> {
         self.listener.wrong_keys.pop()
     }
 
-    pub(super) fn on_readable(&mut self, fd: RawFd, poller: &Poller) {
-        self.listener.on_readable(fd, poller);
+    /// Handles one of the link's own descriptors, and adds the channels that were rung to `ready`.
+    pub(super) fn on_readable(&mut self, fd: RawFd, ready: &mut Vec<Key>, poller: &Poller) {
+        if fd == self.doorbell.as_fd().as_raw_fd() {
+            self.missed_rings |= self.doorbell.drain(ready);
+        } else {
+            self.listener.on_readable(fd, poller);
+        }
     }
 
     /// Runs the timers, and adds the channels whose connect is to be retried to `ready`.
@@ -160,24 +256,25 @@ impl ShmLink {
         self.connector.deadline().into_iter().chain(self.listener.deadline()).min()
     }
 
-    /// After this, a peer's handshake has either arrived, or fails at the peer as refused.
+    /// After this, a peer's call is either in the accept queue, or fails at the peer as refused.
     pub(super) fn stop_listening(&mut self, poller: &Poller) {
         self.listener.socket.shut_read();
-        self.listener.stop(poller).for_each(|pending| pending.socket.shut_read());
+        self.listener.hurry(poller);
     }
 
     pub(super) fn detach(&mut self, mut channel: ShmChannel, poller: &Poller) {
         channel.revoke();
         channel.report_unread();
-        poller.unwatch(&channel.socket);
-        channel.socket.hang_up();
+        channel.hang_up();
+        channel.presence.drop_socket(poller);
         self.arena.unmap(channel.segment);
     }
 
     /// The segments are not unmapped one by one, but in bulk with their reservations.
-    pub(super) fn detach_all(&mut self, channels: Vec<ShmChannel>) {
-        self.listener.refuse_all(Error::Reset);
+    pub(super) fn detach_all(&mut self, channels: Vec<ShmChannel>, how: Disconnect) {
+        let forced = how == Disconnect::Force;
+        self.listener.refuse_all(if forced { Error::Reset } else { Error::Refused });
         channels.iter().for_each(ShmChannel::revoke);
-        channels.iter().for_each(|channel| channel.socket.hang_up());
+        channels.iter().for_each(ShmChannel::hang_up);
     }
 }

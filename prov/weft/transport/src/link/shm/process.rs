@@ -1,14 +1,17 @@
 //! The process at the other end of a channel.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::{fs, io};
 
 use rustix::event::PollFlags;
+use rustix::fs::{Mode, OFlags, Stat};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, PidfdFlags};
+use weft_limits::descriptors::above_stdio;
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::socket::Offer;
 use crate::Error;
 use crate::link::sys;
 
@@ -35,8 +38,8 @@ impl Process {
         Ok(Pid::from_raw(peer.pid).map(Self))
     }
 
-    /// In doubt, the process counts as alive. The pidfd is not kept, because that would double the
-    /// descriptors that a peer costs.
+    /// In doubt, the process counts as alive. The pidfd is not kept, because a peer must cost no
+    /// descriptor.
     pub(super) fn is_alive(self) -> bool {
         match process::pidfd_open(self.0, PidfdFlags::empty()) {
             // Unlike signal 0, a pidfd tells a zombie from a live process.
@@ -45,6 +48,17 @@ impl Process {
             }
             Err(_) => process::test_kill_process(self.0) != Err(Errno::SRCH),
         }
+    }
+
+    /// Opens the memfd that the process has offered, if `/proc` allows that.
+    pub(super) fn open(self, offer: Offer) -> Option<OwnedFd> {
+        let path = format!("/proc/{}/fd/{}", self.0.as_raw_pid(), offer.fd);
+        // The number may be another file's by now, and `/proc` that of another PID namespace.
+        let is_it = |stat: Stat| stat.st_ino == offer.inode && stat.st_nlink == 0;
+        rustix::fs::stat(&path).ok().filter(|&stat| is_it(stat))?;
+        let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
+        let file = above_stdio(rustix::fs::open(&path, flags, Mode::empty()).ok()?);
+        rustix::fs::fstat(&file).is_ok_and(is_it).then_some(file)
     }
 
     /// Whether `/proc` shows its threads under the ids that they know themselves by.

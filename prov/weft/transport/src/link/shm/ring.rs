@@ -66,7 +66,7 @@ pub(super) struct Writer {
     /// raises it, so it is 0 for as long as the channel accepts no frames.
     limit: u64,
     /// Head and tail in the data area, in bytes, skipped bytes included. They wrap.
-    data_head: u32,
+    pub(super) data_head: u32,
     data_tail: u32,
     /// The reader's cursor, as last seen.
     cursor: u64,
@@ -203,7 +203,7 @@ impl Writer {
         self.locality.is_far()
     }
 
-    fn is_drained(&mut self, ring: Ring<'_>) -> bool {
+    pub(super) fn is_drained(&mut self, ring: Ring<'_>) -> bool {
         self.read_cursor(ring);
         self.data_tail == self.data_head
     }

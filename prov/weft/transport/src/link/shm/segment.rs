@@ -14,7 +14,8 @@ use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::{self, Errno};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use weft_limits::descriptors::above_stdio;
 
 use super::copy;
 
@@ -22,8 +23,9 @@ use super::copy;
 pub(super) const RING_SIZE: usize = 544 << 10;
 const SEGMENT_SIZE: usize = 2 * RING_SIZE;
 
-/// The segments in one reservation.
-const WINDOWS: usize = 64;
+/// The most segments in one reservation. The first has one, and each has four times the last's, so
+/// that address space follows the number of peers.
+const MAX_WINDOWS: usize = 64;
 
 const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
 
@@ -31,14 +33,19 @@ const RESERVED: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 
 /// Creates a segment's memfd. Its pages cost nothing until they are touched.
 pub(super) fn create() -> io::Result<OwnedFd> {
-    let file = fs::memfd_create(c"weft", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    weft_limits::ensure_file_size(SEGMENT_SIZE)?;
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = above_stdio(fs::memfd_create(c"weft", flags)?);
     fs::ftruncate(&file, SEGMENT_SIZE as u64)?;
     fs::fcntl_add_seals(&file, SEALS)?;
     Ok(file)
 }
 
 /// Inaccessible address space, held so that segments can be mapped into it with `MAP_FIXED`.
-struct Reservation(NonNull<u8>);
+struct Reservation {
+    base: NonNull<u8>,
+    windows: usize,
+}
 
 // SAFETY: a mapping belongs to the process, so any thread may unmap it.
 unsafe impl Send for Reservation {}
@@ -46,17 +53,17 @@ unsafe impl Send for Reservation {}
 unsafe impl Sync for Reservation {}
 
 impl Reservation {
-    fn new() -> io::Result<Self> {
+    fn new(windows: usize) -> io::Result<Self> {
         // SAFETY: without `MAP_FIXED` the kernel picks a free range, so no mapping is replaced.
         let base = unsafe {
             mm::mmap_anonymous(
                 ptr::null_mut(),
-                WINDOWS * SEGMENT_SIZE,
+                windows * SEGMENT_SIZE,
                 ProtFlags::empty(),
                 RESERVED,
             )?
         };
-        NonNull::new(base.cast()).map(Self).ok_or(Errno::NOMEM)
+        NonNull::new(base.cast()).map(|base| Self { base, windows }).ok_or(Errno::NOMEM)
     }
 }
 
@@ -64,7 +71,7 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         // SAFETY: `new` mapped this range. Every window holds the reservation and every `Ring`
         // borrows a window, so nothing points into it any more.
-        _ = unsafe { mm::munmap(self.0.as_ptr().cast(), WINDOWS * SEGMENT_SIZE) };
+        _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.windows * SEGMENT_SIZE) };
     }
 }
 
@@ -99,6 +106,8 @@ unsafe impl Send for Segment {}
 #[derive(Default)]
 pub(super) struct Arena {
     free: Vec<Window>,
+    /// The windows of the latest reservation.
+    latest: usize,
 }
 
 impl Arena {
@@ -141,10 +150,12 @@ impl Arena {
 
     fn window(&mut self) -> io::Result<Window> {
         if self.free.is_empty() {
-            let reservation = Arc::new(Reservation::new()?);
-            self.free.extend((0..WINDOWS).rev().map(|index| Window {
-                // SAFETY: `index < WINDOWS`, so the offset is within the reservation.
-                base: unsafe { reservation.0.add(index * SEGMENT_SIZE) },
+            let wanted = (4 * self.latest).clamp(1, MAX_WINDOWS);
+            let reservation = Arc::new(Reservation::new(wanted).or_else(|_| Reservation::new(1))?);
+            self.latest = reservation.windows;
+            self.free.extend((0..reservation.windows).rev().map(|index| Window {
+                // SAFETY: `index < windows`, so the offset is within the reservation.
+                base: unsafe { reservation.base.add(index * SEGMENT_SIZE) },
                 _reservation: Arc::clone(&reservation),
             }));
         }
@@ -192,6 +203,16 @@ impl<'a> Ring<'a> {
         // page. This process accesses a segment from one thread at a time, so none of its plain
         // copies races with the atomic.
         unsafe { AtomicU64::from_ptr(self.span(offset, 8).cast()) }
+    }
+
+    /// Frees the whole pages of a range, in both processes. They then read as zeros.
+    pub(super) fn discard(self, offset: usize, len: usize) {
+        let (start, page) = (self.span(offset, len), rustix::param::page_size());
+        let skipped = start.align_offset(page);
+        let len = len.saturating_sub(skipped) / page * page;
+        // SAFETY: `span` checks the bounds, and the pages lie within them. They stay mapped, and
+        // their bytes may change at any time in any case.
+        _ = unsafe { mm::madvise(start.wrapping_add(skipped).cast(), len, Advice::LinuxRemove) };
     }
 
     #[inline(always)]

@@ -1,29 +1,37 @@
-//! The Unix socket of a channel. It passes the segment's memfd, carries the doorbell, and hangs up
-//! when its process dies. Names are abstract, so there is never a file to clean up.
+//! The Unix socket of a handshake. It passes the segment's memfd, and hangs up when its process dies.
+//! Names are abstract, so there is never a file to clean up.
 
 use std::fmt::Display;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use rustix::event::PollFlags;
 use rustix::io::{self, Errno};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags,
     SocketType,
 };
-use zerocopy::IntoBytes;
+use weft_limits::descriptors::above_stdio;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::link::fork::Uninherited;
 use crate::link::handshake::{self, Handshake};
-use crate::link::sys;
 use crate::{Address, Error};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-/// Any other byte is a refusal of the handshake.
-const DOORBELL: u8 = 0;
+/// Where the peer can find a memfd that could not be passed.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Offer {
+    /// Its number in the caller's process.
+    pub(super) fd: u64,
+    pub(super) inode: u64,
+}
+
+/// What comes with a handshake: the memfd, or else an offer of it.
+type Attached = Result<OwnedFd, Offer>;
 
 pub(in crate::link) struct UnixSocket(Uninherited);
 
@@ -36,13 +44,6 @@ impl UnixSocket {
         net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)
             .map(Uninherited::new)
             .map(Self)
-    }
-
-    #[cfg(all(test, loom))]
-    pub(super) fn pair() -> (Self, Self) {
-        let (one, other) =
-            net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None).unwrap();
-        (Self(Uninherited::new(one)), Self(Uninherited::new(other)))
     }
 
     pub(super) fn bind(address: Address) -> io::Result<Self> {
@@ -73,81 +74,107 @@ impl UnixSocket {
         net::connect(self, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)
     }
 
+    /// Whether anything listens at `address`. In doubt, something does.
+    ///
+    /// A real connect would stay in that listener's queue. So this must be a listening socket
+    /// itself, whose connect fails in any case, but only after the name has been looked up.
+    pub(super) fn finds_listener(&self, address: Address) -> bool {
+        self.connect(address) != Err(Errno::CONNREFUSED)
+    }
+
     pub(super) fn send_handshake(
         &self,
         handshake: &Handshake,
-        segment: BorrowedFd<'_>,
+        file: BorrowedFd<'_>,
     ) -> io::Result<()> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        let files = [segment];
-        control.push(SendAncillaryMessage::ScmRights(&files));
-        net::sendmsg(self, &[IoSlice::new(handshake.as_bytes())], &mut control, SendFlags::NOSIGNAL)
-            .map(drop)
+        self.send_with(handshake.as_bytes(), file)
     }
 
-    /// The handshake and the segment's memfd, or `None` if they have not arrived.
-    pub(super) fn recv_handshake(&self) -> Result<Option<(Handshake, OwnedFd)>, Error> {
-        let mut bytes = [0; size_of::<Handshake>()];
+    /// Sends a handshake with no descriptor in flight. `file` must stay open until the peer has
+    /// accepted, or it has [followed](Self::send_file).
+    pub(super) fn offer_handshake(
+        &self,
+        handshake: &Handshake,
+        file: BorrowedFd<'_>,
+    ) -> io::Result<()> {
+        let offer = Offer { fd: file.as_raw_fd() as u64, inode: rustix::fs::fstat(file)?.st_ino };
+        let bytes = [handshake.as_bytes(), offer.as_bytes()].concat();
+        net::send(self, &bytes, SendFlags::NOSIGNAL).map(drop)
+    }
+
+    pub(super) fn send_file(&self, file: BorrowedFd<'_>) -> io::Result<()> {
+        self.send_with(&[0], file)
+    }
+
+    fn send_with(&self, bytes: &[u8], file: BorrowedFd<'_>) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        let files = [file];
+        control.push(SendAncillaryMessage::ScmRights(&files));
+        net::sendmsg(self, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL).map(drop)
+    }
+
+    /// The handshake, or `None` if it has not arrived.
+    pub(super) fn recv_handshake(&self) -> Result<Option<(Handshake, Attached)>, Error> {
+        let mut bytes = [0; size_of::<Handshake>() + size_of::<Offer>()];
+        let Some((len, file)) = self.peek(&mut bytes)? else { return Ok(None) };
+        let handshake = Handshake::parse(&bytes[..len])?.ok_or(Error::Protocol)?;
+        let offer = Offer::read_from_bytes(&bytes[size_of::<Handshake>()..len]).ok();
+        let attached = file.map(Ok).or(offer.map(Err)).ok_or(Error::Protocol)?;
+        net::recv(self, &mut bytes[..len], RecvFlags::empty())?;
+        Ok(Some((handshake, attached)))
+    }
+
+    /// The memfd that follows an offer, or `None` if it has not arrived. Its byte stays unread.
+    pub(super) fn recv_file(&self) -> Result<Option<OwnedFd>, Error> {
+        self.peek(&mut [0])?.map(|(_, file)| file.ok_or(Error::Protocol)).transpose()
+    }
+
+    /// The memfd among the unread bytes, of whatever version they are.
+    pub(super) fn peek_file(&self) -> Option<OwnedFd> {
+        self.peek(&mut [0; 2 * size_of::<Handshake>()]).ok()??.1
+    }
+
+    /// With no descriptor free, a plain read would drop the memfd and the messages in it. A peek
+    /// leaves it queued for a retry.
+    fn peek(&self, bytes: &mut [u8]) -> Result<Option<(usize, Option<OwnedFd>)>, Error> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        // With no descriptor free, a plain read would drop the memfd and the messages in it. A peek
-        // leaves it queued for a retry.
         let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
-        let received =
-            match net::recvmsg(self, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags) {
-                Err(Errno::AGAIN) => return Ok(None),
-                received => received?,
-            };
+        let received = match net::recvmsg(self, &mut [IoSliceMut::new(bytes)], &mut control, flags)
+        {
+            Err(Errno::AGAIN) => return Ok(None),
+            received => received?,
+        };
         let file = control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut files) => files.next(),
             _ => None,
         });
-        if received.bytes == 0 {
-            return Err(Error::Reset);
+        match file {
+            _ if received.bytes == 0 => Err(Error::Reset),
+            None if received.flags.contains(ReturnFlags::CTRUNC) => Err(Errno::MFILE.into()),
+            file => Ok(Some((received.bytes, file.map(above_stdio)))),
         }
-        let handshake = Handshake::parse(&bytes[..received.bytes])?.ok_or(Error::Protocol)?;
-        let truncated = received.flags.contains(ReturnFlags::CTRUNC);
-        let file = file.ok_or(if truncated { Errno::MFILE.into() } else { Error::Protocol })?;
-        net::recv(self, &mut bytes, RecvFlags::empty())?;
-        Ok(Some((handshake, file)))
     }
 
     pub(super) fn refuse(&self, error: Error) {
-        self.send_byte(handshake::refusal_byte(error));
+        // This fails only if the peer has closed its end.
+        _ = net::send(self, &[handshake::refusal_byte(error)], SendFlags::NOSIGNAL);
         self.hang_up();
     }
 
-    #[cold]
-    pub(super) fn ring_doorbell(&self) {
-        self.send_byte(DOORBELL);
-    }
-
-    fn send_byte(&self, byte: u8) {
-        // This fails only if the peer is gone, or has a full buffer that will wake it anyway.
-        _ = net::send(self, &[byte], SendFlags::NOSIGNAL);
-    }
-
-    /// Drains the doorbells. The error is [`Error::Reset`] for a hang-up, or the peer's refusal.
+    /// The error is [`Error::Reset`] for a hang-up, or the peer's refusal.
     pub(super) fn drain(&self) -> Result<(), Error> {
-        let mut bytes = [0; 64];
-        // A hang-up shows only after the bytes before it, hence a second read.
+        let mut byte = [0];
+        // A hang-up shows only after the byte of a memfd that followed its offer.
         for _ in 0..2 {
-            match net::recv(self, &mut bytes, RecvFlags::empty()) {
-                Err(Errno::AGAIN) => break,
-                Ok((0, _)) | Err(_) => return Err(Error::Reset),
-                Ok((len, _)) => bytes[..len]
-                    .iter()
-                    .find_map(|&byte| handshake::refusal(byte))
-                    .map_or(Ok(()), Err)?,
+            match net::recv(self, &mut byte, RecvFlags::empty()) {
+                Ok((0, _)) | Err(Errno::CONNRESET) => return Err(Error::Reset),
+                Ok(_) => handshake::refusal(byte[0]).map_or(Ok(()), Err)?,
+                Err(_) => break,
             }
         }
         Ok(())
-    }
-
-    /// Whether the peer has hung up, whatever is still unread.
-    pub(super) fn is_hung_up(&self) -> bool {
-        sys::poll_now(self, PollFlags::RDHUP) != Ok(PollFlags::empty())
     }
 
     /// Refuses whatever has not arrived yet: bytes, or connections on a listener.

@@ -47,6 +47,11 @@ impl WakeState {
             fence(SeqCst);
         }
     }
+
+    /// Whether the peer has taken us out of the parked state that we published.
+    pub(super) fn was_rung(inbound: Ring<'_>) -> bool {
+        inbound.word(WAKE_STATE).load(Relaxed) == Self::Awake as u64
+    }
 }
 
 /// Whether to ring the doorbell of the reader of `outbound`. That is so at most once each time it

@@ -103,7 +103,7 @@ impl TcpLink {
         loop {
             let (pending, handshake) = self.listener.next(local, poller)?;
             if let Err(errno) = poller.watch(&pending, Owner::Channel(key)) {
-                self.listener.refuse(&pending, errno.into());
+                self.listener.defer_or_refuse(pending, errno.into(), poller);
                 continue;
             }
             self.lingering.prepare(poller);
@@ -133,7 +133,7 @@ impl TcpLink {
 
     pub(super) fn stop_listening(&mut self) {
         // The shutdown makes the kernel reset the accept queue, so that is emptied first.
-        _ = self.listener.stop(&self.shared.poller);
+        self.listener.stop(&self.shared.poller);
         self.listener.socket.shutdown(Shutdown::Read);
     }
 

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use loom::sync::Mutex;
 use loom::thread;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::channel::ShmChannel;
+use super::doorbell::Doorbell;
 use super::ring::{Reader, Writer};
 use super::segment::Segment;
-use super::socket::UnixSocket;
 use crate::Level;
 use crate::link::api::{Channel, Header, LinkFlags, Parked};
+use crate::table::Key;
 
 fn header(number: usize, len: usize) -> Header {
     Header::from_parts(1, 0, [number as u64, 0], len).with(LinkFlags::MESSAGE)
@@ -98,16 +98,19 @@ fn long_payloads_are_not_overwritten_before_they_are_read() {
     pass_through_the_ring(&[64, 128, 128, 64]);
 }
 
-/// The two ends of a channel. The doorbell is the real socket.
-fn channel() -> (ShmChannel, ShmChannel) {
-    let (segment, (near, far)) = (Segment::default(), UnixSocket::pair());
+/// The two ends of a channel, and the doorbell of the first, which is the real socket.
+fn channel() -> (ShmChannel, ShmChannel, Arc<Doorbell>) {
+    let [near, far] = [(); 2].map(|()| Arc::new(Doorbell::bind(fastrand::u64(1..)).unwrap()));
+    let (segment, key) = (Segment::default(), Key::from_bits(0));
     let peer = SocketAddr::from(([127, 0, 0, 1], 1)).into();
-    let connecting = ShmChannel::new(segment.clone(), near, peer, None, 1);
-    (connecting, ShmChannel::new(segment.reversed(), far, peer, None, 2))
+    let connecting = ShmChannel::new(segment.clone(), peer, near.clone(), key);
+    (connecting, ShmChannel::new(segment.reversed(), peer, far, key), near)
 }
 
-fn has_doorbell(channel: &ShmChannel) -> bool {
-    poll(&mut [PollFd::new(&channel.socket, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+fn has_rung(doorbell: &Doorbell) -> bool {
+    let mut rung = Vec::new();
+    doorbell.drain(&mut rung);
+    !rung.is_empty()
 }
 
 /// What a side is about to sleep for.
@@ -116,6 +119,7 @@ enum Awaiting {
     Frame,
     Room,
     Completion,
+    HangUp,
 }
 
 /// Parks one side while the other publishes what it waits for.
@@ -126,13 +130,13 @@ enum Awaiting {
 /// peer unprotected.
 fn park_beside(awaiting: Awaiting, busy_polls: bool, checks_again: bool) {
     loom::model(move || {
-        let (mut sleeper, mut peer) = channel();
+        let (mut sleeper, mut peer, doorbell) = channel();
         if busy_polls {
             (0..64).for_each(|_| sleeper.release());
         }
         let send = |channel: &mut ShmChannel| channel.write(header(0, 0), &[][..], Level::Delivery);
         match awaiting {
-            Awaiting::Frame => {}
+            Awaiting::Frame | Awaiting::HangUp => {}
             Awaiting::Room => while send(&mut sleeper).is_ok() {},
             Awaiting::Completion => {
                 let token = send(&mut sleeper).unwrap().unwrap();
@@ -145,6 +149,8 @@ fn park_beside(awaiting: Awaiting, busy_polls: bool, checks_again: bool) {
             let _instant = same.lock().unwrap();
             if let Awaiting::Frame = awaiting {
                 send(&mut peer).unwrap();
+            } else if let Awaiting::HangUp = awaiting {
+                peer.hang_up();
             } else {
                 peer.peek().unwrap().unwrap();
                 peer.consume();
@@ -158,11 +164,12 @@ fn park_beside(awaiting: Awaiting, busy_polls: bool, checks_again: bool) {
             parked = sleeper.park();
         }
         let _peer = acting.join().unwrap();
-        assert!(parked == Parked::No || has_doorbell(&sleeper), "the wake-up is lost");
+        assert!(parked == Parked::No || has_rung(&doorbell), "the wake-up is lost");
     });
 }
 
-const ALL: [Awaiting; 3] = [Awaiting::Frame, Awaiting::Room, Awaiting::Completion];
+const ALL: [Awaiting; 4] =
+    [Awaiting::Frame, Awaiting::Room, Awaiting::Completion, Awaiting::HangUp];
 
 #[test]
 fn a_sleeper_sees_the_event_or_is_rung() {

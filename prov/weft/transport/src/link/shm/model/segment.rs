@@ -9,9 +9,7 @@ use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicU64;
 use rustix::io::{self, Errno};
 
-use super::layout::{
-    CLAIMS, CURSOR, INCARNATION, SLOT, SLOT_COUNT, SLOT_PAYLOAD, SLOTS, WAKE_STATE,
-};
+use super::layout::*;
 
 pub(super) const RING_SIZE: usize = 1024;
 
@@ -41,7 +39,9 @@ impl Default for Memory {
     fn default() -> Self {
         let slots = (0..SLOT_COUNT as usize).map(|slot| SLOTS + slot * SLOT);
         let heads = slots.flat_map(|slot| (slot..slot + SLOT_PAYLOAD).step_by(8));
-        let words = [WAKE_STATE, INCARNATION, CURSOR, CLAIMS].into_iter().chain(heads);
+        let words = [WAKE_STATE, INCARNATION, DOORBELL_KEY, CLOSED, NO_LIFELINE, CURSOR, CLAIMS]
+            .into_iter()
+            .chain(heads);
         Self {
             words: words.map(|offset| (offset, AtomicU64::new(0))).collect(),
             lines: Mutex::new((0..RING_SIZE / SLOT).map(|_| UnsafeCell::new(())).collect()),
@@ -81,6 +81,8 @@ impl<'a> Ring<'a> {
         let lines = self.0.lines.lock().unwrap();
         lines[offset / SLOT..(offset + len).div_ceil(SLOT)].iter().for_each(each);
     }
+
+    pub(super) fn discard(self, _: usize, _: usize) {}
 
     pub(super) fn write(self, offset: usize, bytes: &[u8]) {
         self.visit(offset, bytes.len(), |line| line.with_mut(drop));

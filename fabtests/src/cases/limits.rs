@@ -1,0 +1,234 @@
+//! The limits of a process: weft works within each, or refuses and names it.
+
+#![allow(unsafe_code)]
+
+use std::os::fd::AsFd;
+
+use rustix::process::Resource;
+use weft_client::{Mr, Stack};
+
+use crate::harness::*;
+
+cases! {
+    a_first_peer_takes_little_address_space [Weft],
+    a_message_waits_until_there_is_address_space_for_its_sender [Shm],
+    a_message_waits_until_there_is_a_descriptor_for_its_sender [Shm],
+    receives_are_refused_without_memory [Weft],
+    sends_are_refused_without_memory [Shm],
+    regions_are_refused_without_memory [Weft, Caps(FI_RMA)],
+    addresses_are_refused_without_memory [Weft],
+    unexpected_messages_wait_at_their_sender_without_memory [Weft],
+    a_limit_on_file_size_raises_no_signal [Shm],
+    a_line_that_cannot_be_written_raises_no_signal [Weft],
+    closed_standard_streams_stay_closed [Weft],
+    a_stack_of_16_kib_is_enough [Weft],
+}
+
+/// A child that sends a mark, closes and exits, all before this node has made any progress.
+fn hear_from_departed(node: &Node) {
+    node.spawn(|node, parent| node.mark(parent.addr)).join();
+}
+
+fn a_first_peer_takes_little_address_space() {
+    let node = Node::open();
+    let peer = node.spawn_echo();
+    sandbox::limit_growth(8 * MIB);
+    node.assert_echoes(&peer);
+}
+
+/// Runs `starve`, and checks that the node names `limit`, and hears its peer when that has ended.
+fn waits_out<T>(limit: &str, starve: impl FnOnce() -> T, relieve: impl FnOnce(T)) {
+    let node = Setup::blocking().open();
+    node.assert_sleeps();
+    hear_from_departed(&node);
+    Log::of(|| {
+        let shortage = starve();
+        node.until("a complaint", || Log::so_far().mentions(&[limit]));
+        node.assert_sleeps();
+        relieve(shortage);
+    });
+    node.await_mark();
+}
+
+fn a_message_waits_until_there_is_address_space_for_its_sender() {
+    let relieve = |()| sandbox::limit(Resource::As, None);
+    waits_out("RLIMIT_AS", || sandbox::limit_growth(MIB / 2), relieve);
+}
+
+fn a_message_waits_until_there_is_a_descriptor_for_its_sender() {
+    for spare in 0..2 {
+        let hoard = || {
+            sandbox::limit_descriptors(Some(64));
+            let all = std::iter::from_fn(|| rustix::io::dup(std::io::stderr()).ok());
+            Vec::from_iter(all).split_off(spare)
+        };
+        waits_out("RLIMIT_NOFILE", hoard, drop);
+    }
+}
+
+/// Repeats `call` in little memory, until it is refused. With more memory it must work again.
+fn exhaust(mut call: impl FnMut(u64) -> Result<(), Error>) -> u64 {
+    let (count, log) = Log::of(|| {
+        sandbox::limit_growth(8 * MIB);
+        let (count, error) = (0..).find_map(|n| Some((n, call(n).err()?))).unwrap();
+        sandbox::limit(Resource::As, None);
+        assert_eq!(error, Error(FI_ENOMEM));
+        count
+    });
+    log.assert_mentions(&["RLIMIT_AS"]);
+    assert!(count > 1000, "only {count} calls were accepted");
+    call(count).expect("the call with memory to spare");
+    count + 1
+}
+
+/// The contexts of the queue's next `count` entries.
+fn contexts(node: &Node, count: u64) -> impl Iterator<Item = u64> {
+    (0..count).map(|_| {
+        let mut entry = [fi_cq_tagged_entry::default()];
+        until("an entry", || node.cq.read(&mut entry).is_ok());
+        entry[0].op_context as u64
+    })
+}
+
+fn receives_are_refused_without_memory() {
+    let node = Node::open();
+    // SAFETY: the buffer is empty.
+    let post = |n| unsafe { node.endpoint.recv(&mut [][..], FI_ADDR_UNSPEC, n as usize) };
+    let count = exhaust(post);
+    let _sender = node.spawn(|node, parent| {
+        (0..count).for_each(|_| _ = node.send(parent.addr, &[]).form(Form::Inject).post());
+        node.listen(&parent);
+    });
+    assert!(contexts(&node, count).eq(0..count));
+}
+
+/// The sender never reads its queue, so its completions pile up.
+fn sends_are_refused_without_memory() {
+    let node = Node::open();
+    let receiver = node.spawn(|node, parent| _ = node.listen(&parent));
+    let count = exhaust(|n| {
+        let mut result = Ok(());
+        until("room to send", || {
+            // SAFETY: the buffer is empty.
+            result = unsafe { node.endpoint.send(&[][..], receiver.addr, n as usize) };
+            result != Err(Error(FI_EAGAIN))
+        });
+        result
+    });
+    assert!(contexts(&node, count).eq(0..count));
+}
+
+fn regions_are_refused_without_memory() {
+    let (node, memory) = (Setup::with(FI_RMA).open(), [0_u8; 8]);
+    let mut regions = Vec::with_capacity(MIB);
+    exhaust(|key| {
+        // SAFETY: the memory outlives the regions.
+        let region = unsafe { Mr::register(&node.domain, &memory[..], FI_REMOTE_READ, key) };
+        region.map(|region| regions.push(region))
+    });
+}
+
+fn addresses_are_refused_without_memory() {
+    let node = Node::open();
+    let name = |n: u64| {
+        let mut name = node.name();
+        name[2..4].copy_from_slice(&(1 + (n % 60_000) as u16).to_be_bytes());
+        name
+    };
+    let count = exhaust(|n| node.av.insert(&name(n)).map(drop).map_err(|_| Error(FI_ENOMEM)));
+    assert_eq!(node.av.lookup(count - 1), Ok(name(count - 1)));
+}
+
+fn unexpected_messages_wait_at_their_sender_without_memory() {
+    const COUNT: usize = 32 * MIB / (4 * KIB);
+    let node = Node::open();
+    let _sender = node.spawn(|node, parent| {
+        for n in 0..COUNT {
+            node.send(parent.addr, &pattern(n, 4 * KIB)).form(Form::Inject).post();
+        }
+        node.listen(&parent);
+    });
+    Log::of(|| {
+        sandbox::limit_growth(8 * MIB);
+        node.until("a complaint", || Log::so_far().mentions(&["RLIMIT_AS"]));
+    });
+    // Receiving is what ends this shortage.
+    (0..COUNT).for_each(|n| node.recv(4 * KIB).done().assert_pattern(n, 4 * KIB));
+}
+
+/// A segment is a file, so this peer can be reached only by TCP.
+fn a_limit_on_file_size_raises_no_signal() {
+    let node = Node::open();
+    let peer = node.spawn_echo();
+    let ((), log) = Log::of(|| {
+        sandbox::limit(Resource::Fsize, Some(64 * KIB));
+        node.assert_echoes(&peer);
+    });
+    log.assert_mentions(&["falling back", "RLIMIT_FSIZE"]);
+}
+
+fn a_line_that_cannot_be_written_raises_no_signal() {
+    sandbox::unset_variable("FI_LOG_LEVEL");
+    sandbox::set_default_action(libc::SIGPIPE);
+    let (_, broken) = std::io::pipe().unwrap();
+    let full = rustix::fs::memfd_create("full", rustix::fs::MemfdFlags::empty()).unwrap();
+    sandbox::limit(Resource::Fsize, Some(0));
+    for stream in [broken.as_fd(), full.as_fd()] {
+        rustix::stdio::dup2_stderr(stream).unwrap();
+        let (vacancy, node) = (Vacancy::new(), Node::open());
+        assert_ne!(node.send(node.insert(&vacancy.name), b"anyone?").error(), 0);
+    }
+}
+
+fn closed_standard_streams_stay_closed() {
+    let node = Node::open();
+    let (name, setup) = (node.name(), Setup { wait_obj: FI_WAIT_FD, ..Setup::default() });
+    let daemon = Child::spawn(|parent| {
+        // SAFETY: this process does not use its standard streams again.
+        (0..3).for_each(|fd| _ = unsafe { libc::close(fd) });
+        let node = setup.open();
+        parent.send(&node.name());
+        node.await_mark();
+        node.mark(node.insert(&name));
+        assert_eq!(node.cq.sread(&mut [Default::default()], 5), Err(Error(FI_EAGAIN)));
+        assert!(usage::descriptors().iter().all(|&fd| fd > 2));
+    });
+    node.mark(node.insert(&daemon.recv()));
+    node.await_mark();
+    daemon.join();
+}
+
+/// The bytes of stack that `work` takes.
+fn stack_used(work: &mut dyn FnMut()) -> usize {
+    const PAINT: u8 = 0x5a;
+    thread_local!(static WORK: std::cell::Cell<*mut ()> = const { std::cell::Cell::new(std::ptr::null_mut()) });
+    extern "C" fn run() {
+        // SAFETY: it points to `work`, whose frame waits for this function.
+        unsafe { (*WORK.get().cast::<&mut dyn FnMut()>())() }
+    }
+    let (mut stack, mut work) = (vec![PAINT; MIB], work);
+    WORK.set((&raw mut work).cast());
+    // SAFETY: both contexts and the stack stay in place until `run` has returned to this frame.
+    unsafe {
+        let [mut outer, mut inner]: [libc::ucontext_t; 2] = std::mem::zeroed();
+        libc::getcontext(&raw mut inner);
+        (inner.uc_stack.ss_sp, inner.uc_stack.ss_size) = (stack.as_mut_ptr().cast(), MIB);
+        inner.uc_link = &raw mut outer;
+        libc::makecontext(&raw mut inner, run, 0);
+        libc::swapcontext(&raw mut outer, &raw const inner);
+    }
+    stack.iter().skip_while(|&&byte| byte == PAINT).count()
+}
+
+/// A user-level thread of Argobots has that much.
+fn a_stack_of_16_kib_is_enough() {
+    let node = Node::open();
+    let peer = node.spawn_echo();
+    let (mut info, mut stack) = (Some(Setup::default().info()), None);
+    let used = [
+        stack_used(&mut || stack = Stack::open(info.take().unwrap(), Default::default()).ok()),
+        stack_used(&mut || node.assert_echoes(&peer)),
+        stack_used(&mut || stack.take().unwrap().close().unwrap()),
+    ];
+    assert!(used.iter().all(|&used| used <= 16 * KIB), "to open, talk and close: {used:?}");
+}
