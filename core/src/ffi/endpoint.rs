@@ -119,7 +119,11 @@ impl<P: Provider> Class for Ep<P> {
             } else if let Some(eq) = domain.event_queue(other) {
                 this.bind_eq(eq)
             } else if let Some(stx) = domain.child::<Stx>(other).filter(|_| sides == BOTH) {
-                this.uses(stx);
+                // An enabled endpoint has its own transmit queue, and never comes to need the
+                // context. OpenSHMEM binds one so, and closes it first.
+                if this.handle.with(|endpoint| endpoint.ensure_disabled(BOTH).is_ok()) {
+                    this.uses(stx);
+                }
                 Ok(())
             } else if let Some(srx) = domain.child::<Srx<P>>(other).filter(|_| sides == BOTH) {
                 this.handle.bind_srx(&srx.handle).map(|()| this.uses(srx))

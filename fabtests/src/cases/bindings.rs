@@ -33,4 +33,5 @@ fn late_shared_contexts_and_regions_are_taken() {
     endpoint.bind(&transmit, 0).and(endpoint.bind(&receive, 0)).unwrap();
     endpoint.bind(region.mr(), 0).unwrap();
     assert_eq!(node.recv(5).via(&receive).done().bytes, b"early");
+    transmit.close().unwrap();
 }
