@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString};
+use std::os::fd::BorrowedFd;
 use std::ptr::{null_mut, without_provenance_mut};
 
 use weft_client::{Av, Endpoint, Info, Query, Stack, call};
@@ -13,6 +14,7 @@ cases! {
     open_objects_are_named_until_they_close [Weft],
     a_domain_that_cannot_meet_the_hints_is_not_named [Weft],
     hints_above_the_defaults_are_granted [Weft],
+    a_traffic_class_marks_both_ends_of_a_connection [Weft],
     an_address_that_names_replace_is_ignored [Weft],
     the_nic_describes_the_interface [Weft],
     addresses_may_be_text [Weft],
@@ -59,6 +61,24 @@ fn hints_above_the_defaults_are_granted() {
     assert_eq!((info.handle, info.ep().max_order_raw_size), (hints.handle, usize::MAX));
     assert_eq!(info.tx().tclass, FI_TC_LOW_LATENCY);
     assert_eq!((info.domain().max_err_data, info.domain().tx_ctx_cnt), (4096, 5000));
+}
+
+fn a_traffic_class_marks_both_ends_of_a_connection() {
+    sandbox::set_variable("FI_WEFT_LINKS", "tcp");
+    let nodes = [FI_TC_DSCP | 46, FI_TC_SCAVENGER]
+        .map(|tclass| Setup { tclass, ..Setup::default() }.open());
+    let sent = nodes[0]
+        .send(nodes[0].insert(&nodes[1].name()), b"marked")
+        .flags(FI_DELIVERY_COMPLETE)
+        .post();
+    nodes[0].until("the delivery", || {
+        nodes[1].progress();
+        sent.is_done()
+    });
+    // SAFETY: the nodes keep their descriptors open. Any other number only makes the call fail.
+    let mark = |fd| rustix::net::sockopt::ip_tos(unsafe { BorrowedFd::borrow_raw(fd) }).ok();
+    let marks = Vec::from_iter(usage::descriptors().into_iter().filter_map(mark));
+    assert!(marks.contains(&(46 << 2)) && marks.contains(&(8 << 2)), "{marks:?}");
 }
 
 fn an_address_that_names_replace_is_ignored() {

@@ -16,6 +16,7 @@ pub(crate) struct Setup {
     pub(crate) caps: u64,
     pub(crate) ep_type: c_uint,
     pub(crate) order: u64,
+    pub(crate) tclass: u32,
     pub(crate) threading: c_uint,
     pub(crate) progress: c_uint,
     pub(crate) mr_mode: c_int,
@@ -40,6 +41,7 @@ impl Default for Setup {
             caps: target().caps,
             ep_type: FI_EP_RDM,
             order: FI_ORDER_SAS,
+            tclass: FI_TC_UNSPEC,
             threading: FI_THREAD_DOMAIN,
             progress: FI_PROGRESS_UNSPEC,
             mr_mode: 0,
@@ -77,6 +79,7 @@ impl Setup {
         hints.domain_mut().av_type = self.av_type;
         hints.tx_mut().msg_order = self.order;
         hints.rx_mut().msg_order = self.order;
+        hints.tx_mut().tclass = self.tclass;
         hints.tx_mut().op_flags = self.op_flags;
         hints.rx_mut().op_flags = self.op_flags & FI_COMPLETION;
         self.auth_key.inspect(|key| hints.set_auth_key(key));

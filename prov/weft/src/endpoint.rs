@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use weft_core::{
     CmStep, Completions, Envelope, Errno, Filter, Header, Level, Peer, Purpose, RecvOp, Result,
-    Rma, SendOp, Target, Wait,
+    Rma, SendOp, Service, Target, Wait,
 };
 use weft_transport::{self as transport, Claim, EpAddr, Selector};
 
@@ -120,6 +120,10 @@ impl weft_core::Endpoint for Endpoint {
 
     fn address(&self) -> SocketAddr {
         self.context.address().into()
+    }
+
+    fn set_service(&mut self, service: Service) {
+        self.context.set_dscp(service.dscp);
     }
 
     fn must_connect(&self, address: &SocketAddr) -> bool {

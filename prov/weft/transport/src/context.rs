@@ -175,6 +175,11 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         self.engine.cancel_send(wanted, cq)
     }
 
+    /// Marks the packets of TCP connections that are made from now on, by the low six bits of `dscp`.
+    pub fn set_dscp(&mut self, dscp: u8) {
+        self.engine.link().set_dscp(dscp);
+    }
+
     /// Sets the handler of the active messages that name `index`.
     pub fn register(
         &mut self,

@@ -115,6 +115,10 @@ impl Links {
         self.address
     }
 
+    pub(crate) fn set_dscp(&self, dscp: u8) {
+        self.tcp.set_dscp(dscp);
+    }
+
     pub(crate) fn next_inspection(&mut self) -> Option<Inspection> {
         self.shm.inspections.pop()
     }

@@ -21,7 +21,8 @@ mod sys;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::time::{Duration, Instant};
 
 use rustix::io;
@@ -46,6 +47,13 @@ struct TcpShared {
     peer_timeout: Duration,
     /// Counts the times that a channel has become hot; see [`readiness`].
     activations: AtomicU64,
+    dscp: AtomicU8,
+}
+
+impl TcpShared {
+    fn dscp(&self) -> u8 {
+        self.dscp.load(Relaxed)
+    }
 }
 
 pub(super) struct TcpLink {
@@ -79,11 +87,16 @@ impl TcpLink {
                 poller: poller.clone(),
                 peer_timeout,
                 activations: 0.into(),
+                dscp: 0.into(),
             }),
             connect_timeout,
             close_timeout,
             closes_by: None,
         }
+    }
+
+    pub(super) fn set_dscp(&self, dscp: u8) {
+        self.shared.dscp.store(dscp, Relaxed);
     }
 
     pub(super) fn listen(&self) -> io::Result<()> {

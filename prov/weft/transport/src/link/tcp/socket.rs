@@ -109,6 +109,15 @@ impl TcpSocket {
         sys::set_option(self, sys::TCP_RTO_MAX_MS, 1000 * seconds);
     }
 
+    /// Marks its packets with a differentiated services code point.
+    pub(super) fn mark(&self, dscp: u8) {
+        if dscp != 0 {
+            // An IPv6 socket may carry either version, and an IPv4 one refuses the second option.
+            _ = sockopt::set_ip_tos(self, dscp << 2);
+            _ = sockopt::set_ipv6_tclass(self, (dscp << 2).into());
+        }
+    }
+
     /// Turning Nagle's algorithm off sends what it has held back.
     pub(super) fn set_nagle(&self, on: bool) {
         sys::set_option(self, libc::TCP_NODELAY, (!on).into());

@@ -38,6 +38,7 @@ impl TcpChannel {
         channel.peer_verbs = Some(request.verbs());
         channel.parser.offset = size_of::<Handshake>() as u64;
         channel.stream.socket.keep_alive(shared.peer_timeout);
+        channel.stream.socket.mark(shared.dscp());
         channel.stream.send_queue.push(&[ACCEPTED]);
         let handshake = shared.local.handshake(request.from, Role::Reply);
         channel.stream.send_queue.push(handshake.as_bytes());
@@ -49,6 +50,7 @@ impl TcpChannel {
         match self.stream.poll_connect(|old| self.readiness.stop(old))? {
             ConnectStatus::Pending => {}
             ConnectStatus::Done => {
+                self.stream.socket.mark(self.readiness.shared.dscp());
                 self.stream.socket.keep_alive(self.readiness.shared.peer_timeout)
             }
             ConnectStatus::Restarted => self.readiness.arm(&self.stream.socket, false)?,
