@@ -200,7 +200,10 @@ fn a_connected_endpoint_raises_no_request() {
     let peer = rig.endpoint().address();
     rig.done(|it| it.connection(CmEvent::Requested(ConnRequest { peer, id: 0 }, vec![])));
     rig.done(|it| it.connection(CmEvent::Connected(peer, vec![])));
-    assert_eq!(lock(&eq.queue.events).len(), 1);
+    let mut events = lock(&eq.queue.events);
+    assert!(!events.is_empty());
+    events.pop_front();
+    assert!(events.is_empty());
 }
 
 #[test]
