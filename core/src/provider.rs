@@ -75,7 +75,7 @@ pub trait Domain: Sized + Send + 'static {
     /// Closes an endpoint, or all the [`contexts`](Self::contexts) of a scalable one.
     ///
     /// Every operation that they hold must be dropped before this returns, since the program may
-    /// then free the buffers. The compiler cannot check that.
+    /// then free the buffers. While any is left, `fi_close` fails with `-FI_EBUSY`.
     fn close_endpoints(&mut self, endpoints: Vec<Self::Endpoint>) {
         drop(endpoints);
     }
@@ -164,7 +164,8 @@ impl<'a> WaitOn<'a> {
 ///
 /// Arguments have been checked against the provider's [`Capabilities`]. An operation ends when it is
 /// given to [`Completions`], in the call that starts it or in any later one. A call that returns an
-/// error drops its operation instead, and [`Errno::AGAIN`] asks the program to retry.
+/// error drops its operation instead, and [`Errno::AGAIN`] asks the program to retry. If it has kept
+/// the operation after all, the error is logged, and the program is told that the call succeeded.
 ///
 /// The four methods that look at unexpected messages are called only with
 /// [`Caps::TAGGED`](crate::Caps::TAGGED).
@@ -223,11 +224,16 @@ pub trait Endpoint: Send + 'static {
 
     /// An optional fast path, which is tried before [`recv`](Self::recv), on the terms of
     /// [`try_inject`](Self::try_inject). `filter` has no source: a directed receive has it in `from`.
-    /// If it returns false, it has dropped `op`, which is then made again.
+    /// If it gives `op` back, it has done nothing.
     #[inline(always)]
-    fn try_recv(&mut self, filter: Filter<'_>, from: Option<usize>, op: RecvOp) -> bool {
-        let _ = (filter, from, op);
-        false
+    fn try_recv(
+        &mut self,
+        filter: Filter<'_>,
+        from: Option<usize>,
+        op: RecvOp,
+    ) -> Result<(), RecvOp> {
+        let _ = (filter, from);
+        Err(op)
     }
 
     /// Withdraws the oldest receive that is `wanted` and has met no message.

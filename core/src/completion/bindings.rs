@@ -15,6 +15,7 @@ use crate::domain::mr::cache::RegionCache;
 use crate::domain::mr::region::REMOTE;
 use crate::error::Result;
 use crate::op::buffers::Pool;
+use crate::op::loan::Loans;
 
 #[derive(Debug)]
 pub(crate) struct Bindings {
@@ -46,8 +47,7 @@ pub(crate) struct Side {
     pub(crate) cq: Option<CompletionQueue>,
     /// `FI_COMPLETION`, or 0 if completions are selective. It is added to every operation's flags.
     pub(crate) completion_flag: u64,
-    /// The number of operations that the provider holds.
-    pub(crate) outstanding: usize,
+    pub(crate) loans: Loans,
 }
 
 /// The one peer of a connected endpoint, which every `fi_addr_t` names.
@@ -59,7 +59,7 @@ pub(crate) struct Connection {
 
 impl Bindings {
     pub(crate) fn new(caps: u64, regions: RegionCache) -> Self {
-        let unbound = || Side { cq: None, completion_flag: FI_COMPLETION, outstanding: 0 };
+        let unbound = || Side { cq: None, completion_flag: FI_COMPLETION, loans: Loans::new() };
         Self {
             tx: unbound(),
             rx: unbound(),
@@ -87,13 +87,12 @@ impl Bindings {
 
 /// A side that has closed has no queue, and its last operations end unreported.
 impl Side {
-    /// Counts one more operation, if there is memory for its entry: an operation's end cannot fail.
+    /// Makes room for the entry of one more operation.
     #[inline(always)]
-    pub(super) fn admit(&mut self) -> Result<()> {
+    pub(super) fn reserve(&self) -> Result<()> {
         if let Some(cq) = &self.cq {
-            cq.reserve(self.outstanding)?;
+            cq.reserve(self.loans.count())?;
         }
-        self.outstanding += 1;
         Ok(())
     }
 

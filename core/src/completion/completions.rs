@@ -1,5 +1,6 @@
 //! How a provider completes its operations.
 
+use std::mem;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -14,8 +15,9 @@ use crate::counter::Counter;
 use crate::error::{Errno, Error, Result, cold};
 use crate::op::buffers::Buffers;
 use crate::op::cm::CmEvent;
+use crate::op::loan::{KEPT_IN_PANIC, Loans, Span};
 use crate::op::message::Envelope;
-use crate::op::transfer::{RecvOp, SendOp};
+use crate::op::transfer::{Operation, RecvOp, SendOp};
 use crate::sync::lock;
 
 /// The flags of an operation that are no part of its entry.
@@ -28,31 +30,55 @@ pub struct Completions<'a> {
 }
 
 impl Completions<'_> {
-    pub(crate) fn reborrow(&mut self) -> Completions<'_> {
-        Completions { bindings: self.bindings }
+    /// [Lends](Self::lend) an operation, if there is memory for its entry: its end cannot fail.
+    #[inline(always)]
+    pub(crate) fn start<T: Operation>(
+        &mut self,
+        side: u64,
+        op: T,
+        start: impl FnOnce(T, &mut Completions<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.bindings.side(side).reserve()?;
+        self.lend(side, op, start)
     }
 
-    /// Hands the provider an operation of `side`, which is outstanding unless `start` refuses it.
+    /// Lends the provider an operation of `side`. After an error, the program has its buffers back.
     #[inline(always)]
-    pub(crate) fn start(
-        mut self,
+    pub(crate) fn lend<T: Operation>(
+        &mut self,
         side: u64,
-        start: impl FnOnce(&mut Self) -> Result<()>,
+        mut op: T,
+        start: impl FnOnce(T, &mut Completions<'_>) -> Result<()>,
     ) -> Result<()> {
-        self.bindings.side(side).admit()?;
-        start(&mut self).inspect_err(|_| self.bindings.side(side).outstanding -= 1)
+        // No drop has this span: the other parts of a carved buffer may still be out.
+        let memory = if op.is_whole() { op.buffers().span() } else { (0, 0) };
+        op.buffers().mark(&self.bindings.side(side).loans);
+        let unwinding = Unwinding { bindings: self.bindings, side, memory };
+        let started = start(op, &mut Completions { bindings: &mut *unwinding.bindings });
+        mem::forget(unwinding);
+        // Counted last, so that a fast path which declines has nothing to undo.
+        self.bindings.side(side).loans.add();
+        started.or_else(|error| refused(&self.bindings.side(side).loans, memory, error))
+    }
+
+    /// Ends the loan of an operation of `side`. Returns false, and logs it, if it is none of that side's.
+    #[inline(always)]
+    fn take_back(&mut self, side: u64, buffers: &mut Buffers) -> bool {
+        buffers.take_back(&mut self.bindings.side(side).loans) || {
+            cold(|| tracing::error!("the provider ended an operation where it was not started"));
+            false
+        }
     }
 
     /// A send has reached its completion level.
     #[inline(always)]
     pub fn sent(&mut self, op: SendOp) {
-        let SendOp { buffers, context, flags } = op;
-        if flags & (FI_SEND | FI_TRIGGER) != FI_SEND {
+        let SendOp { mut buffers, context, flags } = op;
+        let Bindings { tx, counters, pool, .. } = self.bindings;
+        if flags & (FI_SEND | FI_TRIGGER) != FI_SEND || !buffers.take_back(&mut tx.loans) {
             return self.transmitted(buffers, context, flags, Ok(()));
         }
-        let Bindings { tx, counters, pool, .. } = self.bindings;
         pool.recycle(buffers);
-        tx.outstanding -= 1;
         counters.count(FI_SEND, true);
         if flags & FI_COMPLETION != 0 {
             tx.push(Entry::bare(context, flags & !FI_COMPLETION));
@@ -73,10 +99,15 @@ impl Completions<'_> {
 
     /// Ends any operation of the transmit side.
     #[inline(never)]
-    fn transmitted(&mut self, buffers: Buffers, context: usize, flags: u64, result: Result<()>) {
+    fn transmitted(
+        &mut self,
+        mut buffers: Buffers,
+        context: usize,
+        flags: u64,
+        result: Result<()>,
+    ) {
         // The operands of a fetching atomic have no flags: the operation ends with its result.
-        if flags != 0 {
-            self.bindings.tx.outstanding -= 1;
+        if flags != 0 && self.take_back(FI_TRANSMIT, &mut buffers) {
             match result {
                 _ if flags == PART => self.part_ended(context, result),
                 Err(error) => self.failed(context, flags, buffers.counter(), error),
@@ -94,14 +125,14 @@ impl Completions<'_> {
     /// Ends the operation with this key, if no other part of it is left.
     #[cold]
     pub(crate) fn part_ended(&mut self, key: usize, result: Result<()>) {
-        if let Some((whole, result)) = self.bindings.joins.end(key, result) {
-            // Only its parts were outstanding.
-            self.bindings.tx.outstanding += 1;
+        if let Some((mut whole, result)) = self.bindings.joins.end(key, result) {
+            // Only its parts were on loan.
+            whole.buffers.lend(&mut self.bindings.tx.loans);
             self.transmitted(whole.buffers, whole.context, whole.flags, result);
         }
     }
 
-    /// Reports the failure of an operation that is not outstanding.
+    /// Reports the failure of an operation that is not on loan.
     #[cold]
     pub(crate) fn failed(
         &mut self,
@@ -153,7 +184,7 @@ impl Completions<'_> {
     #[inline(always)]
     pub fn received_from(
         &mut self,
-        op: RecvOp,
+        mut op: RecvOp,
         envelope: Envelope<impl Into<SocketAddr>>,
         cache: &mut [u64; 2],
     ) {
@@ -162,11 +193,12 @@ impl Completions<'_> {
             && flags & PRIVATE == FI_COMPLETION
             && envelope.len <= op.len()
             && let Some(source) = self.cached_source(cache)
+            && op.buffers.take_back(&mut self.bindings.rx.loans)
         {
             let entry =
                 describe(op.context, flags & !FI_COMPLETION, op.buffers.address(), &envelope);
             let Bindings { rx, counters, .. } = &mut *self.bindings;
-            rx.outstanding -= 1;
+            op.buffers.discard();
             rx.push(Entry { source, ..entry });
             return counters.count(FI_RECV, true);
         }
@@ -187,17 +219,20 @@ impl Completions<'_> {
     #[inline(always)]
     fn received_slowly(
         &mut self,
-        op: RecvOp,
+        mut op: RecvOp,
         envelope: Envelope<impl Into<SocketAddr>>,
         cache: &mut [u64; 2],
     ) {
+        if !self.take_back(FI_RECV, &mut op.buffers) {
+            return;
+        }
         let (flags, room) = (u64::from(op.flags), op.len());
         let mut entry = describe(op.context, flags & !PRIVATE, op.buffers.address(), &envelope);
         self.count(flags, op.buffers.counter(), entry.len <= room);
         let released = self.end_receive(op, None);
         entry.flags |= release_flag(&released);
         if entry.len > room {
-            let sent = std::mem::replace(&mut entry.len, room);
+            let sent = mem::replace(&mut entry.len, room);
             let cause = format_args!("a message of {sent} bytes met a receive of {room}");
             let error = Errno::TRUNC.because(cause);
             entry.source = self.source(envelope.source, cache).unwrap_or(FI_ADDR_NOTAVAIL);
@@ -216,7 +251,10 @@ impl Completions<'_> {
 
     /// A receive has failed.
     #[cold]
-    pub fn recv_failed(&mut self, op: RecvOp, error: Error) {
+    pub fn recv_failed(&mut self, mut op: RecvOp, error: Error) {
+        if !self.take_back(FI_RECV, &mut op.buffers) {
+            return;
+        }
         let (flags, buf) = (u64::from(op.flags), op.buffers.address());
         let bare = Entry::bare(op.context, flags & !PRIVATE);
         self.count(flags, op.buffers.counter(), false);
@@ -234,20 +272,15 @@ impl Completions<'_> {
         self.report_rest(released);
     }
 
-    /// Takes a receive back. If it was the last part of a multi-receive buffer, returns the buffer's state.
+    /// Disposes of a receive. If it was the last part of a multi-receive buffer, returns the buffer's state.
     fn end_receive(&mut self, op: RecvOp, rest_failed: Option<Failure>) -> Option<MultiRecv> {
-        let Bindings { rx, multi_recvs, shared_multi_recvs, pool, .. } = self.bindings;
+        let Bindings { multi_recvs, shared_multi_recvs, pool, .. } = self.bindings;
         let shared = shared_multi_recvs.as_ref().filter(|_| multi_recv::is_shared(&op));
         let released = match shared {
             _ if !op.is_multi() => None,
             Some(shared) => lock(shared).end(&op, rest_failed),
             None => multi_recvs.end(&op, rest_failed),
         };
-        // An endpoint's own multi-receive buffer went to the provider as one operation, which is
-        // outstanding until the buffer is released. A shared one goes as an operation a piece.
-        if !op.is_multi() || shared.is_some() || released.is_some() {
-            rx.outstanding -= 1;
-        }
         pool.recycle(op.buffers);
         released
     }
@@ -319,6 +352,44 @@ impl Completions<'_> {
         if let Some((eq, fid)) = &self.bindings.eq {
             eq.push(Event::Cm { fid: *fid, event, info: 0 });
         }
+    }
+}
+
+/// Whether the provider has dropped the operation on `memory` that it was just lent.
+fn is_dropped(loans: &Loans, memory: Span) -> bool {
+    loans.take_last_dropped() == Some(memory)
+}
+
+/// Passes a refusal on only if the operation was dropped. Otherwise it counts as accepted.
+#[cold]
+#[inline(never)]
+fn refused(loans: &Loans, memory: Span, error: Error) -> Result<()> {
+    if is_dropped(loans, memory) {
+        return Err(error);
+    }
+    tracing::error!("the provider refused an operation but did not drop it: {error}");
+    Ok(())
+}
+
+/// Does the same for a panic. Catching that here would keep the provider from being inlined.
+struct Unwinding<'a> {
+    bindings: &'a mut Bindings,
+    side: u64,
+    memory: Span,
+}
+
+impl Drop for Unwinding<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[inline(never)]
+        fn check(bindings: &mut Bindings, side: u64, memory: Span) {
+            let loans = &mut bindings.side(side).loans;
+            loans.add();
+            if !is_dropped(loans, memory) {
+                KEPT_IN_PANIC.set(true);
+            }
+        }
+        check(self.bindings, self.side, self.memory);
     }
 }
 

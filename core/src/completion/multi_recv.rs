@@ -30,7 +30,7 @@ pub(crate) struct MultiRecvs {
     key_bits: u32,
 }
 
-pub(crate) fn is_shared(part: &RecvOp) -> bool {
+pub(super) fn is_shared(part: &RecvOp) -> bool {
     part.multi_key & SHARED != 0
 }
 

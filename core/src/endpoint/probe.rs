@@ -75,11 +75,13 @@ fn finish_claim<P: Provider>(
     let done = &mut Completions { bindings };
     if let Some(buffers) = buffers {
         let completion = call.completion(done.bindings.rx.completion_flag, When::Now);
-        done.bindings.rx.outstanding += 1;
-        provider.recv_claimed(claim, recv::operation(call, filter, buffers, completion), done);
+        done.lend(FI_RECV, recv::operation(call, filter, buffers, completion), |op, done| {
+            provider.recv_claimed(claim, op, done);
+            Ok(())
+        })
     } else {
         provider.discard(claim, done);
         done.peeked(context, filter.tag, Some(envelope));
+        Ok(())
     }
-    Ok(())
 }

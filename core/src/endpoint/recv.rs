@@ -24,9 +24,25 @@ pub(crate) fn try_recv<P: Provider>(
 ) -> bool {
     let Some(op) = plain_operation(endpoint, call, filter) else { return false };
     let from = endpoint.is_directed(call.peer).then_some(call.peer as usize);
-    let posted = endpoint.provider.try_recv(filter, from, op);
-    endpoint.bindings.rx.outstanding += usize::from(posted);
-    posted
+    let EndpointState { provider, bindings, .. } = endpoint;
+    let memory = op.buffers.span();
+    let mut declined = false;
+    let started = Completions { bindings }.lend(
+        FI_RECV,
+        op,
+        #[inline(always)]
+        |op, done| {
+            // The call is made again only if this very receive has come back.
+            if let Err(RecvOp { mut buffers, .. }) = provider.try_recv(filter, from, op) {
+                declined = buffers.span() == memory
+                    && buffers.has_no_extra()
+                    && buffers.take_back(&mut done.bindings.rx.loans);
+                buffers.discard();
+            }
+            Ok(())
+        },
+    );
+    started.is_ok() && !declined
 }
 
 #[inline(always)]
@@ -55,8 +71,9 @@ pub(crate) fn recv_plain<P: Provider>(
     let source = if directed { Some(addresses.get(call.peer)?) } else { None };
     Some(Completions { bindings }.start(
         FI_RECV,
+        op,
         #[inline(always)]
-        |done| provider.recv(Filter { source, ..filter }, op, done),
+        |op, done| provider.recv(Filter { source, ..filter }, op, done),
     ))
 }
 

@@ -69,8 +69,12 @@ pub(crate) fn prepare<P: Provider>(
     };
     endpoint.limits.ensure_fits(limit, each)?;
     ensure!(room.is_none_or(|room| len <= room), INVAL, "rma_iov is shorter than {len} bytes");
-    if call.flags & FI_INJECT != 0 && !matches!(kind, RmaKind::Read) {
+    let injects = call.flags & FI_INJECT != 0 && !matches!(kind, RmaKind::Read);
+    if injects {
         endpoint.limits.ensure_injectable(limit, each)?;
+    }
+    // A fetching atomic completes by its result, and a provider may still have its operands then.
+    if injects || matches!(kind, RmaKind::Atomic(_, Some(_))) {
         buffers = buffers.copied(pool);
     }
     let fetch = |buffers| RecvOp::new(buffers, context, 0, flags);

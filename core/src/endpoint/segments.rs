@@ -84,7 +84,7 @@ pub(super) fn start<P: Provider>(
     parts: Vec<(Target, Rma)>,
 ) -> Result<()> {
     let (provider, mut done) = endpoint.split();
-    if done.bindings.tx.outstanding + parts.len() > P::CAPABILITIES.queue_size.max(parts.len()) {
+    if done.bindings.tx.loans.count() + parts.len() > P::CAPABILITIES.queue_size.max(parts.len()) {
         return Err(Errno::AGAIN.into());
     }
     let key = done.bindings.joins.open(whole);
@@ -97,8 +97,8 @@ pub(super) fn start<P: Provider>(
             Rma::Read { op } | Rma::Atomic { result: Some(op), .. } => op.context = key,
         }
         done.bindings.joins.add_part(key);
-        let part = done.reborrow();
-        refusal = part.start(FI_TRANSMIT, |done| provider.rma(to, target, rma, false, done));
+        refusal =
+            done.start(FI_TRANSMIT, rma, |rma, done| provider.rma(to, target, rma, false, done));
         if refusal.is_err() && index == 0 {
             done.bindings.joins.abandon(key);
             return refusal;

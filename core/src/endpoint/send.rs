@@ -89,8 +89,9 @@ pub(crate) fn send_plain<P: Provider>(
     *used = true;
     Some(Completions { bindings }.start(
         FI_TRANSMIT,
+        op,
         #[inline(always)]
-        |done| provider.send(to, header, level(call.flags), op, done),
+        |op, done| provider.send(to, header, level(call.flags), op, done),
     ))
 }
 

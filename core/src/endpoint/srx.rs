@@ -15,7 +15,7 @@ use super::call::Call;
 use super::probe::{Found, probe_with};
 use super::recv;
 use super::state::{EndpointId, EndpointState, MIN_MULTI_RECV};
-use crate::completion::multi_recv::{self, MultiRecvs};
+use crate::completion::multi_recv::MultiRecvs;
 use crate::error::{Errno, Error, Result, error};
 use crate::op::buffers::Pool;
 use crate::op::message::{Envelope, Filter, Identity, identity};
@@ -288,17 +288,18 @@ fn match_unexpected<P: Provider>(
 
 fn deliver<P: Provider>(endpoint: &mut EndpointState<P>, claim: ClaimOf<P>, mut op: RecvOp) {
     let (provider, mut done) = endpoint.split();
-    // An endpoint's own multi-receive buffer counts once, whatever is carved from it.
-    let own_piece = op.is_multi() && !multi_recv::is_shared(&op) && op.buffers.carved().is_none();
-    done.bindings.rx.outstanding += usize::from(!own_piece);
     if u64::from(op.flags) & FI_TRIGGER == 0 {
         op.flags |= done.bindings.rx.completion_flag as u32;
     }
-    provider.recv_claimed(claim, op, &mut done);
+    // It is never refused.
+    _ = done.lend(FI_RECV, op, |op, done| {
+        provider.recv_claimed(claim, op, done);
+        Ok(())
+    });
 }
 
-fn fail<P: Provider>(endpoint: &mut EndpointState<P>, op: RecvOp, error: Error) {
+fn fail<P: Provider>(endpoint: &mut EndpointState<P>, mut op: RecvOp, error: Error) {
     let (_, mut done) = endpoint.split();
-    done.bindings.rx.outstanding += 1;
+    op.buffers.lend(&mut done.bindings.rx.loans);
     done.recv_failed(op, error);
 }

@@ -256,10 +256,10 @@ impl<P: Provider> EndpointState<P> {
                 done.recv_failed(op, Errno::CANCELED.into());
             }
         }
-        if done.bindings.side(side).outstanding > 0 {
+        if done.bindings.side(side).loans.count() > 0 {
             provider.progress(done);
         }
-        if done.bindings.side(side).outstanding > 0 {
+        if done.bindings.side(side).loans.count() > 0 {
             provider.abort(done);
         }
     }

@@ -134,11 +134,10 @@ impl Transmit {
         let to = to.peer();
         match self {
             Self::Send { header, level, op } => {
-                done.start(FI_TRANSMIT, |done| provider.send(to, header, level, op, done))
+                done.start(FI_TRANSMIT, op, |op, done| provider.send(to, header, level, op, done))
             }
-            Self::Rma { target, rma, inject } => {
-                done.start(FI_TRANSMIT, |done| provider.rma(to, target, rma, inject, done))
-            }
+            Self::Rma { target, rma, inject } => done
+                .start(FI_TRANSMIT, rma, |rma, done| provider.rma(to, target, rma, inject, done)),
             Self::Parts { whole, parts } => segments::start(endpoint, to, whole, parts),
         }
     }
@@ -155,8 +154,8 @@ fn post<P: Provider>(
     let multi_key = (op.is_multi() && op.buffers.carved() == Some(0)).then_some(op.multi_key);
     let posted = endpoint.resolve_source(from).and_then(|source| {
         let filter = Filter { source: source.as_ref().map(Resolved::peer), ..filter };
-        let (provider, done) = endpoint.split();
-        done.start(FI_RECV, |done| provider.recv(filter, op, done))
+        let (provider, mut done) = endpoint.split();
+        done.start(FI_RECV, op, |op, done| provider.recv(filter, op, done))
     });
     if let (Err(_), Some(key)) = (&posted, multi_key) {
         endpoint.bindings.multi_recvs.refused(key);

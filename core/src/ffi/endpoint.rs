@@ -17,7 +17,7 @@ use super::eq::EventQueue;
 use super::info::Info;
 use super::mr::Mr;
 use super::object::{Class, Object, unknown_command};
-use super::options::{Configurable, Options, bare_header};
+use super::options::{Configurable, Options, bare_header, clear_tables};
 use super::passive::{Pep, Request};
 use super::shared::{Srx, Stx};
 use super::sockaddr::Format;
@@ -92,6 +92,15 @@ impl<P: Provider> Class for Ep<P> {
         }
         if let Some(eq) = this.eq.get() {
             eq.detach(&this.domain.workers, this.address());
+        }
+    }
+
+    fn finish_close(this: &Object<Self>) -> Result<()> {
+        clear_tables(this);
+        match this.role {
+            Role::Whole(_) => this.handle.ensure_returned(BOTH),
+            Role::Context(side) => this.handle.ensure_returned(side),
+            Role::Alias => Ok(()),
         }
     }
 

@@ -44,6 +44,7 @@ use std::{ptr, slice};
 pub use provider::initialize;
 
 use crate::error::{ensure, error};
+use crate::op::loan::KEPT_IN_PANIC;
 use crate::{Errno, Error, Result};
 
 /// Runs the body of an entry point that returns a count. An error is logged, and no panic escapes.
@@ -79,7 +80,8 @@ fn failed(call: &str, error: Error) -> isize {
 fn panicked(call: &str, panic: Box<dyn Any + Send>) -> isize {
     // Dropping the payload could panic again, so leak it. The panic hook has already printed it.
     std::mem::forget(panic);
-    failed(call, Errno::OTHER.because("the provider panicked"))
+    let code = failed(call, Errno::OTHER.because("the provider panicked"));
+    if KEPT_IN_PANIC.take() { 0 } else { code }
 }
 
 /// The argument `name`, which must not be null.

@@ -2,9 +2,11 @@
 
 use std::cell::UnsafeCell;
 use std::ffi::{c_char, c_int, c_void};
-use std::mem::ManuallyDrop;
+use std::mem::{self, ManuallyDrop};
 use std::ops::Deref;
 use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{process, ptr};
 
 use hashbrown::HashSet;
@@ -35,6 +37,12 @@ pub(super) trait Class: Sized + 'static {
 
     /// Runs in `fi_close`, while its parent and the objects bound to it are still open.
     fn close(_this: &Object<Self>) {}
+
+    /// Runs after [`close`](Self::close), and fails if the program may not yet free its buffers. The
+    /// object is then good for nothing but another `fi_close`, which runs only this.
+    fn finish_close(_this: &Object<Self>) -> Result<()> {
+        Ok(())
+    }
 
     /// `fi_*_bind`.
     ///
@@ -79,6 +87,7 @@ pub(super) struct Object<T: Class> {
     uses: Mutex<Vec<&'static Users>>,
     /// The process that opened it.
     owner: u32,
+    closing: AtomicBool,
 }
 
 impl<T: Class> Deref for Object<T> {
@@ -102,9 +111,15 @@ impl<T: Class> Object<T> {
     /// Hands a new object to the program.
     pub(super) fn open(inner: T, context: *mut c_void, out: Out<*mut T::Fid>) -> &'static Self {
         let header = inner.header(fid { fclass: T::CLASS, context, ops: table(&Self::OPS) }).into();
-        let (users, uses) = Default::default();
-        let object =
-            Box::into_raw(Box::new(Self { header, inner, users, uses, owner: process::id() }));
+        let (users, uses, closing) = Default::default();
+        let object = Box::into_raw(Box::new(Self {
+            header,
+            inner,
+            users,
+            uses,
+            owner: process::id(),
+            closing,
+        }));
         object.expose_provenance();
         // SAFETY: the box lives until the object is closed.
         let object = unsafe { &*object };
@@ -169,21 +184,30 @@ impl<T: Class> Object<T> {
             let users = lock(&this.users).len();
             ensure!(users == 0, BUSY, "the {} is in use by {users} open objects", T::NAME);
             // Even after a panic the object is gone, and must not keep its parent busy.
-            let _free = Free(fid.cast::<Self>());
-            T::close(this);
-            Ok(())
+            let free = Free(fid.cast::<Self>());
+            if !this.closing.swap(true, Relaxed) {
+                T::close(this);
+            }
+            T::finish_close(this).inspect_err(|_| mem::forget(free))
         })
+    }
+
+    fn unless_closing(&self) -> Result<&Self> {
+        ensure!(!self.closing.load(Relaxed), OPBADSTATE, "the {} is closing", T::NAME);
+        Ok(self)
     }
 
     unsafe extern "C" fn bind(fid: *mut fid, other: *mut fid, flags: u64) -> c_int {
         // SAFETY: `fid` is open and of this type, and `other` is null or open.
-        status("fi_bind", || unsafe { T::bind(Self::of(fid), other, flags) })
+        status("fi_bind", || unsafe { T::bind(Self::of(fid).unless_closing()?, other, flags) })
     }
 
     unsafe extern "C" fn control(fid: *mut fid, command: c_int, argument: *mut c_void) -> c_int {
         // SAFETY: `fid` is open and of this type, and `argument` is null or of the type that
         // `command` takes.
-        status("fi_control", || unsafe { T::control(Self::of(fid), command, argument) })
+        status("fi_control", || unsafe {
+            T::control(Self::of(fid).unless_closing()?, command, argument)
+        })
     }
 
     unsafe extern "C" fn tostr(fid: *const fid, buffer: *mut c_char, room: usize) -> c_int {

@@ -136,3 +136,10 @@ pub(super) fn bare_header(fid: fid, ops: &'static fi_ops_ep, cm: &'static fi_ops
         collective: table(&fi_ops_collective::ENOSYS),
     }
 }
+
+/// Has every call through an endpoint's own tables fail from now on.
+pub(super) fn clear_tables(this: &Object<impl Class<Fid = fid_ep>>) {
+    let header = this.header();
+    // SAFETY: this is in `fi_close`, so the program makes no other call on the endpoint meanwhile.
+    unsafe { header.write(bare_header((*header).fid, &fi_ops_ep::ENOSYS, &fi_ops_cm::ENOSYS)) }
+}

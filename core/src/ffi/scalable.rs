@@ -12,7 +12,7 @@ use super::domain::Domain;
 use super::endpoint::{Ep, Role};
 use super::info::{Info, invalid};
 use super::object::{Class, Object, unknown_command};
-use super::options::{Configurable, Options, bare_header};
+use super::options::{Configurable, Options, bare_header, clear_tables};
 use super::shared::{Srx, Stx};
 use super::sockaddr::Format;
 use super::{Out, status};
@@ -44,6 +44,11 @@ impl<P: Provider> Class for Sep<P> {
     fn close(this: &Object<Self>) {
         // SAFETY: this is the object's last call, and its contexts have closed.
         unsafe { EndpointHandle::close(&this.domain.workers, &this.handles) };
+    }
+
+    fn finish_close(this: &Object<Self>) -> Result<()> {
+        clear_tables(this);
+        this.handles.iter().try_for_each(|handle| handle.ensure_returned(FI_TRANSMIT | FI_RECV))
     }
 
     unsafe fn bind(this: &'static Object<Self>, other: *mut fid, _flags: u64) -> Result<()> {

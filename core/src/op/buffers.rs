@@ -1,17 +1,19 @@
 //! The program's memory that an operation reads or writes.
 //!
-//! Operations move through queues, so their buffers are four words. What only some need, such as a
+//! Operations move through queues, so their buffers are five words. What only some need, such as a
 //! list of segments, is in a boxed [`Extra`], which is recycled.
 
 #![allow(unsafe_code)]
 
+use std::mem::{self, ManuallyDrop};
 use std::num::NonZeroU64;
 use std::ops::Range;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use weft_sys::*;
 
+use super::loan::{Loan, Loans, Span};
 use crate::counter::Counter;
 use crate::error::{Result, ensure, error};
 
@@ -59,7 +61,7 @@ pub(crate) struct UserIov<'a>(Iov<'a>);
 impl<'a> UserIov<'a> {
     /// # Safety
     ///
-    /// Each buffer that is not null must be readable until its operation ends or its endpoint closes,
+    /// Each buffer that is not null must be readable until its operation ends or its endpoint has closed,
     /// or with `FI_INJECT` until it is [copied](Buffers::copied). That of a receive must be writable
     /// too, and left alone by everyone else.
     #[inline(always)]
@@ -75,7 +77,7 @@ impl<'a> UserIov<'a> {
             Iov::Many([one]) => (one.iov_base.cast(), one.iov_len, 0),
             Iov::Many(_) => return None,
         };
-        Some(Buffers { base: NonNull::new(base)?, len, desc, extra: None })
+        Some(Buffers::new(NonNull::new(base)?, len, desc, None))
     }
 
     pub(crate) fn check(self, pool: &mut Pool) -> Result<Buffers> {
@@ -98,7 +100,24 @@ pub(crate) struct Buffers {
     /// The length of all segments.
     len: usize,
     desc: usize,
-    extra: Option<Box<Extra>>,
+    extra: ManuallyDrop<Option<Box<Extra>>>,
+    /// Set while a provider holds the operation.
+    loan: Option<Loan>,
+}
+
+/// Any call that may unwind has a path that drops the operation in hand. Were that given its address,
+/// the operation could not stay in registers on the usual path. So the drop is one call, by value.
+impl Drop for Buffers {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[inline(never)]
+        fn release(memory: Span, _extra: Option<Box<Extra>>, loan: Option<Loan>) {
+            loan.into_iter().for_each(|loan| loan.dropped(memory));
+        }
+        // SAFETY: neither field is used again, or has a drop of its own.
+        let (extra, loan) = unsafe { (ManuallyDrop::take(&mut self.extra), ptr::read(&self.loan)) };
+        release(self.span(), extra, loan);
+    }
 }
 
 // SAFETY: the program has given the memory to the operation, whichever thread makes progress.
@@ -130,10 +149,11 @@ impl Pool {
     const KEEP: usize = 1024;
 
     #[inline(always)]
-    pub(crate) fn recycle(&mut self, buffers: Buffers) {
-        if let Some(extra) = buffers.extra {
+    pub(crate) fn recycle(&mut self, mut buffers: Buffers) {
+        if let Some(extra) = buffers.extra.take() {
             self.put(extra);
         }
+        buffers.discard();
     }
 
     #[inline(never)]
@@ -151,6 +171,19 @@ impl Pool {
 }
 
 impl Buffers {
+    #[inline(always)]
+    fn new(base: NonNull<u8>, len: usize, desc: usize, extra: Option<Box<Extra>>) -> Self {
+        Self { base, len, desc, extra: ManuallyDrop::new(extra), loan: None }
+    }
+
+    /// A drop that makes no call where the compiler knows that there is nothing to release.
+    #[inline(always)]
+    pub(crate) fn discard(self) {
+        if self.extra.is_none() && self.loan.is_none() {
+            mem::forget(self);
+        }
+    }
+
     fn scattered(iov: &[iovec], pool: &mut Pool) -> Result<Self> {
         debug_assert!(iov.len() <= 2 * MAX_IOV);
         let (mut extra, mut total) = (pool.take(), 0usize);
@@ -160,14 +193,14 @@ impl Buffers {
             total = sum.ok_or_else(|| error!(MSGSIZE, "the lengths of the buffers overflow"))?;
             extra
                 .segments
-                .extend(NonNull::new(std::ptr::slice_from_raw_parts_mut(iov_base.cast(), len)));
+                .extend(NonNull::new(ptr::slice_from_raw_parts_mut(iov_base.cast(), len)));
         }
         let base = extra.segments.first().map_or(NonNull::dangling(), |first| first.cast());
         if extra.segments.len() <= 1 {
             pool.put(extra);
-            return Ok(Self { base, len: total, desc: 0, extra: None });
+            return Ok(Self::new(base, total, 0, None));
         }
-        Ok(Self { base, len: total, desc: 0, extra: Some(extra) })
+        Ok(Self::new(base, total, 0, Some(extra)))
     }
 
     #[inline(always)]
@@ -179,6 +212,33 @@ impl Buffers {
     #[inline(always)]
     pub(crate) fn address(&self) -> usize {
         self.base.as_ptr().expose_provenance()
+    }
+
+    #[inline(always)]
+    pub(crate) fn span(&self) -> Span {
+        (self.base.addr().get(), self.len)
+    }
+
+    /// Makes its operation one of `loans`.
+    pub(crate) fn lend(&mut self, loans: &mut Loans) {
+        self.mark(loans);
+        loans.add();
+    }
+
+    /// The same, but leaves it to the caller to [count](Loans::add) that.
+    #[inline(always)]
+    pub(crate) fn mark(&mut self, loans: &Loans) {
+        // A span does not tell lists of segments apart, so no earlier drop may pass for this one's.
+        if !self.is_contiguous() {
+            loans.take_last_dropped();
+        }
+        self.loan = Some(loans.open());
+    }
+
+    /// Ends its loan. Returns false, and changes nothing, if that is not one of `loans`.
+    #[inline(always)]
+    pub(crate) fn take_back(&mut self, loans: &mut Loans) -> bool {
+        loans.end(&mut self.loan)
     }
 
     #[inline(always)]
@@ -215,7 +275,7 @@ impl Buffers {
         }
         let (base, len) = (NonNull::from(extra.copy.as_slice()).cast(), self.len);
         pool.recycle(self);
-        Self { base, len, desc: 0, extra: Some(extra) }
+        Self::new(base, len, 0, Some(extra))
     }
 
     /// Its bytes in `ranges`, for an operation that takes them over: `self` is no longer to be read
@@ -233,7 +293,7 @@ impl Buffers {
             }
         }
         let base = extra.segments.first().map_or(NonNull::dangling(), |first| first.cast());
-        let part = Self { base, len, desc: 0, extra: Some(extra) };
+        let part = Self::new(base, len, 0, Some(extra));
         // The part may outlive a copy that `self` owns.
         let owned = self.extra.as_ref().is_some_and(|it| it.copy.as_ptr() == self.base.as_ptr());
         if owned { part.copied(pool) } else { part }
@@ -242,7 +302,8 @@ impl Buffers {
     /// The contiguous bytes that start at `offset`, which are none from the end on.
     #[inline(always)]
     pub(super) fn chunk(&self, offset: usize) -> &[u8] {
-        // SAFETY: the bytes are our own copy, or stay readable while the operation lives.
+        // SAFETY: the bytes are our own copy, or the program is not told that it has them back
+        // while their loan lasts.
         unsafe { self.locate(offset).as_ref() }
     }
 
@@ -255,7 +316,7 @@ impl Buffers {
 
     #[inline(always)]
     fn locate(&self, offset: usize) -> NonNull<[u8]> {
-        match &self.extra {
+        match &*self.extra {
             Some(extra) if !extra.segments.is_empty() => extra.locate(offset),
             _ => skip(NonNull::slice_from_raw_parts(self.base, self.len), offset),
         }
@@ -274,7 +335,8 @@ impl Buffers {
         let extra = self.extra.as_mut()?;
         self.len = self.len.checked_sub(len).filter(|&left| left >= extra.min_room)?;
         extra.carved += 1;
-        let piece = Self { base: self.base, len, desc: self.desc, extra: None };
+        let mut piece = Self::new(self.base, len, self.desc, None);
+        piece.loan = self.loan.as_ref().map(Loan::split);
         // SAFETY: a multi-receive buffer is contiguous, and this one had room for `len` bytes.
         self.base = unsafe { self.base.add(len) };
         Some(piece)

@@ -1,6 +1,7 @@
 //! Operations on a peer's memory.
 
-use super::transfer::{RecvOp, SendOp};
+use super::buffers::Buffers;
+use super::transfer::{Operation, RecvOp, SendOp};
 
 /// A place in a peer's memory. A provider carries it to the peer as it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,4 +41,17 @@ pub enum Rma {
         /// Remote CQ data.
         data: Option<u64>,
     },
+}
+
+impl Operation for Rma {
+    #[inline(always)]
+    fn buffers(&mut self) -> &mut Buffers {
+        match self {
+            Self::Write { op, .. } | Self::Atomic { operands: op, result: None, .. } => {
+                op.buffers()
+            }
+            // The operands of a fetching atomic are a copy.
+            Self::Read { op } | Self::Atomic { result: Some(op), .. } => op.buffers(),
+        }
+    }
 }

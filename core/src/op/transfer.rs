@@ -1,7 +1,7 @@
 //! Sends and receives, as a provider holds them.
 //!
 //! The program may free an operation's buffers once its endpoint has closed, which no lifetime can
-//! express. So a provider must drop every operation that it holds when their endpoint closes.
+//! express. So operations are [counted](super::loan), and the close fails while a provider has any.
 
 use weft_sys::*;
 
@@ -9,8 +9,8 @@ use super::buffers::{Buffers, MemoryKind, Pool, Registration};
 
 /// A send, or the input of an [`Rma`](crate::Rma). Its bytes stay where they are when it is moved.
 ///
-/// It ends in [`Completions`](crate::Completions), or silently when it is dropped. It must not outlive
-/// its endpoint.
+/// It ends in [`Completions`](crate::Completions), or silently when it is dropped. Its endpoint cannot
+/// close before then.
 #[derive(Debug)]
 pub struct SendOp {
     pub(crate) buffers: Buffers,
@@ -18,6 +18,37 @@ pub struct SendOp {
     /// The flags of its completion, plus `FI_COMPLETION` if success is to be reported, and
     /// `FI_TRIGGER` if it is deferred work. With no flags at all, its end is not reported or counted.
     pub(crate) flags: u64,
+}
+
+/// What a provider is given to start.
+pub(crate) trait Operation {
+    /// The program's memory that it has.
+    fn buffers(&mut self) -> &mut Buffers;
+
+    /// Whether it is all that its call has lent, and no part of a buffer that has been carved.
+    #[inline(always)]
+    fn is_whole(&self) -> bool {
+        true
+    }
+}
+
+impl Operation for SendOp {
+    #[inline(always)]
+    fn buffers(&mut self) -> &mut Buffers {
+        &mut self.buffers
+    }
+}
+
+impl Operation for RecvOp {
+    #[inline(always)]
+    fn buffers(&mut self) -> &mut Buffers {
+        &mut self.buffers
+    }
+
+    #[inline(always)]
+    fn is_whole(&self) -> bool {
+        !self.is_multi() || self.buffers.carved() == Some(0)
+    }
 }
 
 impl SendOp {
@@ -67,8 +98,8 @@ impl SendOp {
 
 /// A receive, or the output of an [`Rma`](crate::Rma).
 ///
-/// It ends in [`Completions`](crate::Completions), or silently when it is dropped. It must not outlive
-/// its endpoint.
+/// It ends in [`Completions`](crate::Completions), or silently when it is dropped. Its endpoint cannot
+/// close before then.
 #[derive(Debug)]
 pub struct RecvOp {
     pub(crate) buffers: Buffers,

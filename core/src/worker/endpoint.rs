@@ -7,7 +7,7 @@
 
 use std::net::SocketAddr;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use weft_sys::*;
@@ -26,8 +26,9 @@ use crate::endpoint::segments::{self, Segment};
 use crate::endpoint::state::{BOTH, EndpointId, EndpointState};
 use crate::endpoint::transfer::Transfer;
 use crate::endpoint::{recv, send};
-use crate::error::{Errno, Result, cold};
+use crate::error::{Errno, Result, cold, ensure};
 use crate::op::cm::CmStep;
+use crate::op::loan::Loans;
 use crate::op::message::{Filter, Header};
 use crate::provider::{Domain, Endpoint, EndpointConfig, EndpointOf, Provider};
 use crate::trigger::{self, Job};
@@ -37,11 +38,18 @@ pub(crate) struct EndpointHandle<P: Provider> {
     /// Valid until [`close`](Self::close).
     slot: NonNull<Slot<P>>,
     task: Arc<Task<Worker<P>>>,
+    /// Once it has closed, the operations that its provider may have kept.
+    kept: OnceLock<[Loans; 2]>,
 }
 
 impl<P: Provider> Clone for EndpointHandle<P> {
     fn clone(&self) -> Self {
-        Self { lock: self.lock.clone(), slot: self.slot, task: self.task.clone() }
+        Self {
+            lock: self.lock.clone(),
+            slot: self.slot,
+            task: self.task.clone(),
+            kept: OnceLock::new(),
+        }
     }
 }
 
@@ -55,7 +63,7 @@ impl<P: Provider> EndpointHandle<P> {
         if caps & FI_REMOTE_WRITE != 0 {
             domain.add_target(id, &lock);
         }
-        Self { lock, slot, task }
+        Self { lock, slot, task, kept: OnceLock::new() }
     }
 
     /// Closes an endpoint, or all those of a scalable one. That may wait for the network, so it is
@@ -63,14 +71,33 @@ impl<P: Provider> EndpointHandle<P> {
     ///
     /// # Safety
     ///
-    /// Neither the handles nor their clones are used again.
+    /// Neither the handles nor their clones are used again, except for
+    /// [`ensure_returned`](Self::ensure_returned).
     pub(crate) unsafe fn close(domain: &Workers<P>, handles: &[Self]) {
-        let remove = |Self { lock, task, .. }: &Self| {
+        let remove = |Self { lock, task, kept, .. }: &Self| {
             domain.remove_target(task.id);
-            lock.with(|worker| worker.remove(task.id))
+            let (endpoint, loans) = lock.with(|worker| worker.remove(task.id));
+            kept.get_or_init(|| loans);
+            endpoint
         };
         let endpoints = handles.iter().map(remove).collect();
         domain.with_provider(|provider| provider.close_endpoints(endpoints));
+    }
+
+    /// Fails while the provider has operations of a closed endpoint, or of the closed `side` of an
+    /// open one.
+    pub(crate) fn ensure_returned(&self, side: u64) -> Result<()> {
+        let kept: usize = match self.kept.get() {
+            Some(sides) => sides.iter().map(Loans::count).sum(),
+            None => self.with(|endpoint| endpoint.bindings.side(side).loans.count()),
+        };
+        if kept > 0 {
+            tracing::error!(
+                "the provider has kept {kept} operations of an endpoint that is closing"
+            );
+        }
+        ensure!(kept == 0, BUSY, "the buffers of its operations are still in use");
+        Ok(())
     }
 
     #[inline(always)]
@@ -228,7 +255,7 @@ impl<P: Provider> EndpointHandle<P> {
             let (provider, mut done) = worker.unpark(self.task.id).endpoint.split();
             if let Some(op) = provider.cancel_context(context) {
                 done.recv_failed(op, Errno::CANCELED.into());
-            } else if done.bindings.tx.outstanding > 0 {
+            } else if done.bindings.tx.loans.count() > 0 {
                 provider.cancel_send(context, &mut done);
             }
         });

@@ -12,6 +12,7 @@ use crate::endpoint::srx::SharedRx;
 use crate::endpoint::state::{EndpointId, EndpointState};
 use crate::endpoint::transfer::Transfer;
 use crate::error::{Result, ensure};
+use crate::op::loan::Loans;
 use crate::op::message::Filter;
 use crate::provider::{Endpoint, EndpointOf, Provider};
 use crate::sync::lock;
@@ -122,16 +123,17 @@ impl<P: Provider> Slot<P> {
     pub(super) fn leave_srx(&mut self) {
         let Some(srx) = self.srx.take() else { return };
         lock(&srx).remove(self.id, &self.endpoint);
-        if self.endpoint.bindings.rx.outstanding > 0 {
+        if self.endpoint.bindings.rx.loans.count() > 0 {
             self.endpoint.close_side(FI_TRANSMIT);
             let (provider, mut done) = self.endpoint.split();
             provider.abort(&mut done);
         }
     }
 
-    /// Drops all but the provider's endpoint.
-    pub(super) fn into_provider(self) -> EndpointOf<P> {
-        self.endpoint.provider
+    /// Drops all but the provider's endpoint, and the counts of what it holds.
+    pub(super) fn into_provider(self) -> (EndpointOf<P>, [Loans; 2]) {
+        let EndpointState { provider, bindings, .. } = self.endpoint;
+        (provider, [bindings.tx.loans, bindings.rx.loans])
     }
 }
 

@@ -13,6 +13,7 @@ use crate::domain::subscriber::Subscriber;
 use crate::endpoint::srx::Members;
 use crate::endpoint::state::{BOTH, EndpointId, EndpointState};
 use crate::error::Error;
+use crate::op::loan::Loans;
 use crate::provider::{Endpoint, EndpointOf, Provider, Wait};
 use crate::sync::group::GroupLock;
 use crate::trigger::{Job, Trigger, Triggers};
@@ -106,7 +107,7 @@ impl<P: Provider> Worker<P> {
     }
 
     /// Takes an endpoint out, for its domain to close.
-    pub(super) fn remove(&mut self, id: EndpointId) -> EndpointOf<P> {
+    pub(super) fn remove(&mut self, id: EndpointId) -> (EndpointOf<P>, [Loans; 2]) {
         self.triggers.drop_transfers(id, BOTH);
         let mut slot = self.slots.remove(id).expect("an open endpoint is in its worker");
         if let Status::Awake(key) | Status::Parked(key) = slot.status {

@@ -188,12 +188,19 @@ impl weft_core::Endpoint for Endpoint {
     }
 
     #[inline(always)]
-    fn try_recv(&mut self, filter: Filter<'_>, from: Option<usize>, op: RecvOp) -> bool {
-        let selector = convert::selector(filter);
-        let Some(index) = from else { return self.context.try_recv(selector, RecvBuf(op)).is_ok() };
-        let Some(Some(entry)) = self.av.get(index) else { return false };
+    fn try_recv(
+        &mut self,
+        filter: Filter<'_>,
+        from: Option<usize>,
+        op: RecvOp,
+    ) -> Result<(), RecvOp> {
+        let (selector, give_back) = (convert::selector(filter), |RecvBuf(op)| op);
+        let Some(index) = from else {
+            return self.context.try_recv(selector, RecvBuf(op)).map_err(give_back);
+        };
+        let Some(Some(entry)) = self.av.get(index) else { return Err(op) };
         let selector = Selector { source: Some(entry.epaddr.address()), ..selector };
-        self.context.try_recv(selector, RecvBuf(op)).is_ok()
+        self.context.try_recv(selector, RecvBuf(op)).map_err(give_back)
     }
 
     fn cancel(&mut self, wanted: impl Fn(&RecvOp) -> bool) -> Option<RecvOp> {

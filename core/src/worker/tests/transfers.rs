@@ -134,11 +134,11 @@ fn an_endpoint_holds_no_shared_piece_that_has_ended() {
     rig.post(&[(0, 64)], FI_MULTI_RECV).unwrap();
     assert_eq!(rig.receives(), []);
     for held in [2, 1] {
-        assert_eq!(rig.done(|it| it.bindings.rx.outstanding), held);
+        assert_eq!(rig.done(|it| it.bindings.rx.loans.count()), held);
         let piece = rig.take_recv();
         rig.deliver(piece, 8);
     }
-    assert_eq!(rig.done(|it| it.bindings.rx.outstanding), 0);
+    assert_eq!(rig.done(|it| it.bindings.rx.loans.count()), 0);
 }
 
 #[test]
