@@ -63,9 +63,9 @@ test-models: ## Check the ring, the wake-up, the peer list and the workers' lock
 	@scripts/require rust
 	RUSTFLAGS='--cfg loom' $(transport) --package weft-core --target-dir $(CARGO_TARGET_DIR)/loom --lib ::model::
 
-test-leaks: toolchain ## Run the close and churn tests under valgrind
+test-leaks: toolchain ## Run the close, churn and soundness tests under valgrind
 	@scripts/require libfabric valgrind
-	cargo test $(workspace) --config "target.'cfg(unix)'.runner = '$(valgrind)'" --test teardown -- --skip flow::
+	cargo test $(workspace) --config "target.'cfg(unix)'.runner = '$(valgrind)'" --test teardown --test soundness -- --skip flow::
 
 simulate: ## Run a million simulated schedules
 	@scripts/require rust

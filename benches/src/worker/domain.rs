@@ -22,7 +22,10 @@ impl Domain {
     pub(super) fn open(provider: &str, setup: Setup) -> Result<Arc<Self>> {
         let info = negotiate(provider, setup)?;
         let fabric = Fabric::open(&info).context("fi_fabric")?;
-        let raw = weft_client::Domain::open(&fabric, &info).context("fi_domain")?;
+        #[allow(unsafe_code, reason = "MPI libraries run at a lower level than FI_THREAD_SAFE")]
+        // SAFETY: a benchmark that shares a domain between threads sets the level that allows it.
+        let raw =
+            unsafe { weft_client::Domain::open_at_level(&fabric, &info) }.context("fi_domain")?;
         let av = fi_av_attr { r#type: info.domain().av_type, ..Default::default() };
         let av = Av::open(&raw, av).context("fi_av_open")?;
         Ok(Arc::new(Self { av, raw, fabric, info, setup }))

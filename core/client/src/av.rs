@@ -13,8 +13,8 @@ use crate::{Domain, Error, Object, Result, call};
 const ADDRESS_MAX: usize = 256;
 
 object! {
-    /// An address vector. An address passed to it must be whole, in the domain's format.
-    Av(fid_av)
+    /// An address vector. It takes addresses in its domain's format.
+    Av(fid_av, u32)
 }
 
 impl Av {
@@ -24,7 +24,17 @@ impl Av {
         Handle::open(|out| unsafe {
             call!(domain.as_raw() => ops.av_open(&raw mut attr, out, null_mut()))
         })
-        .map(Self)
+        .map(|av| Self(av, domain.1))
+    }
+
+    /// A copy of `count` addresses that is safe to pass, unless `packed` is too short for them.
+    fn addresses(&self, packed: &[u8], count: usize) -> Result<Vec<u8>> {
+        let shortest = match self.1 {
+            FI_SOCKADDR | FI_SOCKADDR_IN => size_of::<libc::sockaddr_in>(),
+            FI_SOCKADDR_IN6 => size_of::<libc::sockaddr_in6>(),
+            _ => 1,
+        };
+        (count <= packed.len() / shortest).then(|| padded(packed, count)).ok_or(Error(FI_EINVAL))
     }
 
     /// `fi_av_insert` of one address. One that is not taken gives `FI_EADDRNOTAVAIL`.
@@ -36,8 +46,8 @@ impl Av {
     /// `fi_av_insert` of one packed address for each of `indices`. Returns how many were taken.
     pub fn insert_many(&self, packed: &[u8], indices: &mut [fi_addr_t]) -> Result<usize> {
         let (count, out) = (indices.len(), indices.as_mut_ptr());
-        // SAFETY: `out` has room for `count` indices. Nothing here can tell that `packed` holds as
-        // many whole addresses: that is the type's contract.
+        let packed = self.addresses(packed, count)?;
+        // SAFETY: `out` has room for `count` indices, and `packed` is as long as that many addresses.
         unsafe {
             call!(self.as_raw() => ops.insert(packed.as_ptr().cast(), count, out, 0, null_mut()))
         }
@@ -63,7 +73,8 @@ impl Av {
     ) -> Result<Vec<fi_addr_t>> {
         let (node, service) = (c_string(node), c_string(service));
         let (node, service) = (node.as_ptr(), service.as_ptr());
-        let mut indices = vec![FI_ADDR_NOTAVAIL; nodes * services];
+        let mut indices =
+            vec![FI_ADDR_NOTAVAIL; nodes.checked_mul(services).ok_or(Error(FI_EINVAL))?];
         let out = indices.as_mut_ptr();
         // SAFETY: the strings outlive the call, and `out` has room for every index.
         unsafe {
@@ -74,6 +85,7 @@ impl Av {
 
     /// `fi_av_insert` of one address, with `FI_AV_USER_ID`.
     pub fn insert_as(&self, address: &[u8], user_id: fi_addr_t) -> Result<fi_addr_t> {
+        let address = self.addresses(address, 1)?;
         let (start, mut index) = (address.as_ptr().cast(), user_id);
         // SAFETY: there is one address, and room for its index.
         let taken = unsafe {
@@ -108,7 +120,7 @@ impl Av {
     /// `fi_av_straddr`.
     pub fn describe(&self, address: &[u8]) -> Option<String> {
         let (mut text, mut len) = ([0; ADDRESS_MAX], ADDRESS_MAX);
-        let av = self.as_raw();
+        let (av, address) = (self.as_raw(), self.addresses(address, 1).ok()?);
         // SAFETY: `text` has room for `len` bytes, and the call returns a C string or null.
         unsafe {
             let straddr = (*(*av).ops).straddr?;
@@ -116,6 +128,14 @@ impl Av {
             (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy().into_owned())
         }
     }
+}
+
+/// A provider takes an address with no length, and may go by what the address itself claims. Behind
+/// this copy there are zeros enough for `count` of the longest.
+pub(crate) fn padded(addresses: &[u8], count: usize) -> Vec<u8> {
+    let mut copy = vec![0; addresses.len() + count * ADDRESS_MAX];
+    copy[..addresses.len()].copy_from_slice(addresses);
+    copy
 }
 
 /// The address that `get` stores, given a buffer and its length.

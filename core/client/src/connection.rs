@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 
 use weft_sys::*;
 
-use crate::av::read_address;
+use crate::av::{padded, read_address};
 use crate::endpoint::size_option;
 use crate::object::{Handle, object};
 use crate::{Endpoint, Fabric, Info, Object, Result, call};
@@ -19,7 +19,7 @@ impl Listener {
     pub fn open(fabric: &Fabric, info: &Info) -> Result<Self> {
         // SAFETY: the fabric is open, and the info valid.
         Handle::open(|out| unsafe {
-            call!(fabric.as_raw() => ops.passive_ep(info.as_raw(), out, null_mut()))
+            call!(fabric.as_raw() => ops.passive_ep(info.checked()?, out, null_mut()))
         })
         .map(Self)
     }
@@ -46,6 +46,7 @@ impl Listener {
 
     /// `fi_reject` of the request that came with this info.
     pub fn reject(&self, request: Info, data: &[u8]) -> Result {
+        request.checked()?;
         let (start, len) = (data.as_ptr().cast(), data.len());
         // SAFETY: the endpoint is open, and the handle is given up with its info.
         unsafe { call!(self.as_raw() => cm.reject(request.handle, start, len)) }.map(drop)
@@ -55,6 +56,7 @@ impl Listener {
 impl Endpoint {
     /// `fi_connect`, to a whole address in the domain's format.
     pub fn connect(&self, address: &[u8], data: &[u8]) -> Result {
+        let address = padded(address, 1);
         let (address, start, len) = (address.as_ptr().cast(), data.as_ptr().cast(), data.len());
         // SAFETY: the endpoint is open, and the slices outlive the call.
         unsafe { call!(self.as_raw() => cm.connect(address, start, len)) }.map(drop)

@@ -38,7 +38,7 @@ impl Endpoint {
     pub fn open_scalable(domain: &Domain, info: &Info) -> Result<Self> {
         // SAFETY: the domain is open, and the info valid.
         Handle::open(|out| unsafe {
-            call!(domain.as_raw() => ops.scalable_ep(info.as_raw(), out, null_mut()))
+            call!(domain.as_raw() => ops.scalable_ep(info.checked()?, out, null_mut()))
         })
         .map(Self)
     }

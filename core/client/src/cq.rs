@@ -114,14 +114,14 @@ impl<E: Entry> Cq<E> {
         Ok((entry, data))
     }
 
-    /// `fi_cq_strerror`, for the error that was read last.
+    /// `fi_cq_strerror`, with no error data: an entry's pointer to that is good only until the next
+    /// read. [`read_error_data`](Self::read_error_data) gives a copy.
     pub fn describe(&self, error: &fi_cq_err_entry) -> Option<String> {
         let (cq, mut text) = (self.as_raw(), [0; 256]);
         // SAFETY: `text` has the stated length, and the call returns a C string or null.
         unsafe {
             let strerror = (*(*cq).ops).strerror?;
-            let text =
-                strerror(cq, error.prov_errno, error.err_data, text.as_mut_ptr(), text.len());
+            let text = strerror(cq, error.prov_errno, null(), text.as_mut_ptr(), text.len());
             (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy().into_owned())
         }
     }

@@ -1,7 +1,7 @@
 //! Fabrics and domains.
 
 use std::ffi::c_int;
-use std::ptr::null_mut;
+use std::ptr::{NonNull, null_mut};
 
 use weft_sys::*;
 
@@ -17,9 +17,18 @@ object! {
 impl Fabric {
     /// `fi_fabric`.
     pub fn open(info: &Info) -> Result<Self> {
+        info.checked()?;
         // SAFETY: the attribute is valid.
         let open = |out| unsafe { fi_fabric(info.fabric_attr, out, null_mut()) };
         Handle::open(|out| Error::check(open(out) as isize)).map(Self)
+    }
+
+    /// Takes a fabric that was opened in another way.
+    ///
+    /// # Safety
+    /// It is open, and nothing else closes it.
+    pub unsafe fn from_raw(fabric: NonNull<fid_fabric>) -> Self {
+        Self(Handle(fabric))
     }
 
     /// `fi_trywait`: whether it is safe to block on the object's wait descriptor.
@@ -32,17 +41,29 @@ impl Fabric {
 }
 
 object! {
-    /// An access domain.
-    Domain(fid_domain)
+    /// An access domain, and its address format.
+    Domain(fid_domain, u32)
 }
 
 impl Domain {
-    /// `fi_domain`.
+    /// `fi_domain`, at `FI_THREAD_SAFE` whatever level `info` has.
     pub fn open(fabric: &Fabric, info: &Info) -> Result<Self> {
+        info.checked()?;
+        let mut info = info.clone();
+        info.domain_mut().threading = FI_THREAD_SAFE;
+        // SAFETY: that level asks nothing of the program.
+        unsafe { Self::open_at_level(fabric, &info) }
+    }
+
+    /// `fi_domain`, at the threading level of `info`.
+    ///
+    /// # Safety
+    /// Threads share the domain and its objects only as that level allows.
+    pub unsafe fn open_at_level(fabric: &Fabric, info: &Info) -> Result<Self> {
         // SAFETY: the fabric is open, and the info valid.
         Handle::open(|out| unsafe {
-            call!(fabric.as_raw() => ops.domain(info.as_raw(), out, null_mut()))
+            call!(fabric.as_raw() => ops.domain(info.checked()?, out, null_mut()))
         })
-        .map(Self)
+        .map(|domain| Self(domain, info.addr_format))
     }
 }

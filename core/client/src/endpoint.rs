@@ -19,7 +19,7 @@ impl Endpoint {
     pub fn open(domain: &Domain, info: &Info) -> Result<Self> {
         // SAFETY: the domain is open, and the info valid.
         Handle::open(|out| unsafe {
-            call!(domain.as_raw() => ops.endpoint(info.as_raw(), out, null_mut()))
+            call!(domain.as_raw() => ops.endpoint(info.checked()?, out, null_mut()))
         })
         .map(Self)
     }

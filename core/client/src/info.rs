@@ -11,15 +11,21 @@ use crate::{Error, Result};
 
 /// One `fi_info`, with all its attributes: hints, or a result.
 ///
-/// It dereferences to the C structure. Set pointers only through the methods, since libfabric
-/// frees them.
+/// It dereferences to the C structure. Pointers and their lengths are set only through the methods.
+/// If one is changed in another way, calls that would pass it on give `FI_EINVAL`, and other
+/// methods panic.
 #[derive(Debug)]
 pub struct Info {
     raw: NonNull<fi_info>,
     /// libfabric's own `domain_attr`. An older release allocates a shorter structure than ours, to
     /// which no reference may be made, so `raw` points at a full-sized copy.
     host_domain: *mut fi_domain_attr,
+    /// Each pointer and each length in the structures, and its right value.
+    guarded: Vec<(*mut Word, Word)>,
 }
+
+/// A field that is a pointer or a length.
+type Word = *mut c_void;
 
 // SAFETY: an `Info` owns plain memory.
 unsafe impl Send for Info {}
@@ -30,12 +36,14 @@ macro_rules! attributes {
     ($($get:ident $get_mut:ident $field:ident $ty:ty;)*) => {$(
         #[doc = concat!("The `", stringify!($field), "`.")]
         pub fn $get(&self) -> &$ty {
+            self.assert_intact();
             // SAFETY: `copy` saw that the attribute exists, and `self` owns it.
             unsafe { &*self.$field }
         }
 
         #[doc = concat!("The `", stringify!($field), "`, to change.")]
         pub fn $get_mut(&mut self) -> &mut $ty {
+            self.assert_intact();
             // SAFETY: `copy` saw that the attribute exists, and `self` owns it.
             unsafe { &mut *self.$field }
         }
@@ -48,6 +56,7 @@ impl Info {
         // SAFETY: null asks for an empty structure.
         let mut hints = unsafe { Self::copy(ptr::null()) };
         replace_text(&mut hints.fabric_mut().prov_name, provider);
+        hints.guard();
         hints
     }
 
@@ -68,12 +77,58 @@ impl Info {
         let host_domain = std::mem::replace(&mut info.domain_attr, Box::into_raw(Box::default()));
         // SAFETY: both structures have the common part.
         unsafe { copy_common(host_domain, info.domain_attr) };
-        Self { raw, host_domain }
+        let mut copy = Self { raw, host_domain, guarded: Vec::new() };
+        copy.guard();
+        copy
     }
 
+    /// Takes the pointers and lengths for right as they are now.
+    fn guard(&mut self) {
+        macro_rules! words {
+            ($($of:expr => $($field:ident)*;)*) => {
+                [$($((&raw mut (*$of).$field).cast::<Word>(),)*)*]
+            };
+        }
+        let info = self.as_raw();
+        // SAFETY: the structure and its attributes are valid, and each of these fields is one word.
+        self.guarded = unsafe {
+            let places = words! {
+                info => next src_addr src_addrlen dest_addr dest_addrlen handle nic;
+                info => tx_attr rx_attr ep_attr domain_attr fabric_attr;
+                (*info).ep_attr => auth_key auth_key_size;
+                (*info).domain_attr => domain name auth_key auth_key_size;
+                (*info).fabric_attr => fabric name prov_name;
+            };
+            places.map(|place| (place, *place)).into()
+        };
+    }
+
+    /// The C structure, for libfabric to follow its pointers.
+    pub(crate) fn checked(&self) -> Result<*mut fi_info> {
+        // SAFETY: the places are in structures that `self` owns.
+        let intact = self.guarded.iter().all(|&(place, value)| unsafe { *place == value });
+        intact.then(|| self.as_raw()).ok_or(Error(FI_EINVAL))
+    }
+
+    fn assert_intact(&self) {
+        assert!(self.checked().is_ok(), "a pointer or a length was set without `Info::edit`");
+    }
+
+    /// Lets `change` set pointers and lengths that have no method, such as `handle`.
+    ///
+    /// # Safety
+    /// It leaves a valid `fi_info` with the same attributes, which `fi_freeinfo` can free.
+    pub unsafe fn edit(&mut self, change: impl FnOnce(&mut Self)) {
+        self.assert_intact();
+        change(self);
+        self.guard();
+    }
+
+    /// Takes the first of a list that was made in another way.
+    ///
     /// # Safety
     /// `owned` is a valid `fi_info`, which nothing else uses or frees.
-    pub(crate) unsafe fn take(owned: *mut fi_info) -> Self {
+    pub unsafe fn take(owned: *mut fi_info) -> Self {
         assert!(!owned.is_null(), "the provider gave no fi_info");
         // SAFETY: `owned` is valid until it is freed here, and nobody else frees it.
         unsafe {
@@ -118,38 +173,46 @@ impl Info {
 
     /// The source address, which may be empty.
     pub fn source(&self) -> &[u8] {
+        self.assert_intact();
         bytes(&self.src_addr, self.src_addrlen)
     }
 
     /// The destination address, which may be empty.
     pub fn destination(&self) -> &[u8] {
+        self.assert_intact();
         bytes(&self.dest_addr, self.dest_addrlen)
     }
 
     /// Sets the fabric's name.
     pub fn set_fabric_name(&mut self, name: &str) {
         replace_text(&mut self.fabric_mut().name, name);
+        self.guard();
     }
 
     /// Sets the domain's name.
     pub fn set_domain_name(&mut self, name: &str) {
         replace_text(&mut self.domain_mut().name, name);
+        self.guard();
     }
 
     /// Sets the source address.
     pub fn set_source(&mut self, address: &[u8]) {
+        self.assert_intact();
         self.src_addrlen = replace(&mut self.src_addr, address);
+        self.guard();
     }
 
     /// Sets the endpoint's authorization key.
     pub fn set_auth_key(&mut self, key: &[u8]) {
         let ep = self.ep_mut();
         ep.auth_key_size = replace(&mut ep.auth_key, key);
+        self.guard();
     }
 }
 
 impl Clone for Info {
     fn clone(&self) -> Self {
+        self.assert_intact();
         // SAFETY: `self` is valid.
         unsafe { Self::copy(self.as_raw()) }
     }
@@ -173,6 +236,8 @@ impl DerefMut for Info {
 
 impl Drop for Info {
     fn drop(&mut self) {
+        // SAFETY: the places are in structures that `self` owns, and get their right values back.
+        self.guarded.iter().for_each(|&(place, value)| unsafe { *place = value });
         let host_domain = self.host_domain;
         let ours = std::mem::replace(&mut self.domain_attr, host_domain);
         // SAFETY: `ours` is the box that `copy` made. Its pointers go back into libfabric's
@@ -210,9 +275,18 @@ impl Query<'_> {
 
     /// All results, best first.
     pub fn all(self) -> Result<Vec<Info>> {
+        let hints = self.hints.map_or(Ok(ptr::null_mut()), Info::checked)?;
+        // SAFETY: the hints are null, or were just checked.
+        unsafe { self.all_for(hints) }
+    }
+
+    /// The same for hints that no [`Info`] can hold, such as those that lack an attribute.
+    ///
+    /// # Safety
+    /// `hints` is null or valid.
+    pub unsafe fn all_for(self, hints: *const fi_info) -> Result<Vec<Info>> {
         let (node, service) = (self.node.map(c_string), self.service.map(c_string));
         let pointer = |text: &Option<CString>| text.as_deref().map_or(ptr::null(), CStr::as_ptr);
-        let hints = self.hints.map_or(ptr::null_mut(), Info::as_raw);
         let mut list = ptr::null_mut();
         // SAFETY: each pointer is null or valid, and the list is freed only once it is copied.
         unsafe {

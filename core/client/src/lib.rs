@@ -10,7 +10,8 @@
 //! do not keep their parents alive, so drop them first; [`Stack`] does. [`Object::as_raw`] and
 //! [`call!`] reach what the methods cannot express, such as a null argument.
 //!
-//! Objects are `Send` and `Sync`: sharing one needs the threading level that allows it.
+//! Objects are `Send` and `Sync`, so [`Domain::open`] asks for `FI_THREAD_SAFE`. A lower level is a
+//! promise, which [`Domain::open_at_level`] takes.
 //!
 //! ```no_run
 //! use weft_client::{Info, Stack, sys::*};

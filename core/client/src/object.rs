@@ -129,11 +129,11 @@ impl<T> From<StillOpen<T>> for Error {
 
 /// Owns a C object that begins with a `fid`.
 #[derive(Debug)]
-pub(crate) struct Handle<T>(NonNull<T>);
+pub(crate) struct Handle<T>(pub(crate) NonNull<T>);
 
 // SAFETY: libfabric ties no object to a thread.
 unsafe impl<T> Send for Handle<T> {}
-// SAFETY: the program chooses a threading level, and keeps to it.
+// SAFETY: a domain is `FI_THREAD_SAFE`, unless whoever opened it has promised to keep to its level.
 unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Handle<T> {
@@ -159,10 +159,10 @@ impl<T> Drop for Handle<T> {
 
 /// Declares a type that owns a C object.
 macro_rules! object {
-    ($(#[$doc:meta])* $name:ident($raw:ty)) => {
+    ($(#[$doc:meta])* $name:ident($raw:ty $(, $more:ty)?)) => {
         $(#[$doc])*
         #[derive(Debug)]
-        pub struct $name(pub(crate) $crate::object::Handle<$raw>);
+        pub struct $name(pub(crate) $crate::object::Handle<$raw> $(, pub(crate) $more)?);
 
         impl $crate::Object for $name {
             type Raw = $raw;

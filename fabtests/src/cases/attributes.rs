@@ -33,7 +33,8 @@ fn open_objects_are_named_until_they_close() {
     let (mut hints, [first, second]) = (target().hints(FI_MSG), [Node::open(), Node::open()]);
     let objects = |node: &Node| (node.fabric.as_raw(), node.domain.as_raw());
     assert_eq!(named(&hints), objects(&first));
-    hints.domain_mut().domain = second.domain.as_raw();
+    // SAFETY: the provider only compares the pointer.
+    unsafe { hints.edit(|it| it.domain_mut().domain = second.domain.as_raw()) };
     assert_eq!(named(&hints), objects(&second));
     second.close();
     assert_refused(FI_ENODATA, "domain_attr.domain", || hints.query().get());
@@ -53,7 +54,8 @@ fn hints_above_the_defaults_are_granted() {
     let plain = hints.query().get().unwrap();
     assert_eq!((plain.domain().tx_ctx_cnt, plain.ep().auth_key_size), (1024, 0));
 
-    hints.handle = without_provenance_mut(8);
+    // SAFETY: the provider only copies the handle.
+    unsafe { hints.edit(|it| it.handle = without_provenance_mut(8)) };
     hints.tx_mut().tclass = FI_TC_LOW_LATENCY;
     hints.ep_mut().max_order_raw_size = usize::MAX;
     (hints.domain_mut().max_err_data, hints.domain_mut().tx_ctx_cnt) = (4096, 5000);

@@ -1,5 +1,7 @@
 //! `fi_getinfo`: what is offered, and how a refusal is explained.
 
+#![allow(unsafe_code)]
+
 use weft_client::{Info, Query};
 
 use crate::harness::*;
@@ -59,13 +61,11 @@ fn primary_capabilities_come_only_when_asked() {
 }
 
 fn absent_attributes_ask_for_nothing() {
-    let mut hints = target().hints(FI_TAGGED);
-    let whole = *hints;
-    let (caps, fabric_attr) = (whole.caps, whole.fabric_attr);
-    *hints = fi_info { caps, fabric_attr, ..Default::default() };
-    let result = hints.query().get();
-    *hints = whole;
-    assert_ne!(result.unwrap().caps & FI_TAGGED, 0);
+    let whole = target().hints(FI_TAGGED);
+    let hints = fi_info { caps: whole.caps, fabric_attr: whole.fabric_attr, ..Default::default() };
+    // SAFETY: the one pointer in the hints is that of `whole`.
+    let results = unsafe { Query::default().all_for(&raw const hints) };
+    assert_ne!(results.unwrap()[0].caps & FI_TAGGED, 0);
 }
 
 fn older_api_versions_work() {
@@ -151,7 +151,10 @@ fn each_unsupported_hint_is_named() {
         (&["rx_attr", "op_flags"], |h| h.rx_mut().op_flags = FI_PEEK),
         (&["tx_attr", "comp_order"], |h| h.tx_mut().comp_order = FI_ORDER_STRICT),
         (&["tx_attr", "tclass"], |h| h.tx_mut().tclass = 7),
-        (&["domain_attr.domain"], |h| h.domain_mut().domain = std::ptr::dangling_mut()),
+        // SAFETY: the provider only compares the pointer.
+        (&["domain_attr.domain"], |h| unsafe {
+            h.edit(|h| h.domain_mut().domain = std::ptr::dangling_mut())
+        }),
         (&["cq_data_size", "8"], |h| h.domain_mut().cq_data_size = 9),
         (&["mr_key_size"], |h| h.domain_mut().mr_key_size = 9),
         (&["threading"], |h| h.domain_mut().threading = 99),

@@ -99,7 +99,9 @@ impl Setup {
         // A result has only the modes that the provider needs, and a program may add others.
         info.domain_mut().mr_mode |= self.mr_mode;
         let fabric = Fabric::open(&info)?;
-        let domain = Domain::open(&fabric, &info)?;
+        #[allow(unsafe_code)]
+        // SAFETY: a case that shares objects between threads sets the level that allows it.
+        let domain = unsafe { Domain::open_at_level(&fabric, &info) }?;
         let av = Av::open(&domain, fi_av_attr { r#type: info.domain().av_type, ..self.av })?;
         let (cq, endpoint) = (Cq::open(&domain, cq)?, Endpoint::open(&domain, &info)?);
         let mut node = Node::new(Stack { endpoint, cq, av, domain, fabric, info }, self);
