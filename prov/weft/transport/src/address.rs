@@ -1,12 +1,15 @@
 //! The names of contexts.
 
 use std::fmt;
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::{AddrParseError, Ipv6Addr, SocketAddr};
 use std::num::NonZeroU64;
+use std::str::FromStr;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 /// Where a context listens: an IP address and a port, packed as on the wire.
+///
+/// It prints and parses as a [`SocketAddr`] does.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Address {
@@ -57,6 +60,14 @@ impl fmt::Display for Address {
     }
 }
 
+impl FromStr for Address {
+    type Err = AddrParseError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.parse::<SocketAddr>().map(Self::from)
+    }
+}
+
 impl fmt::Debug for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
@@ -95,6 +106,7 @@ mod tests {
         for text in ["10.1.2.3:4660", "0.0.0.0:0", "[fe80::1:2]:65535"] {
             let socket: SocketAddr = text.parse().unwrap();
             assert_eq!(SocketAddr::from(Address::from(socket)), socket);
+            assert_eq!(text.parse::<Address>().unwrap().to_string(), text);
         }
         let mapped = Address::from(SocketAddr::from(([10, 1, 2, 3], 0x1234)));
         assert_eq!(mapped.as_bytes()[8..], [0, 0, 0xff, 0xff, 10, 1, 2, 3, 0x12, 0x34]);

@@ -109,17 +109,20 @@ impl SendBuffer for Vec<u8> {
     }
 }
 
+/// The room is the vector's length. An empty one, as from [`Vec::with_capacity`], is first filled to
+/// its capacity. The message's own length is in its [`Envelope`](crate::Envelope).
 impl RecvBuffer for Vec<u8> {
     fn capacity(&self) -> usize {
-        self.len()
+        if self.is_empty() { Vec::capacity(self) } else { self.len() }
     }
 
     fn run_mut(&mut self, offset: usize) -> &mut [u8] {
+        self.resize(RecvBuffer::capacity(self), 0);
         &mut self[offset..]
     }
 
     fn contiguous_mut(&mut self) -> Option<&mut [u8]> {
-        Some(self)
+        Some(self.run_mut(0))
     }
 }
 

@@ -9,8 +9,8 @@ use crate::link::Links;
 use crate::poll_throttle::PollThrottle;
 use crate::{
     ActiveMessage, Address, Claim, Completions, Config, Disconnect, Envelope, EpAddr, Error,
-    Inspection, Label, Level, PeerList, RecvBuffer, Rma, Selector, SendBuffer, Stats, Target,
-    Token, Wait,
+    Inspection, Label, Level, PeerList, RecvBuffer, Rejected, Rma, Selector, SendBuffer, Stats,
+    Target, Token, Wait, proto,
 };
 
 /// One end of all communication: it sends buffers of type `S`, and receives into those of type `R`.
@@ -63,8 +63,54 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         self.engine.try_inject(to, label, payload)
     }
 
-    /// Starts a send, which completes at `level`. A failure to reach the peer is a completion
-    /// too. It gives [`Error::Busy`], and drops the buffer, only if tens of thousands already wait.
+    /// Connects to `to` now, and not at the first send. A failure that does not show at once is a
+    /// [departure](Completions::departed).
+    pub fn connect(&mut self, to: &mut EpAddr) -> Result<(), Error> {
+        self.engine.resolve(to).map(drop)
+    }
+
+    /// Starts a send, which completes at `level`. A failure to reach the peer is a completion too.
+    /// It is rejected only for want of memory, or as [`Error::Busy`] if tens of thousands already wait.
+    ///
+    /// A [`Tracked`](crate::Tracked) buffer tells the completions of several sends apart.
+    #[inline(always)]
+    pub fn post_send(
+        &mut self,
+        to: &mut EpAddr,
+        label: Label,
+        buffer: S,
+        level: Level,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<(), Rejected<S>> {
+        match self.engine.resolve(to).map(|it| it.sends.reserve()) {
+            Err(unreached) => cq.sent(buffer, Err(unreached)),
+            Ok(Err(error)) => return Err(Rejected { error, buffer }),
+            Ok(Ok(())) => self.send(to, label, buffer, level, cq).expect("it has room"),
+        }
+        Ok(())
+    }
+
+    /// Starts an operation on a peer's memory, on the terms of [`post_send`](Self::post_send). Too
+    /// long an atomic operation is rejected too.
+    pub fn post_rma(
+        &mut self,
+        to: &mut EpAddr,
+        target: Target,
+        rma: Rma<S, R>,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<(), Rejected<Rma<S, R>>> {
+        if let Err(error) = rma.check(usize::MAX) {
+            return Err(Rejected { error, buffer: rma });
+        }
+        match self.engine.resolve(to).map(|it| it.sends.reserve()) {
+            Err(unreached) => proto::rma::complete(rma, Err(unreached), cq),
+            Ok(Err(error)) => return Err(Rejected { error, buffer: rma }),
+            Ok(Ok(())) => self.rma(to, target, rma, cq).expect("it was checked, and has room"),
+        }
+        Ok(())
+    }
+
+    /// [`post_send`](Self::post_send), for buffers that are only on loan: an error drops it.
     #[inline(always)]
     pub fn send(
         &mut self,
@@ -78,7 +124,7 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         self.engine.send(to, label, buffer, level, cq)
     }
 
-    /// Starts an operation on a peer's memory, on the terms of [`send`](Self::send).
+    /// [`post_rma`](Self::post_rma), for buffers that are only on loan: an error drops them.
     pub fn rma(
         &mut self,
         to: &mut EpAddr,

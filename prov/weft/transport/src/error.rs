@@ -1,5 +1,7 @@
 //! Why an operation did not succeed.
 
+use std::fmt;
+
 use weft_limits::describe;
 use weft_limits::memory::OutOfMemory;
 
@@ -71,6 +73,28 @@ impl Error {
             _ => return self.to_string(),
         };
         format!("{self}; {remedy}")
+    }
+}
+
+/// An operation that was not started, with its buffers.
+#[derive(thiserror::Error)]
+#[error("{error}")]
+pub struct Rejected<B> {
+    /// Why.
+    pub error: Error,
+    /// What was passed in.
+    pub buffer: B,
+}
+
+impl<B> fmt::Debug for Rejected<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Rejected").field("error", &self.error).finish_non_exhaustive()
+    }
+}
+
+impl<B> From<Rejected<B>> for Error {
+    fn from(rejected: Rejected<B>) -> Self {
+        rejected.error
     }
 }
 

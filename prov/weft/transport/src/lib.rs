@@ -31,13 +31,14 @@ mod stats;
 mod sync;
 mod table;
 mod throttle;
+mod tracked;
 mod wire;
 
 pub use address::{Address, EpAddr};
 pub use buffer::{MemoryKind, RecvBuffer, Registration, SendBuffer};
 pub use config::{Config, Disconnect, RdmaDevice, Thresholds};
 pub use context::Context;
-pub use error::Error;
+pub use error::{Error, Rejected};
 pub use link::Inspection;
 pub use link::handshake::JobKey;
 pub use link::interface::{Interface, interfaces};
@@ -47,6 +48,7 @@ pub use message::{Completions, Envelope, Label, Level, Queue, Selector, Sender, 
 pub use peer::list::PeerList;
 pub use proto::am::{ActiveMessage, Token};
 pub use stats::{Counters, LinkKind, Stats};
+pub use tracked::Tracked;
 pub use wire::{MAX_EAGER, MAX_INJECT};
 
 /// The former name of [`RmaRequest`].

@@ -1,6 +1,6 @@
 //! Remote memory access: the initiator's operations, and the target's memory.
 
-use crate::{Address, RecvBuffer, SendBuffer};
+use crate::{Address, Error, RecvBuffer, SendBuffer};
 
 /// The most bytes of operands, and of results, in one atomic operation.
 pub const MAX_ATOMIC: usize = 8192;
@@ -46,6 +46,12 @@ pub enum Rma<S, R> {
 }
 
 impl<S: SendBuffer, R: RecvBuffer> Rma<S, R> {
+    /// Fails if it has more than `max_input` bytes to send, or is too long an atomic.
+    pub(crate) fn check(&self, max_input: usize) -> Result<(), Error> {
+        let is_long_atomic = matches!(self, Self::Atomic { .. }) && self.len() > MAX_ATOMIC;
+        if self.input_len() > max_input || is_long_atomic { Err(Error::TooLong) } else { Ok(()) }
+    }
+
     pub(crate) fn input_len(&self) -> usize {
         match self {
             Self::Write { buffer, .. } | Self::Atomic { operands: buffer, .. } => buffer.size(),

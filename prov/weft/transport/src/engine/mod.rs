@@ -70,7 +70,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         self.rx.handlers.register(index, handler);
     }
 
-    fn resolve(&mut self, to: &mut EpAddr) -> Result<&mut ConnectionOf<L, S, R>, Error> {
+    pub(crate) fn resolve(&mut self, to: &mut EpAddr) -> Result<&mut ConnectionOf<L, S, R>, Error> {
         self.connector.resolve(&mut self.connections, to)
     }
 

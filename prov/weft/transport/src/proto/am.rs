@@ -1,5 +1,7 @@
 //! The program's own active messages: requests, replies, and the table of their handlers.
 
+use tracing::error;
+
 use super::io::FrameIo;
 use crate::link::api::{Channel, Violation};
 use crate::matching::Pool;
@@ -9,7 +11,7 @@ use crate::{Address, Completions, Error, RecvBuffer, SendBuffer};
 /// A message that runs a handler where it arrives. It is ordered with matched messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ActiveMessage<'a> {
-    /// The index of the handler. A message for one that is not registered ends its connection.
+    /// The index of the handler. A message for one that is not registered is dropped, and logged.
     pub handler: u8,
     /// Words for the handler.
     pub args: [u64; 2],
@@ -56,13 +58,27 @@ impl Token {
 pub(crate) type Handler = Box<dyn FnMut(&mut Token, ActiveMessage<'_>) + Send>;
 
 #[derive(Default)]
-pub(crate) struct Handlers(Vec<Option<Handler>>);
+pub(crate) struct Handlers {
+    table: Vec<Option<Handler>>,
+    /// The indices with no handler that the log has told of.
+    missed: Vec<u8>,
+}
 
 impl Handlers {
     pub(crate) fn register(&mut self, index: u8, handler: Handler) {
         let index = usize::from(index);
-        self.0.resize_with(self.0.len().max(index + 1), || None);
-        self.0[index] = Some(handler);
+        self.table.resize_with(self.table.len().max(index + 1), || None);
+        self.table[index] = Some(handler);
+    }
+
+    #[cold]
+    fn log_missing(&mut self, index: u8, peer: Address) {
+        if !self.missed.contains(&index) {
+            self.missed.push(index);
+            error!(
+                "dropping messages for handler {index}, which is not registered; the first is from {peer}"
+            );
+        }
     }
 
     /// Handles a `Request` or a `Reply` frame from `peer`.
@@ -74,8 +90,6 @@ impl Handlers {
         pool: &mut Pool,
         cq: &mut impl Completions<S, R>,
     ) -> Result<(), Violation> {
-        let handler = self.0.get_mut(usize::from(header.flags())).and_then(Option::as_mut);
-        let handler = handler.ok_or(Violation("it named a handler that is not registered"))?;
         let len = header.len();
         if len > MAX_INJECT {
             return Err(Violation("an active message is too long"));
@@ -89,7 +103,10 @@ impl Handlers {
         let mut token = Token { source: peer, may_reply, reply: None };
         let message =
             ActiveMessage { handler: header.flags(), args: header.args(), payload: &block[..len] };
-        handler(&mut token, message);
+        match self.table.get_mut(usize::from(message.handler)) {
+            Some(Some(handler)) => handler(&mut token, message),
+            _ => self.log_missing(message.handler, peer),
+        }
         pool.put(block);
         if let Some((header, payload)) = token.reply {
             io.respond(header, &payload, cq);

@@ -188,15 +188,20 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         }
     }
 
+    /// Makes sure that the next [`enqueue`](Self::enqueue) succeeds.
+    pub(crate) fn reserve(&mut self) -> Result<(), Error> {
+        if self.backlog.len() >= MAX_BACKLOG {
+            return Err(Error::Busy);
+        }
+        Ok(memory::grow(|| self.backlog.try_reserve(1))?)
+    }
+
     pub(crate) fn enqueue<C>(
         &mut self,
         io: &mut FrameIo<C, S, R>,
         operation: Operation<S, R>,
     ) -> Result<(), Error> {
-        if self.backlog.len() >= MAX_BACKLOG {
-            return Err(Error::Busy);
-        }
-        memory::grow(|| self.backlog.try_reserve(1))?;
+        self.reserve()?;
         self.backlog.push_back(operation);
         io.output = Output::Ready;
         Ok(())

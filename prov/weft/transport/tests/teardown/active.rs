@@ -98,14 +98,15 @@ fn a_handler_queues_a_disconnect_that_follows_its_reply() {
 }
 
 #[test]
-fn a_request_for_no_handler_costs_its_connection_and_is_logged() {
+fn requests_for_no_handler_are_dropped_and_logged_once() {
     let [mut server, mut client] = nodes(LinkKind::Shm);
+    let answered = handle(&mut server, ANSWER, |_, message| message.payload.to_vec());
     client.recv(Some(server.address), 8);
-    ask(&mut client, &server, &[]).unwrap();
-    until([&mut server, &mut client], |[_, client]| client.peers().is_empty());
-    assert_eq!(client.done.received, [Err(Error::Reset)]);
+    (0..2).for_each(|_| ask(&mut client, &server, &payload(100)).unwrap());
+    client.context.request(&mut EpAddr::new(server.address), message(ANSWER, b"next")).unwrap();
+    assert_eq!(next(&answered, [&mut server, &mut client]), b"next");
+    assert_eq!((server.peers(), &client.done.received), (vec![client.address], &vec![]));
     log::expect(&[&client.address.to_string(), "not registered"]);
-    assert_eq!(client.reach(&mut server), [LinkKind::Shm]);
 }
 
 #[test]

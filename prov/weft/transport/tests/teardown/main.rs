@@ -1,6 +1,7 @@
 //! Peers, active messages and flow control through the transport's own API, on real links.
 
 mod active;
+mod buffers;
 mod churn;
 mod flow;
 mod peers;

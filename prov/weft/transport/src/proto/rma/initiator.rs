@@ -12,7 +12,7 @@ use crate::link::api::{Channel, Full, Local, Violation};
 use crate::proto::cma::Exposed;
 use crate::proto::io::{FrameIo, Next};
 use crate::wire::{DataKind, Header, MAX_EAGER, MAX_INJECT, Opcode, Status};
-use crate::{Access, Completions, Error, Level, MAX_ATOMIC, RecvBuffer, Rma, SendBuffer, Target};
+use crate::{Access, Completions, Error, Level, RecvBuffer, Rma, SendBuffer, Target};
 
 /// An operation that is not yet wholly written.
 pub(crate) struct Request<S, R> {
@@ -27,10 +27,7 @@ pub(crate) struct Request<S, R> {
 impl<S: SendBuffer, R: RecvBuffer> Request<S, R> {
     /// Fails if the operation has more than `max_input` bytes to send, or is too long an atomic.
     pub(crate) fn new(target: Target, rma: Rma<S, R>, max_input: usize) -> Result<Self, Error> {
-        let is_atomic = matches!(rma, Rma::Atomic { .. });
-        if rma.input_len() > max_input || is_atomic && rma.len() > MAX_ATOMIC {
-            return Err(Error::TooLong);
-        }
+        rma.check(max_input)?;
         Ok(Self { target, rma, streamed: None, needs_frames: false })
     }
 
