@@ -1,6 +1,7 @@
 //! The target's side of remote memory access: what a provider calls to serve a peer.
 
 use std::net::SocketAddr;
+use std::sync::atomic::AtomicU8;
 
 use weft_sys::*;
 
@@ -44,7 +45,13 @@ impl Completions<'_> {
         self.bindings.regions.get(region)?.readable(offset, len)
     }
 
-    /// The same for a permitted write.
+    /// The same for a permitted write. The bytes are atomic, since the program may be polling them.
+    pub fn room(&mut self, region: u64, offset: u64, len: usize) -> Option<&[AtomicU8]> {
+        self.bindings.regions.get(region)?.room(offset, len)
+    }
+
+    /// The same as a plain slice.
+    #[deprecated(note = "the slice is not exclusive if the program polls its region: use `room`")]
     pub fn writable(&mut self, region: u64, offset: u64, len: usize) -> Option<&mut [u8]> {
         Region::writable(self.bindings.regions.get(region)?, offset, len)
     }

@@ -164,8 +164,8 @@ impl transport::Memory for Done<'_, '_> {
         self.0.readable(region, offset, len)
     }
 
-    fn writable(&mut self, region: u64, offset: u64, len: usize) -> Option<&mut [u8]> {
-        self.0.writable(region, offset, len)
+    fn room(&mut self, region: u64, offset: u64, len: usize) -> Option<transport::Room<'_>> {
+        self.0.room(region, offset, len).map(transport::Room::Shared)
     }
 
     fn copied(&mut self, region: u64, request: &RmaRequest, way: Access, len: usize) {

@@ -76,6 +76,13 @@ impl Region {
         Some(unsafe { run.as_ref() })
     }
 
+    pub(crate) fn room(&self, offset: u64, len: usize) -> Option<&[AtomicU8]> {
+        let run = self.run(offset, len).filter(|_| self.access & FI_REMOTE_WRITE != 0)?;
+        // SAFETY: the bytes lie in a segment, and are registered for writing. An `AtomicU8` has the
+        // layout of a byte, and lets others read and write it meanwhile.
+        Some(unsafe { std::slice::from_raw_parts(run.as_ptr().cast(), run.len()) })
+    }
+
     /// It takes the endpoint's own reference, so that an endpoint has one such slice at a time.
     pub(crate) fn writable(this: &mut Arc<Self>, offset: u64, len: usize) -> Option<&mut [u8]> {
         let mut run = this.run(offset, len).filter(|_| this.access & FI_REMOTE_WRITE != 0)?;

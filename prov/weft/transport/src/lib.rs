@@ -25,6 +25,7 @@ mod outline;
 mod peer;
 mod poll_throttle;
 mod proto;
+mod room;
 #[cfg(test)]
 mod sim;
 mod stats;
@@ -47,6 +48,7 @@ pub use memory::{Access, MAX_ATOMIC, Memory, Rma, RmaRequest, Target};
 pub use message::{Completions, Envelope, Label, Level, Queue, Selector, Sender, Wait};
 pub use peer::list::PeerList;
 pub use proto::am::{ActiveMessage, Token};
+pub use room::Room;
 pub use stats::{Counters, LinkKind, Stats};
 pub use tracked::Tracked;
 pub use wire::{MAX_EAGER, MAX_INJECT};

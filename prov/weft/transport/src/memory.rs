@@ -1,6 +1,6 @@
 //! Remote memory access: the initiator's operations, and the target's memory.
 
-use crate::{Address, Error, RecvBuffer, SendBuffer};
+use crate::{Address, Error, RecvBuffer, Room, SendBuffer};
 
 /// The most bytes of operands, and of results, in one atomic operation.
 pub const MAX_ATOMIC: usize = 8192;
@@ -110,8 +110,16 @@ pub trait Memory {
     /// From 1 to `len` contiguous bytes at `offset`, or `None` if the region is gone.
     fn readable(&mut self, region: u64, offset: u64, len: usize) -> Option<&[u8]>;
 
-    /// The same, to be written.
-    fn writable(&mut self, region: u64, offset: u64, len: usize) -> Option<&mut [u8]>;
+    /// The same, to be written. Implement either this or [`room`](Self::room).
+    fn writable(&mut self, region: u64, offset: u64, len: usize) -> Option<&mut [u8]> {
+        let _ = (region, offset, len);
+        None
+    }
+
+    /// The same, for memory that others may be looking at meanwhile.
+    fn room(&mut self, region: u64, offset: u64, len: usize) -> Option<Room<'_>> {
+        self.writable(region, offset, len).map(Room::Exclusive)
+    }
 
     /// Reports that a permitted remote read or write has finished.
     fn copied(&mut self, region: u64, request: &RmaRequest, access: Access, len: usize);
@@ -133,10 +141,6 @@ impl Memory for () {
     }
 
     fn readable(&mut self, _: u64, _: u64, _: usize) -> Option<&[u8]> {
-        None
-    }
-
-    fn writable(&mut self, _: u64, _: u64, _: usize) -> Option<&mut [u8]> {
         None
     }
 

@@ -1,7 +1,7 @@
 //! A peer's read or write of a local region, while it is being served.
 
 use crate::wire::Status;
-use crate::{Access, Memory, RmaRequest};
+use crate::{Access, Memory, RmaRequest, Room};
 
 /// The region is looked up again for each piece, since the program may close it at any moment.
 pub(super) struct RegionCopy {
@@ -11,6 +11,7 @@ pub(super) struct RegionCopy {
     region: Option<u64>,
     pub(super) len: usize,
     pub(super) done: usize,
+    bounce: Vec<u8>,
 }
 
 impl RegionCopy {
@@ -20,7 +21,8 @@ impl RegionCopy {
         len: usize,
         memory: &mut dyn Memory,
     ) -> Self {
-        Self { request, access, region: memory.permit(&request, access, len), len, done: 0 }
+        let region = memory.permit(&request, access, len);
+        Self { request, access, region, len, done: 0, bounce: Vec::new() }
     }
 
     fn offset(&self) -> u64 {
@@ -40,11 +42,21 @@ impl RegionCopy {
         &mut self,
         len: usize,
         memory: &'a mut dyn Memory,
-    ) -> Option<&'a mut [u8]> {
+    ) -> Option<Room<'a>> {
         let region = self.region?;
-        let run = memory.writable(region, self.offset(), len);
+        let run = memory.room(region, self.offset(), len);
         self.region = run.is_some().then_some(region);
         run
+    }
+
+    /// Has `read` give up to `len` of the next bytes, and returns how many, unless access is denied.
+    pub(super) fn fill(
+        &mut self,
+        len: usize,
+        memory: &mut dyn Memory,
+        read: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Option<usize> {
+        Some(self.writable(len, memory)?.fill(&mut self.bounce, read))
     }
 
     /// Reports the finished copy to the program, unless it was denied.

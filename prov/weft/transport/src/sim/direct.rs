@@ -35,7 +35,7 @@ impl Net {
             return Err(if self.one_in(4) { CmaError::Forbidden } else { CmaError::Fault });
         }
         match local {
-            Local::Into(_) => self.memory.cma_reads += 1,
+            Local::Into(_) | Local::IntoShared(_) => self.memory.cma_reads += 1,
             Local::From(_) => self.memory.cma_writes += 1,
         }
         assert!(self.memory.copy(local, address), "CMA reached a buffer that was given back");

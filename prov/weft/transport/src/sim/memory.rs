@@ -84,6 +84,7 @@ impl Memory {
         let bytes = &mut bytes[(address - loan.addresses.start) as usize..][..local.len()];
         match local {
             Local::Into(room) => room.copy_from_slice(bytes),
+            Local::IntoShared(_) => unreachable!("no simulated region is shared"),
             Local::From(source) => {
                 bytes.copy_from_slice(source);
                 loan.written.set(true);

@@ -5,19 +5,33 @@
 //! the far end, so that both cores work and each byte is copied once.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU8;
 
 use super::Header;
+use crate::Room;
 
 /// This process's end of a copy.
 pub(crate) enum Local<'a> {
     Into(&'a mut [u8]),
+    /// Into memory that the program may be polling.
+    IntoShared(&'a [AtomicU8]),
     From(&'a [u8]),
+}
+
+impl<'a> From<Room<'a>> for Local<'a> {
+    fn from(room: Room<'a>) -> Self {
+        match room {
+            Room::Exclusive(room) => Self::Into(room),
+            Room::Shared(cells) => Self::IntoShared(cells),
+        }
+    }
 }
 
 impl Local<'_> {
     pub(crate) fn len(&self) -> usize {
         match self {
             Self::Into(room) => room.len(),
+            Self::IntoShared(cells) => cells.len(),
             Self::From(bytes) => bytes.len(),
         }
     }
@@ -25,6 +39,7 @@ impl Local<'_> {
     pub(crate) fn address(&mut self) -> u64 {
         match self {
             Self::Into(room) => room.as_mut_ptr() as u64,
+            Self::IntoShared(cells) => cells.as_ptr() as u64,
             Self::From(bytes) => bytes.as_ptr() as u64,
         }
     }
@@ -32,6 +47,7 @@ impl Local<'_> {
     pub(crate) fn part(&mut self, range: Range<usize>) -> Local<'_> {
         match self {
             Self::Into(room) => Local::Into(&mut room[range]),
+            Self::IntoShared(cells) => Local::IntoShared(&cells[range]),
             Self::From(bytes) => Local::From(&bytes[range]),
         }
     }

@@ -77,11 +77,11 @@ impl Gate<'_> {
         let ours = [iovec((&raw mut guard_byte).cast(), 1), iovec(buffer, len)];
         let theirs = self.ring.span(self.offset, size_of_val(&ours)).cast();
         let call = match local {
-            Local::Into(_) => libc::process_vm_readv,
+            Local::Into(_) | Local::IntoShared(_) => libc::process_vm_readv,
             Local::From(_) => libc::process_vm_writev,
         };
         // SAFETY: `ours` is `guard_byte` and `local`, and the kernel writes them only in a read, for
-        // which `local` is borrowed exclusively. `theirs` is two `iovec`s within the ring. Whatever
+        // which `local` is exclusive or atomic. `theirs` is two `iovec`s within the ring. Whatever
         // the peer has put there names only its own memory, which the kernel checks.
         match unsafe { call(owner.0.as_raw_pid(), ours.as_ptr(), 2, theirs, 2, 0) } {
             -1 => Err(sys::last_errno()),

@@ -81,7 +81,7 @@ impl Responder {
             while copy.done < copy.len {
                 let run = match access {
                     Access::Read => copy.readable(memory).map(Local::From),
-                    Access::Write => copy.writable(copy.len - copy.done, memory).map(Local::Into),
+                    Access::Write => copy.writable(copy.len - copy.done, memory).map(Local::from),
                 };
                 let Some(run) = run else { break };
                 copy.done += run.len();
@@ -121,10 +121,8 @@ impl Responder {
         let end = write.done + len;
         while write.done < end {
             let left = end - write.done;
-            let read = match write.writable(left, memory) {
-                Some(run) => io.channel.read(run),
-                None => io.channel.read(&mut [0; 1024][..left.min(1024)]),
-            };
+            let placed = write.fill(left, memory, |run| io.channel.read(run));
+            let read = placed.unwrap_or_else(|| io.channel.read(&mut [0; 1024][..left.min(1024)]));
             if read == 0 {
                 return Ok(Next::Stall);
             }
