@@ -15,7 +15,7 @@ features := $(addprefix --features weft-provider/,$(FEATURES))
 workspace := --locked --workspace $(features)
 suite := cargo test $(workspace) --bin fabtests
 transport := cargo test --locked --package weft-transport
-scripts := .ci/run $(wildcard scripts/* fabtests/hosts/* fabtests/net/*.sh) fabtests/mpi/run fabtests/net/run
+scripts := .ci/run $(wildcard scripts/* fabtests/hosts/* fabtests/net/*.sh) fabtests/mpi/run fabtests/net/run fabtests/net/slow
 scripts += $(addprefix fabtests/verbs/,boot checks init install) fabtests/release/run
 # Not "possible": the test harness itself leaves one such block.
 leaks := definite,indirect
@@ -55,8 +55,9 @@ test-links: system hosts build ## Run the suite and the three MPIs over TCP, and
 		--config "target.'cfg(unix)'.runner = 'env LD_PRELOAD=$(release)/mix.so'" \
 		-- --skip heavy:: --skip every_peer_gets_one_notice --skip the_source_of_a_query
 
-test-net: system hosts build ## Test between hosts that are network namespaces, with cuts and loss
+test-net: system hosts build ## Test between hosts that are network namespaces, with delay, cuts and loss
 	@scripts/require nftables
+	FI_WEFT_LINKS=tcp $(suite) --config "target.'cfg(unix)'.runner = '$(CURDIR)/fabtests/net/slow'" -- --skip heavy::
 	fabtests/net/run /usr $(hosts)/mpich $(hosts)/openmpi
 
 test-models: ## Check the ring, the wake-up, the peer list and the workers' locks with loom

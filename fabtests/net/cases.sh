@@ -3,19 +3,24 @@
 
 cases=(
     the_best_interface_comes_first
+    an_address_that_cannot_serve_is_not_offered
+    connections_leave_by_the_endpoints_interface
     both_families_connect_from_both_sides
     a_connect_fails_by_refusal_or_in_time
-    a_first_inject_outlives_a_slow_connect_and_its_sender
+    a_full_listen_queue_is_not_a_dead_host
+    a_first_inject_needs_no_further_call
+    a_caller_that_seldom_polls_gets_through
     a_caller_that_was_too_busy_to_greet_calls_again
     a_cut_ends_every_operation_and_spares_other_peers
     a_stopped_peer_with_full_buffers_loses_nothing
     completed_sends_outlive_their_sender_despite_loss
+    close_does_not_wait_for_a_peer_that_computes
     close_waits_until_what_was_lost_is_resent
-    close_gives_up_on_a_cut_peer_at_its_deadline
+    close_gives_up_on_cut_peers_at_one_deadline
     a_rebooted_host_is_reached_again
 )
 
-h1=10.77.0.1 h2=10.77.0.2 h3=10.77.0.3 h4=10.77.0.4 h5=10.77.0.5
+h1=10.77.0.1 h2=10.77.0.2 h3=10.77.0.3 h4=10.77.0.4 h5=10.77.0.5 h6=10.77.0.6
 nodes=()
 hub='nsenter --net=/proc/1/ns/net'
 
@@ -61,6 +66,31 @@ the_best_interface_comes_first() {
     domains laptop 'second lo'
 }
 
+an_address_that_cannot_serve_is_not_offered() {
+    make_namespace lonely
+    plug lonely eth0 q3 fe80::1/64
+    # With this many probes for a duplicate, the address stays tentative.
+    ip netns exec lonely sysctl -qw net.ipv6.conf.eth0.dad_transmits=100
+    ip -n lonely address add fd78::1/64 dev eth0
+    FI_LOG_LEVEL=warn domains lonely lo 2>default.log
+    grep -q 'eth0 has only a link-local address' default.log
+    ! FI_WEFT_IFACE=eth0 ip netns exec lonely fi_info -p weft 2>named.log || die "eth0 is offered"
+    grep -q 'FI_WEFT_IFACE=eth0.*link-local' named.log
+}
+
+# h7 has two interfaces in one subnet, and routes by source, as hosts in a cloud do.
+connections_leave_by_the_endpoints_interface() {
+    make_namespace h7
+    plug h7 eth0 p7 10.77.0.7/24
+    plug h7 eth1 p8 10.77.0.8/24
+    ip -n h7 route add 10.77.0.0/24 dev eth1 table 8
+    ip -n h7 rule add from 10.77.0.8 table 8
+    ip netns exec h7 sysctl -qw net.ipv4.conf.all.arp_{ignore=1,announce=2}
+    eval "$(fault 7)"
+    node 2 recv 10.77.0.8 1 100000 expect 10.77.0.8 ok
+    FI_WEFT_IFACE=eth1 node 7 deliver $h2 1 100000 expect $h2 ok
+}
+
 both_families_connect_from_both_sides() {
     local net one two
     for net in 10.77.0. fd77::; do
@@ -79,11 +109,28 @@ a_connect_fails_by_refusal_or_in_time() {
         send 10.99.0.1 1 8 expect 10.99.0.1 ENETUNREACH
 }
 
-a_first_inject_outlives_a_slow_connect_and_its_sender() {
-    node 2 doze gone recv $h1 20 4096 expect $h1 ok
-    node 1 run "$hub $(fault 2 'ip protocol tcp')" inject $h2 20 4096 run "$hub $mend"
-    wait $!
-    touch gone
+# The queue holds one connection, and h2 computes until the other callers' timeout has passed.
+a_full_listen_queue_is_not_a_dead_host() {
+    local n
+    ip netns exec h2 sysctl -qw net.core.somaxconn=0
+    node 2 run 'timeout 30 sh -c "until grep -qs \"still trying\" h[136].log; do sleep 0.05; done"' \
+        recv $h1 1 8 recv $h3 1 8 recv $h6 1 8 expect $h1 ok expect $h3 ok expect $h6 ok
+    ip netns exec h2 sysctl -qw net.core.somaxconn=4096
+    for n in 1 3 6; do
+        FI_WEFT_CONN_TIMEOUT=500ms node $n deliver $h2 1 8 expect $h2 ok
+    done
+}
+
+a_first_inject_needs_no_further_call() {
+    node 6 doze sent recv $h1 10 4096 expect $h1 ok say heard
+    node 1 inject $h6 10 4096 say sent doze heard
+}
+
+# Its calls are further apart than the listener waits for a handshake.
+a_caller_that_seldom_polls_gets_through() {
+    export FI_WEFT_CONN_TIMEOUT=100ms
+    node 6 recv $h1 1 8 expect $h1 ok
+    node 1 pace 300 inject $h6 1 8
 }
 
 a_caller_that_was_too_busy_to_greet_calls_again() {
@@ -118,14 +165,31 @@ a_stopped_peer_with_full_buffers_loses_nothing() {
 completed_sends_outlive_their_sender_despite_loss() {
     local round
     export FI_WEFT_TIMEOUT=60s
-    for round in 1 2 3; do
+    for round in 1 2 3 4 5; do
         $mend
         node 2 recv $h1 1 8 expect $h1 ok inject $h1 10 4096 say unread$round \
-            doze closing$round run 'sleep 0.1' inject $h1 1 8 recv $h1 60 4096 expect $h1 ok
+            doze closing$round run 'sleep 0.1' inject $h1 1 8 recv $h1 7 4096 expect $h1 ok
         node 1 send $h2 1 8 expect $h2 ok doze unread$round \
             run "$hub $(fault 2 'numgen random mod 100 < 10')" \
-            send $h2 60 4096 expect $h2 ok say closing$round
+            send $h2 7 4096 expect $h2 ok say closing$round
         join
+    done
+}
+
+# h6 comes back only after the close, and its first act is to write to the closed socket.
+close_does_not_wait_for_a_peer_that_computes() {
+    local steps size
+    export FI_WEFT_TIMEOUT=120s
+    for size in 8 4096; do
+        for steps in "send $h6 5000 $size poll 100" "flood $h6 $size"; do
+            node 6 recv $h1 1 8 expect $h1 ok inject $h1 1 8 say away doze gone inject $h1 1 8 \
+                run 'sleep 0.05' recv $h1 count $size expect $h1 ok
+            # shellcheck disable=SC2086
+            node 1 deliver $h6 1 8 expect $h6 ok doze away $steps tally $h6 count \
+                run true close within 30000 say gone
+            join
+            rm away gone
+        done
     done
 }
 
@@ -137,11 +201,15 @@ close_waits_until_what_was_lost_is_resent() {
         send $h2 1 1000 expect $h2 ok say closing
 }
 
-close_gives_up_on_a_cut_peer_at_its_deadline() {
-    node 2 hear gone
-    FI_WEFT_TIMEOUT=300ms node 1 deliver $h2 1 8 expect $h2 ok run "$hub $(fault 2)" inject $h2 1 1000
+close_gives_up_on_cut_peers_at_one_deadline() {
+    local n meet=() lose=()
+    for n in 2 3 4 5 6; do
+        node $n hear gone
+        meet+=(deliver "10.77.0.$n" 1 8 expect "10.77.0.$n" ok) lose+=(inject "10.77.0.$n" 1 1000)
+    done
+    FI_WEFT_TIMEOUT=1s node 1 "${meet[@]}" run "$hub $(fault 1)" "${lose[@]}" close within 4500
     wait $!
-    grep -q "giving up on 1024 unsent bytes for $h2:7000" h1.log
+    (($(grep -c "giving up on 1024 unsent bytes for 10.77.0.[2-6]:7000" h1.log) == 5))
     touch gone
 }
 

@@ -1,6 +1,6 @@
-# shellcheck shell=bash disable=SC2034
+# shellcheck shell=bash disable=SC2034,SC2154
 # Hosts as network namespaces. Host hN has 10.77.0.N and fd77::N on eth0, a veth whose other end is
-# port pN of a bridge in the script's own namespace.
+# port pN of a bridge in the script's own namespace. A far host has a slow wire in place of the veth.
 
 # isolate ARGUMENT...: starts the script anew in namespaces of its own. When it ends, however that
 # comes about, the kernel takes its hosts and processes with it.
@@ -12,6 +12,10 @@ isolate() {
     why=$("${unshare[@]}" sh -c 'ip link add br0 type bridge && nft add table bridge probe' 2>&1) ||
         die "cannot make a network to test on: $why. It takes root, or unprivileged user namespaces"
     FABTESTS_ISOLATED=1 exec "${unshare[@]}" "$0" "$@"
+}
+
+build_wire() {
+    "${CC:-cc}" -std=c11 -O2 -Wall -Wextra -Werror -o "$scratch/wire" "$root/fabtests/net/wire.c"
 }
 
 make_bridge() {
@@ -51,6 +55,17 @@ make_host() {
     ip -n "h$1" link set inside up
     ip -n "h$1" address add 172.17.0.1/16 dev docker0
     plug "h$1" eth0 "p$1" "10.77.0.$1/24" "fd77::$1/64"
+}
+
+# make_far_host N: a packet takes 1 ms to or from it.
+make_far_host() {
+    make_namespace "h$1"
+    "$scratch/wire" 1000 "p$1" far
+    ip link set far netns "h$1" name eth0
+    ip -n "h$1" address add "10.77.0.$1/24" dev eth0
+    ip -n "h$1" link set eth0 up
+    ip link set "p$1" master br0 up
+    until [[ $(bridge link show dev "p$1") == *forwarding* ]]; do sleep 0.02; done
 }
 
 # fault N MATCH: prints a command that drops the packets from and to host N which MATCH.

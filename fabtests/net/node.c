@@ -4,7 +4,10 @@
  *
  *   send HOST COUNT SIZE      posts sends
  *   deliver HOST COUNT SIZE   the same, with FI_DELIVERY_COMPLETE
- *   inject HOST COUNT SIZE    injects, and is never refused
+ *   inject HOST COUNT SIZE    injects, and tries again for as long as that is refused
+ *   pace MS                   from now on, lets so long pass between those tries
+ *   flood HOST SIZE           injects until that is refused
+ *   tally HOST WORD           writes to that file how many sends and injects have succeeded
  *   write HOST COUNT SIZE     writes to the start of the region whose key is 0
  *   recv HOST COUNT SIZE      posts directed receives, which check their bytes and their order
  *   expect HOST RESULT        all that is posted for HOST ends so: ok, or an errno such as ETIMEDOUT
@@ -15,6 +18,9 @@
  *   doze WORD                 waits for it with no progress
  *   run COMMAND               runs a shell command
  *   stop                      stops this process
+ *   close                     closes the endpoint, which otherwise follows the last step
+ *
+ * A COUNT may be the WORD of a tally.
  */
 #define _GNU_SOURCE
 #include <rdma/fabric.h>
@@ -37,7 +43,7 @@
 struct peer {
     const char *host;
     fi_addr_t addr;
-    size_t sends, receives, pending, succeeded;
+    size_t sends, receives, pending, succeeded, injected;
     int error;
 };
 
@@ -53,7 +59,7 @@ static struct fid_ep *ep;
 static struct peer peers[MAX_PEERS];
 static char **next;
 static const char *step = "open";
-static long started, ran;
+static long started, ran, pace;
 
 static void fail(const char *what)
 {
@@ -116,10 +122,57 @@ static void progress(void)
     free(op);
 }
 
+static size_t read_count(void)
+{
+    const char *text = word();
+    size_t count;
+    if (sscanf(text, "%zu", &count) != 1) {
+        FILE *file = fopen(text, "r");
+        CHECK(file && fscanf(file, "%zu", &count) == 1 && count > 0 && !fclose(file));
+    }
+    return count;
+}
+
+/* Returns whether the peer's next message was accepted. */
+static int try_inject(struct peer *peer, size_t size)
+{
+    unsigned char bytes[size];
+    for (size_t at = 0; at < size; at++)
+        bytes[at] = pattern(peer->sends, at);
+    ssize_t result = fi_inject(ep, bytes, size, peer->addr);
+    CHECK((!result || result == -FI_EAGAIN) && now_ms() - started < HANG_MS);
+    peer->sends += !result;
+    peer->injected += !result;
+    return !result;
+}
+
+static void inject(void)
+{
+    struct peer *peer = find_peer(word());
+    for (size_t count = read_count(), size = atol(word()); count; count--) {
+        while (!try_inject(peer, size))
+            usleep(100 + 1000 * pace);
+    }
+}
+
+static void flood(void)
+{
+    struct peer *peer = find_peer(word());
+    for (size_t size = atol(word()); try_inject(peer, size);)
+        ;
+}
+
+static void tally(void)
+{
+    struct peer *peer = find_peer(word());
+    FILE *file = fopen(word(), "w");
+    CHECK(file && fprintf(file, "%zu", peer->succeeded + peer->injected) > 0 && !fclose(file));
+}
+
 static void post(uint64_t flags)
 {
     struct peer *peer = find_peer(word());
-    size_t count = atol(word()), size = atol(word());
+    size_t count = read_count(), size = atol(word());
     while (count--) {
         struct operation *op = calloc(1, sizeof *op + size);
         CHECK(op);
@@ -127,11 +180,6 @@ static void post(uint64_t flags)
         for (size_t at = 0; !(flags & FI_RECV) && at < size; at++)
             op->bytes[at] = pattern(op->number, at);
 
-        if (flags & FI_INJECT) {
-            CHECK(fi_inject(ep, op->bytes, size, peer->addr) == 0);
-            free(op);
-            continue;
-        }
         struct iovec iov = {op->bytes, size};
         struct fi_msg msg = {.msg_iov = &iov, .iov_count = 1, .addr = peer->addr, .context = op};
         if (flags & FI_WRITE)
@@ -179,7 +227,16 @@ static void take_step(void)
     } else if (is("deliver")) {
         post(FI_DELIVERY_COMPLETE);
     } else if (is("inject")) {
-        post(FI_INJECT);
+        inject();
+    } else if (is("pace")) {
+        pace = atol(word());
+    } else if (is("flood")) {
+        flood();
+    } else if (is("tally")) {
+        tally();
+    } else if (is("close")) {
+        CHECK(!fi_close(&ep->fid));
+        ep = NULL;
     } else if (is("write")) {
         post(FI_WRITE);
     } else if (is("recv")) {
@@ -229,7 +286,8 @@ int main(int argc, char **argv)
         take_step();
 
     step = "close";
-    struct fid *objects[] = {&ep->fid, &cq->fid, &av->fid, &domain->fid, &fabric->fid};
+    CHECK(!ep || !fi_close(&ep->fid));
+    struct fid *objects[] = {&cq->fid, &av->fid, &domain->fid, &fabric->fid};
     for (size_t i = 0; i < sizeof objects / sizeof *objects; i++)
         CHECK(!fi_close(objects[i]));
     return EXIT_SUCCESS;

@@ -22,6 +22,9 @@ pub(super) const SIZES: [usize; 2] = [8, 1 << 20];
 /// Longer than weft tries to connect, so that its own error is the one shown.
 const PATIENCE: Duration = Duration::from_secs(15);
 
+/// The same for a call, which has a shorter timeout. Weft itself keeps trying a host that answers.
+const CALL_PATIENCE: Duration = Duration::from_secs(7);
+
 /// How much later than its callers a launcher may start a listener.
 const SKEW: Duration = Duration::from_secs(5);
 
@@ -90,7 +93,7 @@ fn call(stack: Stack, peer: SocketAddr, message: &[u8]) -> Result<()> {
         #[allow(unsafe_code, reason = "libfabric borrows the buffer")]
         // SAFETY: the buffer is borrowed until this returns, and by then the endpoint has closed.
         unsafe { stack.endpoint.send(message, peer, 0) }.context("fi_send")?;
-        match complete(&stack, start + PATIENCE) {
+        match complete(&stack, Instant::now() + CALL_PATIENCE) {
             Err(error) if start.elapsed() < SKEW && is_refusal(&error) => thread::sleep(SKEW / 50),
             outcome => return outcome.and_then(|()| stack.close().context("fi_close")),
         }
@@ -151,6 +154,6 @@ fn complete(stack: &Stack, deadline: Instant) -> Result<()> {
             }
             Err(error) => bail!("fi_cq_read: {error}"),
         }
-        ensure!(Instant::now() < deadline, "a message did not arrive in {PATIENCE:?}");
+        ensure!(Instant::now() < deadline, "a message did not arrive in time");
     }
 }

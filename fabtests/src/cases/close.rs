@@ -10,7 +10,7 @@ cases! {
     completed_sends_arrive_though_input_was_unread [Weft],
     one_deadline_covers_stopped_and_dead_peers [Weft],
     it_waits_for_no_reply [Weft],
-    giving_up_on_unsent_bytes_is_logged [Tcp],
+    it_does_not_wait_for_a_stopped_peer_and_loses_nothing [Weft],
     both_sides_close_with_full_queues [Weft],
     nothing_is_written_or_reported_afterwards [Weft],
     nothing_read_afterwards_is_delivered [Weft],
@@ -117,24 +117,29 @@ fn it_waits_for_no_reply() {
     }
 }
 
-fn giving_up_on_unsent_bytes_is_logged() {
-    sandbox::set_variable("FI_WEFT_TIMEOUT", "200ms");
+/// The peer's first act afterwards is to write, which resets a connection that has been closed.
+fn it_does_not_wait_for_a_stopped_peer_and_loses_nothing() {
+    sandbox::forbid_close_timeout();
     let node = Node::open();
     let peer = node.spawn(|node, parent| {
         node.await_mark();
-        // The kernel might otherwise grow one until it held all that weft accepts.
-        sandbox::fix_receive_buffers();
         node.mark(parent.addr);
-        parent.await_death();
+        let count = parent.recv_number() as usize;
+        _ = node.endpoint.inject(&[0; 8], parent.addr);
+        (0..count).for_each(|n| node.recv(4 * KIB).done().assert_pattern(n, 4 * KIB));
     });
     node.mark(peer.addr);
     node.await_mark();
     peer.stop();
-    fill(&node, peer.addr);
-    let (start, deadline) = (Instant::now(), Deadline::start());
-    node.close_logged().assert_mentions(&[&socket_address(&peer.name).to_string(), "bytes"]);
-    assert!(start.elapsed() >= Duration::from_millis(200), "it gave up early");
-    deadline.check("close");
+    let send = |n| node.send(peer.addr, &pattern(n, 4 * KIB)).post();
+    let sends: Vec<_> = (0..500).map(send).collect();
+    node.wait(&sends[0]);
+    node.settle();
+    let completed = sends.iter().take_while(|send| send.is_done()).count();
+    node.close_promptly();
+    peer.resume();
+    peer.send_number(completed as u64);
+    peer.join();
 }
 
 /// Each side's unsent bytes can leave only if the other drains its input while it closes.

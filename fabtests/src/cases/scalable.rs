@@ -16,10 +16,11 @@ cases! {
     first_contact_arrives_after_its_sender_has_gone [Weft],
     a_killed_one_fails_the_sends_of_every_context [Weft],
     a_context_closes_alone [Weft],
-    one_deadline_covers_all_contexts [Tcp],
+    no_context_waits_for_a_peer_that_does_not_read [Tcp],
     reopening_leaks_nothing [Weft],
     a_context_has_the_attributes_that_it_reports [Weft],
     one_side_may_be_shared [Weft],
+    a_first_send_to_a_later_context_finds_that_its_peer_has_restarted [Weft],
 }
 
 const CONTEXTS: usize = 3;
@@ -325,15 +326,12 @@ fn a_context_closes_alone() {
     assert_eq!(node.recv(6).via(&scalable.rx[1]).done().bytes, b"others");
 }
 
-fn one_deadline_covers_all_contexts() {
+fn no_context_waits_for_a_peer_that_does_not_read() {
     const MANY: usize = 12;
-    let deadline = patience() / 60;
-    sandbox::set_variable("FI_WEFT_TIMEOUT", &format!("{}ms", deadline.as_millis()));
+    sandbox::forbid_close_timeout();
     let node = setup().open();
     let peer = node.spawn(|node, parent| {
         (0..MANY).for_each(|_| _ = node.recv(0).done());
-        // The kernel might otherwise grow one until it held all that weft accepts.
-        sandbox::fix_receive_buffers();
         parent.send(&[]);
         parent.await_death();
     });
@@ -345,9 +343,9 @@ fn one_deadline_covers_all_contexts() {
         let full = || tx.inject(&[0; 4 * KIB], peer.addr) == Err(Error(FI_EAGAIN));
         node.until("the link to fill", || full() && (node.settle(), full()).1);
     }
-    let start = std::time::Instant::now();
+    let deadline = Deadline::start();
     all.into_iter().chain([whole]).for_each(|part| part.close().unwrap());
-    assert!(start.elapsed() < deadline * MANY as u32 / 2, "it took {:?}", start.elapsed());
+    deadline.check("close");
 }
 
 fn reopening_leaks_nothing() {
@@ -403,4 +401,31 @@ fn one_side_may_be_shared() {
     let myself = node.insert(&whole.name().unwrap());
     node.send(context(myself, 1), b"round").via(&tx).done();
     assert_eq!(node.recv(5).via(&rx).done().bytes, b"round");
+}
+
+fn a_first_send_to_a_later_context_finds_that_its_peer_has_restarted() {
+    let (node, vacancy) = (setup().open(), Vacancy::new());
+    let listen = vacancy.setup().listen;
+    for life in 0..3 {
+        let peer = Child::spawn(|parent| {
+            let node = setup().open();
+            let mut hints = Setup { listen, ..setup() }.info();
+            (hints.ep_mut().tx_ctx_cnt, hints.ep_mut().rx_ctx_cnt) = (2, 2);
+            let whole = Endpoint::open_scalable(&node.domain, &hints).unwrap();
+            whole.bind(&node.av, 0).unwrap();
+            let rx = [0, 1].map(|n| open_context(&whole, FI_RECV, n, &node.cq));
+            parent.send(&[]);
+            node.recv(8).via(&rx[1]).done().assert_pattern(life, 8);
+            parent.recv();
+            rx.into_iter().chain([whole]).for_each(|part| part.close().unwrap());
+        });
+        peer.recv();
+        // The node has made no progress since the earlier life ended.
+        let address = node.insert(&vacancy.name);
+        node.send(context(address, 1), &pattern(life, 8)).flags(FI_DELIVERY_COMPLETE).done();
+        node.av.remove(address).unwrap();
+        peer.send(&[]);
+        peer.join();
+        let_it_fall_asleep();
+    }
 }

@@ -144,16 +144,6 @@ pub(crate) fn filter(calls: &[libc::c_long], action: u32, flags: libc::c_ulong) 
     set as libc::c_int
 }
 
-/// Holds the receive buffer of each open socket to 64 KiB.
-pub(crate) fn fix_receive_buffers() {
-    let size: libc::c_int = 64 << 10;
-    let (value, len) = (std::ptr::from_ref(&size).cast(), size_of_val(&size) as libc::socklen_t);
-    for fd in usage::descriptors() {
-        // SAFETY: the value has that length. What is no socket refuses, and is left as it is.
-        unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVBUF, value, len) };
-    }
-}
-
 /// Runs `action` while this thread catches a signal every few milliseconds.
 pub(crate) fn amid_signals(action: impl FnOnce()) {
     extern "C" fn caught(_: libc::c_int) {}

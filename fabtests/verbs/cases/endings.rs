@@ -218,7 +218,6 @@ fn a_silent_peer_keeps_no_socket_from_draining() {
     let victim = silenced(|| spawn_met(&node, |_node, parent| parent.await_death()));
     let read = |node: Node, parent: Peer| {
         node.await_mark();
-        sandbox::fix_receive_buffers();
         let pairs = resources("qp");
         parent.send(&[]);
         let count = parent.recv_number();

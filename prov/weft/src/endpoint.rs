@@ -50,11 +50,16 @@ impl Endpoint {
     /// The context, and the epaddr of a peer's first receive context.
     #[inline(always)]
     fn epaddr(&mut self, to: Peer<'_>, done: &mut Completions<'_>) -> (&mut Context, &mut EpAddr) {
+        self.ensure_prepared(to, done);
+        let entry = self.av[to.index].as_mut().expect("it was just added");
+        (&mut self.context, &mut entry.epaddr)
+    }
+
+    #[inline(always)]
+    fn ensure_prepared(&mut self, to: Peer<'_>, done: &mut Completions<'_>) {
         if !matches!(self.av.get(to.index), Some(Some(AvEntry { sent: true, .. }))) {
             self.prepare_first_send(to.index, to.address, done);
         }
-        let entry = self.av[to.index].as_mut().expect("it was just added");
-        (&mut self.context, &mut entry.epaddr)
     }
 
     /// A new entry may have the address of a peer that has just closed. The send must not take that
@@ -93,6 +98,7 @@ impl Endpoint {
         operation: Operation,
         done: &mut Completions<'_>,
     ) -> Result<()> {
+        self.ensure_prepared(to, done);
         let control = self.control.get_or_insert_with(|| Control::new(&mut self.context, None));
         let submitted = control.directory.submit(to, operation, &mut self.context, done);
         submitted.map_err(|error| self.refused(error, done))
@@ -107,6 +113,7 @@ impl Endpoint {
         done: &mut Completions<'_>,
         inject: impl FnOnce(&mut Context, &mut EpAddr) -> Result<(), transport::Error>,
     ) -> Result<()> {
+        self.ensure_prepared(to, done);
         let control = self.control.get_or_insert_with(|| Control::new(&mut self.context, None));
         let epaddr = control.directory.epaddr(to);
         let injected =

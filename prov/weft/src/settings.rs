@@ -58,7 +58,7 @@ pub(crate) const PARAMS: &[Param] = &[
     Param {
         name: "iface",
         help: "The network interface that endpoints take their address from",
-        accepts: "the name of an interface that is up, or its address or subnet, such as 10.1.0.0/16",
+        accepts: "the name of an interface that is up, or its address or subnet, such as 10.1.0.0/16; a link-local address does not count",
         default: "the default route's, else the best one up, else loopback",
     },
     Param {

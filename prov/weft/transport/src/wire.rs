@@ -80,7 +80,7 @@ impl Opcode {
             Self::Rts | Self::Read | Self::Alias | Self::Help | Self::Cancel => {
                 LinkFlags::EXPENDABLE
             }
-            Self::Cts => LinkFlags::SOLICITS_STREAM,
+            Self::Cts => LinkFlags::SOLICITS_STREAM | LinkFlags::EXPENDABLE,
             // Holding back the tails of `Data` frames measured slower than sending them.
             Self::Data => LinkFlags::STREAM | LinkFlags::NO_DELAY,
             Self::Credit => LinkFlags::EXPENDABLE | LinkFlags::NO_DELAY,
@@ -174,8 +174,7 @@ impl Header {
 
     #[inline]
     pub(crate) fn data(kind: DataKind, key: u64, len: usize) -> Self {
-        let header = Self::new(Opcode::Data, kind as u8, [key, 0], len);
-        if kind == DataKind::Write { header.with(LinkFlags::EXPENDABLE) } else { header }
+        Self::new(Opcode::Data, kind as u8, [key, 0], len)
     }
 
     /// Tells the link whether more `Data` of the message follows. Only the last completes its send.

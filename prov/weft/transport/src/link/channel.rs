@@ -61,7 +61,7 @@ impl Channel for AnyChannel {
     }
 
     #[inline(always)]
-    fn chunk(&self) -> usize {
+    fn chunk(&mut self) -> usize {
         forward!(self.chunk())
     }
 

@@ -4,6 +4,9 @@ use std::net::IpAddr;
 use std::{fs, io};
 
 use if_addrs::IfAddr;
+use tracing::warn;
+
+use super::tcp;
 
 /// Name prefixes of the bridges of container and virtual-machine managers. Every host has the same
 /// private address on these, so it cannot reach another host.
@@ -26,9 +29,13 @@ pub struct Interface {
 
 /// The addresses that a context can listen on, best first: the default route's, those of other
 /// networks, loopback, and container bridges. IPv4 goes before IPv6.
+///
+/// Link-local addresses are left out: an [`Address`](crate::Address) has no scope, so it would not
+/// say on which of a peer's links it holds.
 pub fn interfaces() -> io::Result<Vec<Interface>> {
-    let found = if_addrs::get_if_addrs()?.into_iter();
-    let usable = found.filter(|found| found.is_oper_up() && !found.is_link_local());
+    let up = if_addrs::get_if_addrs()?.into_iter().filter(|found| found.is_oper_up());
+    let (link_local, others): (Vec<_>, Vec<_>) = up.partition(|found| found.is_link_local());
+    let usable = others.into_iter().filter(|found| tcp::can_bind(found.ip()));
     let mut interfaces: Vec<_> = usable
         .map(|found| {
             let prefix = match &found.addr {
@@ -42,6 +49,14 @@ pub fn interfaces() -> io::Result<Vec<Interface>> {
         |name| fs::read_to_string(format!("/proc/thread-self/net/{name}")).unwrap_or_default();
     let gateway = default_v4(&table("route")).or_else(|| default_v6(&table("ipv6_route")));
     rank(&mut interfaces, gateway.as_deref());
+    if let Some(skipped) = link_local.first()
+        && interfaces.first().is_none_or(|best| best.ip.is_loopback())
+    {
+        warn!(
+            "loopback is the best interface, so other hosts are out of reach: {} has only a link-local address, which weft cannot use; give it another",
+            skipped.name
+        );
+    }
     Ok(interfaces)
 }
 

@@ -2,7 +2,7 @@
 
 use super::io::{FrameIo, Next};
 use crate::buffer::{gather, scatter};
-use crate::link::api::{Channel, Inline, Violation};
+use crate::link::api::{Channel, Inline, LinkFlags, Violation};
 use crate::matching::{Body, Matcher};
 use crate::wire::{Header, MAX_EAGER, Opcode};
 use crate::{Address, Completions, Envelope, Error, Label, Level, RecvBuffer, SendBuffer};
@@ -51,7 +51,7 @@ pub(super) fn send<C: Channel, S: SendBuffer, R: RecvBuffer>(
     if !io.tx_credit.covers(len) {
         return Err(buffer);
     }
-    let header = Header::labelled(Opcode::Eager, &label, len);
+    let header = Header::labelled(Opcode::Eager, &label, len).with(LinkFlags::AWAITED);
     let Ok(token) = io.channel.write(header, &buffer, level) else { return Err(buffer) };
     io.tx_credit.spend(len);
     io.counters.count_sent(len);

@@ -9,7 +9,7 @@ use super::flow::{RxCredit, TxCredit};
 use super::order::{RecvOrder, Turn};
 use super::region::RegionCopy;
 use crate::config::Thresholds;
-use crate::link::api::{Channel, CompletionToken, Full, Violation};
+use crate::link::api::{Channel, CompletionToken, Full, LinkFlags, Violation};
 use crate::matching::{Body, Claim, Matcher, Pressure};
 use crate::table::Key;
 use crate::wire::{DataKind, Header, Opcode, Status};
@@ -19,6 +19,9 @@ use crate::{
 
 /// The most `Data` frames that one flush writes of a transfer, so that other peers get their turn.
 pub(super) const BURST: usize = 16;
+
+/// The length of a read's last frame, if a longer one was refused.
+const TAIL: usize = 1 << 10;
 
 /// Whether a connection has work for its next flush.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -174,15 +177,30 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
         Ok(())
     }
 
-    /// Writes the start of `run` as a `Data` frame, and returns its length.
+    /// Writes the start of `run` as a `Data` frame that completes nothing, and returns its length.
     pub(super) fn write_chunk(&mut self, kind: DataKind, run: &[u8]) -> Result<usize, Full> {
         if self.burst == BURST {
             return Err(Full);
         }
         let len = run.len().min(self.channel.chunk());
-        self.write(Header::data(kind, 0, len), &run[..len])?;
+        self.write(Header::data(kind, 0, len).with(LinkFlags::EXPENDABLE), &run[..len])?;
         self.burst += 1;
         Ok(len)
+    }
+
+    /// The same for the response to a read, of which `left` bytes remain. The program hears of the
+    /// read once its last frame is written, and may then close. So that frame is not expendable,
+    /// and is cut short if the link would not vouch for a long one.
+    fn write_read_chunk(&mut self, run: &[u8], left: usize) -> Result<usize, Full> {
+        let is_last = run.len() == left && left <= self.channel.chunk();
+        if is_last && self.write(Header::data(DataKind::Response, 0, left), run).is_ok() {
+            self.burst = BURST.min(self.burst + 1);
+            return Ok(left);
+        }
+        match if run.len() == left { left.saturating_sub(TAIL) } else { run.len() } {
+            0 => Err(Full),
+            len => self.write_chunk(DataKind::Response, &run[..len]),
+        }
     }
 
     /// Gives the peer the credit that it is owed.
@@ -293,7 +311,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
             }
             Response::Read(read) => {
                 while let Some(run) = read.readable(cq.memory()) {
-                    read.done += self.write_chunk(DataKind::Response, run)?;
+                    read.done += self.write_read_chunk(run, read.len - read.done)?;
                 }
                 let status = read.finish(cq.memory());
                 if status == Status::Done {

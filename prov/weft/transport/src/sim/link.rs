@@ -5,11 +5,11 @@ use std::mem;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use super::net::{self, Exit, Frame, Net, Pid, Side, Socket};
+use super::net::{self, Exit, Frame, Net, Pid, Socket};
 use crate::buffer::gather;
 use crate::link::api::{
     BufferAttr, Capabilities, Channel, CmaError, CompletionToken, End, Full, Incarnation, Inline,
-    Link, Local, Parked, Piece, RemoteAccess, RemoteBuffer, Split,
+    Link, LinkFlags, Local, Parked, Piece, RemoteAccess, RemoteBuffer, Split,
 };
 use crate::table::Key;
 use crate::wire::{Header, MAX_EAGER, Opcode};
@@ -23,6 +23,9 @@ pub(super) const DEADLINE: Duration = Duration::from_secs(5);
 
 /// Marks the token of an RDMA read.
 const READ: u64 = 1 << 63;
+
+/// Marks a token that waits for the window, and not for an acknowledgement.
+const WINDOW: u64 = 1 << 40;
 
 pub(super) type Shared = Rc<RefCell<Net>>;
 
@@ -54,14 +57,19 @@ impl SimChannel {
         let left = if self.local { 0 } else { side.arrived };
         left + side.acknowledged
             + side.direct.reads_done
-            + u32::from(!net.is_connecting(self.socket))
+            + u32::from(net.stands(self.socket))
     }
 
     fn is_full(&self) -> bool {
         let net = self.net.borrow();
         let side = &net[self.socket];
         let left = if self.local { side.released } else { side.arrived };
-        net.is_connecting(self.socket) || side.written - left >= net.room
+        !net.stands(self.socket) || side.written - left >= net.room
+    }
+
+    /// Whether so many frames are sure to arrive with no step of the peer's.
+    fn admits(&self, frames: u32) -> bool {
+        self.local || frames <= self.net.borrow().window(self.socket)
     }
 
     fn starve(&mut self) {
@@ -128,14 +136,17 @@ impl Channel for SimChannel {
         payload: &B,
         level: Level,
     ) -> Result<Option<CompletionToken>, Full> {
-        if self.is_full() {
+        let is_admitted = self.admits(self.net.borrow()[self.socket].written + 1);
+        let can_wait = header.has(LinkFlags::EXPENDABLE | LinkFlags::AWAITED);
+        if self.is_full() || !is_admitted && !can_wait {
             self.starve();
             return Err(Full);
         }
         let mut bytes = Vec::with_capacity(payload.size());
         gather(payload, |_, run| bytes.extend_from_slice(run));
         let frames = self.push(header, bytes.into());
-        Ok((level > Level::Inject).then_some(CompletionToken(frames.into())))
+        let token = u64::from(frames) | if level > Level::Inject { 0 } else { WINDOW };
+        Ok((level > Level::Inject || !is_admitted).then_some(CompletionToken(token)))
     }
 
     fn inline(&mut self) -> Option<&mut impl Inline> {
@@ -151,10 +162,15 @@ impl Channel for SimChannel {
     }
 
     fn is_complete(&mut self, CompletionToken(token): CompletionToken) -> bool {
-        let count = |side: &Side| {
-            if token & READ == 0 { side.acknowledged } else { side.direct.reads_done }
+        let count = {
+            let net = self.net.borrow();
+            match token & (READ | WINDOW) {
+                READ => net[self.socket].direct.reads_done,
+                WINDOW => net.window(self.socket),
+                _ => net[self.socket].acknowledged,
+            }
         };
-        let reached = u64::from(count(&self.net.borrow()[self.socket])) >= token & !READ;
+        let reached = u64::from(count) >= token & !(READ | WINDOW);
         if !reached {
             self.starve();
         }
@@ -387,9 +403,7 @@ impl Link for SimLink {
         let net = &mut *self.net.borrow_mut();
         let mut late = false;
         for &SimChannel { socket, local, .. } in &channels {
-            let deaf = net[socket.far()].pid().is_some_and(|pid| net.processes[pid].stopped);
-            let side = &net[socket];
-            let stuck = !local && (side.cut || deaf && side.written - side.consumed > net.room);
+            let stuck = !local && net[socket].cut;
             let notified = how == Disconnect::Notify && !stuck;
             late |= how == Disconnect::Notify && stuck;
             net.hang_up(socket, if notified { Exit::Notified } else { Exit::Abrupt }, false);

@@ -2,6 +2,7 @@
 //!
 //! A local pipe is like shared memory: a frame is there once it is written. A remote one is like a
 //! socket: handshakes, bytes, acknowledgements and hang-ups each move only when they are carried.
+//! What is written beyond its window moves only as the peer reads, and a close may lose that.
 
 use std::collections::VecDeque;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -48,7 +49,7 @@ impl Socket {
 /// Why an end was closed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Exit {
-    /// By a close that notifies, with all bytes on their way.
+    /// By a close that notifies, with all that is within the window on its way.
     Notified,
     /// By a forced close, a close that met its deadline, or death.
     Abrupt,
@@ -99,6 +100,8 @@ pub(super) struct Side {
     /// Whether a remote close dropped what it had yet to send.
     pub(super) dropped: bool,
     pub(super) direct: Direct,
+    /// Whether a close by notify lost frames that were beyond the window.
+    pub(super) truncated: bool,
     moving: bool,
 }
 
@@ -204,6 +207,16 @@ impl Net {
         self[socket.far()].pid.is_none()
     }
 
+    /// Whether `socket` takes frames. A remote one that connects must first have its handshake arrive.
+    pub(super) fn stands(&self, socket: Socket) -> bool {
+        !self.is_connecting(socket) && (!socket.opened() || self[socket].handshake_done)
+    }
+
+    /// The frames of a remote `socket` for which it knows that its peer's kernel has room.
+    pub(super) fn window(&self, socket: Socket) -> u32 {
+        self[socket].acknowledged + self.room
+    }
+
     fn establish(&mut self, socket: Socket) {
         let Some(pid) = self.listeners[usize::from(self[socket.far()].node)] else {
             self[socket.far()].exit = Some(Exit::Refused);
@@ -260,17 +273,27 @@ impl Net {
                 self.end(socket.far(), Error::Reset);
             }
         } else if exit == Exit::Abrupt {
-            let (arrived, written) = (self[socket].arrived, self[socket].written);
-            let kept = self.rng.u32(arrived..=written);
-            let side = &mut self[socket];
-            side.frames.truncate((kept - side.consumed) as usize + usize::from(side.partial > 0));
-            (side.written, side.dropped) = (kept, true);
+            self.lose_after(socket, self[socket].arrived);
+            self[socket].dropped = true;
+        } else if exit == Exit::Notified && self[socket].written > self.window(socket) + 1 {
+            // The disconnect message has room of its own, unless it is behind frames that have none.
+            self.lose_after(socket, self.window(socket).max(self[socket].arrived));
+            self[socket].truncated = true;
         }
         if self[socket.far()].exit.is_some() {
             (self[socket].frames, self[socket.far()].frames) = Default::default();
         }
         self.schedule(socket);
         self.schedule(socket.far());
+    }
+
+    /// Drops the last frames of `socket`, but for the first `safe`.
+    fn lose_after(&mut self, socket: Socket, safe: u32) {
+        let written = self[socket].written;
+        let kept = self.rng.u32(safe..=written);
+        let side = &mut self[socket];
+        side.frames.truncate((kept - side.consumed) as usize + usize::from(side.partial > 0));
+        side.written = kept;
     }
 
     /// Closes all that a process still has open or waiting.
@@ -341,6 +364,7 @@ impl Net {
             && (socket.opened() || near.key.is_some() || near.written > 0)
         {
             self.finish_handshake(socket);
+            self.report_room(socket);
         } else if far.acknowledged < far.released && !near.dropped {
             self[socket.far()].acknowledged = far.released;
             self.report_room(socket.far());

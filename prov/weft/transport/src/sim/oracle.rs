@@ -153,7 +153,7 @@ impl Oracle {
         });
         let vanished = net.processes[*pid].sockets.iter().any(|socket| {
             let far = &net[socket.far()];
-            wanted(socket.far()) && (far.cut || far.exit == Some(Exit::Abrupt))
+            wanted(socket.far()) && (far.cut || far.truncated || far.exit == Some(Exit::Abrupt))
         });
         cut_short || vanished && selector.source.is_some()
     }

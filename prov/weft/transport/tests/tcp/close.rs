@@ -12,7 +12,7 @@ fn closing_within(timeout: Duration) -> Node {
     Node::with(|config| config.close_timeout = timeout)
 }
 
-/// Injects more than a receiver's kernel takes by itself. Returns how many were accepted.
+/// Injects all that a receiver's kernel takes by itself. Returns how many were accepted.
 fn flood(from: &mut Node, to: Address) -> usize {
     std::iter::from_fn(|| from.inject(to, &payload(4096)).ok()).count()
 }
@@ -50,67 +50,46 @@ fn a_directed_receive_fails_by_force_and_stays_by_notice() {
     }
 }
 
+/// Its first act afterwards resets the connection, and with that goes all that its kernel lacks.
 #[test]
-fn close_waits_for_what_it_accepted_though_its_own_input_is_unread() {
-    let (mut a, mut b) = (closing_within(HANG), Node::new());
-    a.send(b.address, payload(1), Level::Delivery);
-    b.recv(None, 1);
-    until([&mut a, &mut b], |[a, b]| {
-        !a.done.sent.is_empty() && b.done.received.drain(..).len() == 0
-    });
-    flood(&mut b, a.address);
-    let count = flood(&mut a, b.address);
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            a.context.close(Disconnect::Notify);
-            assert_eq!(log::take(), [""; 0]);
-        });
-        thread::sleep(Duration::from_millis(50));
+fn all_that_was_accepted_reaches_a_peer_that_reads_only_after_the_close() {
+    let complete = |a: &mut Node, to| {
+        (0..500).for_each(|_| a.send(to, payload(4096), Level::Inject));
+        (0..100).for_each(|_| _ = a.progress());
+        assert!(a.done.sent.len() < 500, "the window is too wide for this test");
+        a.done.sent.len()
+    };
+    for fill in [flood, complete] {
+        let (mut a, mut b) = (closing_within(2 * HANG), Node::new());
+        a.send(b.address, payload(1), Level::Delivery);
+        b.recv(None, 1);
+        until([&mut a, &mut b], |[a, _]| a.done.sent.pop().is_some());
+        b.done.received.clear();
+        flood(&mut b, a.address);
+        let (count, address, start) = (fill(&mut a, b.address), a.address, Instant::now());
+        a.context.close(Disconnect::Notify);
+        assert!(count > 0 && start.elapsed() < HANG);
+        assert_eq!(log::take(), [""; 0]);
+        _ = b.inject(address, &[]);
         expect_flood(&mut b, count);
-    });
+        // The loss of that last inject is logged.
+        drop(b);
+        log::take();
+    }
 }
 
 #[test]
-fn one_deadline_covers_all_who_do_not_read_and_each_is_logged() {
-    let timeout = Duration::from_millis(300);
-    let (mut a, peers) = (closing_within(timeout), [(); 32].map(|()| Node::new()));
-    peers.iter().for_each(|peer| _ = flood(&mut a, peer.address));
+fn peers_that_never_read_hold_up_no_close() {
+    let mut closers = [(); 3].map(|()| closing_within(2 * HANG));
+    let mut peers = [(); 8].map(|()| Node::new());
+    let counts = peers.each_ref().map(|to| closers.each_mut().map(|it| flood(it, to.address)));
     let start = Instant::now();
-    a.context.close(Disconnect::Notify);
-    assert!((timeout..16 * timeout).contains(&start.elapsed()));
-    let lines = log::take().join("\n");
-    assert!(peers.iter().all(|peer| lines.contains(&format!("bytes for {}:", peer.address))));
-}
-
-#[test]
-fn contexts_that_stall_keep_no_other_from_its_peer() {
-    let timeout = Duration::from_secs(1);
-    let (deaf, mut reader) = (Node::new(), Node::new());
-    let mut closers = [(); 9].map(|()| closing_within(timeout));
-    let peers = (0..).map(|n| if n == 4 { reader.address } else { deaf.address });
-    let counts: Vec<_> = closers.iter_mut().zip(peers).map(|(from, to)| flood(from, to)).collect();
-    let start = Instant::now();
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            thread::sleep(Duration::from_millis(50));
-            expect_flood(&mut reader, counts[4]);
-        });
-        Context::close_all(closers.map(|node| node.context).into(), Disconnect::Notify);
-        assert!((timeout..4 * timeout).contains(&start.elapsed()));
-    });
-    let lines = log::take();
-    let names_deaf = |line: &String| line.contains(&format!("bytes for {}:", deaf.address));
-    assert!(lines.len() == 8 && lines.iter().all(names_deaf), "{lines:?}");
-}
-
-#[test]
-fn force_does_not_wait_and_says_what_it_drops() {
-    let (mut a, b) = (closing_within(2 * HANG), Node::new());
-    flood(&mut a, b.address);
-    let start = Instant::now();
-    a.context.close(Disconnect::Force);
+    Context::close_all(closers.map(|node| node.context).into(), Disconnect::Notify);
     assert!(start.elapsed() < HANG);
-    log::expect(&["giving up on", &b.address.to_string()]);
+    for (peer, counts) in peers.iter_mut().zip(counts) {
+        expect_flood(peer, counts.iter().sum());
+    }
+    assert_eq!(log::take(), [""; 0]);
 }
 
 #[test]

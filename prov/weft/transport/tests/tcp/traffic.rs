@@ -87,6 +87,20 @@ fn a_completed_send_needs_no_further_call_of_its_sender() {
 }
 
 #[test]
+fn a_sleeper_is_woken_when_the_window_opens() {
+    const COUNT: usize = 200;
+    let (mut a, mut b) = (Node::new(), Node::new());
+    (0..COUNT).for_each(|_| a.send(b.address, payload(4096), Level::Inject));
+    (0..COUNT).for_each(|_| b.recv(None, 4096));
+    assert!(a.done.sent.len() < COUNT);
+    thread::scope(|scope| {
+        scope.spawn(|| a.sleep_until(|a| a.done.sent.len() == COUNT));
+        b.sleep_until(|b| b.done.received.len() == COUNT);
+    });
+    assert_eq!(a.done.sent, [Ok(()); COUNT]);
+}
+
+#[test]
 fn many_busy_peers_are_all_served_in_order() {
     let mut hub = Node::new();
     let mut peers: Vec<_> = (0..24).map(|_| Node::new()).collect();

@@ -36,7 +36,8 @@ impl LinkFlags {
     pub(crate) const SOLICITS_STREAM: Self = Self(1 << 19);
     /// Close need not flush the frame: its operation is incomplete, and fails if the frame is lost.
     pub(crate) const EXPENDABLE: Self = Self(1 << 20);
-    /// The frame is expendable until its completion token, if it gets one, is found complete.
+    /// The frame is expendable until its completion token, if it gets one, is found complete. A
+    /// frame with neither flag is taken only if it is sure to arrive without the peer's program.
     pub(crate) const AWAITED: Self = Self(1 << 21);
 
     /// The sending link waits for the receiving link to acknowledge the frame.

@@ -126,7 +126,7 @@ pub(crate) trait Channel {
 
     /// The best payload size for the next [`STREAM`](LinkFlags::STREAM) frame. Unlike
     /// [`Capabilities::max_chunk`], it may follow the free room, and cost a system call.
-    fn chunk(&self) -> usize {
+    fn chunk(&mut self) -> usize {
         self.capabilities().max_chunk
     }
 

@@ -11,7 +11,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io;
 
-use super::stream::{ByteStream, ConnectStatus};
+use super::stream::ByteStream;
 use crate::LinkKind;
 use crate::link::poller::{Owner, Poller};
 use crate::link::timed::TimedMap;
@@ -47,7 +47,7 @@ impl LingeringStreams {
 
     /// Closes `stream`, by `deadline` at the latest. Until then its events make `outer` readable.
     pub(super) fn add(&mut self, stream: ByteStream, deadline: Instant, outer: &Poller) {
-        let Some((stream, _)) = self.advance(stream) else { return };
+        let Some(stream) = self.advance(stream) else { return };
         self.prepare(outer);
         self.keep(stream, deadline, false);
     }
@@ -90,26 +90,23 @@ impl LingeringStreams {
         due.extend(late.map(|(_, fd)| fd));
         for fd in due {
             if let Some((deadline, stream)) = self.streams.remove(fd)
-                && let Some((stream, status)) = self.advance(stream)
+                && let Some(stream) = self.advance(stream)
             {
-                self.keep(stream, deadline, status != ConnectStatus::Restarted);
+                self.keep(stream, deadline, true);
             }
         }
     }
 
     /// Progresses a stream, and returns it if it must stay open.
-    fn advance(&mut self, mut stream: ByteStream) -> Option<(ByteStream, ConnectStatus)> {
+    fn advance(&mut self, mut stream: ByteStream) -> Option<ByteStream> {
         self.scratch.resize(16 << 10, 0);
-        let step = stream.poll_connect(|_| {}).and_then(|status| {
-            if status == ConnectStatus::Done {
-                // Reading first finds a peer that is gone, and so needs nothing more.
-                stream.socket.discard_input(&mut self.scratch)?;
-                stream.finish();
-            }
-            stream.send_queue.failure.map_or(Ok(status), Err)
+        // Reading first finds a peer that is gone, and so needs nothing more.
+        let step = stream.socket.discard_input(&mut self.scratch).and_then(|()| {
+            stream.finish();
+            stream.send_queue.failure.map_or(Ok(()), Err)
         });
         match step {
-            Ok(status) => return (stream.at_risk() > 0).then_some((stream, status)),
+            Ok(()) => return (stream.at_risk() > 0).then_some(stream),
             Err(error) => stream.abandon(&error.to_string()),
         }
         None

@@ -1,10 +1,11 @@
 //! The TCP link, for peers on any host.
 //!
-//! The side that sends first connects and sends its handshake, and its frames follow with no round
-//! trip. The other side replies with a handshake of its own, or with one byte that says why it
-//! refuses.
+//! The side that sends first connects and sends its handshake, and its frames follow once the peer's
+//! kernel has that. The other side replies with a handshake of its own, or with one byte that says
+//! why it refuses.
 
 mod channel;
+mod dial;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(super) mod fuzz;
@@ -17,8 +18,9 @@ mod send_queue;
 mod socket;
 mod stream;
 mod sys;
+mod window;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -29,12 +31,13 @@ use rustix::io;
 use rustix::net::Shutdown;
 
 pub(super) use self::channel::TcpChannel;
+use self::dial::Dial;
 #[cfg(feature = "verbs")]
 pub(super) use self::frame::Control;
 use self::linger::LingeringStreams;
 use self::socket::TcpSocket;
 use self::stream::ByteStream;
-use super::handshake::Identity;
+use super::handshake::{Identity, Role};
 use super::listener::Listener;
 use super::poller::{Owner, Poller};
 use crate::table::Key;
@@ -69,6 +72,19 @@ pub(super) struct TcpLink {
 /// Binds a port without listening on it yet, and returns the address that it got.
 pub(super) fn reserve(address: SocketAddr) -> io::Result<(TcpSocket, SocketAddr)> {
     TcpSocket::bind(address)
+}
+
+/// Whether a socket can have `ip`. It cannot while IPv6 checks that for duplicates, or has found one.
+pub(super) fn can_bind(ip: IpAddr) -> bool {
+    !matches!(TcpSocket::bind_address(ip), Err(io::Errno::ADDRNOTAVAIL | io::Errno::AFNOSUPPORT))
+}
+
+/// The address that a connection to `peer` leaves from. Routing by source then picks the interface
+/// of the listener at `bound`. Where that address cannot serve, the kernel chooses.
+fn source(bound: Address, peer: Address) -> Option<IpAddr> {
+    let [own, peer] = [bound, peer].map(|address| SocketAddr::from(address).ip());
+    let is_routed = !own.is_unspecified() && !own.is_loopback() && !peer.is_loopback();
+    (is_routed && own.is_ipv4() == peer.is_ipv4()).then_some(own)
 }
 
 impl TcpLink {
@@ -106,9 +122,11 @@ impl TcpLink {
 
     pub(super) fn connect(&mut self, to: Address, key: Key) -> Result<Box<TcpChannel>, Error> {
         self.lingering.prepare(&self.shared.poller);
-        let stream = ByteStream::connect(to, self.connect_timeout)?;
-        self.shared.poller.watch(&stream.socket, Owner::Channel(key))?;
-        TcpChannel::connect(stream, key, &self.shared).map(Box::new)
+        let TcpShared { local, poller, .. } = &*self.shared;
+        let (from, handshake) = (source(local.bound, to), local.handshake(to, Role::Request));
+        let (dial, socket) = Dial::start(from, to, handshake, self.connect_timeout)?;
+        poller.watch(&socket, Owner::Channel(key))?;
+        TcpChannel::connect(ByteStream::new(socket, to), dial, key, &self.shared).map(Box::new)
     }
 
     pub(super) fn accept(&mut self, key: Key) -> Option<(Box<TcpChannel>, Address)> {
@@ -120,7 +138,7 @@ impl TcpLink {
                 continue;
             }
             self.lingering.prepare(poller);
-            let stream = ByteStream::accepted(pending.socket, handshake.from);
+            let stream = ByteStream::new(pending.socket, handshake.from);
             let channel = TcpChannel::accept(stream, &handshake, key, &self.shared);
             return Some((Box::new(channel), handshake.from));
         }

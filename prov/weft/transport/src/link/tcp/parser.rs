@@ -81,6 +81,7 @@ impl FrameParser {
             };
             if let Some(offset) = parse_cursor(&header) {
                 self.skip(Header::SIZE);
+                self.owes_cursor |= header.has(LinkFlags::ACK_REQUEST);
                 return Ok(Some(Item::Cursor(offset)));
             }
             let whole = if header.has(LinkFlags::STREAM) { 0 } else { header.len() };

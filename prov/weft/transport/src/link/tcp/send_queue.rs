@@ -7,6 +7,7 @@ use rustix::net::SendFlags;
 use zerocopy::IntoBytes;
 
 use super::socket::TcpSocket;
+use super::sys;
 use crate::buffer::gather;
 use crate::link::api::{Full, Header};
 use crate::{Error, SendBuffer};
@@ -17,6 +18,11 @@ const SHORT: usize = 1024;
 /// The most iovecs in one `sendmsg`. The rest of such a frame is copied.
 const RUNS: usize = 8;
 
+/// The most of the send buffer that `len` bytes take, with the kernel's overhead.
+fn footprint(len: usize) -> usize {
+    len + len / 8 + 2048
+}
+
 #[derive(Default)]
 pub(super) struct SendQueue {
     unsent: Vec<u8>,
@@ -24,6 +30,8 @@ pub(super) struct SendQueue {
     flushed: usize,
     /// The stream offset up to which the socket has taken bytes.
     pub(super) sent: u64,
+    /// The least that is free of the send buffer.
+    room: usize,
     /// Why the socket takes no more. What has arrived on it can still be read.
     pub(super) failure: Option<Error>,
 }
@@ -36,6 +44,20 @@ impl SendQueue {
     /// The stream offset of the next byte to be written.
     pub(super) fn offset(&self) -> u64 {
         self.sent + self.unsent_len() as u64
+    }
+
+    /// About how many bytes the socket would take. It is asked only if `wanted` are not sure to fit.
+    pub(super) fn room(&mut self, socket: &TcpSocket, wanted: usize) -> usize {
+        if self.room < footprint(wanted) {
+            self.room = sys::room(socket);
+        }
+        self.room
+    }
+
+    /// Whether the socket will take what is queued and `len` more bytes, leaving none to a later call.
+    pub(super) fn takes_whole(&mut self, socket: &TcpSocket, len: usize) -> bool {
+        let len = len + self.unsent_len();
+        self.room(socket, len) >= footprint(len) || self.unsent_len() == 0 && socket.is_writable()
     }
 
     pub(super) fn push(&mut self, bytes: &[u8]) {
@@ -101,6 +123,7 @@ impl SendQueue {
     fn count(&mut self, result: Result<usize, Error>) -> usize {
         let sent = result.inspect_err(|&error| self.failure = Some(error)).unwrap_or(0);
         self.sent += sent as u64;
+        self.room = self.room.saturating_sub(footprint(sent));
         sent
     }
 

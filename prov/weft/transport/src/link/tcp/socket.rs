@@ -1,7 +1,7 @@
 //! A TCP socket that never blocks.
 
 use std::io::IoSlice;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
@@ -70,8 +70,19 @@ impl TcpSocket {
         Ok((Self(Uninherited::new(socket)), from.ok_or(Errno::CONNABORTED)?.try_into()?))
     }
 
-    pub(super) fn connect(to: SocketAddr) -> Result<Self, Error> {
-        let socket = Self::new(to)?;
+    /// A socket for connecting from `ip`. It has no port yet.
+    pub(super) fn bind_address(ip: IpAddr) -> io::Result<Self> {
+        let address = SocketAddr::new(ip, 0);
+        let socket = Self::new(address)?;
+        sys::bind_no_port(&socket);
+        net::bind(&socket, &address).map(|()| socket)
+    }
+
+    pub(super) fn connect(from: Option<IpAddr>, to: SocketAddr) -> Result<Self, Error> {
+        let socket = from.map_or_else(|| Self::new(to), Self::bind_address)?;
+        socket.set_nagle(false);
+        // `Dial` decides when a host does not answer, so the kernel must not give up first.
+        sys::set_option(&socket, libc::TCP_SYNCNT, 127);
         match net::connect(&socket, &to) {
             Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
             Err(errno) => Err(to_error(errno)),
@@ -87,6 +98,11 @@ impl TcpSocket {
                 Err(errno) => Err(to_error(errno)),
             },
         }
+    }
+
+    /// Whether a third of the send buffer is free. If not, the kernel grows it where that pays.
+    pub(super) fn is_writable(&self) -> bool {
+        poll_now(self, PollFlags::OUT).is_ok_and(|events| !events.is_empty())
     }
 
     /// Whether the peer is on this host, where no packet is lost.

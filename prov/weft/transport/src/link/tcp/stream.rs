@@ -1,111 +1,74 @@
-//! A TCP connection's sending side, from the connect to the FIN. It outlives its channel if it has
-//! to linger.
-
-use std::time::{Duration, Instant};
+//! A TCP connection's sending side, from the handshake to the FIN. It outlives its channel if it
+//! has to linger.
 
 use rustix::net::{SendFlags, Shutdown};
 use tracing::error;
 
 use super::send_queue::SendQueue;
-use super::socket::{SocketState, TcpSocket};
+use super::socket::TcpSocket;
 use super::sys;
-use crate::{Address, Error};
-
-/// A connect that is under way.
-struct ConnectAttempt {
-    timeout: Duration,
-    began: Instant,
-    /// When it was last seen to be pending.
-    last_checked: Instant,
-    /// Whether the peer has hung up on an earlier attempt.
-    retried: bool,
-}
-
-/// The result of [`ByteStream::poll_connect`].
-#[derive(PartialEq, Eq)]
-pub(super) enum ConnectStatus {
-    Pending,
-    Done,
-    /// It is pending again, on a new socket.
-    Restarted,
-}
+use super::window::Window;
+use crate::Address;
 
 pub(super) struct ByteStream {
     pub(super) socket: TcpSocket,
     pub(super) peer: Address,
     pub(super) send_queue: SendQueue,
-    attempt: Option<ConnectAttempt>,
+    pub(super) window: Window,
     /// The stream offset up to which a close must flush, because operations rely on those bytes.
-    pub(super) flush_to: u64,
+    /// They are all within the window.
+    flush_to: u64,
     fin_sent: bool,
 }
 
 impl ByteStream {
-    pub(super) fn accepted(socket: TcpSocket, peer: Address) -> Self {
-        socket.set_nagle(false);
-        Self {
-            socket,
-            peer,
-            send_queue: SendQueue::default(),
-            attempt: None,
-            flush_to: 0,
-            fin_sent: false,
+    pub(super) fn new(socket: TcpSocket, peer: Address) -> Self {
+        let (send_queue, window) = (SendQueue::default(), Window::new());
+        Self { socket, peer, send_queue, window, flush_to: 0, fin_sent: false }
+    }
+
+    /// Sends what is queued.
+    pub(super) fn flush(&mut self) {
+        self.send_queue.flush(&self.socket, SendFlags::empty());
+    }
+
+    /// Returns whether the window has moved.
+    pub(super) fn refresh_window(&mut self) -> bool {
+        self.window.refresh(&self.socket, self.send_queue.sent)
+    }
+
+    /// Whether `len` more bytes are within the window.
+    pub(super) fn admits(&mut self, len: usize) -> bool {
+        let end = self.send_queue.offset() + len as u64;
+        self.window.admits(end) || self.refresh_window() && self.window.admits(end)
+    }
+
+    /// Whether the bytes before `offset` will arrive with no help from either program.
+    pub(super) fn is_safe(&mut self, offset: u64) -> bool {
+        let len = self.send_queue.offset();
+        offset <= self.send_queue.sent
+            && (self.window.covers(offset, len)
+                || self.refresh_window() && self.window.covers(offset, len))
+    }
+
+    /// Has a close wait for the bytes before `offset`.
+    pub(super) fn commit(&mut self, offset: u64) {
+        self.flush_to = self.flush_to.max(offset);
+    }
+
+    /// Call this before a write that the window [does not admit](Self::admits). If need be, it ends
+    /// the last segment with `filler`, so that no committed byte shares one with that write.
+    pub(super) fn protect_committed(&mut self, filler: &[u8]) {
+        if self.window.would_hold_back(self.flush_to, self.send_queue.offset()) {
+            self.send_queue.push(filler);
+            self.send_queue.flush(&self.socket, SendFlags::EOR);
         }
-    }
-
-    pub(super) fn connect(peer: Address, timeout: Duration) -> Result<Self, Error> {
-        let now = Instant::now();
-        let attempt =
-            Some(ConnectAttempt { timeout, began: now, last_checked: now, retried: false });
-        Ok(Self { attempt, ..Self::accepted(TcpSocket::connect(peer.into())?, peer) })
-    }
-
-    pub(super) fn is_connecting(&self) -> bool {
-        self.attempt.is_some()
-    }
-
-    /// Progresses the connect. `on_replace` is given a socket that is about to be closed for a new
-    /// one.
-    pub(super) fn poll_connect(
-        &mut self,
-        on_replace: impl FnOnce(&TcpSocket),
-    ) -> Result<ConnectStatus, Error> {
-        let Some(attempt) = &mut self.attempt else { return Ok(ConnectStatus::Done) };
-        let now = Instant::now();
-        let checked_recently = now - attempt.last_checked < attempt.timeout / 2;
-        match self.socket.state()? {
-            SocketState::Pending if now - attempt.began >= attempt.timeout => {
-                return Err(Error::TimedOut);
-            }
-            SocketState::Pending => {
-                attempt.last_checked = now;
-                return Ok(ConnectStatus::Pending);
-            }
-            SocketState::Connected if checked_recently => {
-                self.attempt = None;
-                return Ok(ConnectStatus::Done);
-            }
-            SocketState::HungUp if checked_recently && attempt.retried => {
-                return Err(Error::Refused);
-            }
-            // A listener drops a connection whose handshake is late, as ours may be if we were not
-            // polled. Nothing has been sent yet, so connecting again loses nothing.
-            state => attempt.retried = state == SocketState::HungUp,
-        }
-        (attempt.began, attempt.last_checked) = (now, now);
-        let socket = TcpSocket::connect(self.peer.into())?;
-        socket.set_nagle(false);
-        on_replace(&std::mem::replace(&mut self.socket, socket));
-        Ok(ConnectStatus::Restarted)
     }
 
     /// Sends what is queued, and then the FIN.
     pub(super) fn finish(&mut self) {
         // With `MORE`, the last bytes share a packet with the FIN.
-        if !self.is_connecting()
-            && !self.fin_sent
-            && self.send_queue.flush(&self.socket, SendFlags::MORE)
-        {
+        if !self.fin_sent && self.send_queue.flush(&self.socket, SendFlags::MORE) {
             self.socket.shutdown(Shutdown::Write);
             self.fin_sent = true;
         }
@@ -121,7 +84,6 @@ impl ByteStream {
         };
         match self.flush_to {
             0 => 0,
-            flush_to if self.is_connecting() => flush_to,
             _ => match behind(true) {
                 1.. if self.socket.is_local() => behind(false),
                 bytes => bytes,
@@ -138,30 +100,5 @@ impl ByteStream {
                 self.peer
             );
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::net::TcpListener;
-
-    use rustix::event::{PollFd, PollFlags, poll};
-
-    use super::*;
-
-    #[test]
-    fn a_hang_up_is_a_refusal_only_if_the_handshake_was_not_late() {
-        let timeout = Duration::from_secs(60);
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let mut stream =
-            ByteStream::connect(listener.local_addr().unwrap().into(), timeout).unwrap();
-        let mut dropped_while_away = |away| {
-            drop(listener.accept().unwrap());
-            poll(&mut [PollFd::new(&stream.socket, PollFlags::RDHUP)], None).unwrap();
-            stream.attempt.as_mut().unwrap().last_checked -= away;
-            stream.poll_connect(|_| {})
-        };
-        assert!((0..3).all(|_| dropped_while_away(timeout) == Ok(ConnectStatus::Restarted)));
-        assert!(dropped_while_away(Duration::ZERO) == Err(Error::Refused));
     }
 }

@@ -8,22 +8,23 @@ use super::TcpChannel;
 use crate::Error;
 use crate::link::handshake::{self, Handshake, Role};
 use crate::link::tcp::TcpShared;
+use crate::link::tcp::dial::{Dial, Step};
 use crate::link::tcp::frame::ACCEPTED;
-use crate::link::tcp::stream::{ByteStream, ConnectStatus};
+use crate::link::tcp::stream::ByteStream;
 use crate::table::Key;
 
 impl TcpChannel {
     pub(in crate::link::tcp) fn connect(
         stream: ByteStream,
+        dial: Dial,
         key: Key,
         shared: &Arc<TcpShared>,
     ) -> Result<Self, Error> {
         let mut channel = Self::new(stream, key, shared);
-        let handshake = shared.local.handshake(channel.stream.peer, Role::Request);
-        channel.stream.send_queue.push(handshake.as_bytes());
-        // To a near host, the connect may be done already.
+        channel.stream.send_queue.sent = size_of::<Handshake>() as u64;
+        channel.dial = Some(Box::new(dial));
+        // To a near host, the connection may stand already.
         channel.poll_connect().inspect_err(|_| channel.unwatch())?;
-        channel.flush();
         Ok(channel)
     }
 
@@ -37,6 +38,7 @@ impl TcpChannel {
         channel.incarnation = Some(request.incarnation());
         channel.peer_verbs = Some(request.verbs());
         channel.parser.offset = size_of::<Handshake>() as u64;
+        channel.stream.socket.set_nagle(false);
         channel.stream.socket.keep_alive(shared.peer_timeout);
         channel.stream.socket.mark(shared.dscp());
         channel.stream.send_queue.push(&[ACCEPTED]);
@@ -47,13 +49,20 @@ impl TcpChannel {
     }
 
     pub(super) fn poll_connect(&mut self) -> Result<(), Error> {
-        match self.stream.poll_connect(|old| self.readiness.stop(old))? {
-            ConnectStatus::Pending => {}
-            ConnectStatus::Done => {
+        let Some(dial) = &mut self.dial else { return Ok(()) };
+        match dial.poll(&self.stream.socket)? {
+            Step::Pending => {}
+            Step::Done => {
+                self.dial = None;
                 self.stream.socket.mark(self.readiness.shared.dscp());
-                self.stream.socket.keep_alive(self.readiness.shared.peer_timeout)
+                self.stream.socket.keep_alive(self.readiness.shared.peer_timeout);
+                self.writer.notify();
             }
-            ConnectStatus::Restarted => self.readiness.arm(&self.stream.socket, false)?,
+            Step::Restarted(socket) => {
+                self.readiness.stop(&self.stream.socket);
+                self.stream.socket = socket;
+                self.readiness.arm(&self.stream.socket, false)?;
+            }
         }
         Ok(())
     }

@@ -1,19 +1,18 @@
 //! A channel over one TCP connection.
-//!
-//! A completion token is the stream offset of its frame's end, shifted left by one. The low bit
-//! says whether the peer must have consumed that much, or only our socket have taken it.
 
 mod connect;
+mod write;
 
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use rustix::event::PollFlags;
-use rustix::net::SendFlags;
 use tracing::error;
 use zerocopy::IntoBytes;
 
+use self::write::{CHUNK, Writer};
+use super::dial::Dial;
 use super::frame::{Control, MAX_UNSTREAMED, cursor};
 use super::nagle::Nagle;
 use super::parser::{FrameParser, Item};
@@ -30,15 +29,11 @@ use crate::link::sys::poll_now;
 use crate::table::Key;
 use crate::{Error, Level, LinkKind, SendBuffer};
 
-/// The most bytes that are accepted before the connect is done.
-const MAX_BEFORE_CONNECT: usize = 128 << 10;
-
-/// The bounds of a streamed payload. It is sized to the socket's room, so that little has to be
-/// copied.
-const CHUNK: (usize, usize) = (16 << 10, 1 << 20);
-
 pub(crate) struct TcpChannel {
     stream: ByteStream,
+    /// Until the connection stands.
+    dial: Option<Box<Dial>>,
+    writer: Writer,
     parser: FrameParser,
     nagle: Nagle,
     readiness: Readiness,
@@ -48,18 +43,12 @@ pub(crate) struct TcpChannel {
     pub(in crate::link) peer_verbs: Option<VerbsMode>,
     /// Why the channel ends. It is reported once all that has arrived is read.
     end: Option<End>,
-    /// The peer's latest cursor: the offset up to which it has consumed our stream.
-    consumed: u64,
     /// The stream offset of the end of the last message or active message.
     last_message: u64,
     /// Whether the socket is likely to have bytes.
     readable: bool,
     /// Whether the last read drained the socket, so that this poll need not try another.
     drained: bool,
-    /// Whether a write was refused since the poller last reported.
-    blocked: bool,
-    /// The token that was last found incomplete.
-    awaited: Option<CompletionToken>,
     /// Whether the peer's last frame has arrived.
     peer_closed: bool,
 }
@@ -68,44 +57,47 @@ impl TcpChannel {
     fn new(stream: ByteStream, key: Key, shared: &Arc<TcpShared>) -> Self {
         Self {
             stream,
+            dial: None,
+            writer: Writer::default(),
             parser: FrameParser::default(),
             nagle: Nagle::default(),
             readiness: Readiness::new(shared, key),
             incarnation: None,
             peer_verbs: None,
             end: None,
-            consumed: 0,
             last_message: 0,
             readable: true,
             drained: false,
-            blocked: false,
-            awaited: None,
             peer_closed: false,
         }
     }
 
     /// Progresses the connect, and sends what is queued.
     fn flush(&mut self) {
-        if self.stream.is_connecting() && self.end.is_none() {
+        if self.dial.is_some() && self.end.is_none() {
             self.end = self.poll_connect().err().map(End::Unreached);
         }
-        if !self.stream.is_connecting() {
-            self.stream.send_queue.flush(&self.stream.socket, SendFlags::empty());
+        if self.dial.is_none() {
+            self.stream.flush();
         }
     }
 
     /// Handles an event from the poller.
     pub(in crate::link) fn service(&mut self) {
-        (self.readable, self.drained, self.blocked) = (true, false, false);
+        (self.readable, self.drained, self.writer.blocked) = (true, false, false);
         if self.readiness.wants_room() {
             self.arm(false);
         }
     }
 
-    /// Returns false if the channel needs a poll: its host is lost, or its connect may have timed
-    /// out.
+    /// Returns false if the channel needs a poll: its host is lost, its connect may have timed out,
+    /// or the peer's kernel has made room that is waited for.
     pub(in crate::link) fn probe(&mut self) -> bool {
-        if self.stream.is_connecting() {
+        self.is_alive() && !(self.writer.is_waiting() && self.stream.refresh_window())
+    }
+
+    fn is_alive(&mut self) -> bool {
+        if self.dial.is_some() {
             return false;
         }
         // The next probe may be some way off, and the loss must show within the timeout.
@@ -119,11 +111,11 @@ impl TcpChannel {
     /// A host that has rebooted resets the connection only once it gets a packet, so this sends one.
     pub(in crate::link) fn is_connected(&mut self) -> bool {
         let is_open = |it: &Self| poll_now(it, PollFlags::RDHUP) == Ok(PollFlags::empty());
-        if self.probe() && is_open(self) && self.stream.send_queue.unsent_len() == 0 {
+        if self.is_alive() && is_open(self) && self.stream.send_queue.unsent_len() == 0 {
             self.stream.send_queue.push(cursor(self.parser.offset).as_bytes());
             self.flush();
         }
-        self.probe() && is_open(self)
+        self.is_alive() && is_open(self)
     }
 
     pub(in crate::link) fn unwatch(&mut self) {
@@ -134,7 +126,7 @@ impl TcpChannel {
     /// the last bytes.
     pub(super) fn into_lingering(mut self) -> Option<ByteStream> {
         if self.peer_closed {
-            let unread = self.last_message.saturating_sub(self.consumed);
+            let unread = self.last_message.saturating_sub(self.stream.window.consumed());
             if unread > 0 {
                 error!("{} has closed with up to {unread} bytes unread; {LOST}", self.stream.peer);
             }
@@ -145,20 +137,12 @@ impl TcpChannel {
             return None;
         }
         self.queue_cursor();
-        Some(self.stream)
+        self.dial.is_none_or(|dial| dial.has_greeted()).then_some(self.stream)
     }
 
     fn arm(&mut self, room: bool) {
         if let Err(errno) = self.readiness.arm(&self.stream.socket, room) {
             self.fail(errno.into());
-        }
-    }
-
-    /// Queues the cursor, if the peer waits for it.
-    fn queue_cursor(&mut self) {
-        if mem::take(&mut self.parser.owes_cursor) {
-            self.stream.send_queue.push(cursor(self.parser.offset).as_bytes());
-            self.stream.flush_to = self.stream.send_queue.offset();
         }
     }
 
@@ -193,9 +177,11 @@ impl TcpChannel {
                     return Ok(Some(header));
                 }
                 Some(Item::Cursor(at))
-                    if (self.consumed..=self.stream.send_queue.offset()).contains(&at) =>
+                    if (self.stream.window.consumed()..=self.stream.send_queue.offset())
+                        .contains(&at) =>
                 {
-                    self.consumed = at;
+                    self.stream.window.on_cursor(at);
+                    self.writer.notify();
                 }
                 Some(Item::Cursor(_)) => return Err(Violation("its cursor is impossible").into()),
             }
@@ -204,7 +190,7 @@ impl TcpChannel {
 
     /// Reads the socket, if that is worth a system call. Returns whether there were bytes.
     fn receive(&mut self) -> bool {
-        if self.stream.is_connecting() {
+        if self.dial.is_some() {
             return false;
         }
         let socket = &self.stream.socket;
@@ -240,10 +226,6 @@ impl TcpChannel {
         // The kernel reports the cause only once, and may have reported it to a write.
         self.end.get_or_insert(End::Lost(self.stream.send_queue.failure.unwrap_or(error)));
     }
-
-    fn is_due(&self, CompletionToken(bits): CompletionToken) -> bool {
-        bits >> 1 <= if bits & 1 == 0 { self.stream.send_queue.sent } else { self.consumed }
-    }
 }
 
 impl AsFd for TcpChannel {
@@ -271,55 +253,22 @@ impl Channel for TcpChannel {
     }
 
     #[inline(never)]
-    fn chunk(&self) -> usize {
-        (sys::room(&self.stream.socket) / 8 * 7).clamp(CHUNK.0, CHUNK.1)
+    fn chunk(&mut self) -> usize {
+        (self.stream.send_queue.room(&self.stream.socket, CHUNK.1) / 8 * 7).clamp(CHUNK.0, CHUNK.1)
     }
 
     #[inline(never)]
     fn write<B: SendBuffer + ?Sized>(
         &mut self,
-        mut header: Header,
+        header: Header,
         payload: &B,
         level: Level,
     ) -> Result<Option<CompletionToken>, Full> {
-        let wants_ack = level > Level::Inject;
-        if wants_ack {
-            header = header.with(LinkFlags::ACK_REQUEST);
-        }
-        if self.stream.is_connecting() {
-            self.flush();
-        }
-        let written = if self.end.is_some() {
-            Err(Full)
-        } else if self.stream.is_connecting() {
-            let fits = self.stream.send_queue.unsent_len() < MAX_BEFORE_CONNECT;
-            fits.then(|| self.stream.send_queue.push_frame(&header, payload, 0)).ok_or(Full)
-        } else {
-            if !header.has(LinkFlags::NO_DELAY) {
-                self.nagle.message(&self.stream.socket);
-            }
-            self.stream.send_queue.write(&self.stream.socket, &header, payload)
-        };
-        written.inspect_err(|Full| self.blocked = true)?;
-        self.readiness.mark_hot();
-
-        let offset = self.stream.send_queue.offset();
-        // Queued bytes leave only if we are polled again, so their send must not complete yet.
-        let pending = wants_ack || self.stream.send_queue.unsent_len() > 0;
-        self.parser.expects_stream |= header.has(LinkFlags::SOLICITS_STREAM);
-        if header.has(LinkFlags::MESSAGE | LinkFlags::ACTIVE_MESSAGE) {
-            self.last_message = offset;
-        }
-        let expendable =
-            header.has(LinkFlags::EXPENDABLE) || pending && header.has(LinkFlags::AWAITED);
-        if !expendable {
-            self.stream.flush_to = offset;
-        }
-        Ok(pending.then_some(CompletionToken(offset << 1 | u64::from(wants_ack))))
+        self.write_frame(header, payload, level)
     }
 
     fn write_last(&mut self, header: Header) -> Result<(), Full> {
-        if self.end.is_some() || self.stream.is_connecting() && self.stream.flush_to == 0 {
+        if self.end.is_some() || self.dial.as_ref().is_some_and(|dial| !dial.has_greeted()) {
             return Err(Full);
         }
         // The cursor tells the peer which of its bytes were never read.
@@ -331,12 +280,7 @@ impl Channel for TcpChannel {
 
     #[inline(never)]
     fn is_complete(&mut self, token: CompletionToken) -> bool {
-        self.awaited = Some(token).filter(|&token| !self.is_due(token));
-        if self.awaited.is_none() {
-            // Its operation completes now, so the frame is no longer expendable.
-            self.stream.flush_to = self.stream.flush_to.max(token.0 >> 1);
-        }
-        self.awaited.is_none()
+        self.test_token(token)
     }
 
     #[inline(never)]
@@ -372,7 +316,7 @@ impl Channel for TcpChannel {
     #[inline(never)]
     fn release(&mut self) {
         // The latest cursor covers all earlier ones, so none is queued behind a full socket.
-        if self.stream.send_queue.unsent_len() > 0 {
+        if self.stream.send_queue.unsent_len() > 0 || self.dial.is_some() {
             self.flush();
         }
         if self.parser.owes_cursor && self.stream.send_queue.unsent_len() == 0 {
@@ -385,12 +329,18 @@ impl Channel for TcpChannel {
     fn park(&mut self) -> Parked {
         self.nagle.push(&self.stream.socket);
         self.nagle.acknowledge(&self.stream.socket);
-        self.arm(
-            self.blocked || self.stream.send_queue.unsent_len() > 0 || self.parser.owes_cursor,
-        );
-        let has_input = self.end.is_some() || !matches!(self.buffered(), Ok(None));
-        let due = self.awaited.is_some_and(|token| self.is_due(token));
-        if has_input || due { Parked::No } else { Parked::Yes }
+        let has_input = !matches!(self.buffered(), Ok(None));
+        self.arm(match &self.dial {
+            Some(dial) => !dial.has_greeted(),
+            None => {
+                let unsent = self.stream.send_queue.unsent_len();
+                self.writer.blocked || unsent > 0 || self.parser.owes_cursor
+            }
+        });
+        if self.writer.take_news() || has_input || self.end.is_some() {
+            return Parked::No;
+        }
+        self.dial.as_ref().and_then(|dial| dial.nap()).map_or(Parked::Yes, Parked::For)
     }
 
     fn unpark(&mut self) {}

@@ -90,7 +90,9 @@ impl VerbsChannel {
     }
 
     pub(in crate::link) fn is_connected(&mut self) -> bool {
-        self.probe() && self.socket.is_connected()
+        let connected = self.socket.is_connected();
+        self.socket_is_ready |= !connected;
+        connected
     }
 
     /// Whether its last frame waits for the peer's device to acknowledge the others.
@@ -157,7 +159,7 @@ impl Channel for VerbsChannel {
     }
 
     #[inline(never)]
-    fn chunk(&self) -> usize {
+    fn chunk(&mut self) -> usize {
         // The switch may come before the write, so the size must suit the QP already.
         if self.rc.is_some() { CHUNK } else { self.socket.chunk() }
     }
