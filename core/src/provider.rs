@@ -263,13 +263,13 @@ pub trait Endpoint: Send + 'static {
         None
     }
 
-    /// Receives a message that was set aside.
+    /// Receives a message that was set aside. `FI_DISCARD` comes here too, with no room in `op`.
     fn recv_claimed(&mut self, claim: Self::Claim, op: RecvOp, done: &mut Completions<'_>) {
         drop(claim);
         done.recv_failed(op, Errno::NOSYS.into());
     }
 
-    /// Drops a message that was set aside. To its sender, it has been received.
+    /// Drops a message that was set aside, with nobody waiting for that. To its sender, it has been received.
     fn discard(&mut self, claim: Self::Claim, done: &mut Completions<'_>) {
         let _ = (claim, done);
     }

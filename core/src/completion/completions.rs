@@ -227,6 +227,12 @@ impl Completions<'_> {
             return;
         }
         let (flags, room) = (u64::from(op.flags), op.len());
+        if flags & FI_PEEK != 0 {
+            // It was a discard.
+            let Envelope { source, tag, data, len } = envelope;
+            let found = Envelope { source: source.into(), tag, data, len };
+            return self.peeked(op.context, op.tag, Some(found));
+        }
         let mut entry = describe(op.context, flags & !PRIVATE, op.buffers.address(), &envelope);
         self.count(flags, op.buffers.counter(), entry.len <= room);
         let released = self.end_receive(op, None);

@@ -8,6 +8,7 @@ use super::state::EndpointState;
 use crate::completion::completions::Completions;
 use crate::domain::av::cache::Resolved;
 use crate::error::{Result, ensure, error};
+use crate::op::buffers::Buffers;
 use crate::op::message::{Envelope, Filter};
 use crate::provider::{ClaimOf, Endpoint, EndpointOf, Provider};
 
@@ -49,16 +50,32 @@ pub(super) fn probe_with<P: Provider>(
     let filter = Filter { source: source.as_ref().map(Resolved::peer), ..filter };
     let EndpointState { provider, bindings, claims, .. } = endpoint;
     let done = &mut Completions { bindings };
-    let found = find(provider, filter, claim || discard).map(|(envelope, claimed)| {
-        match claimed {
-            Some(claimed) if discard => provider.discard(claimed, done),
-            Some(claimed) => _ = claims.insert(context, (claimed, envelope)),
-            None => {}
+    let found = find(provider, filter, claim || discard);
+    let envelope = found.as_ref().map(|&(envelope, _)| envelope);
+    match found {
+        Some((_, Some(claimed))) if discard => {
+            return start_discard::<P>(provider, claimed, call, filter, done);
         }
-        envelope
-    });
-    done.peeked(context, filter.tag, found);
+        Some((envelope, Some(claimed))) => _ = claims.insert(context, (claimed, envelope)),
+        _ => {}
+    }
+    done.peeked(context, filter.tag, envelope);
     Ok(())
+}
+
+/// A discard is a receive with no room. So it completes only once the sender is sure to hear of it,
+/// and the program may then close.
+fn start_discard<P: Provider>(
+    provider: &mut EndpointOf<P>,
+    claim: ClaimOf<P>,
+    call: Call<'_>,
+    filter: Filter<'_>,
+    done: &mut Completions<'_>,
+) -> Result<()> {
+    done.lend(FI_RECV, recv::operation(call, filter, Buffers::none(), FI_PEEK), |op, done| {
+        provider.recv_claimed(claim, op, done);
+        Ok(())
+    })
 }
 
 /// Receives or discards a claimed message. Only its context names it: Open MPI passes any address.
@@ -71,7 +88,7 @@ fn finish_claim<P: Provider>(
     let (context, keep) = (call.context, call.flags & FI_DISCARD == 0);
     let buffers = keep.then(|| call.buffers.check(&mut bindings.pool)).transpose()?;
     let unknown = || error!(INVAL, "no message was claimed with context {context:#x}");
-    let (claim, envelope) = claims.remove(&context).ok_or_else(unknown)?;
+    let (claim, _) = claims.remove(&context).ok_or_else(unknown)?;
     let done = &mut Completions { bindings };
     if let Some(buffers) = buffers {
         let completion = call.completion(done.bindings.rx.completion_flag, When::Now);
@@ -80,8 +97,6 @@ fn finish_claim<P: Provider>(
             Ok(())
         })
     } else {
-        provider.discard(claim, done);
-        done.peeked(context, filter.tag, Some(envelope));
-        Ok(())
+        start_discard::<P>(provider, claim, call, filter, done)
     }
 }

@@ -184,6 +184,10 @@ impl Buffers {
         }
     }
 
+    pub(crate) fn none() -> Self {
+        Self::new(NonNull::dangling(), 0, 0, None)
+    }
+
     fn scattered(iov: &[iovec], pool: &mut Pool) -> Result<Self> {
         debug_assert!(iov.len() <= 2 * MAX_IOV);
         let (mut extra, mut total) = (pool.take(), 0usize);

@@ -9,6 +9,7 @@ cases! {
     claims_are_received_in_any_order,
     a_discarded_message_is_gone_and_its_send_completes,
     a_claim_can_be_discarded,
+    a_discard_completes_only_once_its_sender_will_hear_of_it [Weft],
     a_claim_can_be_truncated [Weft],
     a_peek_heeds_its_source [Caps(FI_DIRECTED_RECV)],
 }
@@ -104,6 +105,33 @@ fn a_claim_can_be_discarded() {
         node.recv(0).tag(TAG).flags(FI_CLAIM | FI_DISCARD).context_of(&claim).done();
         receive(node, 1, len);
     });
+}
+
+/// The way back is full at the discard, and the receiver closes as soon as that has completed.
+fn a_discard_completes_only_once_its_sender_will_hear_of_it() {
+    let node = Node::open();
+    let peer = node.spawn(|node, parent| {
+        node.await_mark();
+        node.mark(parent.addr);
+        parent.barrier();
+        let full = || node.endpoint.inject(&[], parent.addr) == Err(Error(FI_EAGAIN));
+        node.until("the link to fill", || full() && (node.settle(), full()).1);
+        let discard = node.recv(0).tag(TAG).flags(FI_PEEK | FI_DISCARD).post();
+        node.settle();
+        if !discard.is_done() {
+            parent.send(&[]);
+            node.wait(&discard);
+        }
+        node.close();
+        parent.send(&[]);
+        parent.await_death();
+    });
+    let send = node.send(peer.addr, &pattern(0, 100)).tag(TAG).flags(FI_MATCH_COMPLETE).post();
+    node.mark(peer.addr);
+    node.await_mark();
+    peer.barrier();
+    peer.recv();
+    node.wait(&send);
 }
 
 fn a_claim_can_be_truncated() {

@@ -194,7 +194,8 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         self.engine.recv_claimed(claim, Some(buffer), cq);
     }
 
-    /// Drops a message that this context claimed. Its send succeeds.
+    /// Drops a message that this context claimed. Its send succeeds, unless this context closes
+    /// while the link is full. To be sure of that, receive it into an empty buffer instead.
     pub fn discard(&mut self, claim: Claim, cq: &mut impl Completions<S, R>) {
         self.engine.recv_claimed(claim, None, cq);
     }

@@ -266,6 +266,8 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
                 sender.start_rndv(rndv::Match { rts, envelope, buffer }, cq);
             }
             (Some(sender), None) => rndv::Receiver::discard(&mut sender.io, &rts, cq),
+            // A receive with no room needs nothing of a sender that has gone.
+            (None, Some(buffer)) if buffer.capacity() == 0 => cq.received(buffer, Ok(&envelope)),
             (None, Some(buffer)) => cq.received(buffer, Err(Error::Reset)),
             (None, None) => {}
         }
