@@ -39,6 +39,9 @@ use crate::{Address, Config, Error, LinkKind};
 
 const REMEDY: &str = "check FI_WEFT_DEVICE and FI_WEFT_IFACE, or leave verbs out of FI_WEFT_LINKS";
 
+/// How long a peer's device gets to acknowledge frames on which nothing of ours relies.
+const GRACE: Duration = Duration::from_millis(100);
+
 pub(super) struct VerbsLink {
     /// Opened for the first peer that no better link reaches. A failure is not retried.
     context: Option<Result<SharedDeviceContext, Error>>,
@@ -167,7 +170,12 @@ impl VerbsLink {
             channel.report_unread("was disconnected");
             Instant::now()
         });
-        self.lingering.add(channel, began + self.close_timeout, tcp);
+        // The caller waits for the buffers, so only frames that could be lost may keep it long.
+        let patience = match holds_user_buffers && channel.has_delivered_all() {
+            true => self.close_timeout.min(GRACE),
+            false => self.close_timeout,
+        };
+        self.lingering.add(channel, began + patience, tcp);
         holds_user_buffers
     }
 

@@ -62,6 +62,8 @@ pub(super) struct RcEndpoint {
     succeeded: u64,
     /// The fragments sent up to and including the last [`LinkFlags::MESSAGE`].
     last_message: u64,
+    /// The same for the last frame that is not expendable.
+    last_needed: u64,
     pub(super) fault: Option<RcFault>,
     /// Whether it is connected, and not yet flushed.
     live: bool,
@@ -89,6 +91,7 @@ impl RcEndpoint {
             completions: VecDeque::new(),
             succeeded: 0,
             last_message: 0,
+            last_needed: 0,
             fault: None,
             live: false,
             blocked: false,
@@ -129,6 +132,11 @@ impl RcEndpoint {
         self.process_completions();
         self.park(false);
         !self.live || self.fault.is_some() || self.succeeded == self.qp.posted()
+    }
+
+    /// Whether the peer has consumed every frame that any operation relies on.
+    pub(super) fn has_delivered_all(&self) -> bool {
+        self.credits.delivered >= self.last_needed
     }
 
     /// The fragments of messages that the peer is not known to have consumed.
@@ -263,6 +271,9 @@ impl RcEndpoint {
         if posted.is_err() {
             self.check_posted(posted);
             return Err(Full);
+        }
+        if !header.has(LinkFlags::EXPENDABLE) {
+            self.last_needed = self.credits.sent;
         }
         if header.has(LinkFlags::MESSAGE) {
             self.last_message = self.credits.sent;

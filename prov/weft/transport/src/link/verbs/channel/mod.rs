@@ -124,6 +124,10 @@ impl VerbsChannel {
         self.rc.as_ref().is_some_and(RcEndpoint::holds_user_buffers)
     }
 
+    pub(super) fn has_delivered_all(&self) -> bool {
+        self.rc.as_ref().is_none_or(RcEndpoint::has_delivered_all)
+    }
+
     pub(super) fn unwatch(&mut self) {
         self.socket.unwatch();
     }
