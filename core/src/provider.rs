@@ -85,6 +85,13 @@ pub trait Domain: Sized + Send + 'static {
         Standby::Never
     }
 
+    /// The same, for a close that may wait. What it returns finishes the close, and is called once
+    /// the domain is unlocked, so that other threads can open and close endpoints meanwhile.
+    fn begin_close(&mut self, endpoints: Vec<Self::Endpoint>) -> Box<dyn FnOnce()> {
+        self.close_endpoints(endpoints);
+        Box::new(|| {})
+    }
+
     /// `fi_set_val`, for a value that is a C `int`.
     fn set_val(&mut self, name: i32, value: i32) -> Result<()> {
         let _ = value;

@@ -81,7 +81,7 @@ impl<P: Provider> EndpointHandle<P> {
             endpoint
         };
         let endpoints = handles.iter().map(remove).collect();
-        domain.with_provider(|provider| provider.close_endpoints(endpoints));
+        domain.with_provider(|provider| provider.begin_close(endpoints))();
     }
 
     /// Fails while the provider has operations of a closed endpoint, or of the closed `side` of an

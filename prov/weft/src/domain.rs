@@ -77,12 +77,19 @@ impl weft_core::Domain for Domain {
     }
 
     fn close_endpoints(&mut self, endpoints: Vec<Endpoint>) {
-        // The first goes last: to a peer, its departure is that of the whole.
-        let contexts = endpoints.into_iter().rev().map(|endpoint| endpoint.context).collect();
-        let stats = Context::close_all(contexts, self.settings.disconnect);
-        if self.settings.stats {
-            print(&stats);
-        }
+        self.begin_close(endpoints)();
+    }
+
+    fn begin_close(&mut self, endpoints: Vec<Endpoint>) -> Box<dyn FnOnce()> {
+        let Settings { disconnect, stats: prints, .. } = self.settings;
+        Box::new(move || {
+            // The first goes last: to a peer, its departure is that of the whole.
+            let contexts = endpoints.into_iter().rev().map(|endpoint| endpoint.context).collect();
+            let stats = Context::close_all(contexts, disconnect);
+            if prints {
+                print(&stats);
+            }
+        })
     }
 
     fn standby(&self) -> Standby {
