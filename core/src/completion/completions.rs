@@ -21,7 +21,7 @@ use crate::op::transfer::{Operation, RecvOp, SendOp};
 use crate::sync::lock;
 
 /// The flags of an operation that are no part of its entry.
-const PRIVATE: u64 = FI_COMPLETION | FI_TRIGGER | FI_MULTI_RECV;
+const PRIVATE: u64 = FI_COMPLETION | FI_TRIGGER | FI_MULTI_RECV | FI_MORE;
 
 /// Ends an endpoint's operations, in the completion queues and counters that are bound to it.
 #[derive(Debug)]
@@ -81,7 +81,7 @@ impl Completions<'_> {
         pool.recycle(buffers);
         counters.count(FI_SEND, true);
         if flags & FI_COMPLETION != 0 {
-            tx.push(Entry::bare(context, flags & !FI_COMPLETION));
+            tx.push(Entry::bare(context, flags & !PRIVATE));
         }
     }
 

@@ -127,7 +127,7 @@ const fn plain_flags<P: Provider>(header: Header) -> u64 {
 
 #[inline(always)]
 fn operation(call: Call<'_>, header: Header, buffers: Buffers, completion: u64) -> SendOp {
-    let flags = completion | message_kind(header.tagged) | FI_SEND;
+    let flags = completion | call.flags & FI_MORE | message_kind(header.tagged) | FI_SEND;
     SendOp { buffers, context: call.context, flags }
 }
 

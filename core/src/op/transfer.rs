@@ -15,8 +15,8 @@ use super::buffers::{Buffers, MemoryKind, Pool, Registration};
 pub struct SendOp {
     pub(crate) buffers: Buffers,
     pub(crate) context: usize,
-    /// The flags of its completion, plus `FI_COMPLETION` if success is to be reported, and
-    /// `FI_TRIGGER` if it is deferred work. With no flags at all, its end is not reported or counted.
+    /// The flags of its completion, plus `FI_COMPLETION` if success is to be reported, `FI_MORE`,
+    /// and `FI_TRIGGER` if it is deferred work. With no flags at all, its end is not reported or counted.
     pub(crate) flags: u64,
 }
 
@@ -68,6 +68,12 @@ impl SendOp {
     #[inline(always)]
     pub fn context(&self) -> usize {
         self.context
+    }
+
+    /// `FI_MORE`: whether the program will post another operation at once, for which this may wait.
+    #[inline(always)]
+    pub fn has_more(&self) -> bool {
+        self.flags & FI_MORE != 0
     }
 
     /// The contiguous bytes that start at `offset`: at least one, if `offset` is before the end.

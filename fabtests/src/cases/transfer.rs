@@ -13,6 +13,7 @@ cases! {
     both_ways_at_once,
     a_long_message_is_truncated [Weft],
     a_first_send_is_taken_at_once [Weft],
+    a_batch_leaves_with_its_last_send_whoever_that_is_for [Weft],
 }
 
 /// Each edge of weft's protocols, and a byte to either side.
@@ -224,4 +225,38 @@ fn a_first_send_is_taken_at_once() {
     peer.send(&[]);
     node.wait(&send);
     peer.join();
+}
+
+/// The sender makes no call after the last, which alone lacks `FI_MORE`.
+fn a_batch_leaves_with_its_last_send_whoever_that_is_for() {
+    const LENS: [usize; 5] = [0, 8, 4 * KIB, 5 * KIB, 8];
+    let node = Node::open();
+    let receive = |node: Node, parent: Peer| {
+        node.await_mark();
+        node.mark(parent.addr);
+        for _ in 0..2 {
+            LENS.into_iter().for_each(|len| node.recv(len).done().assert_pattern(len, len));
+            parent.send(&[]);
+        }
+        node.listen(&parent);
+    };
+    let peers = [(); 2].map(|()| node.spawn(receive));
+    for peer in &peers {
+        node.mark(peer.addr);
+        node.await_mark();
+    }
+    for last in &peers {
+        let mut sends = Vec::new();
+        for len in LENS {
+            for peer in &peers {
+                let payload = pattern(len, len);
+                sends.push(node.send(peer.addr, &payload).flags(FI_MORE).try_post().unwrap());
+            }
+        }
+        node.endpoint.tinject(&[], last.addr, 1).unwrap();
+        peers.iter().for_each(|peer| _ = peer.recv());
+        sends.iter().for_each(|send| assert_eq!(node.wait(send).flags, FI_MSG | FI_SEND));
+    }
+    peers.iter().for_each(|peer| peer.send(&[]));
+    peers.into_iter().for_each(|peer| peer.join());
 }

@@ -29,6 +29,11 @@ impl transport::SendBuffer for SendBuf {
     }
 
     #[inline(always)]
+    fn has_more(&self) -> bool {
+        self.0.has_more()
+    }
+
+    #[inline(always)]
     fn memory(&self) -> MemoryKind {
         memory(self.0.memory())
     }

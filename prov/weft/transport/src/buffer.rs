@@ -25,6 +25,13 @@ pub trait SendBuffer {
     /// The contiguous bytes that start at `offset`: at least one, unless `offset` is the end.
     fn run(&self, offset: usize) -> &[u8];
 
+    /// Whether another operation follows at once. TCP then keeps a short message back, and writes
+    /// it with the next operation that does not say so, or at the next progress.
+    #[inline(always)]
+    fn has_more(&self) -> bool {
+        false
+    }
+
     /// The kind of its memory.
     #[inline(always)]
     fn memory(&self) -> MemoryKind {

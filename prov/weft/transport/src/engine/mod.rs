@@ -71,7 +71,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     }
 
     pub(crate) fn resolve(&mut self, to: &mut EpAddr) -> Result<&mut ConnectionOf<L, S, R>, Error> {
-        self.connector.resolve(&mut self.connections, to)
+        self.connector.resolve(&mut self.connections, to, false)
     }
 
     /// The fast path of [`inject`](Self::inject), which it may decline.
@@ -107,9 +107,10 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         level: Level,
         cq: &mut impl Completions<S, R>,
     ) -> Result<(), Error> {
+        let more = buffer.has_more();
         let connection = match self.connections.fast_path(to) {
             Some(connection) => connection,
-            None => match self.connector.resolve(&mut self.connections, to) {
+            None => match self.connector.resolve(&mut self.connections, to, more) {
                 Ok(connection) => connection,
                 Err(error) => {
                     cq.sent(buffer, Err(error));
@@ -130,7 +131,11 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
             }
         }
         let refused = connection.sends.try_send(&mut connection.io, label, buffer, level, cq);
-        refused.or_else(|buffer| connection.enqueue(Operation::Send { label, buffer, level }))
+        refused.or_else(|buffer| connection.enqueue(Operation::Send { label, buffer, level }))?;
+        if more && connection.io.has_unacked() {
+            self.connections.begin_batch();
+        }
+        Ok(())
     }
 
     pub(crate) fn request(

@@ -41,23 +41,27 @@ impl Connector {
     }
 
     /// The connection that carries our messages to `to`, made if need be, and awake for the answer.
-    /// It is cached in `to` for the [fast path](Connections::fast_path).
+    /// It is cached in `to` for the [fast path](Connections::fast_path). With `more`, a batch goes on.
     #[inline(never)]
     pub(crate) fn resolve<'a, L: Link, S: SendBuffer, R: RecvBuffer>(
         &mut self,
         connections: &'a mut Connections<L, S, R>,
         to: &mut EpAddr,
+        more: bool,
     ) -> Result<&'a mut ConnectionOf<L, S, R>, Error> {
         let cached = connections.table.at(to.index);
         let cached = cached.filter(|it| it.id == to.connection && it.is_primary());
-        let key = match cached.map(|it| it.io.key).or_else(|| connections.peers.primary(to.address))
-        {
-            Some(key) => key,
-            None => self.connect(connections, to.address)?,
-        };
+        let known = cached.map(|it| it.io.key).or_else(|| connections.peers.primary(to.address));
+        if connections.in_batch && !more {
+            connections.end_batch(known);
+        }
+        let in_batch = connections.in_batch;
+        let key = known.map_or_else(|| self.connect(connections, to.address), Ok)?;
         let connection = connections.wake(key).ok_or(Error::Reset)?;
         (to.index, to.connection) = (key.index, connection.id);
-        connection.try_open_fast_path();
+        if !in_batch {
+            connection.try_open_fast_path();
+        }
         Ok(connection)
     }
 

@@ -133,6 +133,10 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         self.fast_id == id.get()
     }
 
+    pub(super) fn close_fast_path(&mut self) {
+        self.fast_id = 0;
+    }
+
     pub(super) fn try_open_fast_path(&mut self) {
         if self.primary && self.watch == Watch::Polled && self.sends.is_clear() {
             self.fast_id = self.id.get();

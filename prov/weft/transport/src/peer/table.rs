@@ -1,6 +1,7 @@
 //! A context's connections. Those in use are polled, and the quiet ones are parked, so that a poll
 //! costs by the active peers alone.
 
+use std::mem;
 use std::time::{Duration, Instant};
 
 use super::connection::{Connection, RxState};
@@ -28,12 +29,15 @@ pub(crate) struct Connections<L: Link, S, R> {
     /// The connections that are polled, in the order in which they woke.
     pub(super) active: Vec<Key>,
     next_sweep: Instant,
+    /// Whether a channel may have kept frames back for more. All fast paths are then closed, so
+    /// that the next operation comes to [`end_batch`](Self::end_batch), whoever it is for.
+    pub(super) in_batch: bool,
 }
 
 impl<L: Link, S: SendBuffer, R: RecvBuffer> Connections<L, S, R> {
     pub(crate) fn new(link: L, now: Instant) -> Self {
         let (peers, table, active) = Default::default();
-        Self { link: Box::new(link), peers, table, active, next_sweep: now }
+        Self { link: Box::new(link), peers, table, active, next_sweep: now, in_batch: false }
     }
 
     /// The connection that `to` has cached, if a send may go straight to its channel.
@@ -69,6 +73,24 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Connections<L, S, R> {
             self.active.push(key);
         }
         Some(connection)
+    }
+
+    #[cold]
+    pub(crate) fn begin_batch(&mut self) {
+        if !mem::replace(&mut self.in_batch, true) {
+            for &key in &self.active {
+                self.table.get_mut(key).into_iter().for_each(Connection::close_fast_path);
+            }
+        }
+    }
+
+    /// Sends what was kept back, but for the connection that the batch's last operation is for.
+    #[cold]
+    pub(super) fn end_batch(&mut self, last: Option<Key>) {
+        self.in_batch = false;
+        for &key in self.active.iter().filter(|&&key| Some(key) != last) {
+            self.table.get_mut(key).into_iter().for_each(|it| it.io.channel.release());
+        }
     }
 
     /// Has the link handle a connection's events, and wakes it.

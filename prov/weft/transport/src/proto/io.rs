@@ -238,7 +238,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
         }
     }
 
-    pub(super) fn has_unacked(&self) -> bool {
+    pub(crate) fn has_unacked(&self) -> bool {
         !self.unacked.is_empty()
     }
 

@@ -55,9 +55,7 @@ impl SimChannel {
     fn progress(&self, net: &Net) -> u32 {
         let side = &net[self.socket];
         let left = if self.local { 0 } else { side.arrived };
-        left + side.acknowledged
-            + side.direct.reads_done
-            + u32::from(net.stands(self.socket))
+        left + side.acknowledged + side.direct.reads_done + u32::from(net.stands(self.socket))
     }
 
     fn is_full(&self) -> bool {

@@ -165,7 +165,8 @@ pub(crate) trait Channel {
     /// Moves past that frame.
     fn consume(&mut self);
 
-    /// Gives the room of the consumed frames back to the peer, and acknowledges them.
+    /// Gives the room of the consumed frames back to the peer, and acknowledges them. It also sends
+    /// the frames that were kept back for [more](SendBuffer::has_more).
     fn release(&mut self);
 
     /// Whether the channel leads to its own context, and all that was written has been read.

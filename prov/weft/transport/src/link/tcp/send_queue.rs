@@ -15,6 +15,9 @@ use crate::{Error, SendBuffer};
 /// Up to this length, copying the payload behind its header costs less than a second iovec.
 const SHORT: usize = 1024;
 
+/// The longest payload that is copied to share a system call, and the most bytes that so wait.
+const MAX_HELD: (usize, usize) = (4 << 10, 64 << 10);
+
 /// The most iovecs in one `sendmsg`. The rest of such a frame is copied.
 const RUNS: usize = 8;
 
@@ -28,6 +31,8 @@ pub(super) struct SendQueue {
     unsent: Vec<u8>,
     /// The bytes at the start of `unsent` that the socket has taken since.
     flushed: usize,
+    /// Whether they wait for a further frame, and not for room.
+    is_held: bool,
     /// The stream offset up to which the socket has taken bytes.
     pub(super) sent: u64,
     /// The least that is free of the send buffer.
@@ -79,6 +84,7 @@ impl SendQueue {
 
     /// Sends what is queued. Returns whether the queue is empty now.
     pub(super) fn flush(&mut self, socket: &TcpSocket, flags: SendFlags) -> bool {
+        self.is_held = false;
         if self.unsent_len() > 0 && self.failure.is_none() {
             let result = socket.send(&self.unsent[self.flushed..], flags);
             self.flushed += self.count(result);
@@ -89,6 +95,17 @@ impl SendQueue {
         self.unsent_len() == 0
     }
 
+    /// Queues a short frame, to go with the next. Returns whether it did.
+    pub(super) fn hold<B: SendBuffer + ?Sized>(&mut self, header: &Header, payload: &B) -> bool {
+        let has_room = self.unsent_len() == 0 || self.is_held && self.unsent_len() < MAX_HELD.1;
+        let holds = has_room && payload.size() <= MAX_HELD.0;
+        if holds {
+            self.push_frame(header, payload, 0);
+            self.is_held = true;
+        }
+        holds
+    }
+
     /// Accepts a frame if the socket takes at least a byte of it.
     pub(super) fn write<B: SendBuffer + ?Sized>(
         &mut self,
@@ -96,6 +113,10 @@ impl SendQueue {
         header: &Header,
         payload: &B,
     ) -> Result<(), Full> {
+        if self.is_held && self.hold(header, payload) {
+            self.flush(socket, SendFlags::empty());
+            return Ok(());
+        }
         if !self.flush(socket, SendFlags::empty()) || self.failure.is_some() {
             return Err(Full);
         }

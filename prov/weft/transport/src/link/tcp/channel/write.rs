@@ -75,11 +75,14 @@ impl TcpChannel {
             header = header.with(LinkFlags::ACK_REQUEST);
         }
         let is_admitted = self.make_room(&header)?;
-        if !header.has(LinkFlags::NO_DELAY) {
-            self.nagle.message(&self.stream.socket);
+        let may_wait = payload.has_more() && header.has(LinkFlags::AWAITED);
+        if !(may_wait && self.stream.send_queue.hold(&header, payload)) {
+            if !header.has(LinkFlags::NO_DELAY) {
+                self.nagle.message(&self.stream.socket);
+            }
+            let written = self.stream.send_queue.write(&self.stream.socket, &header, payload);
+            written.inspect_err(|Full| self.writer.blocked = true)?;
         }
-        let written = self.stream.send_queue.write(&self.stream.socket, &header, payload);
-        written.inspect_err(|Full| self.writer.blocked = true)?;
         self.readiness.mark_hot();
 
         let offset = self.stream.send_queue.offset();
