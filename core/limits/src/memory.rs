@@ -45,9 +45,12 @@ pub fn ensure() -> Result<(), OutOfMemory> {
     if is_short() { ensure_room(0) } else { Ok(()) }
 }
 
-/// Tries whether the heap has `len` bytes, for a collection that cannot grow fallibly.
+/// Checks that `len` bytes can be had, for a collection that cannot grow fallibly.
 #[cold]
 pub fn ensure_room(len: usize) -> Result<(), OutOfMemory> {
+    if len <= MAX_BLOCK && !is_short() {
+        return Ok(());
+    }
     // With room for the reserve's largest block, the next allocation will not need the reserve.
     let layout = Layout::array::<u8>(len.max(MAX_BLOCK)).map_err(|_| OutOfMemory)?;
     // SAFETY: the size is not 0. The compiler must not see that the block is unused, or it would

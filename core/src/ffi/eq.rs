@@ -258,6 +258,7 @@ impl<P: Provider> EventQueue<P> {
             // SAFETY: `eq` is open, and `buffer` is null or has `len` bytes.
             let (eq, bytes) =
                 unsafe { (Object::<Self>::of(eq), array(buffer.cast(), len, "buf")?) };
+            weft_limits::memory::ensure_room(len)?;
             eq.handle.queue.push(Event::Written(kind, bytes.to_vec()));
             Ok(len)
         })

@@ -175,6 +175,7 @@ impl<P: Provider> Object<Domain<P>> {
                     let &fi_op_cntr { cntr, value } = op!(fi_op_cntr);
                     let add = op_type == FI_OP_CNTR_ADD;
                     let change = if add { Change::Add(value) } else { Change::Set(value) };
+                    weft_limits::memory::ensure()?;
                     after.then_change(self.counter(cntr)?, change);
                     Ok(())
                 }

@@ -190,6 +190,7 @@ impl Buffers {
 
     fn scattered(iov: &[iovec], pool: &mut Pool) -> Result<Self> {
         debug_assert!(iov.len() <= 2 * MAX_IOV);
+        weft_limits::memory::ensure()?;
         let (mut extra, mut total) = (pool.take(), 0usize);
         for &iovec { iov_base, iov_len: len } in iov.iter().filter(|it| it.iov_len > 0) {
             ensure!(!iov_base.is_null(), INVAL, "a buffer of {len} bytes is null");

@@ -59,7 +59,8 @@ impl<P: Provider> EndpointHandle<P> {
             (domain.new_id(), domain.new_worker(), Arc::<Heartbeat>::default());
         let task = Arc::new(Task { id, worker: lock.clone(), heartbeat: heartbeat.clone() });
         let endpoint = EndpointState::new(provider, caps, domain.regions.clone(), task.clone());
-        let slot = lock.with(|worker| worker.slots.insert(id, Slot::new(id, endpoint, heartbeat)));
+        let slot = Slot::new(id, endpoint, heartbeat);
+        let slot = lock.with(|worker| worker.slots.insert(id, slot));
         if caps & FI_REMOTE_WRITE != 0 {
             domain.add_target(id, &lock);
         }
@@ -232,6 +233,9 @@ impl<P: Provider> EndpointHandle<P> {
             merge(&self.lock, lock);
             trigger
         });
+        if trigger.is_some() {
+            weft_limits::memory::ensure()?;
+        }
         self.lock.with(|worker| {
             let slot = worker.unpark(self.task.id);
             let mut transfer = prepare(&mut slot.endpoint, trigger::when(&trigger))?;

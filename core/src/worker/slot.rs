@@ -39,12 +39,21 @@ pub(super) struct Slot<P: Provider> {
 }
 
 impl<P: Provider> Slot<P> {
+    /// Out of line, so that the copies which boxing makes are not on the stack beside the caller's.
+    #[inline(never)]
     pub(super) fn new(
         id: EndpointId,
         endpoint: EndpointState<P>,
         heartbeat: Arc<Heartbeat>,
-    ) -> Self {
-        Self { id, endpoint, status: Status::Disabled, heartbeat, srx: None, quiet_since: None }
+    ) -> Box<Self> {
+        Box::new(Self {
+            id,
+            endpoint,
+            status: Status::Disabled,
+            heartbeat,
+            srx: None,
+            quiet_since: None,
+        })
     }
 
     pub(super) fn set_status(&mut self, status: Status) {

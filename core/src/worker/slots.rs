@@ -26,14 +26,14 @@ impl<T> Default for Slots<T> {
 
 impl<T> Slots<T> {
     /// The pointer is valid until the value is removed, for use while this is not otherwise borrowed.
-    pub(super) fn insert(&mut self, id: EndpointId, value: T) -> NonNull<T> {
-        self.all.entry(id).or_insert_with(|| (NonNull::from(Box::leak(Box::new(value))), None)).0
+    pub(super) fn insert(&mut self, id: EndpointId, value: Box<T>) -> NonNull<T> {
+        self.all.entry(id).or_insert_with(|| (NonNull::from(Box::leak(value)), None)).0
     }
 
-    pub(super) fn remove(&mut self, id: EndpointId) -> Option<T> {
+    pub(super) fn remove(&mut self, id: EndpointId) -> Option<Box<T>> {
         self.set_awake(id, false);
         // SAFETY: `insert` leaked the box, and neither `all` nor `awake` has it any more.
-        self.all.remove(&id).map(|(value, _)| *unsafe { Box::from_raw(value.as_ptr()) })
+        self.all.remove(&id).map(|(value, _)| unsafe { Box::from_raw(value.as_ptr()) })
     }
 
     /// Takes over the values of `other`, whose IDs are distinct from these.

@@ -15,6 +15,7 @@ cases! {
     a_message_waits_until_there_is_a_descriptor_for_its_sender [Shm],
     receives_are_refused_without_memory [Weft],
     sends_are_refused_without_memory [Shm],
+    long_sends_are_refused_without_memory [Shm],
     regions_are_refused_without_memory [Weft, Caps(FI_RMA)],
     addresses_are_refused_without_memory [Weft],
     unexpected_messages_wait_at_their_sender_without_memory [Weft],
@@ -116,6 +117,17 @@ fn sends_are_refused_without_memory() {
         result
     });
     assert!(contexts(&node, count).eq(0..count));
+}
+
+/// No receive ever matches them, so their sender has to remember them all.
+fn long_sends_are_refused_without_memory() {
+    let (node, payload) = (Node::open(), [0; 20 * KIB]);
+    let receiver = node.spawn(|node, parent| _ = node.listen(&parent));
+    exhaust(|n| {
+        // SAFETY: the payload is never written, and outlives the endpoint.
+        unsafe { node.endpoint.send(&payload[..], receiver.addr, n as usize) }
+    });
+    node.close();
 }
 
 fn regions_are_refused_without_memory() {

@@ -29,6 +29,10 @@ pub(crate) fn code(error: Error) -> Errno {
 pub(crate) fn explain(error: Error) -> weft_core::Error {
     match error {
         Error::Busy | Error::Canceled => code(error).into(),
+        Error::Os(libc::ENOMEM) => {
+            tracing::error!("refusing a call: {error}");
+            code(error).into()
+        }
         _ => code(error).because(error),
     }
 }

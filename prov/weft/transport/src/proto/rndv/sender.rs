@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use weft_limits::memory;
 use zerocopy::IntoBytes;
 use zerocopy::little_endian::{U32, U64};
 
@@ -57,7 +58,7 @@ impl<S: SendBuffer> Sender<S> {
         self.sends.by_age().map(|send| send.buffer.size()).collect()
     }
 
-    /// Writes the RTS, or gives the buffer back for want of credit or room.
+    /// Writes the RTS, or gives the buffer back for want of credit, room or memory.
     #[inline(never)]
     pub(crate) fn start<C: Channel, R: RecvBuffer>(
         &mut self,
@@ -66,7 +67,8 @@ impl<S: SendBuffer> Sender<S> {
         buffer: S,
         level: Level,
     ) -> Result<(), S> {
-        if !io.tx_credit.covers(0) {
+        if !io.tx_credit.covers(0) || memory::ensure().and_then(|()| self.sends.reserve()).is_err()
+        {
             return Err(buffer);
         }
         let (len, mut buffer) = (buffer.size(), Box::new(buffer));
