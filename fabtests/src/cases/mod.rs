@@ -19,6 +19,7 @@ mod close;
 mod completion;
 mod connected;
 mod connected_endings;
+mod connected_servers;
 mod containers;
 mod control;
 mod cost;
@@ -110,6 +111,7 @@ modules!(
     events,
     connected,
     connected_endings,
+    connected_servers,
     scalable,
     shared_contexts,
     heavy

@@ -1,86 +1,186 @@
-//! Connection management for `FI_EP_MSG`: an endpoint is a context with one connection's manager.
+//! Connection management for `FI_EP_MSG`: the state of one connection, and the requests that are on
+//! their way from a passive endpoint to the endpoint that answers them.
 
-use std::hash::{BuildHasher, RandomState};
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use weft_core::{CmEvent, CmStep, Completions, ConnRequest, Errno, Purpose, Result};
-use weft_transport::cm::{Call, Event, Manager, Message};
-use weft_transport::{Address, EpAddr};
+use weft_transport::cm::{Notice, Request};
+use weft_transport::{Config, Error};
 
 use crate::convert::{Context, RecvBuf};
 use crate::errno;
-use crate::event::Handler;
+
+/// The unanswered requests of the process, since the two endpoints are of different domains. An id
+/// is its passive endpoint's serial number, and below that the request's own.
+static REQUESTS: Mutex<BTreeMap<u64, Waiting>> = Mutex::new(BTreeMap::new());
+static PASSIVE_ENDPOINTS: AtomicU64 = AtomicU64::new(0);
+const REQUEST_BITS: u32 = 32;
+
+struct Waiting {
+    request: Request,
+    /// Whether an endpoint was opened to answer it. It then outlives its passive endpoint.
+    referred: bool,
+}
+
+fn requests() -> MutexGuard<'static, BTreeMap<u64, Waiting>> {
+    REQUESTS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn take(id: u64) -> Option<Request> {
+    requests().remove(&id).map(|waiting| waiting.request)
+}
+
+/// Opens the context of an endpoint.
+pub(crate) fn open(purpose: Purpose, config: &Config) -> Result<Context, Error> {
+    match purpose {
+        Purpose::Unconnected => Context::open(config),
+        Purpose::Passive => Context::passive(config),
+        Purpose::Connecting => Context::caller(config),
+        Purpose::Accepting(ConnRequest { id, .. }) => {
+            Context::acceptor(config, &requests().get(&id).ok_or(Error::NoRequest)?.request)
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    /// With its serial number, and that of its next request.
+    Passive(u64, u32),
+    Idle,
+    /// The program has yet to accept the request of this id.
+    Requested(u64),
+    Connecting,
+    Connected,
+    Over,
+}
 
 pub(crate) struct Cm {
-    pub(crate) manager: Manager,
-    /// The listener that was called, which has no further part once there is an answer.
-    listener: Option<Address>,
-}
-
-fn call(ConnRequest { peer, id }: ConnRequest) -> Call {
-    Call { caller: peer.into(), id }
-}
-
-/// Has a context reject connection requests, until a manager's handler replaces this one.
-pub(crate) fn reject_all(context: &mut Context) {
-    context.register(Handler::Cm as u8, |token, message| {
-        if let Some(answer) = Message::decode(message).and_then(|message| message.refusal()) {
-            _ = token.reply(answer.encode(Handler::Cm as u8));
-        }
-    });
+    state: State,
+    /// Whether the peer has left, and with what loss.
+    departure: Option<Option<Error>>,
 }
 
 impl Cm {
     pub(crate) fn new(purpose: Purpose) -> Option<Self> {
-        let manager = match purpose {
+        let state = match purpose {
             Purpose::Unconnected => return None,
-            Purpose::Passive => Manager::listener(),
-            Purpose::Connecting => Manager::caller(RandomState::new().hash_one(std::process::id())),
-            Purpose::Accepting(request) => Manager::acceptor(call(request)),
+            Purpose::Passive => {
+                State::Passive(PASSIVE_ENDPOINTS.fetch_add(1, Ordering::Relaxed), 0)
+            }
+            Purpose::Connecting => State::Idle,
+            Purpose::Accepting(request) => State::Requested(request.id),
         };
-        Some(Self { manager, listener: None })
+        Some(Self { state, departure: None })
     }
 
-    pub(crate) fn step(&mut self, step: CmStep<'_>) -> Result<()> {
-        let taken = match step {
-            CmStep::Connect(to, data) => {
-                self.manager.connect(to.into(), data).map(|()| self.listener = Some(to.into()))
-            }
-            CmStep::Refer(request, to) => self.manager.refer(call(request), to.into()),
-            CmStep::Reject(request, data) => self.manager.reject(call(request), data),
-            CmStep::Accept(data) => self.manager.accept(data),
-            CmStep::Shutdown => self.manager.shutdown(),
-        };
-        let errno = if step == CmStep::Shutdown { Errno::NOTCONN } else { Errno::OPBADSTATE };
-        taken.map_err(|error| errno.because(error))
+    /// Whether the endpoint has a descriptor of its own to sleep on, and not only a socket.
+    pub(crate) fn is_passive(&self) -> bool {
+        matches!(self.state, State::Passive(..))
     }
 
-    /// Sends what waits, and reports what has happened. Returns whether there was any event.
-    pub(crate) fn progress(&mut self, context: &mut Context, done: &mut Completions<'_>) -> bool {
-        self.manager.flush(|to, message| {
-            context.request(&mut EpAddr::new(to), message.encode(Handler::Cm as u8))
-        });
-        let mut any = false;
-        while let Some(event) = self.manager.event() {
-            any = true;
-            if let Some(listener) = self.listener.take() {
-                context.peers().disconnect(listener);
+    pub(crate) fn step(
+        &mut self,
+        step: CmStep<'_>,
+        context: &mut Context,
+        done: &mut Completions<'_>,
+    ) -> Result<()> {
+        let out_of_turn =
+            |errno: Errno| errno.because("the connection is in no state for that step");
+        let answered = || Errno::INVAL.because("the request has been answered");
+        match (step, self.state) {
+            (CmStep::Refer(request, _), State::Passive(..)) => {
+                requests().get_mut(&request.id).ok_or_else(answered)?.referred = true;
             }
+            (CmStep::Reject(request, data), State::Passive(..)) => {
+                // An endpoint that was opened for it may have closed, which refused it.
+                take(request.id).map_or(Ok(()), |it| it.reject(data)).map_err(errno::explain)?;
+            }
+            (CmStep::Connect(to, data), State::Idle) => {
+                context.dial(to.into(), data).map_err(|_| out_of_turn(Errno::OPBADSTATE))?;
+                self.state = State::Connecting;
+            }
+            (CmStep::Accept(data), State::Requested(id)) => {
+                context.accept(take(id).ok_or_else(answered)?, data).map_err(errno::explain)?;
+                self.state = State::Connecting;
+            }
+            (CmStep::Shutdown, State::Passive(..) | State::Idle) => {
+                return Err(out_of_turn(Errno::NOTCONN));
+            }
+            (CmStep::Shutdown, State::Over) => {}
+            (CmStep::Shutdown, _) => {
+                context.abandon();
+                self.end(CmEvent::Shutdown, done);
+            }
+            _ => return Err(out_of_turn(Errno::OPBADSTATE)),
+        }
+        Ok(())
+    }
+
+    /// The peer has left, in good order or with `loss`, and all that it sent has been received.
+    pub(crate) fn departed(&mut self, loss: Option<Error>) {
+        self.departure = Some(loss);
+    }
+
+    /// Reports what has happened.
+    pub(crate) fn report(&mut self, context: &mut Context, done: &mut Completions<'_>) {
+        while let Some(notice) = context.next_notice() {
+            match (notice, &mut self.state) {
+                (Notice::Requested(request), State::Passive(own, next)) => {
+                    let id = *own << REQUEST_BITS | u64::from(*next);
+                    *next = next.wrapping_add(1);
+                    let (peer, data) = (request.caller().into(), request.data().to_vec());
+                    requests().insert(id, Waiting { request, referred: false });
+                    done.connection(CmEvent::Requested(ConnRequest { peer, id }, data));
+                }
+                (Notice::Connected(peer, data), State::Connecting) => {
+                    self.state = State::Connected;
+                    done.connection(CmEvent::Connected(peer.into(), data));
+                }
+                (Notice::Rejected(data), State::Connecting) => {
+                    self.end(CmEvent::Failed(Errno::CONNREFUSED.into(), data), done);
+                }
+                (Notice::Failed(error), State::Connecting) => {
+                    self.end(CmEvent::Failed(errno::explain(error), Vec::new()), done);
+                }
+                _ => {}
+            }
+        }
+        if let Some(loss) = self.departure.take().filter(|_| self.state == State::Connected) {
             // Every receive was for that peer.
-            while let Event::Ended(Some(loss)) = event
+            while let Some(loss) = loss
                 && let Some(RecvBuf(op)) = context.cancel(|_| true)
             {
                 done.recv_failed(op, errno::explain(loss));
             }
-            done.connection(match event {
-                Event::Requested(Call { caller, id }, data) => {
-                    CmEvent::Requested(ConnRequest { peer: caller.into(), id }, data)
-                }
-                Event::Connected(peer, data) => CmEvent::Connected(peer.into(), data),
-                Event::Rejected(data) => CmEvent::Failed(Errno::CONNREFUSED.into(), data),
-                Event::Failed(error) => CmEvent::Failed(errno::explain(error), Vec::new()),
-                Event::Ended(_) => CmEvent::Shutdown,
-            });
+            self.end(CmEvent::Shutdown, done);
         }
-        any
+    }
+
+    fn end(&mut self, event: CmEvent, done: &mut Completions<'_>) {
+        self.refuse_requests();
+        self.state = State::Over;
+        done.connection(event);
+    }
+
+    /// Refuses the requests that only this endpoint could still answer.
+    fn refuse_requests(&self) {
+        match self.state {
+            State::Requested(id) => drop(take(id)),
+            State::Passive(own, _) => {
+                let mut requests = requests();
+                let ours = requests.range(own << REQUEST_BITS..(own + 1) << REQUEST_BITS);
+                let ids: Vec<_> = ours.filter(|(_, it)| !it.referred).map(|(&id, _)| id).collect();
+                ids.iter().for_each(|id| drop(requests.remove(id)));
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Drop for Cm {
+    fn drop(&mut self) {
+        self.refuse_requests();
     }
 }

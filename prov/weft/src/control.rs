@@ -4,7 +4,6 @@ use std::sync::mpsc::{self, Receiver, Sender};
 
 use weft_core::Completions;
 use weft_transport::Error;
-use weft_transport::cm::Message;
 
 use crate::cm::Cm;
 use crate::convert::{Context, Done};
@@ -28,14 +27,6 @@ impl Control {
             let source = token.source();
             _ = queue.send(Event::Contexts(source, directory::decode(source, reply.payload)));
         });
-        if cm.is_some() {
-            let queue = sender.clone();
-            context.register(Handler::Cm as u8, move |token, message| {
-                if let Some(message) = Message::decode(message) {
-                    _ = queue.send(Event::Cm(token.source(), message));
-                }
-            });
-        }
         Box::new(Self { directory: Directory::default(), cm, sender, events })
     }
 
@@ -46,25 +37,19 @@ impl Control {
         let mut moved = context.progress(&mut Done(done, Some(&self.sender)));
         for event in self.events.try_iter() {
             moved = true;
-            let manager = self.cm.as_mut().map(|cm| &mut cm.manager);
             match event {
                 Event::Contexts(peer, addresses) => {
                     self.directory.learn(peer, &addresses, context, done)
                 }
-                Event::Cm(from, message) => {
-                    if let Some(manager) = manager {
-                        manager.received(from, message);
-                    }
-                }
                 Event::Departed(peer, loss) => {
                     self.directory.forget(peer, loss.unwrap_or(Error::Reset), done);
-                    if let Some(manager) = manager {
-                        manager.departed(peer, loss);
-                    }
+                    self.cm.iter_mut().for_each(|cm| cm.departed(loss));
                 }
             }
         }
-        moved |= self.directory.send_queries(context, done);
-        moved | self.cm.as_mut().is_some_and(|cm| cm.progress(context, done))
+        // An event wakes its own readers. It does not count as work, which would keep each new
+        // connection polled for a while.
+        self.cm.iter_mut().for_each(|cm| cm.report(context, done));
+        moved | self.directory.send_queries(context, done)
     }
 }

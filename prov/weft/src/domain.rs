@@ -10,7 +10,7 @@ use weft_transport::{Disconnect, Error, JobKey, Stats};
 use crate::convert::Context;
 use crate::endpoint::Endpoint;
 use crate::settings::Settings;
-use crate::{directory, errno, mpi};
+use crate::{cm, directory, errno, mpi};
 
 /// `FI_WEFT_VAL_DISCONNECT`: 1 to notify peers at close, 0 to force them off.
 const VAL_DISCONNECT: i32 = 1 << 31 | 0x3ef << 16 | 1;
@@ -26,7 +26,7 @@ impl Domain {
         if let Some(key) = wanted.auth_key {
             config.key = JobKey::new(key);
         }
-        Context::open(&config).map_err(|error| {
+        cm::open(wanted.purpose, &config).map_err(|error| {
             let place = match config.ports.as_ref().filter(|_| config.listen.port() == 0) {
                 Some(ports) => format!(
                     "{} with FI_WEFT_PORTS={}-{}",

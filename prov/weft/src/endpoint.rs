@@ -5,11 +5,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use weft_core::{
     CmStep, Completions, Envelope, Errno, Filter, Header, Level, Peer, Purpose, RecvOp, Result,
-    Rma, SendOp, Service, Target, Wait,
+    Rma, SendOp, Service, Target, Wait, WaitOn,
 };
 use weft_transport::{self as transport, Claim, EpAddr, Selector};
 
-use crate::cm::{self, Cm};
+use crate::cm::Cm;
 use crate::control::Control;
 use crate::convert::{self, Context, Done, RecvBuf, SendBuf};
 use crate::directory::Operation;
@@ -34,7 +34,6 @@ const DRAIN_POLLS: usize = 8;
 
 impl Endpoint {
     pub(crate) fn new(mut context: Context, purpose: Purpose) -> Self {
-        cm::reject_all(&mut context);
         let control = Cm::new(purpose).map(|it| Control::new(&mut context, Some(it)));
         Self { context, av: Vec::new(), control }
     }
@@ -275,8 +274,11 @@ impl weft_core::Endpoint for Endpoint {
     fn manage(&mut self, step: CmStep<'_>, done: &mut Completions<'_>) -> Result<()> {
         let cm = self.control.as_mut().and_then(|control| control.cm.as_mut());
         let cm = cm.ok_or(Errno::NOSYS)?;
-        cm.step(step)?;
-        cm.progress(&mut self.context, done);
+        cm.step(step, &mut self.context, done)?;
+        cm.report(&mut self.context, done);
+        if let CmStep::Accept(_) = step {
+            self.progress(done);
+        }
         if step == CmStep::Shutdown {
             while let Some(op) = self.cancel(|_| true) {
                 done.recv_failed(op, Errno::CANCELED.into());
@@ -321,5 +323,16 @@ impl weft_core::Endpoint for Endpoint {
 
     fn wait_fd(&self) -> BorrowedFd<'_> {
         self.context.as_fd()
+    }
+
+    fn wait_on(&self) -> WaitOn<'_> {
+        if self.control.as_ref().and_then(|it| it.cm.as_ref()).is_none_or(Cm::is_passive) {
+            return WaitOn::Fixed(self.wait_fd());
+        }
+        match self.context.watched() {
+            Some((socket, false)) => WaitOn::Input(socket),
+            Some((socket, true)) => WaitOn::InputOrRoom(socket),
+            None => WaitOn::Nothing,
+        }
     }
 }

@@ -19,6 +19,7 @@ pub(crate) fn code(error: Error) -> Errno {
         Error::OtherUser | Error::OtherKey | Error::Denied => Errno::ACCES,
         Error::TimedOut => Errno::TIMEDOUT,
         Error::Version | Error::Protocol => Errno::CONNABORTED,
+        Error::NoRequest => Errno::INVAL,
         Error::Os(errno) => Errno::from_raw(errno),
         _ => Errno::OTHER,
     }

@@ -3,7 +3,7 @@
 //! A handler runs in the middle of the context's progress, and cannot use the context. So it only
 //! queues an [`Event`], which the endpoint acts on afterwards.
 
-use weft_transport::{Address, Error, cm};
+use weft_transport::{Address, Error};
 
 /// The indices of the handlers.
 #[repr(u8)]
@@ -12,12 +12,9 @@ pub(crate) enum Handler {
     Query,
     /// The reply to that.
     Contexts,
-    /// Connection management.
-    Cm,
 }
 
 pub(crate) enum Event {
     Contexts(Address, Vec<Address>),
-    Cm(Address, cm::Message),
     Departed(Address, Option<Error>),
 }

@@ -33,7 +33,7 @@ impl Provider for Weft {
         endpoint_type: EndpointType::Rdm,
         other_types: &[EndpointType::Dgram, EndpointType::Msg],
         max_contexts: 256,
-        cm_data_size: 256,
+        cm_data_size: weft_transport::cm::MAX_DATA,
         caps: Caps::MSG
             .union(Caps::TAGGED)
             .union(Caps::RMA)

@@ -32,9 +32,20 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         S: 'static,
         R: 'static,
     {
-        let now = Instant::now();
-        let engine = Engine::new(Links::open(config)?, config, now);
-        Ok(Self { engine, throttle: PollThrottle::new(), owner: Some(process::id()) })
+        Ok(Self::on(Links::open(config)?, config))
+    }
+
+    pub(crate) fn on(links: Links, config: &Config) -> Self {
+        let engine = Engine::new(links, config, Instant::now());
+        Self { engine, throttle: PollThrottle::new(), owner: Some(process::id()) }
+    }
+
+    pub(crate) fn links(&self) -> &Links {
+        self.engine.link()
+    }
+
+    pub(crate) fn links_mut(&mut self) -> &mut Links {
+        self.engine.link_mut()
     }
 
     /// The address that peers know it by.

@@ -394,7 +394,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         self.connector.prober.note_receives(&mut self.connections, &self.rx.matcher, now);
         let Connector { prober, unreachable, .. } = &*self.connector;
         let timeouts = [
-            prober.timeout(now),
+            prober.timeout(now).filter(|_| !self.connections.are_at_rest()),
             unreachable.timeout(&self.rx.matcher),
             self.rx.matcher.trim_timeout(now),
         ];

@@ -44,6 +44,11 @@ pub(super) enum Role {
     Reply,
     /// Asks for the context's state, over the abstract socket.
     Inspect,
+    /// Asks a passive context for a connection.
+    Connect,
+    /// The two answers to that.
+    Accept,
+    Reject,
 }
 
 /// A context's use of the verbs link, whose channels begin as TCP connections.

@@ -54,7 +54,8 @@ pub(super) trait ListenSocket: AsFd {
 }
 
 pub(super) struct Listener<S: ListenSocket> {
-    pub(super) socket: S,
+    /// A connected context has none, and accepts nothing.
+    pub(super) socket: Option<S>,
     /// How long a handshake may take, if there is a limit.
     timeout: Option<Duration>,
     /// The connections to read next, with the times at which they were accepted.
@@ -72,7 +73,7 @@ pub(super) struct Listener<S: ListenSocket> {
 }
 
 impl<S: ListenSocket> Listener<S> {
-    pub(super) fn new(socket: S, timeout: Option<Duration>) -> Self {
+    pub(super) fn new(socket: Option<S>, timeout: Option<Duration>) -> Self {
         let (ready, waiting, throttle, wrong_keys) = Default::default();
         let (readable, paused_until, pause) = (false, None, None);
         Self {
@@ -90,12 +91,12 @@ impl<S: ListenSocket> Listener<S> {
 
     /// Adds the socket to the poller. It must be listening.
     pub(super) fn start(&self, poller: &Poller) -> io::Result<()> {
-        poller.watch(&self.socket, Owner::link(S::KIND, &self.socket))
+        self.socket.iter().try_for_each(|it| poller.watch(it, Owner::link(S::KIND, it)))
     }
 
     /// Handles the poller's report of `fd`, the listening socket or a pending connection.
     pub(super) fn on_readable(&mut self, fd: RawFd, poller: &Poller) {
-        if fd == self.socket.as_fd().as_raw_fd() {
+        if self.socket.as_ref().is_some_and(|it| fd == it.as_fd().as_raw_fd()) {
             self.readable = true;
         } else if let Some(entry) = self.waiting.remove(fd) {
             self.make_ready(entry, poller);
@@ -113,7 +114,7 @@ impl<S: ListenSocket> Listener<S> {
     /// The same, but it empties the accept queue now, so that the socket can be shut down.
     pub(super) fn stop(&mut self, poller: &Poller) {
         let now = Instant::now();
-        self.ready.extend(std::iter::from_fn(|| Some((now, self.socket.accept().ok()?))));
+        self.ready.extend(std::iter::from_fn(|| Some((now, self.socket.as_ref()?.accept().ok()?))));
         self.hurry(poller);
     }
 
@@ -121,7 +122,7 @@ impl<S: ListenSocket> Listener<S> {
     pub(super) fn refuse_all(&mut self, error: Error) {
         let waiting = std::iter::from_fn(|| self.waiting.pop_earliest());
         let accepted = self.ready.drain(..).chain(waiting).map(|(_, pending)| pending);
-        let queued = std::iter::from_fn(|| self.socket.accept().ok());
+        let queued = std::iter::from_fn(|| self.socket.as_ref()?.accept().ok());
         accepted.chain(queued).for_each(|pending| S::refuse(&pending, error));
     }
 
@@ -229,10 +230,11 @@ impl<S: ListenSocket> Listener<S> {
     }
 
     fn accept_within_limit(&self) -> io::Result<S::Pending> {
-        let spare = if S::KEEPS_SOCKET { descriptors::ensure_spare(&self.socket) } else { Ok(()) };
-        match spare.and_then(|()| self.socket.accept()) {
+        let socket = self.socket.as_ref().ok_or(Errno::AGAIN)?;
+        let spare = if S::KEEPS_SOCKET { descriptors::ensure_spare(socket) } else { Ok(()) };
+        match spare.and_then(|()| socket.accept()) {
             // That comes even if no connection is queued.
-            Err(Errno::MFILE) if !is_readable(&self.socket) => Err(Errno::AGAIN),
+            Err(Errno::MFILE) if !is_readable(socket) => Err(Errno::AGAIN),
             accepted => accepted,
         }
     }
@@ -270,7 +272,7 @@ impl<S: ListenSocket> Listener<S> {
         if self.pause.is_none() {
             error!("peers must wait to be accepted over {}: {error}", S::KIND);
         }
-        poller.unwatch(&self.socket);
+        self.socket.iter().for_each(|it| poller.unwatch(it));
         let pause = self.pause.map_or(MIN_PAUSE, |last| MAX_PAUSE.min(last * 2));
         self.pause = Some(pause);
         (self.readable, self.paused_until) = (false, Some(Instant::now() + pause));

@@ -5,6 +5,7 @@
 
 pub(crate) mod api;
 mod channel;
+pub(crate) mod cm;
 mod fork;
 pub(crate) mod handshake;
 pub(crate) mod interface;
@@ -30,6 +31,7 @@ use weft_limits::descriptors;
 
 use self::api::{Incarnation, Link};
 use self::channel::{AnyChannel, Network};
+use self::cm::Cm;
 use self::handshake::{Identity, VerbsMode};
 use self::poller::{Owner, Poller};
 pub use self::shm::Inspection;
@@ -55,15 +57,14 @@ pub(crate) struct Links {
     shm: Box<ShmLink>,
     tcp: Box<TcpLink>,
     verbs: Option<VerbsLink>,
+    /// Only a passive or a connected context has it. Its links then neither listen nor connect.
+    cm: Option<Box<Cm>>,
     poller: Arc<Poller>,
 }
 
 impl Links {
     pub(crate) fn open(config: &Config) -> Result<Self, Error> {
-        if config.any_ptracer {
-            // This fails only on a kernel without Yama, which has no rule to lift.
-            _ = rustix::process::set_ptracer(rustix::process::PTracer::Any);
-        }
+        allow_ptracers(config);
         let poller = Arc::new(Poller::new()?);
         let incarnation = incarnation()?;
         let (verbs, link) = open_verbs(config, &poller)?;
@@ -89,7 +90,7 @@ impl Links {
         let (key, bound) = (config.key.clone(), bound.into());
         let local = Identity { address, bound, incarnation, key, verbs: VerbsMode::Off };
         let shm = ShmLink::new(local.clone(), config.links.contains(&LinkKind::Shm))?;
-        let tcp = TcpLink::new(port, Identity { verbs, ..local }, config, poller);
+        let tcp = TcpLink::new(Some(port), Identity { verbs, ..local }, config, poller);
         // Shared memory listens first and stops last, so that no local peer finds only TCP.
         shm.listen(poller)?;
         // A verbs channel begins as a TCP connection and can stay one, so only one of the two is
@@ -107,6 +108,7 @@ impl Links {
             shm: shm.into(),
             tcp: tcp.into(),
             verbs: None,
+            cm: None,
             poller: poller.clone(),
         })
     }
@@ -181,6 +183,13 @@ fn open_verbs(
     }
 }
 
+fn allow_ptracers(config: &Config) {
+    if config.any_ptracer {
+        // This fails only on a kernel without Yama, which has no rule to lift.
+        _ = rustix::process::set_ptracer(rustix::process::PTracer::Any);
+    }
+}
+
 /// A random incarnation. It is never 0, which in shared memory means "not known yet".
 fn incarnation() -> io::Result<Incarnation> {
     let mut bytes = [0; 8];
@@ -212,6 +221,9 @@ impl Link for Links {
     fn poll(&mut self, ready: &mut Vec<Key>) {
         self.poller.poll(|owner| match owner {
             Owner::Channel(key) => ready.push(key),
+            Owner::Link(kind @ (LinkKind::Shm | LinkKind::Tcp), fd) if self.cm.is_some() => {
+                self.cm.iter_mut().for_each(|cm| cm.on_readable(kind, fd, &self.poller))
+            }
             Owner::Link(LinkKind::Shm, fd) => self.shm.on_readable(fd, ready, &self.poller),
             Owner::Link(LinkKind::Verbs, _) => {
                 self.verbs.iter_mut().for_each(VerbsLink::on_readable)
@@ -220,6 +232,7 @@ impl Link for Links {
         });
         self.shm.tick(ready, &self.poller);
         self.tcp.tick();
+        self.cm.iter_mut().for_each(|cm| cm.tick(&self.poller));
         self.verbs.iter_mut().for_each(|verbs| verbs.tick(ready, &mut self.tcp));
     }
 
@@ -228,6 +241,9 @@ impl Link for Links {
     }
 
     fn accept(&mut self, key: Key) -> Option<(AnyChannel, Address)> {
+        if self.cm.is_some() {
+            return self.take_peer(key);
+        }
         let shm = self.shm.accept(key, &self.poller);
         let shm = shm.map(|(channel, peer)| (AnyChannel::Shm(channel), peer));
         shm.or_else(|| {
@@ -256,6 +272,15 @@ impl Link for Links {
         }
     }
 
+    fn is_at_rest(&self, channel: &AnyChannel) -> bool {
+        self.cm.is_some()
+            && match channel {
+                AnyChannel::Shm(channel) => channel.is_trimmed(),
+                AnyChannel::Network(Network::Tcp(channel)) => channel.is_acknowledged(),
+                AnyChannel::Network(Network::Verbs(_)) => false,
+            }
+    }
+
     fn is_connected(&mut self, channel: &mut AnyChannel) -> bool {
         match channel {
             AnyChannel::Shm(channel) => self.shm.is_connected(channel, &self.poller),
@@ -272,12 +297,14 @@ impl Link for Links {
         if self.verbs.as_ref().is_some_and(VerbsLink::arm) {
             return Some(Duration::ZERO);
         }
-        let deadlines = [self.shm.deadline(), self.tcp.deadline(), linger::deadline(self)];
+        let cm = self.cm.as_deref().and_then(Cm::deadline);
+        let deadlines = [cm, self.shm.deadline(), self.tcp.deadline(), linger::deadline(self)];
         let next = deadlines.into_iter().flatten().min()?;
         Some(next - Instant::now())
     }
 
     fn stop_listening(&mut self) {
+        self.abandon_call();
         self.tcp.stop_listening();
         self.shm.stop_listening(&self.poller);
     }
@@ -297,6 +324,7 @@ impl Link for Links {
     }
 
     fn detach_all(&mut self, channels: Vec<AnyChannel>, how: Disconnect) {
+        self.poller.forget_sole();
         let (mut shm, mut tcp, mut verbs) = (Vec::new(), Vec::new(), Vec::new());
         for channel in channels {
             match channel {

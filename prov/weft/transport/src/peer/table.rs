@@ -127,6 +127,11 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Connections<L, S, R> {
         !connection.is_idle() && connection.poll(rx, cq)
     }
 
+    /// Whether no connection needs a probe, so that a sleep needs no timer for one.
+    pub(crate) fn are_at_rest(&self) -> bool {
+        self.table.values().all(|it| !it.awaits_peer() && self.link.is_at_rest(&it.io.channel))
+    }
+
     pub(crate) fn check_alarms(&mut self, now: Instant) {
         for &key in &self.active {
             self.table.get_mut(key).into_iter().for_each(|it| it.check_alarm(now));

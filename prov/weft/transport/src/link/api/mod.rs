@@ -312,6 +312,11 @@ pub(crate) trait Link {
     /// to end.
     fn probe(&mut self, channel: &mut Self::Channel) -> bool;
 
+    /// Whether an idle channel can do without probes, since an event will tell of its loss.
+    fn is_at_rest(&self, _channel: &Self::Channel) -> bool {
+        false
+    }
+
     /// Whether the context at a channel's other end still holds it. Unlike [`probe`](Self::probe),
     /// this sees a hang-up that is behind unread frames.
     fn is_connected(&mut self, channel: &mut Self::Channel) -> bool {

@@ -59,9 +59,14 @@ pub(crate) struct ShmChannel {
 
 impl ShmChannel {
     /// A channel that writes the outbound ring of `segment`, and is rung at `doorbell` as `key`.
-    pub(super) fn new(segment: Segment, peer: Address, doorbell: Arc<Doorbell>, key: Key) -> Self {
+    pub(super) fn new(
+        segment: Segment,
+        peer: Address,
+        doorbell: impl Into<Option<Arc<Doorbell>>>,
+        key: Key,
+    ) -> Self {
         Self {
-            presence: Presence::new(&segment, doorbell, key),
+            presence: Presence::new(&segment, doorbell.into(), key),
             writer: Writer::default(),
             reader: Reader::default(),
             segment,
@@ -110,11 +115,17 @@ impl ShmChannel {
     }
 
     /// Looks whether the peer is still there. `listener` is our own.
-    pub(super) fn probe(&mut self, listener: &UnixSocket) {
+    pub(super) fn probe(&mut self, listener: Option<&UnixSocket>) {
         let is_dead = self.process.is_some_and(|process| !process.is_alive())
-            || self.connecting.is_none() && self.presence.is_gone(&self.segment, listener);
+            || self.connecting.is_none()
+                && listener.is_some_and(|it| self.presence.is_gone(&self.segment, it));
         self.note_end(is_dead.then_some(End::Lost(Error::Reset)));
         self.trim.run(&mut self.writer, self.segment.outbound());
+    }
+
+    /// Whether a later probe would have no pages to free.
+    pub(in crate::link) fn is_trimmed(&self) -> bool {
+        self.trim.is_done(&self.writer)
     }
 
     /// Tells the peer that no frame follows.

@@ -28,6 +28,7 @@ mod ring;
 #[cfg_attr(loom, path = "model/segment.rs")]
 mod segment;
 mod socket;
+mod sole;
 #[cfg(all(test, not(loom)))]
 mod tests;
 mod trim;
@@ -45,6 +46,7 @@ use self::connect::{Call, Connecting, Connector};
 use self::doorbell::Doorbell;
 pub use self::inspection::Inspection;
 use self::presence::Permits;
+pub(super) use self::process::Process;
 use self::segment::Arena;
 use self::socket::UnixSocket;
 use super::api::{Channel, End};
@@ -59,7 +61,8 @@ pub(super) struct ShmLink {
     listener: Listener<UnixSocket>,
     connector: Connector,
     arena: Arena,
-    doorbell: Arc<Doorbell>,
+    /// A connected context has none: its peer rings by their socket.
+    doorbell: Option<Arc<Doorbell>>,
     lifelines: Permits,
     /// Whether a channel may have been rung in vain, because the doorbell's queue was full.
     pub(super) missed_rings: bool,
@@ -77,11 +80,17 @@ impl ShmLink {
             true => (named, None),
             false => (UnixSocket::bind_for_inspections(local.bound)?, Some(named)),
         };
+        let doorbell = Some(Arc::new(Doorbell::bind(local.incarnation)?));
         // No handshake timeout: peers are of our own user, and may be blocked for any time.
-        let listener = Listener::new(socket, None);
-        let doorbell = Arc::new(Doorbell::bind(local.incarnation)?);
+        let listener = Listener::new(Some(socket), None);
+        Ok(Self { listener, doorbell, _reserved, ..Self::nameless(local) })
+    }
+
+    /// The link of a connected context, which can only have its [`sole`] channel.
+    pub(super) fn nameless(local: Identity) -> Self {
+        let (listener, doorbell, _reserved) = (Listener::new(None, None), None, None);
         let (connector, arena, lifelines, missed_rings, inspections) = Default::default();
-        Ok(Self {
+        Self {
             local,
             listener,
             connector,
@@ -91,12 +100,12 @@ impl ShmLink {
             missed_rings,
             inspections,
             _reserved,
-        })
+        }
     }
 
     pub(super) fn listen(&self, poller: &Poller) -> io::Result<()> {
-        poller.watch(&self.doorbell, Owner::link(LinkKind::Shm, &self.doorbell))?;
-        self.listener.socket.listen()?;
+        self.doorbell.iter().try_for_each(|it| poller.watch(it, Owner::link(LinkKind::Shm, it)))?;
+        self.listener.socket.iter().try_for_each(UnixSocket::listen)?;
         self.listener.start(poller)
     }
 
@@ -221,7 +230,7 @@ impl ShmLink {
 
     /// Returns false if the channel must be polled: its peer is gone, or has rung in vain.
     pub(super) fn probe(&self, channel: &mut ShmChannel) -> bool {
-        channel.probe(&self.listener.socket);
+        channel.probe(self.listener.socket.as_ref());
         !channel.has_ended() && !channel.was_rung()
     }
 
@@ -229,7 +238,7 @@ impl ShmLink {
         if channel.connecting.is_none() {
             channel.read_socket(poller);
         }
-        channel.probe(&self.listener.socket);
+        channel.probe(self.listener.socket.as_ref());
         !channel.has_ended()
     }
 
@@ -239,8 +248,8 @@ impl ShmLink {
 
     /// Handles one of the link's own descriptors, and adds the channels that were rung to `ready`.
     pub(super) fn on_readable(&mut self, fd: RawFd, ready: &mut Vec<Key>, poller: &Poller) {
-        if fd == self.doorbell.as_fd().as_raw_fd() {
-            self.missed_rings |= self.doorbell.drain(ready);
+        if let Some(doorbell) = self.doorbell.as_ref().filter(|it| fd == it.as_fd().as_raw_fd()) {
+            self.missed_rings |= doorbell.drain(ready);
         } else {
             self.listener.on_readable(fd, poller);
         }
@@ -258,7 +267,7 @@ impl ShmLink {
 
     /// After this, a peer's call is either in the accept queue, or fails at the peer as refused.
     pub(super) fn stop_listening(&mut self, poller: &Poller) {
-        self.listener.socket.shut_read();
+        self.listener.socket.iter().for_each(UnixSocket::shut_read);
         self.listener.hurry(poller);
     }
 

@@ -36,7 +36,8 @@ impl Permits {
 }
 
 pub(super) struct Presence {
-    doorbell: Arc<Doorbell>,
+    /// Without one, both sides keep the socket for good, and ring by that.
+    doorbell: Option<Arc<Doorbell>>,
     /// The socket of the handshake, while this side holds it.
     pub(super) socket: Option<UnixSocket>,
     permit: Option<Permits>,
@@ -78,9 +79,11 @@ fn has_no_lifeline(segment: &Segment) -> bool {
 
 impl Presence {
     /// Tells the peer how to ring us.
-    pub(super) fn new(segment: &Segment, doorbell: Arc<Doorbell>, key: Key) -> Self {
+    pub(super) fn new(segment: &Segment, doorbell: Option<Arc<Doorbell>>, key: Key) -> Self {
         segment.inbound().word(DOORBELL_KEY).store(key.to_bits(), Relaxed);
-        segment.inbound().word(INCARNATION).store(doorbell.incarnation, Relaxed);
+        // A connected context has no successor to be told from.
+        let incarnation = doorbell.as_ref().map_or(1, |it| it.incarnation);
+        segment.inbound().word(INCARNATION).store(incarnation, Relaxed);
         // With the fence in `ring`: a peer that sees us parked sees these too.
         fence(Release);
         Self { doorbell, socket: None, permit: None, called: None, listener_is_gone: false }
@@ -88,9 +91,12 @@ impl Presence {
 
     #[cold]
     pub(super) fn ring(&self, segment: &Segment) {
+        let Some(doorbell) = &self.doorbell else {
+            return self.socket.iter().for_each(UnixSocket::ring);
+        };
         fence(Acquire);
         if let Some(peer) = incarnation(segment) {
-            self.doorbell.ring(peer, segment.outbound().word(DOORBELL_KEY).load(Relaxed));
+            doorbell.ring(peer, segment.outbound().word(DOORBELL_KEY).load(Relaxed));
         }
     }
 
@@ -126,7 +132,7 @@ impl Presence {
     /// Whether a peer whose socket we do not hold has gone. `listener` is our own.
     pub(super) fn is_gone(&mut self, segment: &Segment, listener: &UnixSocket) -> bool {
         match (&self.socket, incarnation(segment), self.called) {
-            (None, Some(peer), _) => !self.doorbell.exists(peer),
+            (None, Some(peer), _) => self.doorbell.as_ref().is_some_and(|it| !it.exists(peer)),
             // A closing peer stops listening just before it accepts us, so it gets one more turn.
             (None, None, Some(name)) => {
                 let is_gone = !listener.finds_listener(name);

@@ -25,11 +25,11 @@ struct Credentials {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Process(pub(super) Pid);
+pub(in crate::link) struct Process(pub(super) Pid);
 
 impl Process {
     /// The peer of `socket`, or `None` if our PID namespace hides it. Another user's is an error.
-    pub(super) fn of(socket: BorrowedFd<'_>) -> Result<Option<Self>, Error> {
+    pub(in crate::link) fn of(socket: BorrowedFd<'_>) -> Result<Option<Self>, Error> {
         // Not through rustix, whose credentials cannot hold the PID 0 of a hidden process.
         let peer: Credentials = sys::socket_option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED)?;
         if peer.uid != process::geteuid().as_raw() {

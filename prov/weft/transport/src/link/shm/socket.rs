@@ -33,7 +33,7 @@ pub(super) struct Offer {
 /// What comes with a handshake: the memfd, or else an offer of it.
 type Attached = Result<OwnedFd, Offer>;
 
-pub(in crate::link) struct UnixSocket(Uninherited);
+pub(in crate::link) struct UnixSocket(pub(super) Uninherited);
 
 fn name(address: impl Display) -> io::Result<SocketAddrUnix> {
     SocketAddrUnix::new_abstract_name(format!("weft/{address}").as_bytes())
@@ -161,6 +161,12 @@ impl UnixSocket {
         // This fails only if the peer has closed its end.
         _ = net::send(self, &[handshake::refusal_byte(error)], SendFlags::NOSIGNAL);
         self.hang_up();
+    }
+
+    /// Wakes a peer that has no doorbell.
+    pub(super) fn ring(&self) {
+        // This fails only if the peer is gone, or has a full buffer that will wake it anyway.
+        _ = net::send(self, &[0], SendFlags::NOSIGNAL);
     }
 
     /// The error is [`Error::Reset`] for a hang-up, or the peer's refusal.

@@ -20,6 +20,10 @@ pub(super) struct Trim {
 }
 
 impl Trim {
+    pub(super) fn is_done(&self, writer: &Writer) -> bool {
+        self.position == writer.data_head && self.since.is_none()
+    }
+
     /// Frees the pages if the area is drained, and has stayed unused since an earlier call.
     pub(super) fn run(&mut self, writer: &mut Writer, ring: Ring<'_>) {
         if self.position != writer.data_head {

@@ -16,6 +16,7 @@ mod parser;
 mod readiness;
 mod send_queue;
 mod socket;
+mod sole;
 mod stream;
 mod sys;
 mod window;
@@ -36,6 +37,8 @@ use self::dial::Dial;
 pub(super) use self::frame::Control;
 use self::linger::LingeringStreams;
 use self::socket::TcpSocket;
+pub(super) use self::socket::to_error;
+pub(super) use self::sole::prepare as prepare_sole;
 use self::stream::ByteStream;
 use super::handshake::{Identity, Role};
 use super::listener::Listener;
@@ -89,7 +92,7 @@ fn source(bound: Address, peer: Address) -> Option<IpAddr> {
 
 impl TcpLink {
     pub(super) fn new(
-        port: TcpSocket,
+        port: Option<TcpSocket>,
         local: Identity,
         config: &Config,
         poller: &Arc<Poller>,
@@ -116,7 +119,7 @@ impl TcpLink {
     }
 
     pub(super) fn listen(&self) -> io::Result<()> {
-        self.listener.socket.listen()?;
+        self.listener.socket.iter().try_for_each(TcpSocket::listen)?;
         self.listener.start(&self.shared.poller)
     }
 
@@ -165,7 +168,7 @@ impl TcpLink {
     pub(super) fn stop_listening(&mut self) {
         // The shutdown makes the kernel reset the accept queue, so that is emptied first.
         self.listener.stop(&self.shared.poller);
-        self.listener.socket.shutdown(Shutdown::Read);
+        self.listener.socket.iter().for_each(|it| it.shutdown(Shutdown::Read));
     }
 
     pub(super) fn detach(&mut self, mut channel: TcpChannel) {

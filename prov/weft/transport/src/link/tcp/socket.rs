@@ -19,7 +19,7 @@ use crate::link::sys::poll_now;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-pub(in crate::link) struct TcpSocket(Uninherited);
+pub(in crate::link) struct TcpSocket(pub(in crate::link) Uninherited);
 
 /// The state of a non-blocking connect.
 #[derive(PartialEq, Eq)]
@@ -31,7 +31,7 @@ pub(super) enum SocketState {
 }
 
 /// The error that operations get for a socket's `errno`.
-fn to_error(errno: Errno) -> Error {
+pub(in crate::link) fn to_error(errno: Errno) -> Error {
     match errno {
         Errno::CONNREFUSED => Error::Refused,
         Errno::CONNRESET | Errno::PIPE => Error::Reset,

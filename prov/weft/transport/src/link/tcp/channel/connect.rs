@@ -7,10 +7,10 @@ use zerocopy::IntoBytes;
 use super::TcpChannel;
 use crate::Error;
 use crate::link::handshake::{self, Handshake, Role};
-use crate::link::tcp::TcpShared;
 use crate::link::tcp::dial::{Dial, Step};
 use crate::link::tcp::frame::ACCEPTED;
 use crate::link::tcp::stream::ByteStream;
+use crate::link::tcp::{TcpShared, sys};
 use crate::table::Key;
 
 impl TcpChannel {
@@ -22,7 +22,7 @@ impl TcpChannel {
     ) -> Result<Self, Error> {
         let mut channel = Self::new(stream, key, shared);
         channel.stream.send_queue.sent = size_of::<Handshake>() as u64;
-        channel.dial = Some(Box::new(dial));
+        (channel.dial, channel.is_initiator) = (Some(Box::new(dial)), true);
         // To a near host, the connection may stand already.
         channel.poll_connect().inspect_err(|_| channel.unwatch())?;
         Ok(channel)
@@ -46,6 +46,27 @@ impl TcpChannel {
         channel.stream.send_queue.push(handshake.as_bytes());
         channel.flush();
         channel
+    }
+
+    /// A channel whose handshakes were exchanged before, as the first `len` bytes each way.
+    pub(in crate::link::tcp) fn greeted(
+        stream: ByteStream,
+        theirs: &Handshake,
+        len: u64,
+        key: Key,
+        shared: &Arc<TcpShared>,
+    ) -> Self {
+        let mut channel = Self::new(stream, key, shared);
+        channel.incarnation = Some(theirs.incarnation());
+        channel.peer_verbs = Some(theirs.verbs());
+        (channel.parser.offset, channel.stream.send_queue.sent) = (len, len);
+        channel.stream.socket.mark(shared.dscp());
+        channel
+    }
+
+    /// Whether the peer's kernel has all that was written. Only then do keep-alive probes run.
+    pub(in crate::link) fn is_acknowledged(&self) -> bool {
+        self.stream.send_queue.unsent_len() == 0 && sys::outstanding(&self.stream.socket, true) == 0
     }
 
     pub(super) fn poll_connect(&mut self) -> Result<(), Error> {

@@ -33,6 +33,9 @@ pub(crate) struct TcpChannel {
     stream: ByteStream,
     /// Until the connection stands.
     dial: Option<Box<Dial>>,
+    /// Whether this side made the connection.
+    #[cfg_attr(not(feature = "verbs"), allow(dead_code))]
+    pub(in crate::link) is_initiator: bool,
     writer: Writer,
     parser: FrameParser,
     nagle: Nagle,
@@ -58,6 +61,7 @@ impl TcpChannel {
         Self {
             stream,
             dial: None,
+            is_initiator: false,
             writer: Writer::default(),
             parser: FrameParser::default(),
             nagle: Nagle::default(),

@@ -49,8 +49,7 @@ impl VerbsChannel {
         rc: Result<RcEndpoint, Error>,
         required: bool,
     ) -> Self {
-        // Only an initiator has yet to get the peer's handshake.
-        let initiator = socket.peer_verbs.is_none();
+        let initiator = socket.is_initiator;
         let mut channel = Self {
             socket,
             rc: None,
