@@ -126,6 +126,8 @@ pub(crate) enum Measurement {
     Threads,
     /// The rate beside 1,000 idle endpoints
     Idle,
+    /// The time to make 1,000 connections, and latency on one more while they are idle
+    Connections,
     /// The time for ten times the dying peers, triggers, shared receives and cancels
     Growth,
     /// Latency beside connected, quiet peers

@@ -83,6 +83,8 @@ fn default_comparison(measurement: Measurement, link: Link) -> Comparison {
     let baselines: &[&str] = match (measurement, link) {
         // These compare weft with itself.
         (Idle | Growth, _) => &[],
+        // Stock shm has no connected endpoints.
+        (Connections, _) => &["tcp"],
         // Stock tcp hangs with thousands of unexpected messages.
         (Matching, Link::Tcp) => &[],
         (Floor, _) => &[mpi::FLOOR],
@@ -141,6 +143,7 @@ fn trials(options: &Options, measurement: Measurement) -> (&'static str, Vec<Tri
         }
         Measurement::Threads => ("Threads that pass messages of 8 B", threads::all(options)),
         Measurement::Idle => ("Idle endpoints", vec![scaling::idle(options)]),
+        Measurement::Connections => ("Idle connections", vec![scaling::connections(options)]),
         Measurement::Growth => ("Processor time for ten times the job", growth::all(options)),
         Measurement::Quiet => {
             ("Quiet peers", peers(&[255]).map(|peers| scaling::quiet(options, peers)).collect())

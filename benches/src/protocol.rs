@@ -78,6 +78,11 @@ pub(crate) enum Request {
     OpenIdle {
         count: usize,
     },
+    /// Makes connections with the peer. The side that does not accept gives the seconds for one.
+    Connect {
+        count: usize,
+        accepts: bool,
+    },
     /// Has a thread on each processor pass windows of messages to the next, and gives the seconds.
     /// Their domains are `shared`, or one each.
     Threads {
@@ -117,6 +122,8 @@ pub(crate) enum Request {
 pub(crate) enum Pattern {
     /// An iteration is a round trip.
     PingPong { size: usize },
+    /// The same with 8 bytes, on the first connection of [`Request::Connect`].
+    Connected,
     /// An iteration is a window of messages, one way or both, and its reply.
     Stream { size: usize, buffers: Buffers, duplex: bool },
     /// An iteration is `count` messages to the measuring side, whose sender computes before it polls.

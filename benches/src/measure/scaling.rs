@@ -91,6 +91,24 @@ pub(crate) fn idle(options: &Options) -> Trial<'_> {
     })
 }
 
+/// Each side has all its connections on one completion queue.
+pub(crate) fn connections(options: &Options) -> Trial<'_> {
+    let names = ["round trip alone", "beside 1,000 idle connections", "beside them, over alone"];
+    let mut metrics = growth_metrics(names.map(Into::into)).to_vec();
+    metrics.push(Metric::new("making one of 1,000", Unit::Microseconds));
+    Trial::new(None, metrics, |provider| {
+        let connected = |count| -> Result<_> {
+            let mut pair = Workers::new(options, provider).start(1)?;
+            pair.tell(0..1, &Request::Connect { count, accepts: false })?;
+            pair.tell(1..2, &Request::Connect { count, accepts: true })?;
+            pair.replies(0..2).map(|seconds| (pair, seconds[0]))
+        };
+        let ((alone, _), (crowded, making)) = (connected(1)?, connected(1001)?);
+        let [without, with] = time_both(options, Pattern::Connected, [alone, crowded])?;
+        Ok(vec![without, with, with / without, making])
+    })
+}
+
 /// The ranks' mean proportional set size.
 pub(crate) fn memory(options: &Options, ranks: usize, size: usize) -> Trial<'_> {
     const ALL_TO_ALLS: u64 = 8;

@@ -1,6 +1,7 @@
 //! A process that opens an endpoint, and then does what the driver asks.
 
 mod buffer;
+mod connections;
 mod domain;
 mod endpoint;
 mod jobs;
@@ -19,6 +20,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use crate::cpu;
 use crate::protocol::{self, Open, Reply, Request};
 use crate::provider::Missing;
+use connections::Connections;
 use domain::Domain;
 use endpoint::Endpoint;
 use patterns::Runner;
@@ -95,6 +97,11 @@ fn work(provider: &str, mut endpoint: Endpoint) -> Result<Option<Vec<f64>>> {
                 for _ in 0..count {
                     other_endpoints.push(Endpoint::open(&endpoint.domain)?);
                 }
+            }
+            Request::Connect { count, accepts } => {
+                let (made, seconds) = Connections::make(provider, &mut endpoint, count, accepts)?;
+                runner.connections = Some(made);
+                figures.extend((!accepts).then_some(seconds));
             }
             Request::Threads { cpus, threading, shared, windows } => {
                 figures.push(threads::time_ring(provider, &cpus, threading, shared, windows)?);

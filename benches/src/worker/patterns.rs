@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use weft_client::sys::fi_addr_t;
 
 use super::buffer::Buffer;
+use super::connections::Connections;
 use super::endpoint::Endpoint;
 use crate::protocol::{Access, Buffers, MATCH_BATCH, Pattern, window};
 
@@ -61,7 +62,10 @@ impl Pool {
 
 /// Keeps a pattern's buffers, so that the warm-up warms those that the timed run uses.
 #[derive(Default)]
-pub(super) struct Runner(Option<(Pattern, Pool, Pool)>);
+pub(super) struct Runner {
+    pools: Option<(Pattern, Pool, Pool)>,
+    pub(super) connections: Option<Connections>,
+}
 
 impl Runner {
     pub(super) fn run(
@@ -72,6 +76,10 @@ impl Runner {
         measures: bool,
     ) -> Result<Duration> {
         let (size, buffers, receives) = match pattern {
+            Pattern::Connected => {
+                let connections = self.connections.as_ref().context("there is no connection")?;
+                return connections.ping_pong(iterations, measures);
+            }
             Pattern::PingPong { size } => (size, Buffers::Reused, true),
             Pattern::Stream { size, buffers, duplex } => (size, buffers, duplex || !measures),
             Pattern::Overlap { size, .. } => (size, Buffers::Reused, measures),
@@ -83,16 +91,17 @@ impl Runner {
             true => Pool::new(size, buffers, byte),
             false => Pool::new(0, Buffers::Reused, byte),
         };
-        self.0.take_if(|(known, ..)| *known != pattern);
-        let is_new = self.0.is_none();
-        let (_, outgoing, incoming) =
-            self.0.get_or_insert_with(|| (pattern, pool(sends, PAYLOAD), pool(receives, BLANK)));
+        self.pools.take_if(|(known, ..)| *known != pattern);
+        let is_new = self.pools.is_none();
+        let (_, outgoing, incoming) = self
+            .pools
+            .get_or_insert_with(|| (pattern, pool(sends, PAYLOAD), pool(receives, BLANK)));
 
         endpoint.yields = false;
         let mut side =
             Side { peer: endpoint.peers[0], endpoint, outgoing, incoming, measures, iterations };
         let time = match pattern {
-            Pattern::PingPong { .. } => side.ping_pong(),
+            Pattern::PingPong { .. } | Pattern::Connected => side.ping_pong(),
             Pattern::Stream { duplex, .. } => side.stream(size, buffers, duplex),
             Pattern::Overlap { count, .. } => side.overlap(count),
             Pattern::Match { depth, unexpected: false } => side.match_posted(depth),
