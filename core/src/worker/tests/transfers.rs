@@ -158,6 +158,7 @@ fn register(rig: &mut Rig, access: u64) {
     let region = unsafe { Region::new(&[iov], access, false) }.unwrap();
     rig.domain.regions.insert(region, Some(7)).unwrap();
     rig.done(|it| it.bindings.remote_access = access);
+    rig.done(|it| it.bindings.remote_kinds = FI_RMA | FI_ATOMIC);
 }
 
 #[test]
