@@ -139,7 +139,8 @@ fn trials(options: &Options, measurement: Measurement) -> (&'static str, Vec<Tri
         }
         Measurement::Rma => {
             let kinds = [Access::Write, Access::Read, Access::FetchAdd];
-            ("Remote memory", kinds.map(|access| transfer::remote(options, access)).into())
+            let trials = kinds.into_iter().map(|access| transfer::remote(options, access));
+            ("Remote memory", trials.chain([transfer::computing_target(options)]).collect())
         }
         Measurement::Threads => ("Threads that pass messages of 8 B", threads::all(options)),
         Measurement::Idle => ("Idle endpoints", vec![scaling::idle(options)]),

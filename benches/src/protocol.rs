@@ -132,6 +132,8 @@ pub(crate) enum Pattern {
     Match { depth: u64, unexpected: bool },
     /// An iteration is one operation on 8 bytes of the peer's memory, until it has taken effect.
     Remote(Access),
+    /// An iteration is a read of 8 bytes from a peer that has just begun to compute.
+    ComputingTarget,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]

@@ -65,6 +65,13 @@ pub(crate) fn last_burst(options: &Options) -> Trial<'_> {
     })
 }
 
+pub(crate) fn computing_target(options: &Options) -> Trial<'_> {
+    let metric = Metric::new("read of a computing target", Unit::Microseconds);
+    Trial::new(Scale::Bytes(8), [metric], move |provider| {
+        Ok(vec![time_beside_computation(options, provider, Pattern::ComputingTarget)?])
+    })
+}
+
 fn time_beside_computation(
     options: &Options,
     provider: &Provider,
@@ -72,7 +79,9 @@ fn time_beside_computation(
 ) -> Result<f64> {
     // The computation, which is not counted, sets the length of the run.
     const ITERATIONS: u64 = 16;
-    let mut workers = Workers::new(options, provider).start(1)?;
+    let caps = if pattern == Pattern::ComputingTarget { FI_RMA } else { 0 };
+    let mut workers =
+        Workers::new(options, provider).with(Setup { caps, ..Setup::PLAIN }).start(1)?;
     run_pattern(&mut workers, pattern, 2)?;
     let seconds = run_pattern(&mut workers, pattern, ITERATIONS)?;
     workers.finish().map(|()| seconds / ITERATIONS as f64)

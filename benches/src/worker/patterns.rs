@@ -23,8 +23,13 @@ const BLANK: u8 = 0xff;
 /// Several times a last-level cache.
 const COLD_BYTES: usize = 128 << 20;
 
-/// How long the sender of `Pattern::Overlap` computes, without a call.
+/// How long a side computes, without a call.
 const COMPUTATION: Duration = Duration::from_millis(2);
+
+fn compute() {
+    let start = Instant::now();
+    while start.elapsed() < COMPUTATION {}
+}
 
 /// Buffers of one size, used in turn.
 struct Pool {
@@ -84,7 +89,7 @@ impl Runner {
             Pattern::Stream { size, buffers, duplex } => (size, buffers, duplex || !measures),
             Pattern::Overlap { size, .. } => (size, Buffers::Reused, measures),
             Pattern::Match { .. } => (8, Buffers::Reused, measures),
-            Pattern::Remote(_) => (8, Buffers::Reused, true),
+            Pattern::Remote(_) | Pattern::ComputingTarget => (8, Buffers::Reused, true),
         };
         let sends = !receives || !matches!(pattern, Pattern::Stream { duplex: false, .. });
         let pool = |is_used, byte| match is_used {
@@ -107,6 +112,7 @@ impl Runner {
             Pattern::Match { depth, unexpected: false } => side.match_posted(depth),
             Pattern::Match { depth, unexpected: true } => side.match_unexpected(depth),
             Pattern::Remote(access) => return side.remote(access),
+            Pattern::ComputingTarget => return side.computing_target(),
         }?;
         side.endpoint.wait(0)?;
         ensure!(!is_new || incoming.first().holds(PAYLOAD), "a message arrived damaged");
@@ -179,6 +185,29 @@ impl Side<'_> {
         self.await_signal(0).map(|()| time)
     }
 
+    /// Counts only the reads. The target polls for a while first, as it would in a collective.
+    fn computing_target(&mut self) -> Result<Duration> {
+        let (buffer, mut waited) = (self.incoming.first(), Duration::ZERO);
+        self.timed(0, |side| {
+            if !side.measures {
+                side.await_signal(0)?;
+                side.signal()?;
+                compute();
+                side.signal()?;
+                return side.endpoint.wait(0);
+            }
+            compute();
+            side.signal()?;
+            side.await_signal(0)?;
+            let start = Instant::now();
+            side.endpoint.access(Access::Read, buffer, buffer, side.peer)?;
+            side.endpoint.wait(0)?;
+            waited += start.elapsed();
+            side.await_signal(0)
+        })?;
+        Ok(waited)
+    }
+
     fn stream(&mut self, size: usize, buffers: Buffers, duplex: bool) -> Result<Duration> {
         let window = window(size);
         self.timed(0, |side| {
@@ -219,10 +248,9 @@ impl Side<'_> {
                 return side.await_signal(0);
             }
             side.await_signal(0)?;
-            let start = Instant::now();
             (0..count)
                 .try_for_each(|_| side.endpoint.send(side.outgoing.first(), side.peer, DATA))?;
-            while start.elapsed() < COMPUTATION {}
+            compute();
             side.endpoint.wait(0)?;
             side.signal()
         })?;

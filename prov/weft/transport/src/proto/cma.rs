@@ -18,7 +18,7 @@ const MAX_RUNS: usize = 1 << 16;
 
 /// When both sides send at once, each has its own copy to lead. A split then only adds a system
 /// call, which matters up to this many times the threshold.
-const BUSY_PEER: usize = 8;
+const BUSY_PEER: usize = 32;
 
 /// Whose buffer a [`Piece`] names: it is this and a key.
 #[derive(Clone, Copy)]

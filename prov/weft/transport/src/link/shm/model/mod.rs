@@ -1,5 +1,7 @@
 //! loom models of the ring, and of sleep and wake-up in the channel.
 
+mod claims;
+
 use std::net::SocketAddr;
 use std::sync::Arc;
 
