@@ -48,6 +48,9 @@ pub(super) struct BiasedLock<T> {
     /// so it must not share one with the present owner.
     busy: [AtomicBool; SLOTS],
     mutex: Mutex<Bias>,
+    /// The threads that are blocked on the mutex. It is not fair, so a thread that keeps trying it, as
+    /// the standby thread does, could keep them out.
+    blocked: std::sync::atomic::AtomicUsize,
     value: std::cell::UnsafeCell<T>,
 }
 
@@ -73,6 +76,7 @@ impl<T> BiasedLock<T> {
             owner: AtomicUsize::new(0),
             busy: std::array::from_fn(|_| AtomicBool::new(false)),
             mutex: Mutex::new(Bias { threads: Vec::new(), granted: None, run: (0, 0), needed }),
+            blocked: 0.into(),
             value: value.into(),
         }
     }
@@ -103,7 +107,12 @@ impl<T> BiasedLock<T> {
 
     /// Takes the mutex. The lock has no owner afterwards, not even this thread.
     pub(super) fn lock(&self) -> Guard<'_, T> {
-        let mut bias = self.mutex.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut bias = self.try_mutex().unwrap_or_else(|| {
+            self.blocked.fetch_add(1, Relaxed);
+            let bias = self.mutex.lock().unwrap_or_else(PoisonError::into_inner);
+            self.blocked.fetch_sub(1, Relaxed);
+            bias
+        });
         let mut attempt = 0;
         while !self.revoke(&mut bias) {
             barrier::relax(attempt);
@@ -112,14 +121,18 @@ impl<T> BiasedLock<T> {
         Guard { lock: self, bias }
     }
 
-    /// The same, unless that would mean waiting for a thread that is inside.
+    /// The same, unless that would mean waiting for a thread that is inside, or passing one that waits.
     pub(super) fn try_lock(&self) -> Option<Guard<'_, T>> {
-        let mut bias = match self.mutex.try_lock() {
-            Ok(bias) => bias,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => return None,
-        };
+        let mut bias = (self.blocked.load(Relaxed) == 0).then(|| self.try_mutex())??;
         self.revoke(&mut bias).then_some(Guard { lock: self, bias })
+    }
+
+    fn try_mutex(&self) -> Option<MutexGuard<'_, Bias>> {
+        match self.mutex.try_lock() {
+            Ok(bias) => Some(bias),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
     }
 
     /// Keeps the owner from entering again, and tells whether it is outside.

@@ -97,8 +97,8 @@ impl<P: Provider> Standby<P> {
         })
     }
 
-    /// Returns whether the scheduler woke it. A program that blocks for each message would do that
-    /// each time, so it may not do it twice in a row.
+    /// Returns whether a thread that left a blocking call ended the sleep. A program may block for
+    /// every message, so the sleep after such a one ends only by the clock or a doorbell.
     fn sleep(&self, period: Duration, was_woken: bool) -> io::Result<bool> {
         let mut sleep = SleepSet::default();
         let polled = self.scheduler.watch(&mut sleep, (&self.wake, !was_woken), |_| false);

@@ -4,6 +4,7 @@ use crate::harness::*;
 
 cases! {
     a_message_does_not_overtake_a_long_read [Weft],
+    nor_does_a_short_read [Weft],
     a_completion_does_not_overtake_a_long_silent_receive [Weft],
 }
 
@@ -36,6 +37,37 @@ fn a_message_does_not_overtake_a_long_read() {
                     node.recv(8).done();
                     region.fill(0);
                 }
+            },
+        );
+    });
+}
+
+/// The target raises every byte between its polls, so what is read later is no lower.
+fn nor_does_a_short_read() {
+    sandbox::set_variable("FI_WEFT_STANDBY", "no");
+    both_ways(|| {
+        pair(
+            Setup::with(FI_RMA),
+            |node, peer| {
+                peer.recv();
+                let reads = [LONG, 1].map(|len| node.read(peer.at(LONG - len), len).post());
+                peer.send(&[]);
+                let [long, short] = reads.map(|read| *node.wait(&read).bytes.last().unwrap());
+                node.mark(peer.addr);
+                assert!(short >= long, "the later read saw {short}, and the earlier {long}");
+            },
+            |node, peer| {
+                let region = node.register(&vec![0; LONG]);
+                let end = node.recv(0).any_tag().post();
+                node.barrier(peer);
+                for value in 1..=u8::MAX {
+                    node.progress();
+                    region.fill(value);
+                    if end.is_done() {
+                        break;
+                    }
+                }
+                node.wait(&end);
             },
         );
     });

@@ -335,4 +335,8 @@ impl weft_core::Endpoint for Endpoint {
             None => WaitOn::Nothing,
         }
     }
+
+    fn doorbell(&self) -> Option<BorrowedFd<'_>> {
+        self.context.doorbell()
+    }
 }

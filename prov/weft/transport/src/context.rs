@@ -294,6 +294,12 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         self.engine.probe(address)
     }
 
+    /// A descriptor that gets input when a local peer finds its RMA request unread, whether or not the
+    /// context is [armed](Self::arm), and seldom otherwise. Progress drains it. A connected context has none.
+    pub fn doorbell(&self) -> Option<BorrowedFd<'_>> {
+        self.engine.link().doorbell()
+    }
+
     /// Prepares for a sleep on the context's [descriptor](AsFd). Any other call undoes it.
     pub fn arm(&mut self) -> Wait {
         self.hurry();

@@ -1,13 +1,15 @@
 //! Which way a long message takes over shared memory.
 
 use std::net::Ipv4Addr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::engine::Engine;
 use crate::link::Links;
 use crate::{
     Address, Completions, Config, Disconnect, Envelope, EpAddr, Error, Label, Level, LinkKind,
-    Queue, Selector, Thresholds,
+    Queue, Rma, Selector, Target, Thresholds,
 };
 
 const KIB: usize = 1 << 10;
@@ -158,4 +160,20 @@ fn a_message_to_oneself_goes_straight_to_its_receive_unless_it_would_overtake() 
     node.poll();
     assert!(node.ended.receives[0][..8] == message(8) && node.ended.receives[1] == message(KIB));
     assert_eq!((node.ended.sends, node.cma_bytes()), (4, 0));
+}
+
+#[test]
+fn an_access_that_stays_unread_rings_the_doorbell_of_a_target_that_has_not_parked() {
+    let (mut initiator, mut target) = (Node::open(), Node::open());
+    target.expect(&mut initiator, 8);
+    let to = &mut EpAddr::new(target.engine.link().address());
+    let write = Rma::Write { buffer: message(8), data: None };
+    initiator.engine.rma(to, Target { key: 0, offset: 0 }, write, &mut initiator.ended).unwrap();
+    let rung = [0, 10, 20].map(|micros| {
+        initiator.now += Duration::from_micros(micros);
+        initiator.poll();
+        let doorbell = target.engine.link().doorbell().unwrap();
+        poll(&mut [PollFd::new(&doorbell, PollFlags::IN)], Some(&Default::default())) == Ok(1)
+    });
+    assert_eq!(rung, [false, false, true]);
 }

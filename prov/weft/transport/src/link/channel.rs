@@ -142,6 +142,11 @@ impl Channel for AnyChannel {
     }
 
     #[inline(always)]
+    fn cma_revoke(&mut self) {
+        forward!(self.cma_revoke());
+    }
+
+    #[inline(always)]
     fn cma_claim(&mut self) -> Option<Piece> {
         forward!(self.cma_claim())
     }

@@ -121,6 +121,10 @@ impl Links {
         self.tcp.set_dscp(dscp);
     }
 
+    pub(crate) fn doorbell(&self) -> Option<BorrowedFd<'_>> {
+        self.shm.doorbell()
+    }
+
     pub(crate) fn next_inspection(&mut self) -> Option<Inspection> {
         self.shm.inspections.pop()
     }

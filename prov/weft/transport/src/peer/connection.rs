@@ -451,6 +451,8 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
 
     /// Takes the connection apart, completing the operations that needed nothing more of it.
     pub(super) fn finish(mut self, cq: &mut impl Completions<S, R>) -> (C, Unfinished<S, R>) {
+        // Exposed buffers are about to move, and their lists of runs to be freed.
+        self.io.channel.cma_revoke();
         self.rndv.complete_rdma_reads(&mut self.io, cq);
         let (channel, mut sends, whole) = self.io.finish(cq);
         let rmas = self.sends.finish(&mut sends);
@@ -458,7 +460,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     }
 }
 
-/// The buffers that a connection leaves. Its peer may reach them until the channel is detached.
+/// The buffers that a connection leaves. A device may reach them until the channel is detached.
 pub(crate) struct Unfinished<S, R> {
     sends: Vec<S>,
     rmas: Vec<Rma<S, R>>,

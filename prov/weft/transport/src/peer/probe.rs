@@ -127,8 +127,12 @@ impl Prober {
             return;
         }
         self.probe_suspects(connections);
-        let in_use = self.probe_in_turn(connections) || !self.suspects.is_empty();
-        self.backoff = if in_use { 1 } else { self.max_backoff.min(2 * self.backoff) };
+        self.backoff = match self.probe_in_turn(connections) {
+            _ if !self.suspects.is_empty() => 1,
+            // Those peers' deaths show as a hang-up, so the probe is only a second line of defence.
+            true => self.max_backoff.min(2),
+            false => self.max_backoff.min(2 * self.backoff),
+        };
         self.next_round = now + INTERVAL * self.backoff;
     }
 

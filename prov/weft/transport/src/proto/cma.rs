@@ -9,7 +9,8 @@ use crate::Access;
 use crate::link::api::{Channel, CmaError, Local, Piece, Split};
 use crate::wire::{Header, Location, Opcode};
 
-/// Each run costs a system call, so a buffer of many short runs travels as frames. A few always pay.
+/// Each run costs a system call. So a buffer travels as frames if it has more than a few runs, and they
+/// are short on average.
 const FEW_RUNS: usize = 8;
 const MIN_MEAN_RUN: usize = 4096;
 

@@ -1,16 +1,17 @@
 //! The ways by which bytes go straight from one process's buffer to another's: CMA on a local pipe,
-//! and RDMA reads on a remote one. Until its end of the pipe is closed, a process must keep every
-//! buffer that it has named to its peer.
+//! and RDMA reads on a remote one. A process must keep every buffer that it has named to its peer,
+//! until it has revoked CMA, or for RDMA closed its end of the pipe.
 
 use std::collections::{BTreeSet, VecDeque};
 
-use super::net::{Net, Socket};
+use super::net::{Net, Pid, Socket};
 use crate::link::api::{CmaError, Local, Piece, RemoteBuffer};
 
 #[derive(Debug, Default)]
 pub(super) struct Direct {
     /// The piece of the peer's latest copy that this end may help with, and its address here.
     pub(super) offered: Option<(Piece, u64)>,
+    pub(super) revoked: bool,
     pub(super) registered: BTreeSet<u64>,
     /// The addresses of the RDMA reads that this end has under way.
     reads: VecDeque<u64>,
@@ -28,7 +29,7 @@ impl Net {
     ) -> Result<(), CmaError> {
         // The list of a buffer's runs has no loan, and safe code cannot read it at its address.
         let is_list = whole.is_none();
-        if is_list || self[socket.far()].exit.is_some() || self.one_in(12) {
+        if is_list || self[socket.far()].direct.revoked || self.one_in(12) {
             if let Local::Into(room) = local {
                 room.fill(0);
             }
@@ -45,6 +46,15 @@ impl Net {
             (piece, address + skip as u64)
         });
         Ok(())
+    }
+
+    /// A process's memory goes with it.
+    pub(super) fn unmap(&mut self, pid: Pid) {
+        self.processes[pid]
+            .sockets
+            .clone()
+            .into_iter()
+            .for_each(|it| self[it].direct.revoked = true);
     }
 
     pub(super) fn cma_help(&mut self, socket: Socket, local: Option<Local<'_>>) {

@@ -233,6 +233,10 @@ impl Channel for SimChannel {
         Ok(())
     }
 
+    fn cma_revoke(&mut self) {
+        self.net.borrow_mut()[self.socket].direct.revoked = true;
+    }
+
     fn cma_claim(&mut self) -> Option<Piece> {
         self.net.borrow()[self.socket].direct.offered.map(|(piece, _)| piece)
     }

@@ -161,6 +161,7 @@ impl World {
             }
             (Action::Kill { child_lingers }, Some(pid)) => {
                 (self.oracle.ended[pid], self.oracle.troubled[node]) = (true, true);
+                self.net.borrow_mut().unmap(pid);
                 self.net.borrow_mut().exit(pid, Exit::Abrupt, child_lingers);
                 self.endpoints[node] = None;
             }

@@ -174,11 +174,14 @@ pub(crate) trait Channel {
         false
     }
 
-    /// Lets the peer make that access by CMA, to any buffer whose address it is told, until the
-    /// channel is detached. Returns whether it may.
+    /// Lets the peer make that access by CMA, to any buffer whose address it is told, until that is
+    /// [revoked](Self::cma_revoke). Returns whether it may.
     fn cma_expose(&mut self, _access: Access) -> bool {
         false
     }
+
+    /// Keeps the peer from the exposed buffers for good. It waits for a write that is under way.
+    fn cma_revoke(&mut self) {}
 
     /// Leads a copy between `local` and `address` in a buffer that the peer has exposed. Once it
     /// returns, the peer cannot reach `local`.
@@ -334,8 +337,8 @@ pub(crate) trait Link {
     /// Refuses new channels. Those already opened can still be accepted.
     fn stop_listening(&mut self);
 
-    /// Closes one channel, while the link lives on. It waits only while a device, or a system call
-    /// that the peer has under way, can still reach a buffer.
+    /// Closes one channel, while the link lives on. It waits only while a device can still reach a
+    /// buffer that was given to [`Channel::register`] or [`Channel::rdma_read`].
     fn detach(&mut self, channel: Self::Channel);
 
     /// Begins to close all channels at once, and starts the link's one deadline. It does not wait.

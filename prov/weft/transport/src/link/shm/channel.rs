@@ -149,12 +149,8 @@ impl ShmChannel {
         }
     }
 
-    /// Keeps the peer from the buffers that were exposed to it, so that the program can have them back.
-    pub(super) fn revoke(&self) {
-        self.cma.revoke(&self.segment, self.process);
-    }
-
-    /// Requests for help would fill the ring of a peer that is not polling, and one serves for all.
+    /// A request that is still unread will serve for this copy too. Another for each copy would fill
+    /// the ring of a peer that is not polling.
     fn ask_for_help(&mut self, request: Header) {
         if self.writer.tail < self.last_help && !self.cma.was_helped() {
             self.writer.read_cursor(self.segment.outbound());
@@ -311,12 +307,22 @@ impl Channel for ShmChannel {
         self.cma.copy(&self.segment, self.process, local, address)
     }
 
+    fn cma_revoke(&mut self) {
+        self.cma.revoke(&self.segment, self.process);
+    }
+
     fn cma_claim(&mut self) -> Option<Piece> {
         self.cma.claim(&self.segment, self.process)
     }
 
     fn cma_help(&mut self, local: Option<Local<'_>>) {
         self.cma.help(&self.segment, self.process, local);
+    }
+
+    fn alert(&mut self) {
+        if self.has_unread() {
+            self.presence.ring(&self.segment);
+        }
     }
 
     fn park(&mut self) -> Parked {

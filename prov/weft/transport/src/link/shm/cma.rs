@@ -1,7 +1,7 @@
 //! Cross-memory copies with one peer: as the owner of exposed buffers, as a leader, and as a helper.
 //!
 //! A peer reaches this process through two [gates](super::gate). The one to exposed buffers is shut
-//! when the channel is detached. The one for a helper matters only while we lead a copy, which does
+//! when the connection ends. The one for a helper matters only while we lead a copy, which does
 //! not return until the helper is done or shut out.
 
 use std::cell::Cell;
@@ -61,8 +61,8 @@ fn helper_gate(ring: Ring<'_>) -> Gate<'_> {
 }
 
 impl Cma {
-    /// The calling thread's id, whose system call would delay every piece. A forked child inherits the
-    /// thread's copy, but no channel, so it is good only where the two agree.
+    /// The calling thread's id. `gettid` would delay every piece, so it is cached. A forked child
+    /// inherits the thread's cache, but opens new channels, so the cache counts only if the channel's agrees.
     fn this_thread(&mut self) -> u32 {
         thread_local!(static ID: Cell<u32> = const { Cell::new(0) });
         if self.thread == 0 || self.thread != ID.get() {
@@ -129,11 +129,14 @@ impl Cma {
         whole: Piece,
     ) -> bool {
         let ring = segment.outbound();
-        // A helper that was shut out still has its call to make, so the gate stays shut until it has.
+        // A helper that was shut out may yet enter its system call, so the gate stays shut until it reports.
         if self.forbidden || !self.may_write(peer) || Claims(ring).helper().is_some() {
             return false;
         }
         self.helper_gate_is_open = self.helper_gate_is_open || helper_gate(ring).open();
+        if !self.helper_gate_is_open {
+            return false;
+        }
         let Piece { buffer: [kind, key], offset, len } = whole;
         let words = [kind, key, offset as u64, len as u64, local.address()];
         for (n, word) in words.into_iter().enumerate() {

@@ -13,12 +13,13 @@
 use std::process;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
 use rustix::io::{self, Errno};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::rand::{GetRandomFlags, getrandom};
+use tracing::error;
 
 use super::process::Process;
 use super::segment::Ring;
@@ -31,6 +32,9 @@ const SHUT: u64 = !0xffff;
 
 /// How often a call that is under way is looked at.
 const CHECK_INTERVAL: Duration = Duration::from_micros(20);
+
+/// How long a caller whose state is unknown is waited for: a thousand times what a call takes.
+const LONGEST_CALL: Duration = Duration::from_secs(1);
 
 const _: () = assert!(size_of::<libc::iovec>() == 16, "a gate is four words");
 
@@ -56,7 +60,19 @@ impl Gate<'_> {
     pub(super) fn shut(self, peer: Option<Process>, caller: impl Fn() -> Option<u32>) {
         self.ring.word(self.offset).store(SHUT, Relaxed);
         fence(SeqCst);
-        while caller().zip(peer).is_some_and(|(thread, peer)| peer.is_running(thread)) {
+        let mut doubt = None;
+        while let Some((thread, peer)) = caller().zip(peer) {
+            match peer.is_running(thread) {
+                Ok(false) => break,
+                Ok(true) => {}
+                Err(_) if doubt.get_or_insert_with(Instant::now).elapsed() < LONGEST_CALL => {}
+                Err(error) => {
+                    let pid = peer.0;
+                    return error!(
+                        "taking process {pid} for stopped, since its state cannot be read: {error}"
+                    );
+                }
+            }
             thread::sleep(CHECK_INTERVAL);
         }
     }

@@ -35,7 +35,7 @@ mod trim;
 mod wakeup;
 
 use std::mem;
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -242,6 +242,10 @@ impl ShmLink {
         !channel.has_ended()
     }
 
+    pub(super) fn doorbell(&self) -> Option<BorrowedFd<'_>> {
+        self.doorbell.as_ref().map(AsFd::as_fd)
+    }
+
     pub(super) fn next_wrong_key(&mut self) -> Option<Address> {
         self.listener.wrong_keys.pop()
     }
@@ -272,7 +276,6 @@ impl ShmLink {
     }
 
     pub(super) fn detach(&mut self, mut channel: ShmChannel, poller: &Poller) {
-        channel.revoke();
         channel.report_unread();
         channel.hang_up();
         channel.presence.drop_socket(poller);
@@ -283,7 +286,6 @@ impl ShmLink {
     pub(super) fn detach_all(&mut self, channels: Vec<ShmChannel>, how: Disconnect) {
         let forced = how == Disconnect::Force;
         self.listener.refuse_all(if forced { Error::Reset } else { Error::Refused });
-        channels.iter().for_each(ShmChannel::revoke);
         channels.iter().for_each(ShmChannel::hang_up);
     }
 }

@@ -70,16 +70,16 @@ impl Process {
     }
 
     /// Whether one of its threads is runnable or waits for a page, as it is throughout a cross-memory
-    /// call. In doubt, it is.
-    pub(super) fn is_running(self, thread: u32) -> bool {
+    /// call. Out of descriptors, that cannot be told.
+    pub(super) fn is_running(self, thread: u32) -> io::Result<bool> {
         match fs::read(format!("/proc/{}/task/{thread}/stat", self.0)) {
             // The state follows the name, which is in parentheses and may hold any byte.
-            Ok(stat) => !matches!(
+            Ok(stat) => Ok(!matches!(
                 stat.rsplit(|&byte| byte == b')').next(),
                 Some([b' ', b'S' | b'T' | b't' | b'Z' | b'X', ..])
-            ),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => false,
-            Err(_) => self.is_alive(),
+            )),
+            Err(error) if error.kind() == io::ErrorKind::NotFound || !self.is_alive() => Ok(false),
+            Err(error) => Err(error),
         }
     }
 }

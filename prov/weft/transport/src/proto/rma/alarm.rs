@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 /// A target that polls answers a short request many times faster.
 const PATIENCE: Duration = Duration::from_micros(20);
 
-/// The bytes that it is allowed a further nanosecond for: slower than any copy.
+/// A long request is given more time, at a rate that is slower than any copy.
 const BYTES_PER_NANOSECOND: usize = 1;
 
 /// Goes off at most once for each operation that is the oldest.

@@ -124,8 +124,8 @@ pub(crate) struct Initiator<S, R> {
     oldest: u32,
     /// The bytes of its response that the oldest has.
     filled: usize,
-    /// The target streams a long read's response while it serves later frames, so all but other
-    /// reads must wait for it.
+    /// The target streams a long read's response while it serves later frames, so all must wait
+    /// for it but other such reads, which the target streams in turn.
     streamed_reads: usize,
     exposed: usize,
     reach: Reach,
@@ -170,13 +170,16 @@ impl<S: SendBuffer, R: RecvBuffer> Initiator<S, R> {
     ) -> Result<(), Request<S, R>> {
         let reads = matches!(request.rma, Rma::Read { .. });
         if request.streamed.is_none() {
-            if self.reach == Reach::Trying || self.streamed_reads > 0 && !reads {
-                return Err(request);
-            }
             // The target does the opposite to our memory.
             let access = if reads { Access::Write } else { Access::Read };
             let long = request.rma.len() > MAX_EAGER && !request.needs_frames;
-            if long && self.may_expose() && Exposed::suits(io, request.rma.len(), access) {
+            let exposes =
+                long && self.may_expose() && Exposed::suits(io, request.rma.len(), access);
+            let is_streamed_read = request.rma.output_len() > MAX_EAGER && !exposes;
+            if self.reach == Reach::Trying || self.streamed_reads > 0 && !is_streamed_read {
+                return Err(request);
+            }
+            if exposes {
                 return self.start_exposed(io, request);
             }
         }
