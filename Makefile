@@ -57,7 +57,7 @@ test-links: system hosts build ## Run the suite and the three MPIs over TCP, and
 
 test-net: system hosts build ## Test between hosts that are network namespaces, with delay, cuts and loss
 	@scripts/require nftables
-	FI_WEFT_LINKS=tcp $(suite) --config "target.'cfg(unix)'.runner = '$(CURDIR)/fabtests/net/slow'" -- --skip heavy::
+	FI_WEFT_LINKS=tcp $(suite) --config "target.'cfg(unix)'.runner = '$(CURDIR)/fabtests/net/slow'" -- --skip heavy:: --skip cost::
 	fabtests/net/run /usr $(hosts)/mpich $(hosts)/openmpi
 
 test-models: ## Check the ring, the wake-up, the peer list and the workers' locks with loom

@@ -105,7 +105,9 @@ fn shutdown_is_done_with_its_operations_when_it_returns() {
         if let Ok(receive) = node.recv(LARGE).attempt() {
             node.settle();
             _ = node.endpoint.cancel(receive.context());
-            assert_ne!(node.outcome(&receive).error, 0, "it was read after the shutdown");
+            // TCP may have had all of it before.
+            let done = node.outcome(&receive);
+            assert!(done.error != 0 || done.bytes == [1; LARGE], "it was read after the shutdown");
         }
         node.expect_event(FI_SHUTDOWN, &node.endpoint);
     });
@@ -114,6 +116,7 @@ fn shutdown_is_done_with_its_operations_when_it_returns() {
         [node.recv(8).via(&accepted).post(), node.send(PEER, &[1; LARGE]).via(&accepted).post()];
     node.listen(&client);
     accepted.shutdown().unwrap();
+    posted[1].scribble();
     posted.iter().for_each(|_| node.progress());
     let (ended, untouched) = (posted.each_ref().map(Ticket::is_done), posted[0].snapshot());
     client.send(&[]);

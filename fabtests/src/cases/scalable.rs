@@ -319,7 +319,9 @@ fn a_context_closes_alone() {
     let late = node.recv(LARGE).post();
     node.settle();
     _ = node.endpoint.cancel(late.context());
-    assert_ne!(node.outcome(&late).error, 0, "it was read after the close");
+    // TCP may have had all of it before.
+    let late = node.outcome(&late);
+    assert!(late.error != 0 || late.bytes == pattern(0, LARGE), "it was read after the close");
     assert!(!dropped.iter().any(Ticket::is_done) && dropped[0].snapshot() == untouched);
 
     node.send(context(whole, 2), b"others").via(&scalable.tx[1]).done();

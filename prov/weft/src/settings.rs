@@ -98,6 +98,12 @@ pub(crate) const PARAMS: &[Param] = &[
         default: "16K",
     },
     Param {
+        name: "tcp_eager_max",
+        help: "The longest message above 16K whose bytes TCP sends before its receive is known",
+        accepts: "a number of bytes up to 1G, which may end in K, M or G",
+        default: "2M",
+    },
+    Param {
         name: "cma",
         help: "Whether local peers copy long transfers between their buffers, by cross-memory calls",
         accepts: BOOLEAN,
@@ -170,6 +176,8 @@ impl Settings {
         config.unexpected_cap = params.parse("unexpected_cap", size)?;
         let eager_max = |value: &str| size(value).filter(|&size| size <= MAX_EAGER);
         set(&mut config.thresholds.max_eager, params.parse("eager_max", eager_max)?);
+        let tcp_eager_max = |value: &str| size(value).filter(|&size| size <= 1 << 30);
+        set(&mut config.thresholds.max_long_eager, params.parse("tcp_eager_max", tcp_eager_max)?);
         set(&mut config.thresholds.cma, params.parse("cma", boolean)?);
         set(&mut config.thresholds.min_cma, params.parse("cma_min", size)?);
         set(&mut config.thresholds.min_split, params.parse("split_min", size)?);

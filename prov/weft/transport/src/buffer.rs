@@ -133,6 +133,21 @@ impl RecvBuffer for Vec<u8> {
     }
 }
 
+/// A few bytes, and a buffer behind it.
+pub(crate) struct Prefixed<'a, B: ?Sized>(pub(crate) &'a [u8], pub(crate) &'a B);
+
+impl<B: SendBuffer + ?Sized> SendBuffer for Prefixed<'_, B> {
+    #[inline]
+    fn size(&self) -> usize {
+        self.0.len() + self.1.size()
+    }
+
+    #[inline]
+    fn run(&self, offset: usize) -> &[u8] {
+        offset.checked_sub(self.0.len()).map_or_else(|| &self.0[offset..], |at| self.1.run(at))
+    }
+}
+
 /// Shows `each` the runs of `buffer` in order, with their offsets.
 #[inline(always)]
 pub(crate) fn gather<B: SendBuffer + ?Sized>(buffer: &B, mut each: impl FnMut(usize, &[u8])) {

@@ -52,6 +52,8 @@ pub struct Thresholds {
     /// The longest message that is sent in one frame, before its receive is known. Any value above
     /// [`MAX_EAGER`] counts as that.
     pub max_eager: usize,
+    /// The longest message whose bytes TCP sends before its receive is known, if the socket has room.
+    pub max_long_eager: usize,
     /// Whether to make cross-memory calls, and let local peers make them.
     pub cma: bool,
     /// The shortest transfer that goes by those, of the ones that are not sent in one frame.
@@ -62,7 +64,13 @@ pub struct Thresholds {
 
 impl Default for Thresholds {
     fn default() -> Self {
-        Self { max_eager: MAX_EAGER, cma: true, min_cma: 16 << 10, min_split: 16 << 10 }
+        Self {
+            max_eager: MAX_EAGER,
+            max_long_eager: 2 << 20,
+            cma: true,
+            min_cma: 16 << 10,
+            min_split: 16 << 10,
+        }
     }
 }
 

@@ -11,8 +11,11 @@ use crate::{Address, Envelope, Label, Queue, RmaRequest, Target};
 /// The longest payload of an inject or of a program's active message.
 pub const MAX_INJECT: usize = 4096;
 
-/// The longest message whose send can complete before it has met its receive.
+/// The longest message whose send can complete, on any link, before it has met its receive.
 pub const MAX_EAGER: usize = 16 << 10;
+
+/// The same over TCP, while the socket has room.
+pub(crate) const MAX_UNANSWERED: usize = 64 << 10;
 
 /// The credit that each direction of a connection starts with, and is topped up to.
 pub(crate) const CREDIT_WINDOW: usize = 1 << 20;
@@ -60,14 +63,16 @@ pub(crate) enum Opcode {
     Help,
     /// Withdraws an RTS, unless it has been matched. Argument: the sender's key.
     Cancel,
+    /// A whole message, streamed. Arguments: tag, data. Payload: the sender's key, and the message.
+    LongEager,
 }
 
 impl Opcode {
-    pub(crate) const ALL: [Self; 16] = {
+    pub(crate) const ALL: [Self; 17] = {
         use Opcode::*;
         [
             Eager, Rts, Cts, Data, Done, Credit, Disconnect, Request, Reply, Write, Read, Atomic,
-            Ack, Alias, Help, Cancel,
+            Ack, Alias, Help, Cancel, LongEager,
         ]
     };
 
@@ -82,7 +87,7 @@ impl Opcode {
             }
             Self::Cts => LinkFlags::SOLICITS_STREAM | LinkFlags::EXPENDABLE,
             // Holding back the tails of `Data` frames measured slower than sending them.
-            Self::Data => LinkFlags::STREAM | LinkFlags::NO_DELAY,
+            Self::Data | Self::LongEager => LinkFlags::STREAM | LinkFlags::NO_DELAY,
             Self::Credit => LinkFlags::EXPENDABLE | LinkFlags::NO_DELAY,
             Self::Ack => LinkFlags::NO_DELAY,
             Self::Disconnect => LinkFlags::LAST,
@@ -125,6 +130,7 @@ impl Status {
 const TAGGED: u8 = 1 << 0;
 const HAS_DATA: u8 = 1 << 1;
 const EXPOSED: u8 = 1 << 2;
+const WANTS_ANSWER: u8 = 1 << 2;
 
 /// The protocol's reading of the fields that are opaque to links. The flags are the bits of a
 /// [`Label`], a [`DataKind`], or the index of a program's handler.
@@ -153,6 +159,24 @@ impl Header {
         let queue = if label.queue == Queue::Tagged { TAGGED } else { 0 };
         let data = if label.data.is_some() { HAS_DATA } else { 0 };
         Self::new(opcode, queue | data, [label.tag, label.data.unwrap_or(0)], len)
+    }
+
+    /// With `wants_answer`, its send completes by `Done`, or after a CTS.
+    pub(crate) fn long_eager(label: &Label, wants_answer: bool, len: usize) -> Self {
+        let labelled = Self::labelled(Opcode::LongEager, label, len);
+        let (flag, link_flags) = match wants_answer {
+            true => (WANTS_ANSWER, LinkFlags::EXPENDABLE),
+            false => (0, LinkFlags::MESSAGE | LinkFlags::AWAITED),
+        };
+        Self::new(Opcode::LongEager, labelled.flags() | flag, labelled.args(), len).with(link_flags)
+    }
+
+    pub(crate) fn wants_answer(&self) -> bool {
+        self.flags() & WANTS_ANSWER != 0
+    }
+
+    pub(crate) fn done(key: u64) -> Self {
+        Self::new(Opcode::Done, 0, [key, 0], 0)
     }
 
     #[inline]
@@ -252,12 +276,12 @@ pub(crate) struct Rts {
 mod tests {
     use super::*;
 
-    /// A link may deliver a frame in pieces if it is flagged so, which only `Data` can cope with.
+    /// A link may deliver a frame in pieces if it is flagged so, which few handlers can cope with.
     #[test]
     fn an_opcode_with_other_link_flags_is_unknown() {
         let known = |byte: u8| Header::from_words([byte.into(), 0, 0]).opcode();
         let bytes: Vec<_> = (0..=u8::MAX).filter(|&byte| known(byte).is_some()).collect();
-        assert_eq!(bytes, [1, 2, 3, 5, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 0x47, 0x84]);
+        assert_eq!(bytes, [1, 2, 3, 5, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 0x47, 0x84, 0x91]);
         assert_eq!([known(0x47), known(0x84)], [Some(Opcode::Disconnect), Some(Opcode::Data)]);
     }
 }

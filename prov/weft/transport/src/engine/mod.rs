@@ -21,8 +21,9 @@ use crate::peer::table::{ConnectionOf, Connections};
 use crate::peer::{probe, unreachable};
 use crate::proto::am::Handler;
 use crate::proto::send::Operation;
-use crate::proto::{eager, rma, rndv};
+use crate::proto::{eager, long_eager, rma, rndv};
 use crate::table::Key;
+use crate::wire::Header;
 use crate::{
     ActiveMessage, Address, Claim, Completions, Config, Disconnect, Envelope, EpAddr, Error, Label,
     Level, MAX_INJECT, PeerList, RecvBuffer, Rma, Selector, SendBuffer, Stats, Target, Wait,
@@ -258,6 +259,9 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         self.release_unexpected(connection, body.cost());
         let rts = match body {
             Body::Rts(rts) => rts,
+            Body::Long(bytes, answer) => {
+                return self.recv_long(connection, (&bytes, answer), envelope, buffer, cq);
+            }
             Body::Eager(block) => {
                 if let Some(mut buffer) = buffer {
                     eager::copy_unexpected(&block, &envelope, &mut buffer);
@@ -275,6 +279,31 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
             (None, Some(buffer)) if buffer.capacity() == 0 => cq.received(buffer, Ok(&envelope)),
             (None, Some(buffer)) => cq.received(buffer, Err(Error::Reset)),
             (None, None) => {}
+        }
+    }
+
+    /// The same for a long eager message. One whose send is incomplete goes with its connection, as
+    /// a rendezvous does, since its sender is told that it failed.
+    #[inline(never)]
+    fn recv_long(
+        &mut self,
+        connection: Key,
+        (bytes, answer): (&[u8], Option<u64>),
+        envelope: Envelope,
+        mut buffer: Option<R>,
+        cq: &mut impl Completions<S, R>,
+    ) {
+        buffer.iter_mut().for_each(|buffer| eager::copy_unexpected(bytes, &envelope, buffer));
+        match (self.connections.get(connection), buffer, answer) {
+            (Some(it), Some(buffer), _) => {
+                long_eager::complete(&mut it.io, answer, buffer, envelope, cq)
+            }
+            (Some(it), None, Some(key)) => it.io.respond(Header::done(key), &[], cq),
+            (None, Some(buffer), Some(_)) if buffer.capacity() > 0 => {
+                cq.received(buffer, Err(Error::Reset));
+            }
+            (None, Some(buffer), _) => cq.received(buffer, Ok(&envelope)),
+            (_, None, _) => {}
         }
     }
 

@@ -66,6 +66,11 @@ impl Channel for AnyChannel {
     }
 
     #[inline(always)]
+    fn takes_at_once(&mut self, len: usize) -> bool {
+        forward!(self.takes_at_once(len))
+    }
+
+    #[inline(always)]
     fn write<B: SendBuffer + ?Sized>(
         &mut self,
         header: Header,

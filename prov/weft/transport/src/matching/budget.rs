@@ -39,6 +39,11 @@ impl Budget {
         self.pressure
     }
 
+    /// Whether `cost` more would stay within it.
+    pub(crate) fn has_room(&self, cost: usize) -> bool {
+        self.pressure == Pressure::Free && self.held.saturating_add(cost) <= self.limit
+    }
+
     #[inline]
     pub(crate) fn hold(&mut self, cost: usize) {
         self.held += cost;

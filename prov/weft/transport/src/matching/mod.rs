@@ -28,6 +28,8 @@ const TRIM_INTERVAL: Duration = Duration::from_secs(1);
 pub(crate) enum Body {
     Eager(Block),
     Rts(Rts),
+    /// A long eager message, and its sender's key if that waits for `Done`.
+    Long(Box<[u8]>, Option<u64>),
 }
 
 impl Body {
@@ -37,6 +39,7 @@ impl Body {
         credit_cost(match self {
             Self::Eager(block) => block.len(),
             Self::Rts(_) => 0,
+            Self::Long(bytes, _) => bytes.len(),
         })
     }
 }
@@ -78,14 +81,16 @@ pub(crate) struct Matcher<R> {
     next_trim: Option<Instant>,
     /// Whether the user has been told that messages wait for memory.
     starved: bool,
+    /// The bytes of the unexpected messages that are still arriving, and so not in the budget yet.
+    pub(crate) arriving: usize,
 }
 
 impl<R: RecvBuffer> Matcher<R> {
     pub(crate) fn new(config: &Config) -> Self {
         let queues = || Queues { posted: Posted::default(), unexpected: Unexpected::default() };
         let budget = Budget::new(config.unexpected_budget, config.unexpected_cap);
-        let (pool, next_trim, starved) = Default::default();
-        Self { queues: [queues(), queues()], budget, pool, next_trim, starved }
+        let (pool, next_trim, starved, arriving) = Default::default();
+        Self { queues: [queues(), queues()], budget, pool, next_trim, starved, arriving }
     }
 
     /// Makes sure that a receive can be posted, or need not be.
@@ -234,7 +239,8 @@ impl<R: RecvBuffer> Matcher<R> {
         let id = |by: Key, key: Key| u64::from(by.generation) << 32 | u64::from(key.generation);
         let id_of = |arrival: &Arrival| match arrival.body {
             Body::Rts(rts) => id(arrival.connection, Key::from_bits(rts.key.get())),
-            Body::Eager(_) => u64::MAX,
+            Body::Long(_, Some(key)) => id(arrival.connection, Key::from_bits(key)),
+            Body::Eager(_) | Body::Long(_, None) => u64::MAX,
         };
         let wanted = Some(id(connection, key)).filter(|&wanted| wanted != u64::MAX)?;
         let take = |queues: &mut Queues<R>| queues.unexpected.take_by_id(wanted, id_of);

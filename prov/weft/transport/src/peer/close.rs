@@ -97,6 +97,7 @@ impl Closer {
                     users.remove();
                 }
             }
+            rx.matcher.arriving -= connection.long_eager.reserved();
             let (channel, unfinished) = connection.finish(cq);
             connections.link.detach(channel);
             if !unfinished.fail(error, cq) && matches!(end, End::Unreached(_)) {

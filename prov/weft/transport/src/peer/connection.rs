@@ -18,7 +18,7 @@ use crate::proto::am::Handlers;
 use crate::proto::flow::Grant;
 use crate::proto::io::{FrameIo, Next, Output};
 use crate::proto::send::{Operation, SendQueue};
-use crate::proto::{eager, rma, rndv};
+use crate::proto::{eager, long_eager, rma, rndv};
 use crate::table::Key;
 use crate::wire::{DataKind, Header, MAX_EAGER, Opcode, Status};
 use crate::{Access, Address, Completions, Config, Envelope, Error, RecvBuffer, Rma, SendBuffer};
@@ -64,6 +64,7 @@ pub(crate) struct Connection<C, S, R> {
     pub(crate) io: FrameIo<C, S, R>,
     pub(crate) sends: SendQueue<S, R>,
     rndv: rndv::Receiver<R>,
+    pub(super) long_eager: long_eager::Receiver<R>,
     rma: rma::Responder,
     pub(super) peer: Address,
     pub(super) id: NonZeroU64,
@@ -98,6 +99,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             io: FrameIo::new(channel, key, peer, thresholds),
             sends: SendQueue::new(),
             rndv: rndv::Receiver::new(),
+            long_eager: long_eager::Receiver::new(),
             rma: rma::Responder::default(),
             peer,
             id: NonZeroU64::MIN.saturating_add(CONNECTIONS_MADE.fetch_add(1, Ordering::Relaxed)),
@@ -207,7 +209,10 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
 
     /// Whether any operation on it is unfinished.
     pub(super) fn awaits_peer(&self) -> bool {
-        self.io.output != Output::Idle || self.sends.has_in_flight(&self.io) || !self.rndv.is_idle()
+        self.io.output != Output::Idle
+            || self.sends.has_in_flight(&self.io)
+            || !self.rndv.is_idle()
+            || !self.long_eager.is_idle()
     }
 
     /// A quick check: true only if [`poll`](Self::poll) would do nothing.
@@ -324,6 +329,11 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
                         return Ok(Next::Pause);
                     }
                 }
+            }
+            Opcode::LongEager => {
+                let (next, matched) = self.long_eager.on_frame(io, header, matcher, cq)?;
+                matched.into_iter().for_each(|matched| self.start_rndv(matched, cq));
+                return Ok(next);
             }
             Opcode::Cts => self.sends.rndv.on_cts(io, header)?,
             Opcode::Data => {
@@ -456,7 +466,9 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         self.rndv.complete_rdma_reads(&mut self.io, cq);
         let (channel, mut sends, whole) = self.io.finish(cq);
         let rmas = self.sends.finish(&mut sends);
-        (channel, Unfinished { sends, rmas, receives: self.rndv.finish(), whole })
+        let mut receives = self.rndv.finish();
+        receives.extend(self.long_eager.finish());
+        (channel, Unfinished { sends, rmas, receives, whole })
     }
 }
 

@@ -248,7 +248,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
     }
 
     /// Responds with a frame, which is copied only if it has to wait.
-    pub(super) fn respond(
+    pub(crate) fn respond(
         &mut self,
         header: Header,
         payload: &[u8],

@@ -10,6 +10,7 @@ pub(crate) mod cma;
 pub(crate) mod eager;
 pub(crate) mod flow;
 pub(crate) mod io;
+pub(crate) mod long_eager;
 mod order;
 mod region;
 pub(crate) mod rma;

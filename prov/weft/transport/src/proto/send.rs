@@ -8,7 +8,7 @@ use zerocopy::IntoBytes;
 use super::cma::Owner;
 use super::io::{FrameIo, Output};
 use super::rma::{Initiator, Request};
-use super::{eager, rndv};
+use super::{eager, long_eager, rndv};
 use crate::link::api::{Channel, Full, Local, Piece, Violation};
 use crate::wire::{Header, Opcode};
 use crate::{
@@ -125,6 +125,8 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         let len = buffer.size();
         if len <= max_eager && level != Level::Match && io.tx_credit.allows_eager(len) {
             eager::send(io, label, buffer, level, cq)
+        } else if long_eager::suits(io, len) {
+            long_eager::send(io, &mut self.rndv, (label, level), buffer, cq)
         } else {
             self.rndv.start(io, label, buffer, level)
         }

@@ -26,7 +26,7 @@ fn probes_back_off_only_while_nothing_awaits_a_peer() {
     in_every_world(2, |world| {
         world.tell(0, 1, Kind::Inject, 0, 8);
         assert!((bound / 2..=bound).contains(&sleep(world, 8)));
-        world.tell(0, 1, Kind::Send(Level::Inject), 0, LONGEST);
+        world.tell(0, 1, Kind::Send(Level::Match), 0, LONGEST);
         assert!((0..8).all(|times| sleep(world, times) <= prompt));
     });
 }

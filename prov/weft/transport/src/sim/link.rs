@@ -89,8 +89,10 @@ impl SimChannel {
     fn push(&self, header: Header, payload: Box<[u8]>) -> u32 {
         assert_eq!(header.len(), payload.len());
         let net = &mut *self.net.borrow_mut();
-        use Opcode::{Atomic, Eager, Read, Request, Rts, Write};
-        if let Some(first @ (Eager | Rts | Request | Write | Read | Atomic)) = header.opcode() {
+        use Opcode::{Atomic, Eager, LongEager, Read, Request, Rts, Write};
+        if let Some(first @ (Eager | LongEager | Rts | Request | Write | Read | Atomic)) =
+            header.opcode()
+        {
             let earlier = net.routes[header.args()[1] as usize].replace((self.socket, first));
             let retried = matches!(first, Write | Read) && self.local && !header.is_exposed();
             assert!(earlier.is_none() || retried, "a message was written twice");
@@ -126,6 +128,10 @@ impl Channel for SimChannel {
     fn incarnation(&self) -> Option<Incarnation> {
         let far = &self.net.borrow()[self.socket.far()];
         far.pid().filter(|_| far.handshake_done).map(|pid| pid as Incarnation)
+    }
+
+    fn takes_at_once(&mut self, _: usize) -> bool {
+        !self.local && self.net.borrow_mut().one_in(2)
     }
 
     fn write<B: SendBuffer + ?Sized>(

@@ -13,7 +13,7 @@ use fastrand::Rng;
 
 use super::direct::Direct;
 use super::memory::Memory;
-use crate::link::api::End;
+use crate::link::api::{End, LinkFlags};
 use crate::table::Key;
 use crate::wire::{Header, Opcode};
 use crate::{Address, Error};
@@ -385,8 +385,9 @@ impl Net {
         let side = &self[socket];
         let header = side.frames[(side.arrived - side.consumed) as usize].header;
         let (len, partial) = (header.len() as u32, side.partial);
-        if header.opcode() == Some(Opcode::Data) && partial + 1 < len && self.one_in(3) {
-            self[socket].partial = self.rng.u32(partial + 1..len);
+        if header.has(LinkFlags::STREAM) && partial + 1 < len && self.one_in(3) {
+            let end = if self.one_in(4) { len.min(partial + 9) } else { len };
+            self[socket].partial = self.rng.u32(partial + 1..end);
         } else {
             self[socket].arrived += 1;
             self[socket].partial = 0;

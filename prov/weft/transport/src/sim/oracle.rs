@@ -147,7 +147,7 @@ impl Oracle {
             net[socket.far()].pid() == Some(*pid) && selector.source.is_none_or(|s| s == source)
         };
         let cut_short = self.messages.iter().zip(&net.routes).any(|(message, route)| {
-            let Some((socket, Opcode::Rts)) = *route else { return false };
+            let Some((socket, Opcode::Rts | Opcode::LongEager)) = *route else { return false };
             let matches = (message.tag ^ selector.tag) & !selector.ignore == 0;
             wanted(socket) && matches && !message.delivered && net[socket.far()].exit.is_some()
         });

@@ -130,6 +130,12 @@ pub(crate) trait Channel {
         self.capabilities().max_chunk
     }
 
+    /// Whether a [`STREAM`](LinkFlags::STREAM) frame with `len` bytes would be taken now, and would
+    /// then travel with no further call.
+    fn takes_at_once(&mut self, _len: usize) -> bool {
+        false
+    }
+
     /// Takes a frame whole, or not at all. Returns a token if `level` is yet to be reached.
     fn write<B: SendBuffer + ?Sized>(
         &mut self,

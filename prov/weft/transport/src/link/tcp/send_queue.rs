@@ -60,9 +60,14 @@ impl SendQueue {
     }
 
     /// Whether the socket will take what is queued and `len` more bytes, leaving none to a later call.
-    pub(super) fn takes_whole(&mut self, socket: &TcpSocket, len: usize) -> bool {
+    pub(super) fn fits(&mut self, socket: &TcpSocket, len: usize) -> bool {
         let len = len + self.unsent_len();
-        self.room(socket, len) >= footprint(len) || self.unsent_len() == 0 && socket.is_writable()
+        self.room(socket, len) >= footprint(len)
+    }
+
+    /// The same for a short frame, which fits whenever the poller would report room.
+    pub(super) fn takes_whole(&mut self, socket: &TcpSocket, len: usize) -> bool {
+        self.fits(socket, len) || self.unsent_len() == 0 && socket.is_writable()
     }
 
     pub(super) fn push(&mut self, bytes: &[u8]) {

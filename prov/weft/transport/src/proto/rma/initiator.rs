@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use zerocopy::IntoBytes;
 
 use super::alarm::Alarm;
-use super::{AtomicRequest, CopyRequest, ExposedRequest, Prefixed, unstreamed};
-use crate::buffer::scatter;
+use super::{AtomicRequest, CopyRequest, ExposedRequest, unstreamed};
+use crate::buffer::{Prefixed, scatter};
 use crate::link::api::{Channel, Full, Local, Violation};
 use crate::proto::cma::Exposed;
 use crate::proto::io::{FrameIo, Next};

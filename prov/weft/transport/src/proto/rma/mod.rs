@@ -16,7 +16,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 pub(crate) use self::initiator::{Initiator, Request, complete};
 pub(crate) use self::responder::Responder;
-use crate::SendBuffer;
 use crate::wire::{Location, MAX_EAGER};
 
 /// The payload of a `Read`, and the start of that of a `Write`. The bytes of a short write follow
@@ -50,19 +49,4 @@ struct AtomicRequest {
 /// The target may have to buffer such a response, so the initiator pays credit for it.
 fn unstreamed(len: usize) -> usize {
     if len <= MAX_EAGER { len } else { 0 }
-}
-
-/// A request, and a buffer behind it.
-struct Prefixed<'a, B: ?Sized>(&'a [u8], &'a B);
-
-impl<B: SendBuffer + ?Sized> SendBuffer for Prefixed<'_, B> {
-    #[inline]
-    fn size(&self) -> usize {
-        self.0.len() + self.1.size()
-    }
-
-    #[inline]
-    fn run(&self, offset: usize) -> &[u8] {
-        offset.checked_sub(self.0.len()).map_or_else(|| &self.0[offset..], |at| self.1.run(at))
-    }
 }

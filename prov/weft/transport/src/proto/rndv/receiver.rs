@@ -35,7 +35,7 @@ struct Transfer<R> {
 }
 
 fn done(rts: &Rts) -> Header {
-    Header::new(Opcode::Done, 0, [rts.key.get(), 0], 0)
+    Header::done(rts.key.get())
 }
 
 /// The rendezvous receives from one peer.

@@ -105,6 +105,24 @@ impl<S: SendBuffer> Sender<S> {
         Ok(())
     }
 
+    /// The key that the next send will have.
+    pub(crate) fn next_key(&self) -> u64 {
+        self.sends.next_key().to_bits()
+    }
+
+    /// Keeps a send that has been announced under that key, by other means than an `Rts` frame.
+    pub(crate) fn await_answer(&mut self, buffer: S, level: Level) {
+        let (buffer, registered, exposed) = (Box::new(buffer), None, None);
+        self.sends.insert(Pending {
+            buffer,
+            level,
+            got_cts: false,
+            withdrawn: false,
+            registered,
+            exposed,
+        });
+    }
+
     /// The bytes from `offset` on of a message that is exposed.
     pub(crate) fn exposed(&mut self, key: u64, offset: usize) -> Option<Local<'_>> {
         let send = self.sends.get_mut(Key::from_bits(key))?;

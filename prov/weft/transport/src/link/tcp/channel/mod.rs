@@ -261,6 +261,10 @@ impl Channel for TcpChannel {
         (self.stream.send_queue.room(&self.stream.socket, CHUNK.1) / 8 * 7).clamp(CHUNK.0, CHUNK.1)
     }
 
+    fn takes_at_once(&mut self, len: usize) -> bool {
+        self.stream.send_queue.fits(&self.stream.socket, Header::SIZE + len)
+    }
+
     #[inline(never)]
     fn write<B: SendBuffer + ?Sized>(
         &mut self,

@@ -168,6 +168,10 @@ impl Channel for VerbsChannel {
         if self.rc.is_some() { CHUNK } else { self.socket.chunk() }
     }
 
+    fn takes_at_once(&mut self, len: usize) -> bool {
+        self.rc.is_none() && self.socket.takes_at_once(len)
+    }
+
     #[inline(never)]
     fn write<B: SendBuffer + ?Sized>(
         &mut self,
