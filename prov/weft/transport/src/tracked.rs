@@ -21,6 +21,10 @@ impl<B: SendBuffer, T> SendBuffer for Tracked<B, T> {
         self.buffer.run(offset)
     }
 
+    fn has_more(&self) -> bool {
+        self.buffer.has_more()
+    }
+
     fn memory(&self) -> MemoryKind {
         self.buffer.memory()
     }

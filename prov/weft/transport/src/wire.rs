@@ -65,14 +65,16 @@ pub(crate) enum Opcode {
     Cancel,
     /// A whole message, streamed. Arguments: tag, data. Payload: the sender's key, and the message.
     LongEager,
+    /// A [`MergeStep`]. Argument: the merge's secret.
+    Merge,
 }
 
 impl Opcode {
-    pub(crate) const ALL: [Self; 17] = {
+    pub(crate) const ALL: [Self; 18] = {
         use Opcode::*;
         [
             Eager, Rts, Cts, Data, Done, Credit, Disconnect, Request, Reply, Write, Read, Atomic,
-            Ack, Alias, Help, Cancel, LongEager,
+            Ack, Alias, Help, Cancel, LongEager, Merge,
         ]
     };
 
@@ -89,7 +91,7 @@ impl Opcode {
             // Holding back the tails of `Data` frames measured slower than sending them.
             Self::Data | Self::LongEager => LinkFlags::STREAM | LinkFlags::NO_DELAY,
             Self::Credit => LinkFlags::EXPENDABLE | LinkFlags::NO_DELAY,
-            Self::Ack => LinkFlags::NO_DELAY,
+            Self::Ack | Self::Merge => LinkFlags::NO_DELAY,
             Self::Disconnect => LinkFlags::LAST,
             Self::Done | Self::Reply | Self::Write | Self::Atomic => LinkFlags::NONE,
         }
@@ -125,6 +127,19 @@ impl Status {
             .into_iter()
             .find(|&it| it as u64 == word)
     }
+}
+
+/// The frames by which two connections with one peer become one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum MergeStep {
+    /// Asks the peer to take its messages off this connection.
+    Leave,
+    /// Asks it to send them on this one.
+    Join,
+    /// No message follows on this connection.
+    Left,
+    /// Those that follow come after all that preceded `Left`.
+    Joined,
 }
 
 const TAGGED: u8 = 1 << 0;
@@ -173,6 +188,15 @@ impl Header {
 
     pub(crate) fn wants_answer(&self) -> bool {
         self.flags() & WANTS_ANSWER != 0
+    }
+
+    pub(crate) fn merge(step: MergeStep, secret: u64) -> Self {
+        Self::new(Opcode::Merge, step as u8, [secret, 0], 0)
+    }
+
+    pub(crate) fn merge_step(&self) -> Option<MergeStep> {
+        use MergeStep::*;
+        [Leave, Join, Left, Joined].get(usize::from(self.flags())).copied()
     }
 
     pub(crate) fn done(key: u64) -> Self {
@@ -281,7 +305,7 @@ mod tests {
     fn an_opcode_with_other_link_flags_is_unknown() {
         let known = |byte: u8| Header::from_words([byte.into(), 0, 0]).opcode();
         let bytes: Vec<_> = (0..=u8::MAX).filter(|&byte| known(byte).is_some()).collect();
-        assert_eq!(bytes, [1, 2, 3, 5, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 0x47, 0x84, 0x91]);
+        assert_eq!(bytes, [1, 2, 3, 5, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 0x47, 0x84, 0x91]);
         assert_eq!([known(0x47), known(0x84)], [Some(Opcode::Disconnect), Some(Opcode::Data)]);
     }
 }

@@ -38,7 +38,7 @@ pub(crate) struct Engine<L: Link, S, R> {
     connections: Connections<L, S, R>,
     rx: RxState<R>,
     connector: Box<Connector>,
-    closer: Closer,
+    closer: Box<Closer>,
 }
 
 impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
@@ -47,7 +47,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
             connections: Connections::new(link, now),
             rx: RxState::new(config),
             connector: Box::new(Connector::new(config, now)),
-            closer: Closer::new(config),
+            closer: Box::new(Closer::new(config)),
         }
     }
 
@@ -397,6 +397,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         self.rx.matcher.trim(now);
         self.connector.prober.run(&mut self.connections, &self.rx.matcher, now);
         self.connector.poll_link(&mut self.connections);
+        self.rx.merger.run(&mut self.connections, &mut self.connector.guests);
         unreachable::check(
             &mut self.connector,
             &mut self.connections,

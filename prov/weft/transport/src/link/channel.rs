@@ -60,6 +60,10 @@ impl Channel for AnyChannel {
         forward!(self.incarnation())
     }
 
+    fn hosts_merge(&self) -> bool {
+        forward!(self.hosts_merge())
+    }
+
     #[inline(always)]
     fn chunk(&mut self) -> usize {
         forward!(self.chunk())

@@ -23,6 +23,8 @@ pub(crate) struct Connector {
     pub(crate) unreachable: Unreachable,
     /// Connects that failed with no operation to report it. The next operation does.
     pub(super) unreported: HashMap<Address, Error>,
+    /// The second connections that we have accepted, and are to [merge](super::merge).
+    pub(crate) guests: Vec<Key>,
     /// Room for the link's list of channels with events.
     ready: Vec<Key>,
     thresholds: Thresholds,
@@ -37,7 +39,16 @@ impl Connector {
         let max_eager = config.thresholds.max_eager.min(MAX_EAGER);
         let (ready, thresholds) =
             (Vec::with_capacity(64), Thresholds { max_eager, ..config.thresholds });
-        Self { alias: None, prober, unreachable, unreported, ready, thresholds, full: false }
+        Self {
+            alias: None,
+            prober,
+            unreachable,
+            unreported,
+            guests: Vec::new(),
+            ready,
+            thresholds,
+            full: false,
+        }
     }
 
     /// The connection that carries our messages to `to`, made if need be, and awake for the answer.
@@ -156,7 +167,9 @@ impl Connector {
         }
         self.unreported.remove(&peer);
         self.unreachable.clear(peer);
-        self.register(connections, peer, channel, primary);
+        let is_guest = !primary && channel.hosts_merge();
+        let key = self.register(connections, peer, channel, primary);
+        self.guests.extend(is_guest.then_some(key));
     }
 
     /// The one place where a connection is made, and a peer enters the list.

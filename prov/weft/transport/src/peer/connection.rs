@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 
+use super::merge::{Merge, Merger};
 use crate::config::Thresholds;
 use crate::link::api::{Channel, End, Full, Parked, Violation};
 use crate::matching::{Matcher, Pressure};
@@ -33,6 +34,7 @@ static CONNECTIONS_MADE: AtomicU64 = AtomicU64::new(0);
 pub(crate) struct RxState<R> {
     pub(crate) matcher: Matcher<R>,
     pub(crate) handlers: Handlers,
+    pub(crate) merger: Box<Merger>,
     /// The connections whose senders must be told when the budget's pressure falls.
     pub(crate) throttled: Vec<Key>,
     /// Whether it has fallen by a cancelled send, and they have yet to be told.
@@ -45,9 +47,9 @@ pub(crate) struct RxState<R> {
 
 impl<R: RecvBuffer> RxState<R> {
     pub(crate) fn new(config: &Config) -> Self {
-        let (handlers, throttled, pressure_fell, ended, aliases) = Default::default();
+        let (handlers, merger, throttled, pressure_fell, ended, aliases) = Default::default();
         let matcher = Matcher::new(config);
-        Self { matcher, handlers, throttled, pressure_fell, ended, aliases }
+        Self { matcher, handlers, merger, throttled, pressure_fell, ended, aliases }
     }
 }
 
@@ -74,6 +76,7 @@ pub(crate) struct Connection<C, S, R> {
     fast_id: u64,
     /// Whether it carries our messages to the peer.
     primary: bool,
+    pub(super) merge: Merge,
     superseded: bool,
     watch: Watch,
     /// The sweeps since the last frame in either direction.
@@ -105,6 +108,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             id: NonZeroU64::MIN.saturating_add(CONNECTIONS_MADE.fetch_add(1, Ordering::Relaxed)),
             fast_id: 0,
             primary,
+            merge: None,
             superseded: false,
             watch: Watch::Polled,
             quiet: 0,
@@ -370,6 +374,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             Opcode::Request | Opcode::Reply => {
                 rx.handlers.run(io, header, self.peer, &mut matcher.pool, cq)?;
             }
+            Opcode::Merge => return Ok(rx.merger.on_frame(header, io.key, &mut self.merge)?),
             Opcode::Alias => self.on_alias(header, rx)?,
             Opcode::Disconnect => {
                 let [acked, duplicate] = header.args();

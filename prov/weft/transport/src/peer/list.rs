@@ -86,6 +86,13 @@ impl PeerList {
         connections.insert(if primary { 0 } else { connections.len() }, connection);
     }
 
+    /// Makes one of the connections of `peer` the one that carries our messages.
+    pub(crate) fn promote(&self, peer: Address, connection: Key) {
+        if let Some(context) = self.0.locked.lock().peers.get_mut(&peer) {
+            context.connections.sort_by_key(|&key| key != connection);
+        }
+    }
+
     pub(crate) fn connections(&self, peer: Address) -> Vec<Key> {
         self.0
             .locked

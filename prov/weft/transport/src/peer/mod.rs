@@ -10,6 +10,7 @@ pub(crate) mod close;
 pub(crate) mod connect;
 pub(crate) mod connection;
 pub(crate) mod list;
+pub(crate) mod merge;
 pub(crate) mod probe;
 pub(crate) mod table;
 pub(crate) mod unreachable;

@@ -17,7 +17,7 @@ use crate::matching::{Body, Matcher};
 use crate::wire::{Header, MAX_EAGER, MAX_UNANSWERED, Rts};
 use crate::{Completions, Envelope, Label, Level, Queue, RecvBuffer, SendBuffer};
 
-/// The payload begins with the sender's key, which is 0 if it wants no answer.
+/// The payload begins with the sender's key, which means nothing if it wants no answer.
 const KEY: usize = size_of::<U64>();
 
 /// An unexpected message's buffer is touched this far ahead of the bytes that have arrived.

@@ -130,6 +130,11 @@ impl Channel for SimChannel {
         far.pid().filter(|_| far.handshake_done).map(|pid| pid as Incarnation)
     }
 
+    fn hosts_merge(&self) -> bool {
+        let net = self.net.borrow();
+        !self.local && net[self.socket].pid() < net[self.socket.far()].pid()
+    }
+
     fn takes_at_once(&mut self, _: usize) -> bool {
         !self.local && self.net.borrow_mut().one_in(2)
     }

@@ -35,6 +35,28 @@ fn a_peer_with_two_channels_is_told_whichever_ends_first() {
     }
 }
 
+/// The audit checks their order.
+#[test]
+fn the_messages_of_two_remote_channels_move_to_one() {
+    in_every_world(2, |world| {
+        connect_at_once(world);
+        for round in 0..40 {
+            for node in 0..2 {
+                let kind = Kind::Send(Level::Inject);
+                world.step(node, Action::Post { to: 1 - node, kind, tag: 0, len: 8 });
+                world.step(node, Action::Recv { from: None, tag: Some(0), capacity: 8 });
+                world.step(node, Action::Carry(round % 8));
+                world.step(node, Action::Progress);
+            }
+        }
+        world.settle(0..2);
+        (0..2).for_each(|node| world.tell(node, 1 - node, Kind::Inject, 0, 8));
+        let net = world.net.borrow();
+        let [.., Some((there, _)), Some((back, _))] = net.routes[..] else { unreachable!() };
+        assert!(net.is_local(there) || there.far() == back);
+    });
+}
+
 #[test]
 fn an_earlier_disconnect_message_does_not_hide_a_death() {
     in_every_world(2, |world| {

@@ -5,7 +5,7 @@ use std::thread;
 
 use weft_transport::*;
 
-use crate::node::{Node, payload, until};
+use crate::node::{LABEL, Node, payload, until};
 
 const SIZES: [usize; 10] =
     [0, 1, 488, 1024, 1025, 4096, 16 << 10, (16 << 10) + 1, 1 << 20, 24 << 20];
@@ -98,6 +98,45 @@ fn a_sleeper_is_woken_when_the_window_opens() {
         b.sleep_until(|b| b.done.received.len() == COUNT);
     });
     assert_eq!(a.done.sent, [Ok(()); COUNT]);
+}
+
+#[test]
+fn a_long_message_travels_while_its_sender_makes_no_call() {
+    let (mut a, mut b) = (Node::new(), Node::new());
+    a.send(b.address, payload(1), Level::Delivery);
+    b.recv(None, 1);
+    until([&mut a, &mut b], |[a, _]| a.done.sent.pop().is_some());
+    for (len, room, posted) in [
+        (64 << 10, 64 << 10, true),
+        (64 << 10, 64 << 10, false),
+        (300 << 10, 300 << 10, true),
+        (300 << 10, 300 << 10, false),
+        (300 << 10, 5, true),
+    ] {
+        b.done.received.clear();
+        a.send(b.address, payload(len), Level::Inject);
+        if !posted {
+            let any = Selector { queue: LABEL.queue, tag: 0, ignore: 0, source: None };
+            until([&mut b], |[b]| b.context.peek(&any).is_some());
+        }
+        b.recv(None, room);
+        b.sleep_until(|b| !b.done.received.is_empty());
+        assert!(b.done.received == [Ok(payload(len)[..room].to_vec())]);
+        until([&mut a, &mut b], |[a, _]| a.done.sent.pop() == Some(Ok(())));
+    }
+}
+
+#[test]
+fn past_the_budget_a_long_message_is_dropped_and_sent_again() {
+    const LEN: usize = 300 << 10;
+    let (mut a, mut b) = (Node::new(), Node::with(|config| config.unexpected_budget = LEN / 2));
+    let any = Selector { queue: LABEL.queue, tag: 0, ignore: 0, source: None };
+    a.send(b.address, payload(LEN), Level::Inject);
+    until([&mut a, &mut b], |[_, b]| b.context.peek(&any).is_some());
+    b.recv(None, LEN);
+    assert!(b.done.received.is_empty(), "it was kept");
+    until([&mut a, &mut b], |[a, b]| a.done.sent == [Ok(())] && !b.done.received.is_empty());
+    assert!(b.done.received == [Ok(payload(LEN))]);
 }
 
 #[test]

@@ -124,6 +124,11 @@ pub(crate) trait Channel {
     /// The peer's incarnation, once the handshake has told it.
     fn incarnation(&self) -> Option<Incarnation>;
 
+    /// Whether it pays to merge two such channels with one peer, and this side is to propose that.
+    fn hosts_merge(&self) -> bool {
+        false
+    }
+
     /// The best payload size for the next [`STREAM`](LinkFlags::STREAM) frame. Unlike
     /// [`Capabilities::max_chunk`], it may follow the free room, and cost a system call.
     fn chunk(&mut self) -> usize {

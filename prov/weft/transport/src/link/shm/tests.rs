@@ -136,7 +136,7 @@ fn frames_that_make_no_sense() {
         Header::new(Opcode::Rts, 0, [0; 2], 3),
         Header::new(Opcode::Cts, 0, [5, 0], 8),
         Header::new(Opcode::Credit, 0, [u64::MAX, 1], 0),
-        Header::new(Opcode::Request, 9, [0; 2], 0),
+        Header::new(Opcode::Merge, 9, [0; 2], 0),
         Header::new(Opcode::Ack, 0, [1, 0], 0),
         Header::new(Opcode::Disconnect, 0, [1, 0], 0),
     ];

@@ -256,6 +256,10 @@ impl Channel for TcpChannel {
         self.incarnation
     }
 
+    fn hosts_merge(&self) -> bool {
+        self.incarnation.is_some_and(|theirs| self.readiness.shared.local.incarnation < theirs)
+    }
+
     #[inline(never)]
     fn chunk(&mut self) -> usize {
         (self.stream.send_queue.room(&self.stream.socket, CHUNK.1) / 8 * 7).clamp(CHUNK.0, CHUNK.1)
