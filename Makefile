@@ -55,9 +55,11 @@ test-links: system hosts build ## Run the suite and the three MPIs over TCP, and
 		--config "target.'cfg(unix)'.runner = 'env LD_PRELOAD=$(release)/mix.so'" \
 		-- --skip heavy:: --skip every_peer_gets_one_notice --skip the_source_of_a_query
 
+# The slow wire does without the cases that take thousands of round trips.
 test-net: system hosts build ## Test between hosts that are network namespaces, with delay, cuts and loss
 	@scripts/require nftables
-	FI_WEFT_LINKS=tcp $(suite) --config "target.'cfg(unix)'.runner = '$(CURDIR)/fabtests/net/slow'" -- --skip heavy:: --skip cost::
+	FI_WEFT_LINKS=tcp $(suite) --config "target.'cfg(unix)'.runner = '$(CURDIR)/fabtests/net/slow'" \
+		-- $(addprefix --skip ,heavy:: cost:: containers:: reopening_leaks it_seldom_wakes it_takes_over)
 	fabtests/net/run /usr $(hosts)/mpich $(hosts)/openmpi
 
 test-models: ## Check the ring, the wake-up, the peer list and the workers' locks with loom

@@ -12,6 +12,7 @@
 #include <linux/if_tun.h>
 #include <net/if.h>
 #include <poll.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -105,6 +106,8 @@ int main(int argc, char **argv)
         devices[n] = (struct pollfd){make_device(argv[2 + n], count == 1 ? IFF_TUN : IFF_TAP), POLLIN, 0};
     if (daemon(0, 0))
         fail("daemon");
+    /* Processes that poll would otherwise hold up each packet for a time slice. This takes root. */
+    sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){.sched_priority = 1});
 
     while (ppoll(devices, count, deliver(), NULL) >= 0) {
         for (int n = 0; n < count; n++) {

@@ -67,6 +67,10 @@ fn sends_end_once_in_every_phase() {
             node.mark(victim.addr);
         }
         node.listen(&victim);
+        // Over a wire the connect takes time, and a peer that died before it would refuse.
+        if phase == Phase::Unmet {
+            node.settle();
+        }
         victim.kill();
 
         failing
