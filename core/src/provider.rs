@@ -180,6 +180,9 @@ pub trait Endpoint: Send + 'static {
     /// An unexpected message that is set aside for one receive.
     type Claim: Send;
 
+    /// The longest payload that is offered to [`try_inject`](Self::try_inject).
+    const MAX_TRY_INJECT: usize = usize::MAX;
+
     /// The address that peers reach it by.
     fn address(&self) -> SocketAddr;
 

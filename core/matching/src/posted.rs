@@ -80,6 +80,12 @@ impl<A: Copy + Eq + Hash, R> Posted<A, R> {
         self.fifo.push((pattern, receive));
     }
 
+    /// The same with `source` in place of the pattern's. It is copied once, straight into the queue.
+    #[inline(always)]
+    pub fn push_directed(&mut self, pattern: Pattern<A>, source: &A, receive: R) {
+        self.fifo.push((Pattern { source: None, ..pattern }, receive)).0.source = Some(*source);
+    }
+
     /// The fast path of [`take`](Self::take), for messages that come from `inbox` in the order of
     /// their receives. For each of the oldest receives, `peek` gives the next message if it suits,
     /// and the receive then moves to `deliver`. It may stop at any one, and returns how many moved.

@@ -33,7 +33,7 @@ impl Call<'_> {
     /// `FI_COMPLETION` if its success is to be reported, on a side with that `completion_flag`.
     #[inline(always)]
     pub(super) fn completion(&self, completion_flag: u64, when: When) -> u64 {
-        self.flags & FI_COMPLETION | if when == When::Deferred { 0 } else { completion_flag }
+        (self.flags | if when == When::Deferred { 0 } else { completion_flag }) & FI_COMPLETION
     }
 }
 

@@ -6,7 +6,7 @@ use super::call::{Call, LEVELS, When, message_kind};
 use super::state::EndpointState;
 use super::transfer::Transfer;
 use crate::completion::completions::Completions;
-use crate::error::{Result, ensure_flags, error};
+use crate::error::{Result, ensure_flags, error, unlikely};
 use crate::op::buffers::Buffers;
 use crate::op::message::Filter;
 use crate::op::transfer::RecvOp;
@@ -52,6 +52,7 @@ fn plain_operation<P: Provider>(
     filter: Filter<'_>,
 ) -> Option<RecvOp> {
     if !endpoint.fast.recv || call.flags & !plain_flags(filter) != 0 {
+        unlikely();
         return None;
     }
     let completion = call.completion(endpoint.bindings.rx.completion_flag, When::Now);

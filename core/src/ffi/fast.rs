@@ -18,6 +18,7 @@ use super::transfer::{
     tagged, untagged,
 };
 use crate::error::unlikely;
+use crate::provider::{Endpoint, EndpointOf};
 use crate::{Header, Provider};
 
 /// Declares entry points whose body says whether it has served the call.
@@ -104,7 +105,7 @@ impl<P: Provider> Ep<P> {
         buf: *const c_void,
         len: usize,
     ) -> bool {
-        if buf.is_null() || len > P::CAPABILITIES.inject_size {
+        if buf.is_null() || len > P::CAPABILITIES.inject_size.min(EndpointOf::<P>::MAX_TRY_INJECT) {
             return false;
         }
         // SAFETY: `buf` is not null and `len` is within the limit, so it has that many bytes.

@@ -7,7 +7,7 @@ use weft_core::{
     CmStep, Completions, Envelope, Errno, Filter, Header, Level, Peer, Purpose, RecvOp, Result,
     Rma, SendOp, Service, Target, Wait, WaitOn,
 };
-use weft_transport::{self as transport, Claim, EpAddr, Selector};
+use weft_transport::{self as transport, Claim, EpAddr};
 
 use crate::cm::Cm;
 use crate::control::Control;
@@ -124,6 +124,8 @@ impl Endpoint {
 impl weft_core::Endpoint for Endpoint {
     type Claim = Claim;
 
+    const MAX_TRY_INJECT: usize = transport::MAX_INLINE;
+
     fn address(&self) -> SocketAddr {
         self.context.address().into()
     }
@@ -200,13 +202,14 @@ impl weft_core::Endpoint for Endpoint {
         from: Option<usize>,
         op: RecvOp,
     ) -> Result<(), RecvOp> {
-        let (selector, give_back) = (convert::selector(filter), |RecvBuf(op)| op);
-        let Some(index) = from else {
-            return self.context.try_recv(selector, RecvBuf(op)).map_err(give_back);
+        let from = match from.map(|index| self.av.get(index)) {
+            Some(Some(Some(entry))) => Some(&entry.epaddr),
+            Some(_) => return Err(op),
+            None => None,
         };
-        let Some(Some(entry)) = self.av.get(index) else { return Err(op) };
-        let selector = Selector { source: Some(entry.epaddr.address()), ..selector };
-        self.context.try_recv(selector, RecvBuf(op)).map_err(give_back)
+        self.context
+            .try_recv(convert::selector(filter), from, RecvBuf(op))
+            .map_err(|RecvBuf(op)| op)
     }
 
     fn cancel(&mut self, wanted: impl Fn(&RecvOp) -> bool) -> Option<RecvOp> {

@@ -66,8 +66,9 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         self.engine.inject(to, label, payload)
     }
 
-    /// The fast path of [`inject`](Self::inject), for a message of a few bytes to a local peer that is
-    /// in use. It is small enough to inline. If it returns false, nothing was sent: call `inject`.
+    /// The fast path of [`inject`](Self::inject), for up to [`MAX_INLINE`](crate::MAX_INLINE) bytes to a
+    /// local peer that is in use.
+    /// It is small enough to inline. If it returns false, nothing was sent: call `inject`.
     #[inline(always)]
     pub fn try_inject(&mut self, to: &EpAddr, label: Label, payload: &[u8]) -> bool {
         self.throttle.worked = true;
@@ -184,10 +185,15 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
     }
 
     /// The fast path of [`recv`](Self::recv), for when no unexpected message waits. It makes no call.
-    /// If it gives the buffer back, nothing was done: call `recv`.
+    /// If it gives the buffer back, nothing was done: call `recv`. `from` takes the place of the selector's source.
     #[inline(always)]
-    pub fn try_recv(&mut self, selector: Selector, buffer: R) -> Result<(), R> {
-        self.engine.try_recv(selector, buffer)
+    pub fn try_recv(
+        &mut self,
+        selector: Selector,
+        from: Option<&EpAddr>,
+        buffer: R,
+    ) -> Result<(), R> {
+        self.engine.try_recv(selector, from, buffer)
     }
 
     /// The message that a receive would take now.

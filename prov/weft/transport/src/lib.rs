@@ -41,6 +41,7 @@ pub use config::{Config, Disconnect, RdmaDevice, Thresholds};
 pub use context::Context;
 pub use error::{Error, Rejected};
 pub use link::Inspection;
+pub use link::api::MAX_INLINE;
 pub use link::handshake::JobKey;
 pub use link::interface::{Interface, interfaces};
 pub use matching::Claim;

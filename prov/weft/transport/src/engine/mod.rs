@@ -189,7 +189,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
 
     #[inline(always)]
     pub(crate) fn recv(&mut self, selector: Selector, buffer: R, cq: &mut impl Completions<S, R>) {
-        if let Err(buffer) = self.try_recv(selector, buffer) {
+        if let Err(buffer) = self.try_recv(selector, None, buffer) {
             outlined(move || self.recv_fully(selector, buffer, cq));
         }
     }
@@ -201,11 +201,22 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
 
     /// The fast path of [`recv`](Self::recv), which it may decline.
     #[inline(always)]
-    pub(crate) fn try_recv(&mut self, selector: Selector, buffer: R) -> Result<(), R> {
+    pub(crate) fn try_recv(
+        &mut self,
+        selector: Selector,
+        from: Option<&EpAddr>,
+        buffer: R,
+    ) -> Result<(), R> {
         if !self.rx.matcher.can_post_at_once(selector.queue) {
             return Err(buffer);
         }
-        self.rx.matcher.post(selector, buffer);
+        match from {
+            Some(peer) => {
+                let posted = self.rx.matcher.posted(selector.queue);
+                posted.push_directed(selector.pattern(), &peer.address, buffer);
+            }
+            None => self.rx.matcher.post(selector, buffer),
+        }
         Ok(())
     }
 

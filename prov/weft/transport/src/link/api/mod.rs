@@ -18,6 +18,9 @@ use crate::{
     Access, Address, Disconnect, Error, Level, LinkKind, MemoryKind, Registration, SendBuffer,
 };
 
+/// The longest payload that travels with its header, which is all that the fast paths take.
+pub const MAX_INLINE: usize = 32;
+
 /// Tells a restarted context from an earlier one at the same address.
 pub(crate) type Incarnation = u64;
 

@@ -15,7 +15,7 @@ use super::ring::{Reader, Writer};
 use super::segment::Segment;
 use super::socket::UnixSocket;
 use super::trim::Trim;
-use super::wakeup::{GRACE, Published, WakeState, needs_doorbell};
+use super::wakeup::{GRACE, Published, WakeState, may_be_parked, needs_doorbell};
 use crate::link::LOST;
 use crate::link::api::{
     Capabilities, Channel, CmaError, CompletionToken, End, Full, Header, Incarnation, Inline,
@@ -91,6 +91,15 @@ impl ShmChannel {
         if needs_doorbell(self.segment.outbound(), published) {
             self.presence.ring(&self.segment);
         }
+    }
+
+    /// What few inline frames need. As one call, it leaves the fast path nothing to keep in registers.
+    #[inline(never)]
+    fn finish_inline(&self) {
+        if self.writer.is_claim_due() {
+            self.writer.claim_slots(self.segment.outbound());
+        }
+        self.wake_peer(Published::Frame);
     }
 
     #[cold]
@@ -374,8 +383,11 @@ impl Inline for ShmChannel {
     #[inline(always)]
     fn write_inline(&mut self, header: Header, payload: &[u8]) {
         self.last_message = self.writer.head + 1;
-        self.writer.write_inline(self.segment.outbound(), &header, payload);
-        self.wake_peer(Published::Frame);
+        let ring = self.segment.outbound();
+        self.writer.write_inline(ring, &header, payload);
+        if self.writer.is_claim_due() || may_be_parked(ring) {
+            self.finish_inline();
+        }
     }
 
     #[inline(always)]

@@ -3,6 +3,7 @@
 
 use super::segment::RING_SIZE;
 use crate::link::api::Header;
+pub(super) use crate::link::api::MAX_INLINE;
 
 /// The reader's [`WakeState`](super::wakeup::WakeState). It seldom changes.
 pub(super) const WAKE_STATE: usize = 0;
@@ -29,7 +30,8 @@ pub(super) const SLOT: usize = 64;
 pub(super) const SLOT_COUNT: u64 = if cfg!(loom) { 2 } else { 256 };
 pub(super) const SLOT_HEADER: usize = 8;
 pub(super) const SLOT_PAYLOAD: usize = SLOT_HEADER + Header::SIZE;
-pub(super) const MAX_INLINE: usize = SLOT - SLOT_PAYLOAD;
+
+const _: () = assert!(SLOT_PAYLOAD + MAX_INLINE == SLOT);
 
 /// The words of cross-memory copies, which lie behind the slots. The ring's writer is the owner of
 /// the memory behind both gates, and the leader of the copy that [`CLAIMS`] shares out.

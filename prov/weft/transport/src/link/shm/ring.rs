@@ -100,6 +100,9 @@ impl Writer {
         self.limit = self.tail + SLOT_COUNT - spare;
         store_header(ring, self.head, header);
         self.publish(ring, self.head, position);
+        if self.is_claim_due() {
+            self.claim_slots(ring);
+        }
         if (MAX_INLINE + 1..NON_TEMPORAL_MIN).contains(&payload.size()) {
             self.claim_data(ring, payload.size());
         }
@@ -111,7 +114,8 @@ impl Writer {
         len <= MAX_INLINE && self.head < self.limit
     }
 
-    /// Writes a frame for which [`has_inline_room`](Self::has_inline_room) is true.
+    /// Writes a frame for which [`has_inline_room`](Self::has_inline_room) is true. The caller must
+    /// then [claim](Self::claim_slots) slots if that [is due](Self::is_claim_due).
     #[inline(always)]
     pub(super) fn write_inline(&mut self, ring: Ring<'_>, header: &Header, payload: &[u8]) {
         debug_assert!(self.has_inline_room(payload.len()));
@@ -126,9 +130,11 @@ impl Writer {
     fn publish(&mut self, ring: Ring<'_>, sequence: u64, position: u32) {
         ring.word(slot(sequence)).store(pack(lap(sequence), position), Release);
         self.head = sequence + 1;
-        if self.head.is_multiple_of(CLAIM) {
-            self.claim_slots(ring);
-        }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_claim_due(&self) -> bool {
+        self.head.is_multiple_of(CLAIM)
     }
 
     /// Takes the cache lines of the next slots from the reader, which has had them since the last lap.
@@ -137,7 +143,7 @@ impl Writer {
     /// behind it, so frames would get their lines one at a time. One store to each of several free
     /// slots gets them together. It has to be a store: a write prefetch did not do it on Zen 4.
     #[inline(never)]
-    fn claim_slots(&self, ring: Ring<'_>) {
+    pub(super) fn claim_slots(&self, ring: Ring<'_>) {
         // The ring's size is a multiple of `CLAIM`, so these do not wrap.
         let first = slot(self.head) + SLOT_HEADER;
         if self.head + CLAIM <= self.limit {

@@ -58,9 +58,14 @@ impl WakeState {
 /// parks.
 #[inline(always)]
 pub(super) fn needs_doorbell(outbound: Ring<'_>, published: Published) -> bool {
+    may_be_parked(outbound) && is_parked(outbound, published)
+}
+
+/// The quick half of that test.
+#[inline(always)]
+pub(super) fn may_be_parked(outbound: Ring<'_>) -> bool {
     compiler_fence(SeqCst);
     outbound.word(WAKE_STATE).load(Relaxed) != WakeState::BusyPolling as u64
-        && is_parked(outbound, published)
 }
 
 #[inline(never)]
