@@ -32,6 +32,10 @@ impl Av {
         let shortest = match self.1 {
             FI_SOCKADDR | FI_SOCKADDR_IN => size_of::<libc::sockaddr_in>(),
             FI_SOCKADDR_IN6 => size_of::<libc::sockaddr_in6>(),
+            // A provider may take anything shorter for an array of pointers.
+            FI_ADDR_STR if count > 0 && packed.get(..7).is_none_or(|start| start.contains(&0)) => {
+                return Err(Error(FI_EINVAL));
+            }
             _ => 1,
         };
         (count <= packed.len() / shortest).then(|| padded(packed, count)).ok_or(Error(FI_EINVAL))

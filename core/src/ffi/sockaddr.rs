@@ -101,7 +101,7 @@ impl Format {
     /// Reads an array of `count` addresses.
     ///
     /// The manual has `FI_ADDR_STR` in an array of pointers, but stock providers, and so programs,
-    /// have the texts end to end. No pointer has the bytes that a text starts with, so both work.
+    /// have the texts end to end. A pointer's seventh byte is 0, and any text is longer, so both work.
     ///
     /// # Safety
     ///
@@ -111,8 +111,8 @@ impl Format {
         mut array: *const u8,
         count: usize,
     ) -> impl Iterator<Item = Result<SocketAddr>> {
-        // SAFETY: a text or a pointer is there, and the comparison stops at the first NUL.
-        let is_text = || unsafe { libc::strncmp(array.cast(), c"fi_sockaddr".as_ptr(), 8) == 0 };
+        // SAFETY: a text or a pointer is there, and the count stops at the first NUL.
+        let is_text = || unsafe { libc::strnlen(array.cast(), 7) == 7 };
         let pointers = self.text && count > 0 && !is_text();
         // SAFETY: `array` moves from each element to the next, and each is an address or points to one.
         (0..count).map(move |_| unsafe {

@@ -73,7 +73,8 @@ impl SendOp {
     /// `FI_MORE`: whether the program will post another operation at once, for which this may wait.
     #[inline(always)]
     pub fn has_more(&self) -> bool {
-        self.flags & FI_MORE != 0
+        // Alone, the flag marks a part of an operation on several remote segments.
+        self.flags & FI_MORE != 0 && self.flags != FI_MORE
     }
 
     /// The contiguous bytes that start at `offset`: at least one, if `offset` is before the end.

@@ -187,7 +187,6 @@ fn a_shared_receive_fails_if_its_endpoint_closes_under_it() {
     let receives = [LARGE, 8].map(|len| node.recv(len).via(&context).post());
     let name = first.name().unwrap();
     let _sender = node.spawn(|node, parent| {
-        // A message in pieces moves only while its sender polls.
         let dest = node.insert(&name);
         node.send(dest, b"connect").flags(FI_DELIVERY_COMPLETE).tag(1).done();
         node.send(dest, &pattern(0, LARGE)).form(Form::Vector).post();
