@@ -180,6 +180,8 @@ fn shared_receives_outlive_an_endpoint_and_a_peer() {
 }
 
 fn a_shared_receive_fails_if_its_endpoint_closes_under_it() {
+    // A stream moves only while its sender polls.
+    sandbox::set_variable("FI_WEFT_CMA", "no");
     sandbox::set_variable("FI_WEFT_TCP_EAGER_MAX", "0");
     let node = Node::open();
     let context = shared_rx(&node);
