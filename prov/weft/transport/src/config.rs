@@ -33,6 +33,8 @@ pub struct Config {
     pub unexpected_budget: usize,
     /// The bytes beyond which a sender that floods is stalled. The default is 16 times the budget.
     pub unexpected_cap: Option<usize>,
+    /// The longest message that the async API allocates room for.
+    pub max_message: usize,
     /// Whether peers close by [`Disconnect::Notify`], so that one which vanishes is logged as an error.
     pub expects_notice: bool,
     /// Whether peers listen before their addresses are known, as an MPI job's do. One that cannot be
@@ -89,6 +91,7 @@ impl Config {
             peer_timeout: Duration::from_secs(30),
             unexpected_budget: 64 << 20,
             unexpected_cap: None,
+            max_message: 1 << 30,
             expects_notice: false,
             peers_are_up: false,
             thresholds: Thresholds::default(),

@@ -6,9 +6,44 @@
 //! of [`Disconnect`].
 //!
 //! Nothing happens in the background: operations move when the owner calls
-//! [`progress`](Context::progress), and end in its [`Completions`].
+//! [`progress`](Context::progress), and end in its [`Completions`]. For futures, turn on the
+//! `tokio` feature, and see the module `aio`.
+//!
+//! ```
+//! use weft_transport::*;
+//!
+//! struct Inbox(Option<Vec<u8>>);
+//!
+//! impl Completions<Vec<u8>, Vec<u8>> for Inbox {
+//!     fn sent(&mut self, _: Vec<u8>, result: Result<(), Error>) {
+//!         result.expect("the receiver is there");
+//!     }
+//!
+//!     fn received(&mut self, mut buffer: Vec<u8>, result: Result<&Envelope, Error>) {
+//!         buffer.truncate(result.expect("the sender is there").len);
+//!         self.0 = Some(buffer);
+//!     }
+//! }
+//!
+//! let (config, inbox) = (Config::new([127, 0, 0, 1].into()), &mut Inbox(None));
+//! let (mut sender, mut receiver) = (Context::open(&config)?, Context::open(&config)?);
+//!
+//! let (queue, tag) = (Queue::Tagged, 7);
+//! receiver.recv(Selector { queue, tag, ignore: 0, source: None }, vec![0; 64], inbox);
+//! let to = &mut EpAddr::new(receiver.address());
+//! sender.post_send(to, Label { queue, tag, data: None }, b"hello".into(), Level::Inject, inbox)?;
+//! while inbox.0.is_none() {
+//!     sender.progress(inbox);
+//!     receiver.progress(inbox);
+//! }
+//! assert_eq!(inbox.0.as_deref(), Some(&b"hello"[..]));
+//! sender.close(Disconnect::Notify);
+//! # Ok::<(), Error>(())
+//! ```
 
 mod address;
+#[cfg(feature = "aio")]
+pub mod aio;
 mod buffer;
 pub mod cm;
 mod config;
@@ -26,6 +61,8 @@ mod peer;
 mod poll_throttle;
 mod proto;
 mod room;
+#[cfg(feature = "serde")]
+mod serialize;
 #[cfg(test)]
 mod sim;
 mod stats;
@@ -53,6 +90,11 @@ pub use room::Room;
 pub use stats::{Counters, LinkKind, Stats};
 pub use tracked::Tracked;
 pub use wire::{MAX_EAGER, MAX_INJECT};
+
+/// The guide's programs are tests too.
+#[cfg(all(doctest, feature = "tokio"))]
+#[doc = include_str!("../../../../docs/rust.md")]
+struct Guide;
 
 /// The former name of [`RmaRequest`].
 #[deprecated(note = "renamed to `RmaRequest`")]

@@ -130,6 +130,12 @@ pub trait Completions<S, R> {
         let _ = (peer, cause);
     }
 
+    /// A peer has died and started again before its departure was seen, so it stays in the peer list.
+    /// The earlier process will answer nothing more.
+    fn restarted(&mut self, peer: Address) {
+        let _ = peer;
+    }
+
     /// The memory that peers may reach. By default there is none.
     fn memory(&mut self) -> &mut dyn Memory {
         Box::leak(Box::new(()))

@@ -79,11 +79,16 @@ impl Closer {
         now: Instant,
         cq: &mut impl Completions<S, R>,
     ) {
-        let mut departing = Vec::new();
+        let (mut departing, mut incarnations) = (Vec::new(), Vec::new());
         for (key, end) in mem::take(&mut rx.ended) {
             let Some(connection) = connections.table.remove(key) else { continue };
             let (peer, io) = (connection.peer, &connection.io);
             let error = self.log(peer, end, now);
+            // A connection that was never accepted shows a restart only if it failed.
+            if io.channel.incarnation().is_some() || matches!(end, End::Lost(_) | End::Unreached(_))
+            {
+                incarnations.push((peer, io.channel.incarnation()));
+            }
             *self.stats.entry(io.channel.kind()).or_default() += io.counters;
             match connections.peers.unlink(peer, key, io.channel.incarnation(), end) {
                 Some(next) => connections.get(next).into_iter().for_each(|it| it.set_primary(true)),
@@ -111,6 +116,13 @@ impl Closer {
         }
         for (peer, source) in departing {
             self.remove_peer(connections, connector, peer, source, rx, cq);
+        }
+        for (peer, ended) in incarnations {
+            let primary = connections.peers.primary(peer).and_then(|key| connections.get(key));
+            let present = primary.and_then(|it| it.io.channel.incarnation());
+            if present.is_some() && present != ended {
+                cq.restarted(peer);
+            }
         }
     }
 
