@@ -40,6 +40,9 @@ pub fn run(options: &Options) -> Result<()> {
     if std::env::var_os(workers::WORKER_VARIABLE).is_some() {
         return worker::serve();
     }
+    if let Ok(carrier) = std::env::var(measure::rpc::SERVER_VARIABLE) {
+        return measure::rpc::serve(&carrier);
+    }
 
     let local = options.measurements.iter().find(|measurement| !measurement.works_between_hosts());
     if let Some(&measurement) = local.filter(|_| options.remote.is_some()) {

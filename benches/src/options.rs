@@ -144,6 +144,8 @@ pub(crate) enum Measurement {
     Close,
     /// From a peer's kill to a send's error
     Kill,
+    /// Calls by the async Rust API, beside tokio's own sockets
+    Rpc,
     /// The patterns of real jobs under Open MPI, with a rank on each core
     Mpi,
     /// Their shortest messages, beside a provider that only moves a cache line

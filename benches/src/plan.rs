@@ -4,7 +4,9 @@ use clap::ValueEnum;
 
 use crate::Options;
 use crate::benchmark::{Benchmark, Comparison, Trial};
-use crate::measure::{growth, instructions, limits, mpi, scaling, teardown, threads, transfer};
+use crate::measure::{
+    growth, instructions, limits, mpi, rpc, scaling, teardown, threads, transfer,
+};
 use crate::options::{Link, Measurement, PeerState, name};
 use crate::protocol::{Access, Buffers};
 use crate::provider::Provider;
@@ -17,6 +19,8 @@ pub(crate) fn benchmarks(options: &Options) -> Vec<Benchmark<'_>> {
     let mut benchmarks = Vec::new();
     let mut all = Measurement::value_variants().to_vec();
     all.retain(|measurement| options.remote.is_none() || measurement.works_between_hosts());
+    // Calls do not go through libfabric, so they are no measure of a chosen provider.
+    all.retain(|&measurement| options.providers.is_empty() || measurement != Measurement::Rpc);
     for measurement in chosen_or(&options.measurements, &all) {
         for (link, comparison) in comparisons(options, measurement) {
             let (title, trials) = trials(options, measurement);
@@ -87,6 +91,8 @@ fn default_comparison(measurement: Measurement, link: Link) -> Comparison {
         (Connections, _) => &["tcp"],
         // Stock tcp hangs with thousands of unexpected messages.
         (Matching, Link::Tcp) => &[],
+        (Rpc, Link::Shm) => &["tokio-unix"],
+        (Rpc, Link::Tcp) => &["tokio-tcp"],
         (Floor, _) => &[mpi::FLOOR],
         (Mpi | Oversubscribed | Finalize, Link::Shm) => &["sm", "ucx"],
         // Open MPI cannot enable an endpoint of plain tcp.
@@ -168,6 +174,7 @@ fn trials(options: &Options, measurement: Measurement) -> (&'static str, Vec<Tri
             ("Close", trials.collect())
         }
         Measurement::Kill => ("A killed peer", vec![teardown::kill(options)]),
+        Measurement::Rpc => ("Async calls", rpc::all(options)),
         Measurement::Mpi => ("Open MPI, a rank on each core", vec![mpi::patterns(options)]),
         Measurement::Floor => ("Open MPI's short messages", vec![mpi::short_patterns(options)]),
         Measurement::Oversubscribed => {

@@ -4,6 +4,7 @@ pub(crate) mod growth;
 pub(crate) mod instructions;
 pub(crate) mod limits;
 pub(crate) mod mpi;
+pub(crate) mod rpc;
 pub(crate) mod scaling;
 pub(crate) mod teardown;
 pub(crate) mod threads;
