@@ -28,7 +28,7 @@ export FI_WEFT_IFACE := lo
 # The checks would compete for the cores.
 .NOTPARALLEL:
 .PHONY: build demo bench simulate lint clean help toolchain system hosts
-.PHONY: test test-links test-net test-models test-leaks test-hosts test-verbs test-release
+.PHONY: test test-links test-net test-models test-leaks test-hosts test-verbs test-release test-packages
 
 build: toolchain ## Build weft, spool and the weft command, into target/release
 	@scripts/require libfabric
@@ -91,14 +91,19 @@ test-release: ## Run the released providers and example on today's libraries
 	@scripts/require rust libfabric
 	fabtests/release/run
 
+test-packages: ## Package the libraries, and build them with the oldest Rust that they declare
+	@scripts/require rust
+	@scripts/check-packages $(hosts)
+
 bench: system hosts build ## Measure weft beside its peers, into target/bench
 	@scripts/bench $(hosts)/openmpi $(BENCH)
 
-lint: toolchain ## Check formatting, and run clippy and shellcheck
+lint: toolchain ## Check formatting, and run clippy, rustdoc and shellcheck
 	@scripts/require rust libfabric lint
 	cargo fmt --all --check
 	cargo clippy $(workspace) --all-targets -- -D warnings
 	cargo clippy --locked --package weft-transport -- -D warnings
+	RUSTDOCFLAGS='-D warnings' cargo doc $(workspace) --no-deps --lib
 	shellcheck --external-sources $(scripts)
 
 clean: ## Remove what was built or fetched

@@ -9,6 +9,90 @@
 //!
 //! The library does not link to libfabric, and loads in every release from 1.17 on. Its entry points
 //! are generic over the provider, whose code is inlined into them.
+//!
+//! Operations are on loan to the provider, and counted, so no mistake in safe code reaches memory that
+//! the program has freed. This provider is a network that loses every datagram:
+//!
+//! ```
+//! #![forbid(unsafe_code)]
+//! use std::net::{SocketAddr, UdpSocket};
+//! use std::os::fd::{AsFd, BorrowedFd};
+//! use weft_core::*;
+//!
+//! struct Void;
+//!
+//! impl Provider for Void {
+//!     const NAME: &str = "void";
+//!     const VERSION: (u16, u16) = (0, 1);
+//!     const CAPABILITIES: Capabilities = Capabilities::MINIMAL;
+//!     type Domain = Self;
+//!
+//!     fn interfaces(_: &Params) -> Result<Vec<Interface>> {
+//!         let address = [127, 0, 0, 1].into();
+//!         Ok(vec![Interface { fabric: "void".into(), domain: "lo".into(), address }])
+//!     }
+//! }
+//!
+//! impl Domain for Void {
+//!     type Endpoint = Sink;
+//!
+//!     fn open(_: &Params, _: &Interface) -> Result<Self> {
+//!         Ok(Self)
+//!     }
+//!
+//!     fn endpoint(&mut self, config: &EndpointConfig<'_>) -> Result<Sink> {
+//!         let socket = UdpSocket::bind(config.address)?;
+//!         socket.set_nonblocking(true)?;
+//!         Ok(Sink { address: socket.local_addr()?, socket, posted: Vec::new() })
+//!     }
+//! }
+//!
+//! struct Sink {
+//!     address: SocketAddr,
+//!     socket: UdpSocket,
+//!     posted: Vec<RecvOp>,
+//! }
+//!
+//! impl Endpoint for Sink {
+//!     type Claim = ();
+//!
+//!     fn address(&self) -> SocketAddr {
+//!         self.address
+//!     }
+//!
+//!     fn inject(&mut self, _: Peer, _: Header, _: &[u8], _: &mut Completions) -> Result<()> {
+//!         Ok(())
+//!     }
+//!
+//!     fn send(&mut self, _: Peer, _: Header, _: Level, op: SendOp, done: &mut Completions) -> Result<()> {
+//!         done.sent(op);
+//!         Ok(())
+//!     }
+//!
+//!     fn recv(&mut self, _: Filter, op: RecvOp, _: &mut Completions) -> Result<()> {
+//!         self.posted.push(op);
+//!         Ok(())
+//!     }
+//!
+//!     fn cancel(&mut self, wanted: impl Fn(&RecvOp) -> bool) -> Option<RecvOp> {
+//!         Some(self.posted.remove(self.posted.iter().position(wanted)?))
+//!     }
+//!
+//!     fn progress(&mut self, _: &mut Completions) -> bool {
+//!         self.socket.recv(&mut []).is_ok()
+//!     }
+//!
+//!     fn arm(&mut self) -> Wait {
+//!         Wait::Sleep(None)
+//!     }
+//!
+//!     fn wait_fd(&self) -> BorrowedFd<'_> {
+//!         self.socket.as_fd()
+//!     }
+//! }
+//!
+//! export_provider!(Void);
+//! ```
 
 // Each module imports only those above it, and `ffi`, which is last, is the only way in from C.
 mod atomic;

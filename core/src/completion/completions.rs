@@ -239,8 +239,8 @@ impl Completions<'_> {
         entry.flags |= release_flag(&released);
         if entry.len > room {
             let sent = mem::replace(&mut entry.len, room);
-            let cause = format_args!("a message of {sent} bytes met a receive of {room}");
-            let error = Errno::TRUNC.because(cause);
+            let error = Errno::TRUNC
+                .because(format_args!("a message of {sent} bytes met a receive of {room}"));
             entry.source = self.source(envelope.source, cache).unwrap_or(FI_ADDR_NOTAVAIL);
             let failure = self.failure(entry, error);
             self.bindings.rx.fail(Failure { overflow: sent - room, ..failure });

@@ -93,7 +93,7 @@ pub use wire::{MAX_EAGER, MAX_INJECT};
 
 /// The guide's programs are tests too.
 #[cfg(all(doctest, feature = "tokio"))]
-#[doc = include_str!("../../../../docs/rust.md")]
+#[doc = include_str!("../README.md")]
 struct Guide;
 
 /// The former name of [`RmaRequest`].

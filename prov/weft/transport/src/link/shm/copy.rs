@@ -112,7 +112,9 @@ mod string {
     /// Where `rep movsb` is fast, it writes lines that another core holds up to twice as fast as a
     /// loop.
     pub(super) static IS_FAST: LazyLock<bool> = LazyLock::new(|| {
-        let signature = __cpuid(1).eax;
+        #[allow(unused_unsafe, reason = "older compilers need it")]
+        // SAFETY: every x86-64 processor has this leaf of `cpuid`.
+        let signature = unsafe { __cpuid(1) }.eax;
         let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
         is_x86_feature_detected!("ermsb") && family != SLOW_FAMILY
     });
@@ -187,7 +189,11 @@ mod avx2 {
                 }
             }
         }
-        _mm_sfence();
+        #[allow(unused_unsafe, reason = "older compilers need it")]
+        // SAFETY: every x86-64 processor has SSE.
+        unsafe {
+            _mm_sfence();
+        }
     }
 }
 
