@@ -11,7 +11,7 @@ use super::driver::Driver;
 use super::error::{Error, Failed};
 use super::inbox::{Arrival, Body};
 use super::slots::Key;
-use super::state::{Context, Shared, State};
+use super::state::{Context, Owner, Shared, State};
 use super::transfers::Ended;
 use crate::{Address, Config, Disconnect, Label, Selector, Stats};
 
@@ -20,7 +20,7 @@ use crate::{Address, Config, Disconnect, Label, Selector, Stats};
 /// A clone is the same endpoint, and any thread may use it. Dropping the last handle closes it by
 /// [`Disconnect::Notify`]. A [`Request`](super::Request) or a [`Region`](super::Region) is a handle too.
 #[derive(Clone)]
-pub struct Endpoint(pub(super) Arc<Shared>);
+pub struct Endpoint(pub(super) Arc<Owner>);
 
 impl Endpoint {
     /// Starts to listen. Nothing moves unless the driver is run.
@@ -30,7 +30,7 @@ impl Endpoint {
         let fd = fd.map_err(|errno| Error::Open(errno.into()))?;
         let shared = Arc::new(Shared::new(context, config));
         let driver = Driver::new(&shared, fd);
-        Ok((Self(shared), driver))
+        Ok((Self(Arc::new(Owner(shared))), driver))
     }
 
     /// The address that peers know it by.

@@ -26,7 +26,13 @@ pub(super) struct Shared {
     pub(super) peers: PeerList,
     pub(super) max_message: usize,
     state: Mutex<State>,
+    /// Held while the context closes, so that a second close returns no sooner than the first.
+    closing: Mutex<()>,
 }
+
+/// The handles' joint hold on the endpoint. The driver has its own during a turn, and the last
+/// handle must not leave the close to that: the program may exit next.
+pub(super) struct Owner(pub(super) Arc<Shared>);
 
 pub(super) struct State {
     /// `None` once it has closed.
@@ -57,7 +63,8 @@ impl Shared {
             sleeper: None,
             used: false,
         };
-        Self { address, peers, max_message: config.max_message, state: state.into() }
+        let (state, closing) = (state.into(), Mutex::default());
+        Self { address, peers, max_message: config.max_message, state, closing }
     }
 
     pub(super) fn lock(&self) -> Locked<'_> {
@@ -67,14 +74,24 @@ impl Shared {
 
     /// The context may wait for the network, so it closes outside the lock.
     pub(super) fn close(&self, how: Disconnect) -> Stats {
+        let closing = self.closing.lock().unwrap_or_else(PoisonError::into_inner);
         let Some(context) = self.lock().context.take() else { return Stats::new() };
         let stats = context.close(how);
+        drop(closing);
         self.lock().closed();
         stats
     }
 }
 
-impl Drop for Shared {
+impl Deref for Owner {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}
+
+impl Drop for Owner {
     fn drop(&mut self) {
         self.close(Disconnect::Notify);
     }

@@ -272,3 +272,15 @@ async fn a_call_ends_if_its_server_restarts_unseen() {
     assert!(is_lost(failed.error, server.address()));
     assert_eq!(client.recv(0).await.unwrap().bytes, b"again");
 }
+
+/// The driver is spinning on another thread when the handle goes.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn dropping_the_last_handle_closes_before_it_returns() {
+    let (receiver, mut same) =
+        (Endpoint::open(&config(LinkKind::Shm)).unwrap(), config(LinkKind::Shm));
+    for _ in 0..50 {
+        let sender = Endpoint::open(&same).unwrap();
+        same.listen = sender.address().into();
+        sender.send(receiver.address(), 0, "last words").await.unwrap();
+    }
+}
