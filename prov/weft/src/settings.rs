@@ -173,7 +173,10 @@ impl Settings {
         );
         set(&mut config.links, params.parse("links", links)?);
         set(&mut config.unexpected_budget, params.parse("unexpected_budget", size)?);
-        config.unexpected_cap = params.parse("unexpected_cap", size)?;
+        // Injects and headers cannot wait at their senders, and a stall may be a deadlock.
+        let budget = config.unexpected_budget;
+        let cap = budget.saturating_mul(16).max(budget.saturating_add(16 << 20));
+        config.unexpected_cap = Some(params.parse("unexpected_cap", size)?.unwrap_or(cap));
         let eager_max = |value: &str| size(value).filter(|&size| size <= MAX_EAGER);
         set(&mut config.thresholds.max_eager, params.parse("eager_max", eager_max)?);
         let tcp_eager_max = |value: &str| size(value).filter(|&size| size <= 1 << 30);

@@ -31,7 +31,8 @@ pub struct Config {
     pub peer_timeout: Duration,
     /// The bytes of unexpected messages beyond which payloads wait at their senders.
     pub unexpected_budget: usize,
-    /// The bytes beyond which a sender that floods is stalled. The default is 16 times the budget.
+    /// The bytes beyond which a sender that floods is stalled. The default is twice the budget,
+    /// and at least 16 MiB above it.
     pub unexpected_cap: Option<usize>,
     /// The longest message that the async API allocates room for.
     pub max_message: usize,

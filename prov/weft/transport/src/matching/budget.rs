@@ -2,9 +2,7 @@
 
 use crate::wire::CREDIT_WINDOW;
 
-/// Injects and headers cannot wait at their senders, and a stall may be a deadlock. So the default
-/// cap is this many times the budget, and at least `HEADROOM` above it.
-const CAP_FACTOR: usize = 16;
+/// The least room for headers between the budget and the default cap.
 const HEADROOM: usize = 16 << 20;
 
 /// How full the unexpected queues are. Flow control acts on it.
@@ -25,8 +23,7 @@ pub(crate) struct Budget {
 
 impl Budget {
     pub(crate) fn new(limit: usize, cap: Option<usize>) -> Self {
-        let default = limit.saturating_mul(CAP_FACTOR).max(limit.saturating_add(HEADROOM));
-        let cap = cap.unwrap_or(default);
+        let cap = cap.unwrap_or(limit.saturating_add(limit.max(HEADROOM)));
         Self { limit: limit.min(cap), cap, held: 0, pressure: Pressure::Free }
     }
 
