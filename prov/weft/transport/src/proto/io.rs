@@ -45,7 +45,7 @@ pub(crate) enum Next {
     Pause,
     /// The rest of the frame has yet to arrive.
     Stall,
-    /// There is no memory for the frame, so it was left untouched.
+    /// There is no memory for the frame, so it stays in its channel.
     Defer,
 }
 

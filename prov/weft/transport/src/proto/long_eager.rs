@@ -120,6 +120,13 @@ impl<R: RecvBuffer> Receiver<R> {
             self.0 = Some(Box::new(arrival));
             return Ok((Next::Stall, None));
         }
+        // Since it began, other messages may have taken its place in the unexpected queue.
+        if !matches!(arrival.sink, Sink::Receive(_))
+            && !matcher.admit_message(header, &arrival.envelope.source)
+        {
+            self.0 = Some(Box::new(arrival));
+            return Ok((Next::Defer, None));
+        }
         let queue = arrival.queue;
         let matched = arrival.end(io, matcher, cq);
         let is_last = matcher.posted(queue).is_empty();
