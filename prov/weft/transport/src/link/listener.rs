@@ -49,6 +49,11 @@ pub(super) trait ListenSocket: AsFd {
     /// The address that a whole handshake gave for its sender.
     fn claimed_address(pending: &Self::Pending) -> Option<Address>;
 
+    /// Shuts out a peer that was silent. Returns false if completed sends of its have just come in.
+    fn shut_out(_: &mut Self::Pending) -> bool {
+        true
+    }
+
     /// Sends the peer the reason, and hangs up.
     fn refuse(pending: &Self::Pending, error: Error);
 }
@@ -173,8 +178,9 @@ impl<S: ListenSocket> Listener<S> {
 
     /// The connection may hold sends that have completed, so a shortage only puts it off.
     pub(super) fn defer_or_refuse(&mut self, pending: S::Pending, error: Error, poller: &Poller) {
-        use libc::{EMFILE, ENFILE, ENOBUFS, ENOMEM, ENOSPC};
-        if matches!(error, Error::Os(EMFILE | ENFILE | ENOBUFS | ENOMEM | ENOSPC)) {
+        use libc::{EAGAIN, EMFILE, ENFILE, ENOBUFS, ENOMEM, ENOSPC};
+        // `mmap` gives EAGAIN at the limit of locked memory.
+        if matches!(error, Error::Os(EAGAIN | EMFILE | ENFILE | ENOBUFS | ENOMEM | ENOSPC)) {
             self.ready.push_front((Instant::now(), pending));
             self.pause(error, poller);
         } else {
@@ -241,9 +247,9 @@ impl<S: ListenSocket> Listener<S> {
 
     /// Evicts the connection that has waited longest, or returns it if it has spoken meanwhile.
     fn evict_oldest(&mut self, poller: &Poller) -> Option<(Instant, S::Pending)> {
-        let (since, oldest) = self.waiting.pop_earliest()?;
+        let (since, mut oldest) = self.waiting.pop_earliest()?;
         poller.unwatch(&oldest);
-        if is_readable(&oldest) {
+        if is_readable(&oldest) || !S::shut_out(&mut oldest) {
             return Some((since, oldest));
         }
         self.evict(&oldest, "it is the oldest of too many that have not greeted");

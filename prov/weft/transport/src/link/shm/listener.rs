@@ -7,7 +7,6 @@ use rustix::io;
 
 use super::presence;
 use super::process::Process;
-use super::segment::Arena;
 use super::socket::{Offer, UnixSocket};
 use crate::link::handshake::{Handshake, Identity, Role};
 use crate::link::listener::ListenSocket;
@@ -20,6 +19,8 @@ pub(in crate::link) struct PendingUnix {
     offer: Option<Offer>,
     /// The memfd. It may hold the only copy of the peer's messages, so it is kept until it is mapped.
     pub(super) file: Option<OwnedFd>,
+    /// Whether the socket is shut for reading. It then looks hung up, and cannot be a lifeline.
+    pub(super) is_shut: bool,
 }
 
 impl PendingUnix {
@@ -49,7 +50,8 @@ impl ListenSocket for UnixSocket {
 
     fn accept(&self) -> io::Result<PendingUnix> {
         let socket = self.accept()?;
-        Ok(PendingUnix { socket, process: None, handshake: None, offer: None, file: None })
+        let (process, handshake, offer, file, is_shut) = Default::default();
+        Ok(PendingUnix { socket, process, handshake, offer, file, is_shut })
     }
 
     fn read_handshake(
@@ -68,16 +70,22 @@ impl ListenSocket for UnixSocket {
         Some(pending.handshake?.from)
     }
 
+    /// With no descriptor free for its memfd, a caller that has let go of its socket could not be
+    /// told of a refusal.
+    fn shut_out(pending: &mut PendingUnix) -> bool {
+        pending.socket.shut_read();
+        pending.is_shut = true;
+        matches!(pending.socket.peek_file(), Ok(None) | Err(Error::Reset))
+    }
+
     /// The caller may have let go of its socket, so it is told in its segment too.
     fn refuse(pending: &PendingUnix, error: Error) {
         // From here on, a handshake either has arrived or fails at its sender.
         pending.socket.shut_read();
         let is_ours = pending.file.is_none() && Process::of(pending.as_fd()).is_ok();
-        let unread = is_ours.then(|| pending.socket.peek_file()).flatten();
-        if let Some(file) = pending.file.as_ref().or(unread.as_ref())
-            && let Ok(segment) = Arena::default().map(file)
-        {
-            presence::close(&segment.reversed(), error);
+        let unread = is_ours.then(|| pending.socket.peek_file().ok()?).flatten();
+        if let Some(file) = pending.file.as_ref().or(unread.as_ref()) {
+            presence::refuse(file.as_fd(), error);
         }
         // A reset has no refusal byte: the hang-up alone reports it.
         if error == Error::Reset { pending.socket.hang_up() } else { pending.socket.refuse(error) }

@@ -198,7 +198,7 @@ impl ShmLink {
             let mut channel = ShmChannel::new(segment, handshake.from, self.doorbell.clone(), key);
             channel.process = pending.process;
             let ShmChannel { presence, segment, .. } = &mut channel;
-            if presence.keep_lifeline(segment, self.lifelines.take()) {
+            if presence.keep_lifeline(segment, self.lifelines.take().filter(|_| !pending.is_shut)) {
                 match poller.watch(&pending, Owner::Channel(key)) {
                     Ok(()) => presence.socket = Some(pending.socket),
                     Err(_) => _ = presence.keep_lifeline(segment, None),

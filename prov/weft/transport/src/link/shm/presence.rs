@@ -5,12 +5,13 @@
 //! its first few channels as *lifelines*, whose hang-up tells of a death at once.
 
 use std::mem;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::doorbell::Doorbell;
 use super::layout::{CLOSED, DOORBELL_KEY, INCARNATION, NO_LIFELINE};
-use super::segment::Segment;
+use super::segment::{self, Arena, Segment};
 use super::socket::UnixSocket;
 use crate::link::api::{End, Incarnation};
 use crate::link::handshake;
@@ -54,8 +55,20 @@ pub(super) fn incarnation(segment: &Segment) -> Option<Incarnation> {
 
 /// Tells the peer that this side has left: by a hang-up for [`Error::Reset`], and else by a refusal.
 pub(super) fn close(segment: &Segment, why: Error) {
-    let word = if why == Error::Reset { HUNG_UP } else { handshake::refusal_byte(why).into() };
-    segment.inbound().word(CLOSED).store(word, Release);
+    segment.inbound().word(CLOSED).store(closed_word(why), Release);
+}
+
+/// The same for a caller whose segment we have not mapped. The refusal may be because we cannot, and
+/// then the word is written to the file. Only one of its bytes changes, so it cannot tear.
+pub(super) fn refuse(file: BorrowedFd<'_>, why: Error) {
+    match Arena::default().map(file) {
+        Ok(segment) => close(&segment.reversed(), why),
+        Err(_) => _ = segment::write_unmapped(file, CLOSED, closed_word(why)),
+    }
+}
+
+fn closed_word(why: Error) -> u64 {
+    if why == Error::Reset { HUNG_UP } else { handshake::refusal_byte(why).into() }
 }
 
 /// Whether the peer has left. If so, all its frames are visible.

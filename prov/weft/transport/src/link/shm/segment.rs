@@ -41,6 +41,22 @@ pub(super) fn create() -> io::Result<OwnedFd> {
     Ok(file)
 }
 
+/// Checks that [`create`] made `file`. If the peer could shrink it, it could raise SIGBUS in this process.
+fn check(file: impl AsFd) -> io::Result<()> {
+    let sealed = fs::fcntl_get_seals(&file)?.difference(SealFlags::EXEC) == SEALS;
+    if !sealed || fs::fstat(&file)?.st_size != SEGMENT_SIZE as i64 {
+        return Err(Errno::INVAL);
+    }
+    Ok(())
+}
+
+/// Writes a word of the creator's outbound ring, with no mapping.
+pub(super) fn write_unmapped(file: impl AsFd, offset: usize, word: u64) -> io::Result<()> {
+    check(&file)?;
+    weft_limits::ensure_file_size(offset + size_of_val(&word))?;
+    io::pwrite(file, &word.to_ne_bytes(), offset as u64).map(drop)
+}
+
 /// Inaccessible address space, held so that segments can be mapped into it with `MAP_FIXED`.
 struct Reservation {
     base: NonNull<u8>,
@@ -113,11 +129,7 @@ pub(super) struct Arena {
 impl Arena {
     /// Maps a file that [`create`] made, here or in a peer.
     pub(super) fn map(&mut self, file: impl AsFd) -> io::Result<Segment> {
-        // If the peer could shrink the file, it could raise SIGBUS in this process.
-        let sealed = fs::fcntl_get_seals(&file)?.difference(SealFlags::EXEC) == SEALS;
-        if !sealed || fs::fstat(&file)?.st_size != SEGMENT_SIZE as i64 {
-            return Err(Errno::INVAL);
-        }
+        check(&file)?;
         let window = self.window()?;
         let (access, flags) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
@@ -128,6 +140,11 @@ impl Arena {
                 // SAFETY: the mapping is `2 * RING_SIZE` bytes long, so the offset is within it.
                 let second = unsafe { window.base.add(RING_SIZE) };
                 Ok(Segment { rings: [window.base, second], window })
+            }
+            // The limit of locked memory is checked before anything is unmapped.
+            Err(Errno::AGAIN) => {
+                self.free.push(window);
+                Err(Errno::AGAIN)
             }
             Err(errno) => {
                 window.leak();

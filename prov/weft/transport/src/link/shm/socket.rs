@@ -131,8 +131,8 @@ impl UnixSocket {
     }
 
     /// The memfd among the unread bytes, of whatever version they are.
-    pub(super) fn peek_file(&self) -> Option<OwnedFd> {
-        self.peek(&mut [0; 2 * size_of::<Handshake>()]).ok()??.1
+    pub(super) fn peek_file(&self) -> Result<Option<OwnedFd>, Error> {
+        Ok(self.peek(&mut [0; 2 * size_of::<Handshake>()])?.and_then(|(_, file)| file))
     }
 
     /// With no descriptor free, a plain read would drop the memfd and the messages in it. A peek

@@ -1,17 +1,21 @@
 //! Whatever a peer does to the memory that it shares costs that peer alone.
 
 use std::net::Ipv4Addr;
+use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Release;
 use std::time::{Duration, Instant};
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::ShmChannel;
-use super::layout::{CURSOR, DATA_SIZE, MAX_PAYLOAD, SLOT_HEADER, SLOTS};
-use super::segment::{RING_SIZE, Ring};
+use super::layout::{CLOSED, CURSOR, DATA_SIZE, MAX_PAYLOAD, SLOT_HEADER, SLOTS};
+use super::segment::{self, Arena, RING_SIZE, Ring};
+use super::socket::UnixSocket;
+use super::{ShmChannel, presence};
 use crate::link::Links;
-use crate::link::api::{Channel, Link};
+use crate::link::api::{Channel, End, Link};
 use crate::link::channel::AnyChannel;
+use crate::link::handshake::refusal_byte;
+use crate::link::listener::ListenSocket;
 use crate::table::Key;
 use crate::wire::{Header, MAX_EAGER, Opcode};
 use crate::{
@@ -167,4 +171,30 @@ fn what_follows_a_disconnect_message_is_ignored() {
     scene.write(Header::labelled(Opcode::Eager, &LABEL, 4), b"late");
     assert_eq!(scene.outcome(), []);
     assert_eq!(scene.context.close(Disconnect::Notify)[&LinkKind::Shm].notices_received, 1);
+}
+
+#[test]
+fn a_refusal_needs_no_mapping() {
+    let file = segment::create().unwrap();
+    let callers = Arena::default().map(&file).unwrap();
+    segment::write_unmapped(&file, CLOSED, refusal_byte(Error::OtherKey).into()).unwrap();
+    assert!(matches!(presence::end(&callers), Some(End::Unreached(Error::OtherKey))));
+}
+
+#[test]
+fn an_eviction_spares_a_memfd_that_has_just_arrived() {
+    let listener = UnixSocket::new().unwrap();
+    rustix::net::bind(&listener, &rustix::net::SocketAddrUnix::new_unnamed()).unwrap();
+    listener.listen().unwrap();
+    let (name, file) = (rustix::net::getsockname(&listener).unwrap(), segment::create().unwrap());
+    for has_sent in [false, true] {
+        let caller = UnixSocket::new().unwrap();
+        rustix::net::connect(&caller, &name).unwrap();
+        let mut pending = ListenSocket::accept(&listener).unwrap();
+        if has_sent {
+            caller.send_file(file.as_fd()).unwrap();
+        }
+        assert_eq!(UnixSocket::shut_out(&mut pending), !has_sent);
+        assert_eq!(caller.send_file(file.as_fd()), Err(rustix::io::Errno::PIPE));
+    }
 }

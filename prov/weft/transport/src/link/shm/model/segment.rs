@@ -18,6 +18,10 @@ pub(super) fn create() -> io::Result<OwnedFd> {
     Err(Errno::NOSYS)
 }
 
+pub(super) fn write_unmapped(_: impl AsFd, _: usize, _: u64) -> io::Result<()> {
+    Err(Errno::NOSYS)
+}
+
 #[derive(Default)]
 pub(super) struct Arena;
 
