@@ -115,13 +115,18 @@ impl<const LOCAL: bool> ListenSocket for Port<LOCAL> {
     }
 
     fn read_handshake(pending: &mut Box<Pending>, local: &Identity) -> Result<Option<()>, Error> {
-        let Some(handshake) = pending.incoming.read(&pending.socket)? else { return Ok(None) };
         if LOCAL {
             pending.process = Process::of(pending.socket.as_fd())?;
         }
-        local.check(handshake, Role::Connect)?;
-        // Only an answer has a memfd.
+        // Only an answer has a memfd. So descriptors that do not fit are the caller's fault, and
+        // no shortage for which the other callers should wait.
+        let handshake = match pending.incoming.read(&pending.socket) {
+            Err(Error::Os(libc::EMFILE)) => return Err(Error::Protocol),
+            read => read?.copied(),
+        };
         pending.incoming.file = None;
+        let Some(handshake) = handshake else { return Ok(None) };
+        local.check(&handshake, Role::Connect)?;
         Ok(pending.incoming.is_whole().then_some(()))
     }
 
@@ -200,4 +205,35 @@ fn take<const LOCAL: bool>(
     let requests = std::iter::from_fn(|| listener.next(local, poller));
     let request = |(pending, ())| Notice::Requested(Request { pending, local: local.clone() });
     notices.extend(requests.map(request));
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::IoSlice;
+    use std::mem::MaybeUninit;
+    use std::net::Ipv4Addr;
+    use std::os::unix::net::UnixStream;
+
+    use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+
+    use super::*;
+    use crate::link::cm::identity;
+    use crate::link::fork::Uninherited;
+
+    #[test]
+    fn a_request_with_too_many_descriptors_is_no_shortage() {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let file = std::fs::File::open("/dev/null").unwrap();
+        let files = [file.as_fd(); 16];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(16))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        assert!(control.push(SendAncillaryMessage::ScmRights(&files)));
+        net::sendmsg(&theirs, &[IoSlice::new(b"w")], &mut control, SendFlags::empty()).unwrap();
+
+        let config = Config::new(Ipv4Addr::LOCALHOST.into());
+        let local = identity(config.listen, &config, VerbsMode::Off).unwrap();
+        let (socket, incoming) = (Socket(Uninherited::new(ours.into())), Incoming::new());
+        let mut pending = Box::new(Pending { socket, from: None, process: None, incoming });
+        assert_eq!(Port::<true>::read_handshake(&mut pending, &local), Err(Error::Protocol));
+    }
 }
