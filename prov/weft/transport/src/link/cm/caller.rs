@@ -1,5 +1,6 @@
 //! The side that asks for a connection, from its reserved address to the answer.
 
+use std::mem;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
@@ -29,6 +30,8 @@ pub(super) struct Caller {
     links: Vec<LinkKind>,
     connect_timeout: Duration,
     peer_timeout: Duration,
+    /// Whether a listener has hung up before our greeting.
+    redialed: bool,
 }
 
 /// A call that is under way. The poller watches its socket.
@@ -61,7 +64,14 @@ impl Caller {
     pub(super) fn new(reserved: Socket, local: Identity, config: &Config) -> Self {
         let links = config.links.iter().rev().copied().collect();
         let &Config { connect_timeout, peer_timeout, .. } = config;
-        Self { reserved: Some(reserved), local, links, connect_timeout, peer_timeout }
+        Self {
+            reserved: Some(reserved),
+            local,
+            links,
+            connect_timeout,
+            peer_timeout,
+            redialed: false,
+        }
     }
 
     pub(super) fn call(mut self, to: Address, data: &[u8], poller: &Poller) -> Result<Call, Error> {
@@ -97,6 +107,18 @@ impl Caller {
             }
         }
         Err(cause)
+    }
+
+    /// A listener evicts a caller whose greeting is late, so TCP gets a second attempt, from the
+    /// same address. It gets no third, since a port forwarder with nothing behind it hangs up on all.
+    fn redial(&mut self, old: &Socket) -> Result<(), Error> {
+        if !mem::replace(&mut self.redialed, true) {
+            self.reserved = Some(Socket::bind(self.local.bound.into())?.0);
+            // This resets the old connection, whose pair of addresses the new one needs.
+            net::connect_unspec(old)?;
+            self.links.push(LinkKind::Tcp);
+        }
+        Ok(())
     }
 
     /// The passive endpoint may be bound to a wildcard address.
@@ -140,12 +162,18 @@ impl Attempt {
         Owner::link(self.kind, &self.socket)
     }
 
-    /// Sends the greeting if the connect is done, and returns whether it was.
+    /// Sends the greeting if the connect is done, and returns whether it was. [`Error::Reset`]
+    /// means that the listener has hung up since.
     fn greet(&mut self, to: Address, data: &[u8]) -> Result<bool, Error> {
-        if let Some(deadline) = self.deadline
-            && poll_now(&self.socket, PollFlags::OUT).map_or(true, |events| events.is_empty())
-        {
-            return if Instant::now() < deadline { Ok(false) } else { Err(Error::TimedOut) };
+        if let Some(deadline) = self.deadline {
+            let events = poll_now(&self.socket, PollFlags::OUT | PollFlags::RDHUP);
+            let events = events.unwrap_or(PollFlags::empty());
+            if events.is_empty() {
+                return if Instant::now() < deadline { Ok(false) } else { Err(Error::TimedOut) };
+            }
+            if events.contains(PollFlags::RDHUP) && !events.contains(PollFlags::ERR) {
+                return Err(Error::Reset);
+            }
         }
         self.deadline = None;
         // If the connect has failed, this gives its error.
@@ -166,8 +194,12 @@ impl Call {
             match attempt.greet(*to, data) {
                 Ok(false) => {}
                 Ok(true) => poller.rewatch(&attempt.socket, attempt.owner(), EventFlags::IN)?,
-                Err(error) => {
+                Err(mut error) => {
                     poller.unwatch(&attempt.socket);
+                    if error == Error::Reset {
+                        caller.redial(&attempt.socket)?;
+                        error = Error::Refused;
+                    }
                     *attempt = caller.attempt(*to, data, poller, error)?;
                 }
             }
@@ -197,5 +229,46 @@ impl Call {
 
     pub(super) fn abandon(self, poller: &Poller) {
         poller.unwatch(&self.attempt.socket);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::net::TcpListener;
+
+    use rustix::event::PollFd;
+
+    use super::*;
+    use crate::link::cm::identity;
+    use crate::link::handshake::refusal_byte;
+    use crate::link::sys::sleep_until;
+
+    fn wait(fd: impl AsFd, events: PollFlags) {
+        sleep_until(&mut [PollFd::new(&fd, events)], Instant::now() + Duration::from_secs(60));
+    }
+
+    #[test]
+    fn a_caller_that_was_evicted_calls_again_from_its_address() {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let (to, poller) = (listener.local_addr().unwrap().into(), Poller::new().unwrap());
+        let config = Config::new(Ipv4Addr::LOCALHOST.into());
+        let (socket, bound) = Socket::bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+        let local = identity(bound, &config, VerbsMode::Off).unwrap();
+        let mut caller = Caller { links: Vec::new(), ..Caller::new(socket, local, &config) };
+        // As over a network, the connect returns before the greeting can be sent.
+        let attempt = caller.tcp(to).unwrap();
+        poller.watch(&attempt.socket, attempt.owner()).unwrap();
+        let mut call = Call { caller, to, data: Vec::new(), attempt, incoming: Incoming::new() };
+
+        listener.accept().unwrap().0.write_all(&[refusal_byte(Error::Refused)]).unwrap();
+        wait(&call.attempt.socket, PollFlags::RDHUP);
+        while call.deadline().is_some() {
+            assert_eq!(call.advance(&poller), Ok(false));
+        }
+        assert_eq!(call.advance(&poller), Ok(false));
+        let (mut second, from) = listener.accept().unwrap();
+        assert_eq!(from, bound);
+        second.read_exact(&mut [0; size_of::<Greeting>()]).unwrap();
     }
 }
