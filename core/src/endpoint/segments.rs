@@ -5,7 +5,6 @@ use std::ops::Range;
 use weft_sys::*;
 
 use super::state::EndpointState;
-use super::transfer::{Transfer, Transmit};
 use crate::completion::joins::PART;
 use crate::error::{Errno, Result};
 use crate::op::buffers::{Buffers, Pool};
@@ -21,12 +20,13 @@ pub(crate) struct Segment {
     pub(crate) len: usize,
 }
 
-/// Spreads a checked operation over `segments`, which have room for it. Anything else stays as it is.
-#[cold]
-pub(crate) fn split(transfer: Transfer, segments: &[Segment], pool: &mut Pool) -> Transfer {
-    let Transfer::Transmit { to, fence, op: Transmit::Rma { rma, .. } } = transfer else {
-        return transfer;
-    };
+/// Spreads a checked operation over `segments`, which have room for it. Returns what its end is to be
+/// reported with, and the parts.
+pub(super) fn split(
+    rma: Rma,
+    segments: &[Segment],
+    pool: &mut Pool,
+) -> (SendOp, Vec<(Target, Rma)>) {
     let len = match &rma {
         Rma::Write { op, .. } | Rma::Atomic { operands: op, result: None, .. } => op.len(),
         Rma::Read { op } | Rma::Atomic { result: Some(op), .. } => op.len(),
@@ -48,7 +48,7 @@ pub(crate) fn split(transfer: Transfer, segments: &[Segment], pool: &mut Pool) -
             SendOp { buffers: op.buffers, context: op.context, flags: op.flags.into() }
         }
     };
-    Transfer::Transmit { to, fence, op: Transmit::Parts { whole, parts } }
+    (whole, parts)
 }
 
 /// The operation on `range` of the `len` bytes that `whole` reaches. The last has the remote CQ data.

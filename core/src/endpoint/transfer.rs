@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use weft_sys::*;
 
-use super::segments;
+use super::segments::{self, Segment};
 use super::state::EndpointState;
 use crate::completion::completions::Completions;
 use crate::counter::Counter;
 use crate::domain::av::cache::Resolved;
 use crate::error::{Error, Result};
-use crate::op::buffers::Buffers;
+use crate::op::buffers::{Buffers, Pool};
 use crate::op::message::{Filter, Header, Level};
 use crate::op::rma::{Rma, Target};
 use crate::op::transfer::{RecvOp, SendOp};
@@ -96,6 +96,14 @@ impl Transfer {
             Self::Transmit { to, .. } => endpoint.resolve(to).map(drop),
             Self::Recv { from, .. } => endpoint.resolve_source(from).map(drop),
         }
+    }
+
+    /// Spreads an access over several remote segments. Anything else stays as it is.
+    #[cold]
+    pub(crate) fn split(self, over: &[Segment], pool: &mut Pool) -> Self {
+        let Self::Transmit { to, fence, op: Transmit::Rma { rma, .. } } = self else { return self };
+        let (whole, parts) = segments::split(rma, over, pool);
+        Self::Transmit { to, fence, op: Transmit::Parts { whole, parts } }
     }
 
     /// Makes it deferred work, whose end counts in `counter`.

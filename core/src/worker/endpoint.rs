@@ -22,7 +22,7 @@ use super::srx::SrxHandle;
 use super::state::{Worker, WorkerLock, merge};
 use crate::endpoint::call::{Call, When};
 use crate::endpoint::rma::{self, RmaArgs};
-use crate::endpoint::segments::{self, Segment};
+use crate::endpoint::segments::Segment;
 use crate::endpoint::state::{BOTH, EndpointId, EndpointState};
 use crate::endpoint::transfer::Transfer;
 use crate::endpoint::{recv, send};
@@ -75,14 +75,20 @@ impl<P: Provider> EndpointHandle<P> {
     /// Neither the handles nor their clones are used again, except for
     /// [`ensure_returned`](Self::ensure_returned).
     pub(crate) unsafe fn close(domain: &Workers<P>, handles: &[Self]) {
+        let endpoints = Self::remove_all(domain, handles);
+        domain.with_provider(|provider| provider.begin_close(endpoints))();
+    }
+
+    /// Out of line, since endpoints pass through its frame, and the close that follows needs the stack.
+    #[inline(never)]
+    fn remove_all(domain: &Workers<P>, handles: &[Self]) -> Vec<EndpointOf<P>> {
         let remove = |Self { lock, task, kept, .. }: &Self| {
             domain.remove_target(task.id);
             let (endpoint, loans) = lock.with(|worker| worker.remove(task.id));
             kept.get_or_init(|| loans);
             endpoint
         };
-        let endpoints = handles.iter().map(remove).collect();
-        domain.with_provider(|provider| provider.begin_close(endpoints))();
+        handles.iter().map(remove).collect()
     }
 
     /// Fails while the provider has operations of a closed endpoint, or of the closed `side` of an
@@ -217,7 +223,7 @@ impl<P: Provider> EndpointHandle<P> {
     ) -> Result<()> {
         self.submit(after, |endpoint, when| {
             let whole = rma::prepare(endpoint, call, remote, when)?;
-            Ok(segments::split(whole, segments, &mut endpoint.bindings.pool))
+            Ok(whole.split(segments, &mut endpoint.bindings.pool))
         })
     }
 

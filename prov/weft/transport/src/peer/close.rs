@@ -59,6 +59,16 @@ impl Closer {
                 notify(connections, &peer.connections, &mut Silent);
             }
         }
+        self.detach_all(connections, how)
+    }
+
+    /// Out of line, since connections pass through its frame, and an accept needs the stack.
+    #[inline(never)]
+    fn detach_all<L: Link, S: SendBuffer, R: RecvBuffer>(
+        &mut self,
+        connections: &mut Connections<L, S, R>,
+        how: Disconnect,
+    ) -> Vec<Unfinished<S, R>> {
         connections.active.clear();
         let all = connections.table.drain().inspect(|connection| {
             *self.stats.entry(connection.io.channel.kind()).or_default() += connection.io.counters;
