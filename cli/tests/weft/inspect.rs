@@ -55,8 +55,13 @@ fn a_blocked_process_shows_its_peer_and_its_send_on_each_link() {
         let mut caller = Target::start(weft(&["probe", "--call", &peer]).envs(settings));
         let address = caller.address();
 
-        let (_, stdout, stderr) = caller.inspect(&["--json"]);
-        let endpoint = &serde_json::from_str::<Value>(&stdout).expect(&stderr)["endpoints"][0];
+        // It gives its address before it sends, and can answer in between.
+        let look = |_| {
+            let (_, stdout, stderr) = caller.inspect(&["--json"]);
+            serde_json::from_str::<Value>(&stdout).expect(&stderr)["endpoints"][0].take()
+        };
+        let has_sent = |endpoint: &Value| endpoint["operations"][0]["state"] == "sending";
+        let endpoint = (0..100).map(look).find(has_sent).expect("its send shows");
         assert_eq!(endpoint["address"], address);
         assert_eq!(
             [&endpoint["peers"][0]["address"], &endpoint["peers"][0]["link"]],
