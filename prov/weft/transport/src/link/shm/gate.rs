@@ -117,7 +117,9 @@ fn guard_page() -> io::Result<u64> {
         getrandom(&mut random, GetRandomFlags::empty())?;
         // The stack shows the size of the address space, whose second quarter is mostly unused.
         let quarter = (&raw const random).addr() / 4;
-        let hint = ptr::without_provenance_mut(quarter + usize::from_ne_bytes(random) % quarter);
+        let hint = ptr::without_provenance_mut(
+            (quarter + usize::from_ne_bytes(random) % quarter) & !0xffff,
+        );
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: without `MAP_FIXED` no mapping is replaced, and the advice is for the new page.
         let page = unsafe {
