@@ -90,6 +90,8 @@ fn a_connection_costs_one_descriptor_and_no_wakeup() {
     let pairs: Vec<_> = (0..CONNECTIONS).map(|_| pair(&node, &listener)).collect();
     assert_eq!(usage::descriptors().len() - before, 2 * CONNECTIONS);
 
+    // On a wire that takes time, the handshakes' last packets have yet to arrive.
+    assert!(node.eq().sread(100).is_err());
     // Any timer of an endpoint would end this sleep, and begin another.
     node.assert_no_event();
     let before = usage::sleeps();
@@ -131,7 +133,11 @@ fn a_caller_with_another_key_is_refused() {
     let (node, stranger) = (keyed(b"ours"), keyed(b"theirs"));
     let listener = node.listener();
     stranger.endpoint.connect(&listener.name().unwrap(), &[]).unwrap();
-    node.assert_no_event();
+    // On a wire that takes time, the request leaves only when its caller polls.
+    until("the refusal", || {
+        node.assert_no_event();
+        stranger.eq().read(0).err() != Some(Error(FI_EAGAIN))
+    });
     assert_eq!(stranger.next_event().err(), Some((FI_EACCES, Vec::new())));
     pair(&node, &listener);
 
