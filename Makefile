@@ -6,6 +6,8 @@ GUEST ?= .guest
 FEATURES ?= verbs
 # The cases that test-links leaves out.
 SKIP ?=
+# Part of the names of the cases that test-net runs over the slow wire.
+SLOW ?=
 VERBS ?= link suite pingpong mpi
 
 release := $(abspath $(CARGO_TARGET_DIR))/release
@@ -59,7 +61,7 @@ test-links: system hosts build ## Run the suite and the three MPIs over TCP, and
 test-net: system hosts build ## Test between hosts that are network namespaces, with delay, cuts and loss
 	@scripts/require nftables
 	FI_WEFT_LINKS=tcp $(suite) --config "target.'cfg(unix)'.runner = '$(CURDIR)/fabtests/net/slow'" \
-		-- $(addprefix --skip ,heavy:: cost:: containers:: reopening_leaks it_seldom_wakes it_takes_over)
+		-- $(SLOW) $(addprefix --skip ,heavy:: cost:: containers:: reopening_leaks it_seldom_wakes it_takes_over)
 	fabtests/net/run /usr $(hosts)/mpich $(hosts)/openmpi
 
 test-models: ## Check the ring, the wake-up, the peer list and the workers' locks with loom
