@@ -99,8 +99,11 @@ fn close_does_not_wait_for_a_send_that_has_not_completed() {
         let (mut a, mut b) = (closing_within(2 * HANG), Node::new());
         a.send(b.address, payload(len), level);
         b.recv(None, len);
-        until([&mut b], |[b]| b.progress());
-        until([&mut a], |[a]| a.progress());
+        // Each side takes one turn. A message that went eagerly leaves its sender nothing to do.
+        for node in [&mut b, &mut a] {
+            let start = Instant::now();
+            while !node.progress() && start.elapsed() < Duration::from_millis(200) {}
+        }
         while a.progress() {}
         let start = Instant::now();
         a.context.close(Disconnect::Notify);
