@@ -4,6 +4,9 @@
 //! and a connection is made only by registering its peer, so no source can be missing from the peer
 //! list.
 
+mod dispatch;
+mod unfinished;
+
 use std::mem;
 use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -11,18 +14,18 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 
+pub(crate) use self::unfinished::Unfinished;
 use super::merge::{Merge, Merger};
 use crate::config::Thresholds;
-use crate::link::api::{Channel, End, Full, Parked, Violation};
+use crate::link::api::{Channel, End, Full, Parked};
 use crate::matching::{Matcher, Pressure};
 use crate::proto::am::Handlers;
-use crate::proto::flow::Grant;
 use crate::proto::io::{FrameIo, Next, Output};
 use crate::proto::send::{Operation, SendQueue};
 use crate::proto::{eager, long_eager, rma, rndv};
 use crate::table::Key;
-use crate::wire::{DataKind, Header, MAX_EAGER, Opcode, Status};
-use crate::{Access, Address, Completions, Config, Envelope, Error, RecvBuffer, Rma, SendBuffer};
+use crate::wire::{Header, MAX_EAGER, Opcode};
+use crate::{Address, Completions, Config, Error, RecvBuffer, SendBuffer};
 
 /// The most frames taken from one peer while others wait.
 const BATCH: usize = 256;
@@ -311,93 +314,6 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         Ok(true)
     }
 
-    /// The active-message handler: it hands a frame to its protocol.
-    #[inline(never)]
-    fn dispatch(
-        &mut self,
-        header: &Header,
-        rx: &mut RxState<R>,
-        cq: &mut impl Completions<S, R>,
-    ) -> Result<Next, End> {
-        let (io, matcher) = (&mut self.io, &mut rx.matcher);
-        match header.opcode().ok_or(Violation("it sent an unknown opcode"))? {
-            Opcode::Eager => return Ok(eager::on_eager(io, header, matcher, cq)?),
-            Opcode::Rts if !matcher.admit_message(header, &io.sender.address) => {
-                return Ok(Next::Defer);
-            }
-            Opcode::Rts => {
-                if let Some(matched) = self.rndv.on_rts(io, header, matcher)? {
-                    self.start_rndv(matched, cq);
-                    // A batch of long copies would keep their completions from the program.
-                    if self.rndv.is_idle() {
-                        return Ok(Next::Pause);
-                    }
-                }
-            }
-            Opcode::LongEager => {
-                let (next, matched) = self.long_eager.on_frame(io, header, matcher, cq)?;
-                matched.into_iter().for_each(|matched| self.start_rndv(matched, cq));
-                return Ok(next);
-            }
-            Opcode::Cts => self.sends.rndv.on_cts(io, header)?,
-            Opcode::Data => {
-                let kind =
-                    header.data_kind().ok_or(Violation("it sent bytes of an unknown kind"))?;
-                return Ok(match kind {
-                    DataKind::Message => self.rndv.on_data(io, header, cq)?,
-                    DataKind::Write => self.rma.on_write_data(io, header.len(), cq.memory())?,
-                    DataKind::Response => {
-                        self.sends.rma.on_response(&mut io.channel, header, cq)?
-                    }
-                });
-            }
-            Opcode::Done => self.sends.rndv.on_done(io, header, cq)?,
-            Opcode::Cancel => rx.pressure_fell |= rndv::on_cancel(io, header, matcher, cq),
-            Opcode::Credit => {
-                io.tx_credit.accept(Grant::of(header))?;
-                // Credit comes amid short messages, which the next poll takes by the fast path.
-                return Ok(Next::Pause);
-            }
-            Opcode::Help => {
-                self.sends.on_help(&mut io.channel);
-                return Ok(Next::Release);
-            }
-            opcode @ (Opcode::Write | Opcode::Read) if header.is_exposed() => {
-                let access = if opcode == Opcode::Read { Access::Read } else { Access::Write };
-                let busy = self.sends.rma.has_exposed();
-                return Ok(self.rma.on_exposed(io, (header, access), busy, cq.memory())?);
-            }
-            Opcode::Write => self.rma.on_write(io, header, cq.memory())?,
-            Opcode::Read => self.rma.on_read(io, header, &mut matcher.pool, cq)?,
-            Opcode::Atomic => self.rma.on_atomic(io, header, &mut matcher.pool, cq)?,
-            Opcode::Ack => self.sends.on_ack(io, header.args(), cq)?,
-            Opcode::Request | Opcode::Reply => {
-                rx.handlers.run(io, header, self.peer, &mut matcher.pool, cq)?;
-            }
-            Opcode::Merge => return Ok(rx.merger.on_frame(header, io.key, &mut self.merge)?),
-            Opcode::Alias => self.on_alias(header, rx)?,
-            Opcode::Disconnect => {
-                let [acked, duplicate] = header.args();
-                self.sends.on_ack(io, [acked, Status::Done as u64], cq)?;
-                io.counters.notices_received += u64::from(duplicate == 0);
-                return Err(End::Disconnected);
-            }
-        }
-        Ok(Next::Continue)
-    }
-
-    /// All messages of a connection have one source, which is what lets it cache a name for them.
-    fn on_alias(&mut self, header: &Header, rx: &mut RxState<R>) -> Result<(), Violation> {
-        if self.alias().is_some() || self.io.counters.received > 0 {
-            return Err(Violation("it changed the source of its messages"));
-        }
-        self.io.sender.address = self.io.read_payload(header)?;
-        if let Some(alias) = self.alias() {
-            *rx.aliases.entry(alias).or_default() += 1;
-        }
-        Ok(())
-    }
-
     /// The source of the peer's messages, if that is not its own address.
     pub(super) fn alias(&self) -> Option<Address> {
         Some(self.io.sender.address).filter(|&source| source != self.peer)
@@ -474,26 +390,5 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         let mut receives = self.rndv.finish();
         receives.extend(self.long_eager.finish());
         (channel, Unfinished { sends, rmas, receives, whole })
-    }
-}
-
-/// The buffers that a connection leaves. A device may reach them until the channel is detached.
-pub(crate) struct Unfinished<S, R> {
-    sends: Vec<S>,
-    rmas: Vec<Rma<S, R>>,
-    receives: Vec<R>,
-    /// The receives whose completions waited for one of those.
-    whole: Vec<(R, Envelope)>,
-}
-
-impl<S, R> Unfinished<S, R> {
-    /// Fails the operations. Returns whether this side had initiated any of them.
-    pub(super) fn fail(self, error: Error, cq: &mut impl Completions<S, R>) -> bool {
-        let initiated = !self.sends.is_empty() || !self.rmas.is_empty();
-        self.sends.into_iter().for_each(|buffer| cq.sent(buffer, Err(error)));
-        self.rmas.into_iter().for_each(|operation| rma::complete(operation, Err(error), cq));
-        self.receives.into_iter().for_each(|buffer| cq.received(buffer, Err(error)));
-        self.whole.into_iter().for_each(|(buffer, envelope)| cq.received(buffer, Ok(&envelope)));
-        initiated
     }
 }
