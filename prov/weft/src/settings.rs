@@ -56,6 +56,24 @@ pub(crate) const PARAMS: &[Param] = &[
         default: "the interface's own, else an InfiniBand port that is up",
     },
     Param {
+        name: "pkey",
+        help: "The InfiniBand partition",
+        accepts: "a partition key, such as 0x8001",
+        default: "the first of which the port is a full member",
+    },
+    Param {
+        name: "sl",
+        help: "The service level of verbs packets; over RoCE, their priority",
+        accepts: "a number from 0 to 15",
+        default: "0",
+    },
+    Param {
+        name: "tclass",
+        help: "The traffic class of verbs packets; over RoCE v2, the IP header's byte of DSCP and ECN",
+        accepts: "a number from 0 to 255",
+        default: "the endpoint's, else 106 over RoCE v2, else 0",
+    },
+    Param {
         name: "iface",
         help: "The network interface that endpoints take their address from",
         accepts: "the name of an interface that is up, or its address or subnet, such as 10.1.0.0/16; a link-local address does not count",
@@ -122,6 +140,30 @@ pub(crate) const PARAMS: &[Param] = &[
         default: "16K",
     },
     Param {
+        name: "rdma_min",
+        help: "The shortest remote read or write that goes by RDMA, of those above 16K",
+        accepts: SIZE,
+        default: "16K",
+    },
+    Param {
+        name: "register_min",
+        help: "The shortest buffer that is registered with the RDMA device for one transfer, if it has no descriptor",
+        accepts: SIZE,
+        default: "256K",
+    },
+    Param {
+        name: "hmem",
+        help: "Whether FI_HMEM is offered for CUDA memory, if the driver is installed; it has not run on a GPU",
+        accepts: BOOLEAN,
+        default: "no",
+    },
+    Param {
+        name: "hmem_direct_min",
+        help: "The shortest message in device memory that a local peer maps and copies itself",
+        accepts: SIZE,
+        default: "512K",
+    },
+    Param {
         name: "ptracer",
         help: "Whether the process lets the user's others reach its memory, where Yama would forbid that",
         accepts: BOOLEAN,
@@ -153,6 +195,8 @@ pub(crate) struct Settings {
     pub(crate) standby: Standby,
     pub(crate) stats: bool,
     pub(crate) quiet: bool,
+    #[allow(dead_code)]
+    pub(crate) hmem: bool,
     /// For every endpoint, but for its address and its own key.
     pub(crate) config: Config,
 }
@@ -184,8 +228,17 @@ impl Settings {
         set(&mut config.thresholds.cma, params.parse("cma", boolean)?);
         set(&mut config.thresholds.min_cma, params.parse("cma_min", size)?);
         set(&mut config.thresholds.min_split, params.parse("split_min", size)?);
+        set(&mut config.thresholds.min_rdma, params.parse("rdma_min", size)?);
+        set(&mut config.thresholds.min_registered, params.parse("register_min", size)?);
+        set(&mut config.thresholds.min_mapped, params.parse("hmem_direct_min", size)?);
         set(&mut config.any_ptracer, params.parse("ptracer", boolean)?);
         config.rdma_device = params.parse("device", RdmaDevice::parse)?;
+        config.nearest_device = params.get("iface").is_none();
+        // The high bit says only whether the port is a full member.
+        let pkey = |value: &str| number(value).filter(|key: &u16| key & 0x7fff != 0);
+        config.partition_key = params.parse("pkey", pkey)?;
+        set(&mut config.service_level, params.parse("sl", |it| number(it).filter(|&sl| sl < 16))?);
+        config.traffic_class = params.parse("tclass", number)?;
         config.ports = params.parse("ports", ports)?;
         let key = params.get("uuid").map(str::to_owned).or_else(|| mpi::key(params));
         set(&mut config.key, key.map(|key| JobKey::new(key.to_lowercase().as_bytes())));
@@ -196,6 +249,7 @@ impl Settings {
             standby: params.parse("standby", standby)?.unwrap_or(Standby::ForRemoteAccess),
             stats: params.parse("stats", boolean)?.unwrap_or(false),
             quiet: params.parse("quiet", boolean)?.unwrap_or(false),
+            hmem: params.parse("hmem", boolean)?.unwrap_or(false),
             config,
         })
     }
@@ -221,6 +275,11 @@ fn size(value: &str) -> Option<usize> {
     let scaled = units.iter().find_map(|&(suffix, unit)| Some((value.strip_suffix(suffix)?, unit)));
     let (number, unit) = scaled.unwrap_or((value, 1));
     number.trim_end().parse::<usize>().ok()?.checked_mul(unit)
+}
+
+fn number<T: TryFrom<u32>>(value: &str) -> Option<T> {
+    let (digits, radix) = value.strip_prefix("0x").map_or((value, 10), |digits| (digits, 16));
+    u32::from_str_radix(digits, radix).ok()?.try_into().ok()
 }
 
 fn links(value: &str) -> Option<Vec<LinkKind>> {
@@ -308,17 +367,19 @@ mod tests {
     #[test]
     fn the_defaults_that_are_listed_are_those_that_hold() {
         let unset = format!("{:?}", read("", "").unwrap());
-        for param in PARAMS
-            .iter()
-            .filter(|param| !["device", "iface", "ports", "unexpected_cap"].contains(&param.name))
-        {
+        for param in PARAMS.iter().filter(|param| {
+            !["device", "pkey", "tclass", "iface", "ports", "unexpected_cap"].contains(&param.name)
+        }) {
             assert_eq!(format!("{:?}", read(param.name, param.default).unwrap()), unset);
         }
     }
 
     #[test]
     fn a_bad_value_is_refused_by_name() {
-        let bad: [(_, &[_]); 8] = [
+        let bad: [(_, &[_]); 11] = [
+            ("pkey", &["0", "0x8000", "0x10001", "full"]),
+            ("sl", &["16", "-1"]),
+            ("tclass", &["256"]),
             ("device", &[":1", "a:0", "a:b", "a:1:256", "a:1:0:1500", "a:1:0:256:1"]),
             ("timeout", &["-1", "nan", "inf", "5m", "ms"]),
             ("conn_timeout", &["0"]),

@@ -21,6 +21,15 @@ pub struct Config {
     pub links: Vec<LinkKind>,
     /// The RDMA device to use, or else the one that suits the interface.
     pub rdma_device: Option<RdmaDevice>,
+    /// Whether, with no device named, the one nearest to the process may serve in place of the
+    /// interface's own.
+    pub nearest_device: bool,
+    /// The InfiniBand partition, or else the first of which the port is a full member.
+    pub partition_key: Option<u16>,
+    /// The service level of verbs packets.
+    pub service_level: u8,
+    /// Their traffic class, or else one that suits the fabric.
+    pub traffic_class: Option<u8>,
     /// The key that its peers must have too.
     pub key: JobKey,
     /// The one deadline of a close, which is spent only on bytes that have yet to leave.
@@ -63,6 +72,12 @@ pub struct Thresholds {
     pub min_cma: usize,
     /// The shortest of which both sides copy a part.
     pub min_split: usize,
+    /// The shortest remote read or write that goes by RDMA, of those longer than [`MAX_EAGER`].
+    pub min_rdma: usize,
+    /// The shortest buffer that is registered with an RDMA device for one transfer.
+    pub min_registered: usize,
+    /// The shortest message in device memory that a local peer maps, and copies itself.
+    pub min_mapped: usize,
 }
 
 impl Default for Thresholds {
@@ -73,6 +88,9 @@ impl Default for Thresholds {
             cma: true,
             min_cma: 16 << 10,
             min_split: 16 << 10,
+            min_rdma: 16 << 10,
+            min_registered: 256 << 10,
+            min_mapped: 512 << 10,
         }
     }
 }
@@ -86,6 +104,10 @@ impl Config {
             ports: None,
             links: LinkKind::ALL.to_vec(),
             rdma_device: None,
+            nearest_device: true,
+            partition_key: None,
+            service_level: 0,
+            traffic_class: None,
             key: JobKey::default(),
             close_timeout: Duration::from_secs(5),
             connect_timeout: Duration::from_secs(10),

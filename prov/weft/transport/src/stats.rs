@@ -32,23 +32,29 @@ impl fmt::Display for LinkKind {
 }
 
 macro_rules! counters {
-    ($($(#[$doc:meta])* $name:ident,)*) => {
-        /// The traffic of one link. It displays as `name=value` pairs.
+    ($($(#[$doc:meta])* $name:ident,)* ; $($(#[$rare_doc:meta])* $rare:ident,)*) => {
+        /// The traffic of one link. It displays as `name=value` pairs, of which those that only
+        /// special hardware counts are left out while they are 0.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         #[non_exhaustive]
         pub struct Counters {
             $($(#[$doc])* pub $name: u64,)*
+            $($(#[$rare_doc])* pub $rare: u64,)*
         }
 
         impl AddAssign for Counters {
             fn add_assign(&mut self, other: Self) {
                 $(self.$name = self.$name.wrapping_add(other.$name);)*
+                $(self.$rare = self.$rare.wrapping_add(other.$rare);)*
             }
         }
 
         impl fmt::Display for Counters {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str(&[$(format!("{}={}", stringify!($name), self.$name)),*].join(" "))
+                f.write_str(&[$(format!("{}={}", stringify!($name), self.$name)),*].join(" "))?;
+                let rare = [$((stringify!($rare), self.$rare)),*];
+                let mut counted = rare.into_iter().filter(|&(_, count)| count > 0);
+                counted.try_for_each(|(name, count)| write!(f, " {name}={count}"))
             }
         }
     };
@@ -75,6 +81,23 @@ counters! {
     rma_sent,
     /// Peers' operations on ours.
     rma_received,
+    ;
+    /// The bytes of our remote reads and writes that went by RDMA.
+    rdma_bytes,
+    /// Registrations of the program's memory with an RDMA device.
+    registrations,
+    /// The receive buffers that were registered with it.
+    receive_buffers,
+    /// Datagrams of connection management that were sent, retries included.
+    datagrams_sent,
+    /// Those that arrived.
+    datagrams_received,
+    /// Those that arrived malformed, or without proof of the job key.
+    datagrams_dropped,
+    /// The bytes of messages that were sent from device memory through the host's.
+    staged_bytes,
+    /// The bytes of messages that came straight from the device memory of senders.
+    mapped_bytes,
 }
 
 impl Counters {

@@ -458,6 +458,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         }
         L::drain(&mut engines.iter_mut().map(|it| &mut *it.connections.link).collect::<Vec<_>>());
         drop(unfinished);
+        engines.iter_mut().for_each(|it| it.connections.link.count(&mut it.closer.stats));
         engines.iter_mut().map(|engine| mem::take(&mut engine.closer.stats)).collect()
     }
 }

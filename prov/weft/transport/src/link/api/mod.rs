@@ -16,6 +16,7 @@ pub(crate) use self::header::{Header, LinkFlags, WIRE_VERSION};
 use crate::table::Key;
 use crate::{
     Access, Address, Disconnect, Error, Level, LinkKind, MemoryKind, Registration, SendBuffer,
+    Stats,
 };
 
 /// The longest payload that travels with its header, which is all that the fast paths take.
@@ -361,4 +362,7 @@ pub(crate) trait Link {
     /// Waits for links whose channels are all detached, until the bytes that they accepted have
     /// left or their deadlines have passed. After that no device can reach any buffer.
     fn drain(_links: &mut [&mut Self]) {}
+
+    /// Adds what it has counted apart from its channels.
+    fn count(&self, _stats: &mut Stats) {}
 }
