@@ -69,6 +69,12 @@ pub(crate) struct Invitation<A> {
     pub(super) address: A,
 }
 
+impl<A: Plain> Invitation<A> {
+    pub(crate) fn address(&self) -> A {
+        self.address
+    }
+}
+
 /// Every kind has the same layout. Only a request and a reply fill in the terms.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, Unaligned)]
 #[repr(C)]

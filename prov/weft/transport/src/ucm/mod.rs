@@ -92,6 +92,11 @@ impl<A: Plain, T: Plain> Ucm<A, T> {
         Self { address, incarnation, codec: Codec::new(job_key), connections, timers, replies }
     }
 
+    /// Changes the address that later invitations and datagrams give, as when the port has a new one.
+    pub(crate) fn set_address(&mut self, address: A) {
+        self.address = address;
+    }
+
     /// Opens a connection. The invitation must reach the peer by some reliable means.
     pub(crate) fn invite(&mut self, id: Id, terms: T) -> Invitation<A> {
         self.insert(id, Connection::invited(terms));
@@ -172,7 +177,7 @@ impl<A: Plain, T: Plain> Ucm<A, T> {
 
     fn send(&self, kind: Kind, name: Name, to: Invitation<A>, terms: Option<T>) -> Output<A, T> {
         let from = Invitation { name, address: self.address };
-        Output::Send(to.address, self.codec.encode(kind, from, to.name, terms))
+        Output::Send(to.address(), self.codec.encode(kind, from, to.name, terms))
     }
 
     fn insert(&mut self, id: Id, connection: Connection<A, T>) {
