@@ -126,6 +126,16 @@ fn old_datagrams_do_nothing_to_a_later_connection_or_incarnation() {
 }
 
 #[test]
+fn evidence_that_was_not_asked_for_hastens_no_retry() {
+    let (now, mut ucm) = (Instant::now(), Ucm::new(U32::ZERO, 0, JOB_KEY));
+    let invitation = ucm.invite(Id(0), U32::ZERO);
+    ucm.request(Id(1), &invitation, U32::ZERO, now);
+    assert!(ucm.poll(now).is_some());
+    (0..3).for_each(|id| ucm.peer_polled(Id(id), now));
+    assert_eq!(ucm.timeout(now), Some(Duration::from_millis(8)));
+}
+
+#[test]
 fn a_new_address_is_given_to_peers() {
     let (now, terms) = (Instant::now(), U32::ZERO);
     let [mut ours, mut peer] = [0, 1].map(|life| Ucm::new(U32::ZERO, life, JOB_KEY));

@@ -55,7 +55,9 @@ pub(super) struct Record {
     deadline: Option<Instant>,
     told: bool,
     /// Whether its driver is seeking evidence.
-    pub(super) silent: bool,
+    silent: bool,
+    /// The requests or replies that it may send before it needs more.
+    tries_left: u8,
 }
 
 impl Record {
@@ -92,6 +94,7 @@ impl Oracle {
     pub(super) fn open(&mut self, life: usize, end: End) -> Id {
         let (life, record) = (&mut self.lives[life], &mut self.records[end]);
         (record.id, record.phase) = (life.ends.len() as u32, Phase::Opened);
+        record.tries_left = 3;
         life.ends.push(end as u32);
         life.held += 1;
         Id(record.id.into())
@@ -107,6 +110,10 @@ impl Oracle {
         record.deadline = Some(record.deadline.map_or(deadline, |it| it.min(deadline)));
     }
 
+    pub(super) fn peer_polled(&mut self, end: End) {
+        (self.records[end].silent, self.records[end].tries_left) = (false, 1);
+    }
+
     pub(super) fn free(&mut self, life: usize, end: End, cause: Cause) {
         self.records[end].phase = Phase::Gone(cause);
         self.lives[life].held -= 1;
@@ -117,9 +124,12 @@ impl Oracle {
         assert_eq!(self.end(packet.to()), other(end), "{kind:?} is for another connection");
         assert_eq!(self.records[other(end)].node as Node, to, "{kind:?} goes to another node");
         let record = &mut self.records[end];
+        if matches!(kind, Kind::Request | Kind::Reply) {
+            record.tries_left = record.tries_left.checked_sub(1).expect("a try without evidence");
+        }
         let in_turn = match kind {
-            Kind::Request => record.phase == Phase::Opened && !invites(end) && !record.silent,
-            Kind::Reply => record.phase == Phase::Replying && !record.silent,
+            Kind::Request => record.phase == Phase::Opened && !invites(end),
+            Kind::Reply => record.phase == Phase::Replying,
             Kind::Ready => record.phase == Phase::Ready && !invites(end),
             Kind::Disconnect => {
                 let late = record.told && record.deadline <= Some(now);
@@ -184,8 +194,8 @@ impl Oracle {
         let asks = record.phase == asking && !record.silent;
         let leaves = record.phase == Phase::Disconnecting;
         match event {
-            Event::Silent(_) if asks => record.silent = true,
-            Event::Unreachable(_) if asks && self.was_cut => {
+            Event::Silent(_) if asks && record.tries_left == 0 => record.silent = true,
+            Event::Unreachable(_) if asks && record.tries_left > 0 && self.was_cut => {
                 self.free(life, end, Cause::Unreachable)
             }
             Event::Released(_) if leaves && invites(end) && !record.had_qp => {

@@ -304,7 +304,7 @@ impl World {
             _ if !self.oracle.records[end].is_held() => {}
             Frame::Ping => self.write(end, Frame::Pong),
             Frame::Pong => {
-                self.oracle.records[end].silent = false;
+                self.oracle.peer_polled(end);
                 self.endpoint(node).ucm.peer_polled(id, now);
             }
             Frame::HangUp => self.remove(end),
