@@ -9,7 +9,7 @@ use weft_transport::{Disconnect, Error, JobKey, Stats};
 
 use crate::convert::Context;
 use crate::endpoint::Endpoint;
-use crate::settings::Settings;
+use crate::settings::{Settings, rails};
 use crate::{cm, directory, errno, mpi};
 
 /// `FI_WEFT_VAL_DISCONNECT`: 1 to notify peers at close, 0 to force them off.
@@ -52,6 +52,7 @@ impl weft_core::Domain for Domain {
         let mut settings = Settings::read(params)?;
         weft_core::set_quiet(settings.quiet);
         settings.config.interface = interface.address;
+        rails::choose(params, &mut settings.config)?;
         settings.config.peers_are_up = Process::current().rank.is_some() && mpi::is_loaded();
         Ok(Self { settings })
     }

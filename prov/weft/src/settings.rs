@@ -1,6 +1,8 @@
 //! The `FI_WEFT_` variables.
 
-use std::net::{IpAddr, Ipv4Addr};
+pub(crate) mod rails;
+
+use std::net::Ipv4Addr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -78,6 +80,18 @@ pub(crate) const PARAMS: &[Param] = &[
         help: "The network interface that endpoints take their address from",
         accepts: "the name of an interface that is up, or its address or subnet, such as 10.1.0.0/16; a link-local address does not count",
         default: "the default route's, else the best one up, else loopback",
+    },
+    Param {
+        name: "rails",
+        help: "The interfaces or RDMA devices over which long transfers are striped, in the same order on every host",
+        accepts: "up to four names, addresses or subnets of interfaces, or RDMA devices, with commas between",
+        default: "only the endpoint's own",
+    },
+    Param {
+        name: "stripe_min",
+        help: "The shortest transfer that is striped, of those above 16K; its pieces are half as long",
+        accepts: SIZE,
+        default: "512K",
     },
     Param {
         name: "ports",
@@ -231,6 +245,7 @@ impl Settings {
         set(&mut config.thresholds.min_rdma, params.parse("rdma_min", size)?);
         set(&mut config.thresholds.min_registered, params.parse("register_min", size)?);
         set(&mut config.thresholds.min_mapped, params.parse("hmem_direct_min", size)?);
+        set(&mut config.thresholds.min_stripe, params.parse("stripe_min", size)?);
         set(&mut config.any_ptracer, params.parse("ptracer", boolean)?);
         config.rdma_device = params.parse("device", RdmaDevice::parse)?;
         config.nearest_device = params.get("iface").is_none();
@@ -320,17 +335,15 @@ fn standby(value: &str) -> Option<Standby> {
     }
 }
 
-/// The interfaces that `FI_WEFT_IFACE` allows, best first.
+/// The interfaces that `FI_WEFT_IFACE` allows, best first. The rails lead, in their order.
 pub(crate) fn interfaces(params: &Params) -> Result<Vec<Interface>> {
     let mut found = weft_transport::interfaces()?;
     params.parse("iface", |wanted| {
-        let subnet = wanted.parse().or_else(|_| wanted.parse::<IpAddr>().map(IpNet::from)).ok();
-        found.retain(|interface| {
-            interface.name.eq_ignore_ascii_case(wanted)
-                || subnet.is_some_and(|net| net.contains(&interface.ip))
-        });
+        found.retain(|interface| rails::is_named(interface, wanted));
         (!found.is_empty()).then_some(())
     })?;
+    let named = rails::names(params)?;
+    found.sort_by_key(|it| named.iter().take_while(|name| !rails::is_named(it, name)).count());
     if found.is_empty() {
         return Err(Errno::NODATA.because("no network interface is up, not even loopback"));
     }
@@ -368,7 +381,8 @@ mod tests {
     fn the_defaults_that_are_listed_are_those_that_hold() {
         let unset = format!("{:?}", read("", "").unwrap());
         for param in PARAMS.iter().filter(|param| {
-            !["device", "pkey", "tclass", "iface", "ports", "unexpected_cap"].contains(&param.name)
+            !["device", "pkey", "tclass", "iface", "rails", "ports", "unexpected_cap"]
+                .contains(&param.name)
         }) {
             assert_eq!(format!("{:?}", read(param.name, param.default).unwrap()), unset);
         }

@@ -30,6 +30,9 @@ pub struct Config {
     pub service_level: u8,
     /// Their traffic class, or else one that suits the fabric.
     pub traffic_class: Option<u8>,
+    /// The rails that share long transfers with the context's own. Each is paired with the peer's at
+    /// the same index, so one that this host lacks is `None`. With its own, [`MAX_RAILS`] are used.
+    pub rails: Vec<Option<Rail>>,
     /// The key that its peers must have too.
     pub key: JobKey,
     /// The one deadline of a close, which is spent only on bytes that have yet to leave.
@@ -55,6 +58,8 @@ pub struct Config {
     /// Whether to lift Yama's rule that only a process's ancestors may reach its memory. That holds
     /// for the whole process, and lets any of the user's others attach a debugger too.
     pub any_ptracer: bool,
+    /// Whether it opens a further rail, which local processes are not to take for an endpoint.
+    pub(crate) is_rail: bool,
 }
 
 /// The lengths at which a transfer changes its way. Peers need not agree on them.
@@ -78,6 +83,9 @@ pub struct Thresholds {
     pub min_registered: usize,
     /// The shortest message in device memory that a local peer maps, and copies itself.
     pub min_mapped: usize,
+    /// The shortest transfer that is striped over the rails, of those longer than [`MAX_EAGER`]. Its
+    /// pieces are half as long.
+    pub min_stripe: usize,
 }
 
 impl Default for Thresholds {
@@ -91,6 +99,7 @@ impl Default for Thresholds {
             min_rdma: 16 << 10,
             min_registered: 256 << 10,
             min_mapped: 512 << 10,
+            min_stripe: 512 << 10,
         }
     }
 }
@@ -108,6 +117,7 @@ impl Config {
             partition_key: None,
             service_level: 0,
             traffic_class: None,
+            rails: Vec::new(),
             key: JobKey::default(),
             close_timeout: Duration::from_secs(5),
             connect_timeout: Duration::from_secs(10),
@@ -119,6 +129,29 @@ impl Config {
             peers_are_up: false,
             thresholds: Thresholds::default(),
             any_ptracer: false,
+            is_rail: false,
+        }
+    }
+}
+
+/// The most rails of a context, its own among them.
+pub const MAX_RAILS: usize = 4;
+
+/// A further way to other hosts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Rail {
+    /// The network interface with this address, by TCP or by its RDMA device.
+    Interface(IpAddr),
+    /// An RDMA device. First contact is made on the context's own interface.
+    Device(RdmaDevice),
+}
+
+impl fmt::Display for Rail {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Interface(ip) => ip.fmt(f),
+            Self::Device(device) => device.fmt(f),
         }
     }
 }
@@ -134,6 +167,11 @@ pub struct RdmaDevice {
 
 impl RdmaDevice {
     pub(crate) const MTUS: [u16; 5] = [256, 512, 1024, 2048, 4096];
+
+    /// The device's name, such as `mlx5_0`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
 
     /// Reads `NAME[:PORT[:GID_INDEX[:MTU]]]`.
     pub fn parse(text: &str) -> Option<Self> {

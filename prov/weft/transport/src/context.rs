@@ -32,7 +32,18 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         S: 'static,
         R: 'static,
     {
-        Ok(Self::on(Links::open(config)?, config))
+        let mut context = Self::on(Links::open(config)?, config);
+        context.open_rails(config);
+        Ok(context)
+    }
+
+    /// Out of line, since links pass through its frame, and an open needs the stack.
+    #[inline(never)]
+    fn open_rails(&mut self, config: &Config) {
+        for (number, link) in self.links().open_rails(config) {
+            let address = link.address();
+            self.engine.rails().add(number, link, address);
+        }
     }
 
     pub(crate) fn on(links: Links, config: &Config) -> Self {
@@ -241,7 +252,7 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
 
     /// Marks the packets of TCP connections that are made from now on, by the low six bits of `dscp`.
     pub fn set_dscp(&mut self, dscp: u8) {
-        self.engine.link().set_dscp(dscp);
+        self.engine.links().for_each(|link| link.set_dscp(dscp));
     }
 
     /// Sets the handler of the active messages that name `index`.

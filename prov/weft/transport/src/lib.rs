@@ -74,7 +74,7 @@ mod wire;
 
 pub use address::{Address, EpAddr};
 pub use buffer::{MemoryKind, RecvBuffer, Registration, SendBuffer};
-pub use config::{Config, Disconnect, RdmaDevice, Thresholds};
+pub use config::{Config, Disconnect, MAX_RAILS, Rail, RdmaDevice, Thresholds};
 pub use context::Context;
 pub use error::{Error, Rejected};
 pub use link::Inspection;

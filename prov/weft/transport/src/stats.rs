@@ -4,6 +4,8 @@ use std::fmt;
 use std::ops::AddAssign;
 use std::sync::atomic::{Ordering, compiler_fence};
 
+use crate::MAX_RAILS;
+
 /// A way to reach a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
@@ -40,12 +42,17 @@ macro_rules! counters {
         pub struct Counters {
             $($(#[$doc])* pub $name: u64,)*
             $($(#[$rare_doc])* pub $rare: u64,)*
+            /// The bytes of striped transfers that arrived on each rail. The first is the link's own.
+            pub rail_bytes: [u64; MAX_RAILS],
         }
 
         impl AddAssign for Counters {
             fn add_assign(&mut self, other: Self) {
                 $(self.$name = self.$name.wrapping_add(other.$name);)*
                 $(self.$rare = self.$rare.wrapping_add(other.$rare);)*
+                for (own, other) in self.rail_bytes.iter_mut().zip(other.rail_bytes) {
+                    *own = own.wrapping_add(other);
+                }
             }
         }
 
@@ -54,7 +61,9 @@ macro_rules! counters {
                 f.write_str(&[$(format!("{}={}", stringify!($name), self.$name)),*].join(" "))?;
                 let rare = [$((stringify!($rare), self.$rare)),*];
                 let mut counted = rare.into_iter().filter(|&(_, count)| count > 0);
-                counted.try_for_each(|(name, count)| write!(f, " {name}={count}"))
+                counted.try_for_each(|(name, count)| write!(f, " {name}={count}"))?;
+                let mut rails = self.rail_bytes.iter().enumerate().filter(|&(_, &bytes)| bytes > 0);
+                rails.try_for_each(|(rail, bytes)| write!(f, " rail{rail}_bytes={bytes}"))
             }
         }
     };

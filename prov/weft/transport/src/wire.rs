@@ -6,7 +6,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 pub(crate) use crate::link::api::Header;
 use crate::link::api::LinkFlags;
-use crate::{Address, Envelope, Label, Queue, RmaRequest, Target};
+use crate::{Access, Address, Envelope, Label, Queue, RmaRequest, Target};
 
 /// The longest payload of an inject or of a program's active message.
 pub const MAX_INJECT: usize = 4096;
@@ -67,14 +67,16 @@ pub(crate) enum Opcode {
     LongEager,
     /// A [`MergeStep`]. Argument: the merge's secret.
     Merge,
+    /// A [`StripeStep`].
+    Stripe,
 }
 
 impl Opcode {
-    pub(crate) const ALL: [Self; 18] = {
+    pub(crate) const ALL: [Self; 19] = {
         use Opcode::*;
         [
             Eager, Rts, Cts, Data, Done, Credit, Disconnect, Request, Reply, Write, Read, Atomic,
-            Ack, Alias, Help, Cancel, LongEager, Merge,
+            Ack, Alias, Help, Cancel, LongEager, Merge, Stripe,
         ]
     };
 
@@ -90,7 +92,7 @@ impl Opcode {
             Self::Cts => LinkFlags::SOLICITS_STREAM | LinkFlags::EXPENDABLE,
             // Holding back the tails of `Data` frames measured slower than sending them.
             Self::Data | Self::LongEager => LinkFlags::STREAM | LinkFlags::NO_DELAY,
-            Self::Credit => LinkFlags::EXPENDABLE | LinkFlags::NO_DELAY,
+            Self::Credit | Self::Stripe => LinkFlags::EXPENDABLE | LinkFlags::NO_DELAY,
             Self::Ack | Self::Merge => LinkFlags::NO_DELAY,
             Self::Disconnect => LinkFlags::LAST,
             Self::Done | Self::Reply | Self::Write | Self::Atomic => LinkFlags::NONE,
@@ -107,6 +109,8 @@ pub(crate) enum DataKind {
     Write,
     /// The response to the oldest `Read` or `Atomic`.
     Response,
+    /// The oldest piece that was pulled on this channel.
+    Piece,
 }
 
 /// How a target answers a `Write`, a `Read` or an `Atomic`.
@@ -142,10 +146,30 @@ pub(crate) enum MergeStep {
     Joined,
 }
 
+/// The frames of striped transfers. The first three travel only on a connection's own channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum StripeStep {
+    /// The sender has further rails. Arguments: a ticket. Payload: their addresses.
+    Offer,
+    /// The target of a striped read will answer its pulls.
+    Ready,
+    /// The initiator has all the bytes of that read.
+    Fetched,
+    /// The first frame on a further rail. Arguments: the ticket of the receiver's offer.
+    Attach,
+    /// Asks for a piece. Arguments: the sender's key for a message, offset.
+    Pull,
+    /// The oldest piece may be read by RDMA. Arguments: address, remote key.
+    Located,
+    /// The rest of the oldest piece will not come.
+    Gone,
+}
+
 const TAGGED: u8 = 1 << 0;
 const HAS_DATA: u8 = 1 << 1;
 const EXPOSED: u8 = 1 << 2;
 const WANTS_ANSWER: u8 = 1 << 2;
+const STRIPED: u8 = 1 << 3;
 
 /// The protocol's reading of the fields that are opaque to links. The flags are the bits of a
 /// [`Label`], a [`DataKind`], or the index of a program's handler.
@@ -199,6 +223,32 @@ impl Header {
         [Leave, Join, Left, Joined].get(usize::from(self.flags())).copied()
     }
 
+    pub(crate) fn stripe(step: StripeStep, args: [u64; 2], len: usize) -> Self {
+        let header = Self::new(Opcode::Stripe, step as u8, args, len);
+        if step == StripeStep::Pull { header.with(LinkFlags::SOLICITS_STREAM) } else { header }
+    }
+
+    pub(crate) fn stripe_step(&self) -> Option<StripeStep> {
+        use StripeStep::*;
+        let steps = [Offer, Ready, Fetched, Attach, Pull, Located, Gone];
+        steps.get(usize::from(self.flags())).copied().filter(|_| self.is(Opcode::Stripe))
+    }
+
+    /// A `Read` or a `Write` whose bytes are pulled over the rails.
+    pub(crate) fn striped_rma(opcode: Opcode, target: Target, has_data: bool, len: usize) -> Self {
+        let flags = STRIPED | if has_data { HAS_DATA } else { 0 };
+        Self::new(opcode, flags, [target.key, target.offset], len)
+    }
+
+    /// The direction of a `Read` or a `Write`.
+    pub(crate) fn access(&self) -> Access {
+        if self.is(Opcode::Read) { Access::Read } else { Access::Write }
+    }
+
+    pub(crate) fn is_striped(&self) -> bool {
+        self.flags() & STRIPED != 0
+    }
+
     pub(crate) fn done(key: u64) -> Self {
         Self::new(Opcode::Done, 0, [key, 0], 0)
     }
@@ -233,7 +283,7 @@ impl Header {
 
     #[inline]
     pub(crate) fn data_kind(&self) -> Option<DataKind> {
-        [DataKind::Message, DataKind::Write, DataKind::Response]
+        [DataKind::Message, DataKind::Write, DataKind::Response, DataKind::Piece]
             .get(usize::from(self.flags()))
             .copied()
     }
@@ -269,7 +319,7 @@ impl Header {
 }
 
 /// Tells a peer where a buffer is.
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(crate) struct Location {
     /// That of the bytes if they are one run, and else that of a list of the runs. 0 is nowhere.
@@ -278,6 +328,9 @@ pub(crate) struct Location {
 }
 
 impl Location {
+    /// Nowhere, but the receiver may pull it in pieces.
+    pub(crate) const STRIPED: Self = Self { address: U64::ZERO, runs: U32::MAX_VALUE };
+
     pub(crate) fn contiguous(address: u64) -> Self {
         Self { address: address.into(), runs: 1.into() }
     }
@@ -305,7 +358,10 @@ mod tests {
     fn an_opcode_with_other_link_flags_is_unknown() {
         let known = |byte: u8| Header::from_words([byte.into(), 0, 0]).opcode();
         let bytes: Vec<_> = (0..=u8::MAX).filter(|&byte| known(byte).is_some()).collect();
-        assert_eq!(bytes, [1, 2, 3, 5, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 0x47, 0x84, 0x91]);
+        assert_eq!(
+            bytes,
+            [1, 2, 3, 5, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 19, 0x47, 0x84, 0x91]
+        );
         assert_eq!([known(0x47), known(0x84)], [Some(Opcode::Disconnect), Some(Opcode::Data)]);
     }
 }

@@ -17,8 +17,9 @@ use crate::outline::outlined;
 use crate::peer::close::{self, Closer};
 use crate::peer::connect::Connector;
 use crate::peer::connection::RxState;
+use crate::peer::rails::Rails;
 use crate::peer::table::{ConnectionOf, Connections};
-use crate::peer::{probe, unreachable};
+use crate::peer::{probe, rails, unreachable};
 use crate::proto::am::Handler;
 use crate::proto::send::Operation;
 use crate::proto::{eager, long_eager, rma, rndv};
@@ -57,6 +58,15 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
 
     pub(crate) fn link_mut(&mut self) -> &mut L {
         &mut self.connections.link
+    }
+
+    pub(crate) fn rails(&mut self) -> &mut Rails<L> {
+        &mut self.connections.rails
+    }
+
+    /// Its own link, and those of its further rails.
+    pub(crate) fn links(&mut self) -> impl Iterator<Item = &mut L> {
+        self.connections.links()
     }
 
     pub(crate) fn peers(&self) -> &PeerList {
@@ -408,6 +418,8 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         self.rx.matcher.trim(now);
         self.connector.prober.run(&mut self.connections, &self.rx.matcher, now);
         self.connector.poll_link(&mut self.connections);
+        rails::review(&mut self.connections, &mut self.rx.rails_to_review);
+        rails::poll_links(&mut self.connections);
         self.rx.merger.run(&mut self.connections, &mut self.connector.guests);
         unreachable::check(
             &mut self.connector,
@@ -431,6 +443,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     /// Parks every connection, so that any event makes the link's descriptor readable.
     pub(crate) fn arm(&mut self, now: Instant) -> Wait {
         self.unthrottle_after_cancels();
+        rails::review(&mut self.connections, &mut self.rx.rails_to_review);
         self.connector.prober.note_activity(&mut self.connections, now);
         self.connector.prober.note_receives(&mut self.connections, &self.rx.matcher, now);
         let Connector { prober, unreachable, .. } = &*self.connector;
@@ -456,9 +469,11 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
                 info!("closing with {unread} messages that no receive took");
             }
         }
-        L::drain(&mut engines.iter_mut().map(|it| &mut *it.connections.link).collect::<Vec<_>>());
+        L::drain(&mut Vec::from_iter(engines.iter_mut().flat_map(|it| it.connections.links())));
         drop(unfinished);
-        engines.iter_mut().for_each(|it| it.connections.link.count(&mut it.closer.stats));
+        for Self { connections, closer, .. } in engines.iter_mut().map(|it| &mut **it) {
+            connections.links().for_each(|link| link.count(&mut closer.stats));
+        }
         engines.iter_mut().map(|engine| mem::take(&mut engine.closer.stats)).collect()
     }
 }

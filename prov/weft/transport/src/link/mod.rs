@@ -12,6 +12,7 @@ pub(crate) mod interface;
 mod linger;
 mod listener;
 mod poller;
+mod rails;
 mod shm;
 mod sys;
 mod tcp;
@@ -92,7 +93,9 @@ impl Links {
         let shm = ShmLink::new(local.clone(), config.links.contains(&LinkKind::Shm))?;
         let tcp = TcpLink::new(Some(port), Identity { verbs, ..local }, config, poller);
         // Shared memory listens first and stops last, so that no local peer finds only TCP.
-        shm.listen(poller)?;
+        if !config.is_rail {
+            shm.listen(poller)?;
+        }
         // A verbs channel begins as a TCP connection and can stay one, so only one of the two is
         // tried.
         let mut order = config.links.clone();

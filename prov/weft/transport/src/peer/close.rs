@@ -70,6 +70,7 @@ impl Closer {
         how: Disconnect,
     ) -> Vec<Unfinished<S, R>> {
         connections.active.clear();
+        connections.rails.close(&mut connections.table);
         let all = connections.table.drain().inspect(|connection| {
             *self.stats.entry(connection.io.channel.kind()).or_default() += connection.io.counters;
         });
@@ -91,9 +92,11 @@ impl Closer {
     ) {
         let (mut departing, mut incarnations) = (Vec::new(), Vec::new());
         for (key, end) in mem::take(&mut rx.ended) {
-            let Some(connection) = connections.table.remove(key) else { continue };
+            let Some(mut connection) = connections.table.remove(key) else { continue };
+            connections.rails.leave(&mut connection);
             let (peer, io) = (connection.peer, &connection.io);
-            let error = self.log(peer, end, now);
+            self.log(peer, end, now);
+            let error = end.error();
             // A connection that was never accepted shows a restart only if it failed.
             if io.channel.incarnation().is_some() || matches!(end, End::Lost(_) | End::Unreached(_))
             {
@@ -172,8 +175,8 @@ impl Closer {
         }
     }
 
-    /// Logs the end of a connection, and returns the error for its operations.
-    fn log(&mut self, peer: Address, end: End, now: Instant) -> Error {
+    /// Logs the end of a connection.
+    fn log(&mut self, peer: Address, end: End, now: Instant) {
         match end {
             End::Violation(violation) => {
                 if let Some(omitted) = self.violations.admit(now) {
@@ -185,11 +188,6 @@ impl Closer {
             }
             End::Unreached(error) => error!("cannot reach {peer}: {}", error.advice()),
             _ => debug!("a connection with {peer} has ended: {end:?}"),
-        }
-        match end {
-            End::Disconnected | End::Evicted => Error::Reset,
-            End::Lost(error) | End::Unreached(error) => error,
-            End::Violation(_) => Error::Protocol,
         }
     }
 }

@@ -13,6 +13,7 @@ use super::table::{ConnectionOf, Connections};
 use super::unreachable::Unreachable;
 use crate::config::Thresholds;
 use crate::link::api::{Channel, Link};
+use crate::proto::stripe;
 use crate::table::Key;
 use crate::{Address, Config, EpAddr, Error, MAX_EAGER, RecvBuffer, SendBuffer};
 
@@ -185,6 +186,9 @@ impl Connector {
         let mut connection = Connection::new(channel, key, peer, primary, self.thresholds);
         if let Some(alias) = self.alias {
             connection.sends.send_alias(&mut connection.io, alias);
+        }
+        if !connections.rails.is_empty() && !connection.io.channel.capabilities().has_cma() {
+            stripe::offer(&mut connection.io, connections.rails.offer(key));
         }
         connections.table.insert(connection);
         connections.peers.register(peer, key, primary);

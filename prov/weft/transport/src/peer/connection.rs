@@ -5,6 +5,7 @@
 //! list.
 
 mod dispatch;
+mod striping;
 mod unfinished;
 
 use std::mem;
@@ -17,11 +18,12 @@ use hashbrown::HashMap;
 pub(crate) use self::unfinished::Unfinished;
 use super::merge::{Merge, Merger};
 use crate::config::Thresholds;
-use crate::link::api::{Channel, End, Full, Parked};
+use crate::link::api::{Channel, End, Full, Parked, Violation};
 use crate::matching::{Matcher, Pressure};
 use crate::proto::am::Handlers;
 use crate::proto::io::{FrameIo, Next, Output};
 use crate::proto::send::{Operation, SendQueue};
+use crate::proto::stripe::{self, Stripes};
 use crate::proto::{eager, long_eager, rma, rndv};
 use crate::table::Key;
 use crate::wire::{Header, MAX_EAGER, Opcode};
@@ -44,6 +46,8 @@ pub(crate) struct RxState<R> {
     pub(crate) pressure_fell: bool,
     /// The connections that have ended, and are yet to be reaped.
     pub(crate) ended: Vec<(Key, End)>,
+    /// The connections that have rails to join, or to leave.
+    pub(crate) rails_to_review: Vec<Key>,
     /// How many connections use each alias.
     pub(super) aliases: HashMap<Address, usize>,
 }
@@ -51,8 +55,17 @@ pub(crate) struct RxState<R> {
 impl<R: RecvBuffer> RxState<R> {
     pub(crate) fn new(config: &Config) -> Self {
         let (handlers, merger, throttled, pressure_fell, ended, aliases) = Default::default();
-        let matcher = Matcher::new(config);
-        Self { matcher, handlers, merger, throttled, pressure_fell, ended, aliases }
+        let (matcher, rails_to_review) = (Matcher::new(config), Vec::new());
+        Self {
+            matcher,
+            handlers,
+            merger,
+            throttled,
+            pressure_fell,
+            ended,
+            rails_to_review,
+            aliases,
+        }
     }
 }
 
@@ -71,6 +84,8 @@ pub(crate) struct Connection<C, S, R> {
     rndv: rndv::Receiver<R>,
     pub(super) long_eager: long_eager::Receiver<R>,
     rma: rma::Responder,
+    /// Made for the first frame or operation that concerns rails.
+    pub(super) stripes: Option<Box<Stripes<C, S, R>>>,
     pub(super) peer: Address,
     pub(super) id: NonZeroU64,
     /// The id while a send may go straight to the channel, and else 0. That takes a connection that
@@ -107,6 +122,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             rndv: rndv::Receiver::new(),
             long_eager: long_eager::Receiver::new(),
             rma: rma::Responder::default(),
+            stripes: None,
             peer,
             id: NonZeroU64::MIN.saturating_add(CONNECTIONS_MADE.fetch_add(1, Ordering::Relaxed)),
             fast_id: 0,
@@ -179,6 +195,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             return false;
         }
         self.io.channel.unpark();
+        self.stripes.iter_mut().for_each(|stripes| stripes.unpark());
         mem::replace(&mut self.watch, Watch::Polled) == Watch::Parked
     }
 
@@ -187,11 +204,8 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         if self.io.output == Output::Ready {
             return Parked::No;
         }
-        let parked = match (self.io.channel.park(), self.alarm_timeout()) {
-            (Parked::Yes, Some(timeout)) => Parked::For(timeout),
-            (Parked::For(time), Some(timeout)) => Parked::For(time.min(timeout)),
-            (parked, _) => parked,
-        };
+        let rails = self.stripes.as_mut().map_or(Parked::Yes, |stripes| stripes.park());
+        let parked = self.io.channel.park().and(rails).within(self.alarm_timeout());
         // A channel reports new room only once. If that was now, another attempt to park must fail
         // too, until a flush has used the room.
         if parked == Parked::No && self.io.output == Output::Blocked {
@@ -212,11 +226,14 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         if self.sends.rma.is_overdue(now) {
             self.io.channel.alert();
         }
+        if self.stripes.as_mut().is_some_and(|stripes| stripes.check_alarm(now)) {
+            self.io.output = Output::Ready;
+        }
     }
 
     /// Whether any operation on it is unfinished.
     pub(super) fn awaits_peer(&self) -> bool {
-        self.io.output != Output::Idle
+        matches!(self.io.output, Output::Ready | Output::Blocked)
             || self.sends.has_in_flight(&self.io)
             || !self.rndv.is_idle()
             || !self.long_eager.is_idle()
@@ -262,7 +279,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     ) -> bool {
         let mut poll = || {
             let mut moved = self.receive(took_inline, rx, cq)?;
-            if self.io.output != Output::Idle && self.flush(rx, cq) {
+            if self.io.output != Output::Idle && self.flush(rx, cq)? {
                 moved = true;
                 self.wake();
             }
@@ -320,6 +337,10 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     }
 
     pub(crate) fn start_rndv(&mut self, matched: rndv::Match<R>, cq: &mut impl Completions<S, R>) {
+        if stripe::takes(&matched) {
+            let (stripes, io) = self.stripes();
+            return stripes.receive(io, matched);
+        }
         self.rndv.start(&mut self.io, matched, !self.sends.rndv.is_idle(), cq);
     }
 
@@ -341,7 +362,12 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
 
     /// Completes what is acknowledged, and writes what waits. Returns whether anything moved.
     #[inline(never)]
-    fn flush(&mut self, rx: &mut RxState<R>, cq: &mut impl Completions<S, R>) -> bool {
+    fn flush(
+        &mut self,
+        rx: &mut RxState<R>,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<bool, Violation> {
+        let striped = self.stripes.is_some() && self.poll_stripes(rx, cq)?;
         let (before, pressure) = (self.waiting(), rx.matcher.budget.pressure());
         let io = &mut self.io;
         io.burst = 0;
@@ -352,16 +378,23 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         if pressure != Pressure::Free && !mem::replace(&mut self.listed_as_throttled, true) {
             rx.throttled.push(io.key);
         }
-        let moved = (self.waiting() < before)
+        let moved = striped
+            | (self.waiting() < before)
             | self.sends.write_backlog(&mut self.io, cq)
+            | self.start_striped_rma(cq)
             | self.sends.rndv.write_streams(&mut self.io, cq)
             | (self.io.burst > 0);
-        self.io.output = match responded && self.waiting() == 0 && !self.sends.rndv.is_streaming() {
-            true => Output::Idle,
-            false if moved => Output::Ready,
-            false => Output::Blocked,
+        let is_done = responded && self.waiting() == 0 && !self.sends.rndv.is_streaming();
+        self.io.output = match self.stripes.as_deref() {
+            None if is_done => Output::Idle,
+            Some(stripes) if is_done && stripes.is_idle() => match stripes.rails.is_empty() {
+                true => Output::Idle,
+                false => Output::Watching,
+            },
+            _ if moved => Output::Ready,
+            _ => Output::Blocked,
         };
-        moved
+        Ok(moved)
     }
 
     fn waiting(&self) -> usize {
@@ -386,9 +419,10 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         self.io.channel.cma_revoke();
         self.rndv.complete_rdma_reads(&mut self.io, cq);
         let (channel, mut sends, whole) = self.io.finish(cq);
-        let rmas = self.sends.finish(&mut sends);
+        let mut rmas = self.sends.finish(&mut sends);
         let mut receives = self.rndv.finish();
         receives.extend(self.long_eager.finish());
+        self.stripes.into_iter().for_each(|stripes| stripes.finish(&mut receives, &mut rmas));
         (channel, Unfinished { sends, rmas, receives, whole })
     }
 }

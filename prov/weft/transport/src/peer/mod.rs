@@ -12,5 +12,6 @@ pub(crate) mod connection;
 pub(crate) mod list;
 pub(crate) mod merge;
 pub(crate) mod probe;
+pub(crate) mod rails;
 pub(crate) mod table;
 pub(crate) mod unreachable;

@@ -198,12 +198,14 @@ fn probe_if_silent<L: Link, S: SendBuffer, R: RecvBuffer>(
     key: Key,
 ) -> bool {
     let Some(connection) = connections.table.get_mut(key) else { return false };
-    if mem::take(&mut connection.heard) {
-        return false;
+    let is_silent = !mem::take(&mut connection.heard);
+    let mut needs_poll = !connections.rails.probe(connection);
+    if is_silent {
+        connection.sends.trim();
+        needs_poll |= !connections.link.probe(&mut connection.io.channel);
     }
-    connection.sends.trim();
-    if !connections.link.probe(&mut connection.io.channel) {
+    if needs_poll {
         connections.wake(key);
     }
-    true
+    is_silent
 }

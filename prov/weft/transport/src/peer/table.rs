@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::connection::{Connection, RxState};
 use super::list::PeerList;
+use super::rails::Rails;
 use crate::link::api::{Channel, Link, Parked};
 use crate::table::{Key, Table};
 use crate::{Address, Completions, EpAddr, RecvBuffer, SendBuffer, Wait};
@@ -24,6 +25,7 @@ pub(crate) type ConnectionOf<L, S, R> = Connection<<L as Link>::Channel, S, R>;
 pub(crate) struct Connections<L: Link, S, R> {
     /// A context is moved by value on what may be a stack of 16 KiB, so its cold parts are boxed.
     pub(crate) link: Box<L>,
+    pub(crate) rails: Box<Rails<L>>,
     pub(crate) peers: PeerList,
     pub(super) table: Table<ConnectionOf<L, S, R>>,
     /// The connections that are polled, in the order in which they woke.
@@ -37,7 +39,13 @@ pub(crate) struct Connections<L: Link, S, R> {
 impl<L: Link, S: SendBuffer, R: RecvBuffer> Connections<L, S, R> {
     pub(crate) fn new(link: L, now: Instant) -> Self {
         let (peers, table, active) = Default::default();
-        Self { link: Box::new(link), peers, table, active, next_sweep: now, in_batch: false }
+        let (link, rails) = (Box::new(link), Box::new(Rails::new()));
+        Self { link, rails, peers, table, active, next_sweep: now, in_batch: false }
+    }
+
+    /// The link of each rail.
+    pub(crate) fn links(&mut self) -> impl Iterator<Item = &mut L> {
+        [&mut *self.link].into_iter().chain(self.rails.links())
     }
 
     /// The connection that `to` has cached, if a send may go straight to its channel.
@@ -145,7 +153,10 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Connections<L, S, R> {
             connection.is_some_and(|it| it.io.channel.capabilities().cheap_poll)
         };
         let all_cheap = self.active.iter().all(|&key| is_cheap(key));
-        !all_cheap || self.active.is_empty() || self.active.len() < self.table.len()
+        !all_cheap
+            || !self.rails.is_empty()
+            || self.active.is_empty()
+            || self.active.len() < self.table.len()
     }
 
     /// Parks the connections that have been quiet, if it is time to look for them.
@@ -166,20 +177,20 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Connections<L, S, R> {
     /// Parks every connection, so that any event makes the link's descriptor readable. The sleep
     /// that this allows is no longer than `timeout`.
     pub(crate) fn park_all(&mut self, timeout: Option<Duration>) -> Wait {
-        let mut timeout = self.link.timeout().into_iter().chain(timeout).min();
-        let mut busy = self.peers.any_disconnect_pending();
+        let mut all = self.rails.park().within(self.link.timeout()).within(timeout);
+        if self.peers.any_disconnect_pending() {
+            all = Parked::No;
+        }
         self.active.retain(|&key| {
             let Some(connection) = self.table.get_mut(key) else { return false };
-            if busy {
-                return true;
-            }
-            match connection.park() {
-                Parked::No => busy = true,
-                Parked::For(time) => timeout = Some(timeout.map_or(time, |other| other.min(time))),
-                Parked::Yes => return false,
-            }
-            true
+            let parked = if all == Parked::No { Parked::No } else { connection.park() };
+            all = all.and(parked);
+            parked != Parked::Yes
         });
-        if busy { Wait::Busy } else { Wait::Sleep(timeout) }
+        match all {
+            Parked::No => Wait::Busy,
+            Parked::For(timeout) => Wait::Sleep(Some(timeout)),
+            Parked::Yes => Wait::Sleep(None),
+        }
     }
 }

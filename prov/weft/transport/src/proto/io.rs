@@ -27,6 +27,8 @@ const TAIL: usize = 1 << 10;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Output {
     Idle,
+    /// None, but it has further rails, which only a flush reads.
+    Watching,
     /// Something may move at once.
     Ready,
     /// All that is left waits for the peer.
@@ -68,6 +70,19 @@ struct Unacked<S> {
     buffer: S,
 }
 
+/// Reads the payload of a frame whose payload is a `T`.
+pub(super) fn read_payload<T: FromBytes + IntoBytes>(
+    channel: &mut impl Channel,
+    header: &Header,
+) -> Result<T, Violation> {
+    if header.len() != size_of::<T>() {
+        return Err(Violation("a frame has the wrong length"));
+    }
+    let mut payload = T::new_zeroed();
+    channel.read(payload.as_mut_bytes());
+    Ok(payload)
+}
+
 pub(crate) struct FrameIo<C, S, R> {
     pub(crate) channel: C,
     /// The connection's key.
@@ -81,6 +96,8 @@ pub(crate) struct FrameIo<C, S, R> {
     pub(crate) counters: Counters,
     pub(crate) output: Output,
     pub(crate) thresholds: Thresholds,
+    /// Whether this side has further rails, and so stripes the long transfers that it starts.
+    pub(super) stripes: bool,
     pub(crate) order: RecvOrder<R>,
     responses: VecDeque<Response<R>>,
     unacked: VecDeque<Unacked<S>>,
@@ -100,6 +117,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
             counters: Counters::default(),
             output: Output::Idle,
             thresholds,
+            stripes: false,
             order: RecvOrder::new(),
             responses: VecDeque::new(),
             unacked: VecDeque::new(),
@@ -107,17 +125,11 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
         }
     }
 
-    /// Reads the payload of a frame whose payload is a `T`.
     pub(crate) fn read_payload<T: FromBytes + IntoBytes>(
         &mut self,
         header: &Header,
     ) -> Result<T, Violation> {
-        if header.len() != size_of::<T>() {
-            return Err(Violation("a frame has the wrong length"));
-        }
-        let mut payload = T::new_zeroed();
-        self.channel.read(payload.as_mut_bytes());
-        Ok(payload)
+        read_payload(&mut self.channel, header)
     }
 
     /// Queues a message that matched no receive, on its sender's account. An eager one's payload is
@@ -255,9 +267,14 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
         cq: &mut impl Completions<S, R>,
     ) {
         if self.write_responses(cq).and_then(|()| self.write(header, payload)).is_err() {
-            self.responses.push_back(Response::Frame(header, payload.to_vec()));
-            self.output = Output::Ready;
+            self.queue(header, payload);
         }
+    }
+
+    /// Leaves a frame to the next flush.
+    pub(super) fn queue(&mut self, header: Header, payload: &[u8]) {
+        self.responses.push_back(Response::Frame(header, payload.to_vec()));
+        self.output = Output::Ready;
     }
 
     /// Queues a `Done` frame, and the receive that completes once it is written.

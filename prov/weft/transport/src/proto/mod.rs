@@ -16,3 +16,4 @@ mod region;
 pub(crate) mod rma;
 pub(crate) mod rndv;
 pub(crate) mod send;
+pub(crate) mod stripe;

@@ -25,6 +25,10 @@ impl RegionCopy {
         Self { request, access, region, len, done: 0, bounce: Vec::new() }
     }
 
+    pub(super) fn is_denied(&self) -> bool {
+        self.region.is_none()
+    }
+
     fn offset(&self) -> u64 {
         self.request.target.offset.wrapping_add(self.done as u64)
     }

@@ -1,6 +1,7 @@
 //! The send queue of a connection: it chooses each operation's protocol, and keeps all in order.
 
 use std::collections::VecDeque;
+use std::mem;
 
 use weft_limits::memory;
 use zerocopy::IntoBytes;
@@ -8,12 +9,12 @@ use zerocopy::IntoBytes;
 use super::cma::Owner;
 use super::io::{FrameIo, Output};
 use super::rma::{Initiator, Request};
-use super::{eager, long_eager, rndv};
+use super::{eager, long_eager, rndv, stripe};
 use crate::link::api::{Channel, Full, Local, Piece, Violation};
 use crate::wire::{Header, Opcode};
 use crate::{
     ActiveMessage, Address, Completions, Error, Label, Level, MemoryKind, RecvBuffer, Rma,
-    SendBuffer,
+    SendBuffer, Target,
 };
 
 /// The most operations that wait for one peer.
@@ -30,6 +31,8 @@ pub(crate) enum Operation<S, R> {
     /// Holds up the rest until all before it are complete.
     Fence,
     Alias(Address),
+    /// Holds up the rest while a striped read or write is under way.
+    Striping,
 }
 
 pub(crate) struct SendQueue<S, R> {
@@ -105,7 +108,33 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         io: &mut FrameIo<C, S, R>,
         request: Request<S, R>,
     ) -> Result<(), Request<S, R>> {
-        if self.backlog.is_empty() { self.rma.start(io, request) } else { Err(request) }
+        if self.backlog.is_empty() { self.start_rma(io, request) } else { Err(request) }
+    }
+
+    /// A request that is to be striped waits in the backlog for [`begin_striping`](Self::begin_striping).
+    fn start_rma<C: Channel>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        request: Request<S, R>,
+    ) -> Result<(), Request<S, R>> {
+        if stripe::suits_rma(io, &request) { Err(request) } else { self.rma.start(io, request) }
+    }
+
+    /// Takes the next operation if it is to be striped, and no other RMA is under way. Nothing more
+    /// starts until [`end_striping`](Self::end_striping).
+    pub(crate) fn begin_striping<C: Channel>(
+        &mut self,
+        io: &FrameIo<C, S, R>,
+    ) -> Option<(Target, Rma<S, R>)> {
+        let is_due = |it: &&mut _| matches!(it, Operation::Rma(it) if stripe::suits_rma(io, it));
+        let next = self.backlog.front_mut().filter(is_due).filter(|_| self.rma.is_idle())?;
+        let Operation::Rma(request) = mem::replace(next, Operation::Striping) else { return None };
+        Some(request.into_parts())
+    }
+
+    pub(crate) fn end_striping<C>(&mut self, io: &mut FrameIo<C, S, R>) {
+        self.backlog.pop_front();
+        io.output = Output::Ready;
     }
 
     /// Chooses the protocol of a message.
@@ -125,7 +154,7 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         let len = buffer.size();
         if len <= max_eager && level != Level::Match && io.tx_credit.allows_eager(len) {
             eager::send(io, label, buffer, level, cq)
-        } else if long_eager::suits(io, len) {
+        } else if !stripe::suits(io, len, buffer.memory()) && long_eager::suits(io, len) {
             long_eager::send(io, &mut self.rndv, (label, level), buffer, cq)
         } else {
             self.rndv.start(io, label, buffer, level)
@@ -242,7 +271,8 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
                     let refused = self.start_send(io, label, buffer, level, cq).err();
                     refused.map(|buffer| Operation::Send { label, buffer, level })
                 }
-                Operation::Rma(request) => self.rma.start(io, request).err().map(Operation::Rma),
+                Operation::Rma(request) => self.start_rma(io, request).err().map(Operation::Rma),
+                Operation::Striping => Some(operation),
                 Operation::Fence => self.has_in_flight(io).then_some(operation),
                 Operation::Alias(alias) => {
                     Self::write_alias(io, alias).is_err().then_some(operation)
@@ -264,7 +294,7 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
             match operation {
                 Operation::Send { buffer, .. } => sends.push(buffer),
                 Operation::Rma(request) => rmas.push(request.rma),
-                Operation::Fence | Operation::Alias(_) => {}
+                Operation::Fence | Operation::Alias(_) | Operation::Striping => {}
             }
         }
         rmas

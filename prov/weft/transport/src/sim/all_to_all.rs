@@ -13,7 +13,8 @@ const NODES: usize = 2048;
 
 fn tear_down(how: Disconnect) -> Counters {
     let group = setting("WEFT_SIM_GROUP").unwrap_or(128) as usize;
-    let mut world = World::new(Plan { nodes: NODES, hosts: 4, room: 8, budget: 1 << 20 }, 0);
+    let mut world =
+        World::new(Plan { nodes: NODES, hosts: 4, room: 8, budget: 1 << 20, rails: 0 }, 0);
     let mut rng = fastrand::Rng::with_seed(0);
     for first in (0..NODES).step_by(group) {
         let members = first..NODES.min(first + group);

@@ -12,7 +12,7 @@ const MODES: [Disconnect; 2] = [Disconnect::Notify, Disconnect::Force];
 /// Runs `scenario` with many seeds, on one host and with a host for each node.
 pub(super) fn in_every_world(nodes: usize, scenario: impl Fn(&mut World)) {
     for (seed, hosts) in (0..64).zip([1, nodes].into_iter().cycle()) {
-        let mut world = World::new(Plan { nodes, hosts, room: 8, budget: 1 << 20 }, seed);
+        let mut world = World::new(Plan { nodes, hosts, room: 8, budget: 1 << 20, rails: 0 }, seed);
         scenario(&mut world);
         world.conclude();
     }

@@ -120,7 +120,10 @@ impl Channel for SimChannel {
         Capabilities {
             max_eager: 2 * MAX_EAGER,
             max_chunk: 7000,
-            remote_read: Some(if self.local { RemoteAccess::Cma } else { RemoteAccess::Rdma }),
+            remote_read: match self.local {
+                true => Some(RemoteAccess::Cma),
+                false => (self.net.borrow().room != 5).then_some(RemoteAccess::Rdma),
+            },
             cheap_poll: self.local && self.net.borrow().room.is_multiple_of(2),
         }
     }

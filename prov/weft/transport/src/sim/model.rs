@@ -16,7 +16,7 @@ fn race(
     check: impl Fn(&mut World, bool) + Copy + Send + Sync + 'static,
 ) {
     let run = move || {
-        let mut world = World::new(Plan { nodes: 2, hosts: 1, room: 8, budget: 0 }, 0);
+        let mut world = World::new(Plan { nodes: 2, hosts: 1, room: 8, budget: 0, rails: 0 }, 0);
         world.tell(1, 0, Kind::Request, tag, 8);
         world.oracle.evictions.push((0, 1));
         let peers = world.endpoints[0].as_ref().unwrap().engine.peers().clone();

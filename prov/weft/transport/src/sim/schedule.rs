@@ -69,8 +69,9 @@ const ACTIONS: &[(u32, Maker)] = &[
     (6, |_, _| Action::Restart),
     (2, |rng, _| Action::Stop(rng.u8(..3) == 0)),
     (1, |_, _| Action::Cut),
+    (2, |_, _| Action::CutRail),
     (20, |rng, _| Action::Carry(any(rng, [1, 1, 3, 12]))),
-    (4, |rng, _| Action::Wait(Duration::from_micros(any(rng, [20, 1000, 1000, 60_000])))),
+    (4, |rng, _| Action::Wait(Duration::from_micros(any(rng, [20, 1000, 1000, 60_000, 300_000])))),
 ];
 
 /// A bag to draw actions from. Each does without some kinds, which lets the others go deep.
@@ -86,7 +87,8 @@ fn repertoire(rng: &mut Rng) -> Vec<Maker> {
 fn run(seed: u64, verbose: bool) -> World {
     let rng = &mut Rng::with_seed(seed);
     let (nodes, room) = (any(rng, [2, 2, 3, 5]), any(rng, [1, 2, 5, 64]));
-    let plan = Plan { nodes, hosts: any(rng, [1, 2, 5]), room, budget: any(rng, [0, 1 << 20]) };
+    let (budget, rails) = (any(rng, [0, 1 << 20]), any(rng, [0, 0, 1, 2]));
+    let plan = Plan { nodes, hosts: any(rng, [1, 2, 5]), room, budget, rails };
     let bag = repertoire(rng);
     if verbose {
         eprintln!("{plan:?}");
@@ -124,7 +126,7 @@ fn random_schedules_keep_the_promises() {
     }
     let (mut delivered, mut failed, mut ways) = (0, 0, [0; 4]);
     let schedules = setting("WEFT_SIM_SCHEDULES").unwrap_or(10_000);
-    let mut faults = 0;
+    let (mut faults, mut striped) = (0, 0);
     for seed in 0..schedules {
         let Ok(world) = panic::catch_unwind(|| run(seed, false)) else {
             eprintln!("replay: WEFT_SIM_SEED={seed} cargo test -p weft-transport --lib schedules");
@@ -134,15 +136,20 @@ fn random_schedules_keep_the_promises() {
         let messages = &world.oracle.messages;
         delivered += messages.iter().filter(|message| message.delivered).count();
         failed += messages.iter().filter(|message| message.state == State::Failed).count();
+        let counters = world.reports.iter().flat_map(|stats| stats.values());
+        striped += counters.filter(|counters| counters.rail_bytes[1] > 0).count();
         let memory = &world.net.borrow().memory;
         let taken = [memory.cma_reads, memory.cma_writes, memory.helped, memory.rdma_reads];
         ways.iter_mut().zip(taken).for_each(|(sum, count)| *sum += count);
     }
     assert_eq!(faults, 0, "schedules broke a promise");
     println!(
-        "{schedules} schedules: {delivered} delivered, {failed} failed, CMA reads, CMA writes, helps and RDMA reads {ways:?}"
+        "{schedules} schedules: {delivered} delivered, {failed} failed, {striped} used a second rail, CMA reads, CMA writes, helps and RDMA reads {ways:?}"
     );
-    assert!(delivered > failed && failed > 0 && !ways.contains(&0), "the schedules are too tame");
+    assert!(
+        delivered > failed && failed > 0 && striped > 0 && !ways.contains(&0),
+        "the schedules are too tame"
+    );
 }
 
 #[test]

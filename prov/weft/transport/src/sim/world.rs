@@ -59,6 +59,8 @@ pub(super) enum Action {
     /// Stops the process, or lets it go on.
     Stop(bool),
     Cut,
+    /// Cuts a channel on a further rail, which must cost nothing.
+    CutRail,
     Carry(usize),
     Wait(Duration),
 }
@@ -71,10 +73,21 @@ pub(super) struct Plan {
     /// The frames that fit in a pipe.
     pub(super) room: u32,
     pub(super) budget: usize,
+    /// The most further rails that an endpoint has.
+    pub(super) rails: usize,
+}
+
+impl Plan {
+    /// Where the rail of that number listens, on the same host as `node`.
+    fn rail(&self, node: Node, number: usize) -> Node {
+        node + number * self.nodes * self.hosts
+    }
 }
 
 pub(super) struct Endpoint {
     pub(super) pid: Pid,
+    /// To the network, each further rail is a process of its own.
+    rails: Vec<Pid>,
     pub(super) engine: Engine<SimLink, Outgoing, Incoming>,
     /// When it wakes by itself, if it sleeps.
     pub(super) asleep: Option<Option<Instant>>,
@@ -100,7 +113,12 @@ pub(super) fn selector(from: Option<Node>, tag: Option<u64>) -> Selector {
 impl World {
     /// A world in which every node is up.
     pub(super) fn new(plan: Plan, seed: u64) -> Self {
-        let net = Net::new(Rng::with_seed(seed), plan.nodes, plan.hosts, plan.room);
+        let net = Net::new(
+            Rng::with_seed(seed),
+            plan.rail(plan.nodes, plan.rails),
+            plan.hosts,
+            plan.room,
+        );
         let net = Rc::new(RefCell::new(net));
         let oracle = Oracle::new(&net, plan.nodes);
         let mut world = Self { plan, net, oracle, endpoints: Vec::new(), reports: Vec::new() };
@@ -115,7 +133,18 @@ impl World {
         config.unexpected_budget = self.plan.budget;
         config.thresholds.min_split = 0;
         config.thresholds.min_cma = MAX_EAGER + 1;
+        config.thresholds.min_stripe = 0;
         let mut engine = Engine::new(SimLink::new(&self.net, pid), &config, self.net.borrow().now);
+        let mut rails = Vec::new();
+        for number in 1..=self.plan.rails {
+            let (net, rail) = (&mut *self.net.borrow_mut(), self.plan.rail(node, number));
+            if !net.one_in(6) {
+                let pid = net.spawn(rail);
+                self.oracle.ended.push(false);
+                engine.rails().add(number, SimLink::new(&self.net, pid), net::address(rail));
+                rails.push(pid);
+            }
+        }
         let (peers, (log, handled)) = (engine.peers().clone(), mpsc::channel());
         let on_request = move |token: &mut Token, message: ActiveMessage<'_>| {
             let (source, [tag, id]) = (token.source(), message.args);
@@ -132,7 +161,7 @@ impl World {
             assert_eq!(message.payload, content(message.args[1] as usize, message.payload.len()));
         };
         engine.register(REPLY, Box::new(on_reply));
-        Endpoint { pid, engine, asleep: None, destinations: Vec::new(), handled }
+        Endpoint { pid, rails, engine, asleep: None, destinations: Vec::new(), handled }
     }
 
     /// Whether the endpoint at `node` would run if it were given a processor.
@@ -141,7 +170,8 @@ impl World {
             return false;
         };
         let process = &net.processes[endpoint.pid];
-        let readable = !process.ready.is_empty() || !process.pending.is_empty();
+        let mut links = endpoint.rails.iter().map(|&pid| &net.processes[pid]).chain([process]);
+        let readable = links.any(|it| !it.ready.is_empty() || !it.pending.is_empty());
         let due = |alarm: Option<Instant>| readable || alarm.is_some_and(|at| at <= net.now);
         !process.stopped && endpoint.asleep.is_none_or(due)
     }
@@ -159,11 +189,22 @@ impl World {
                 self.oracle.troubled.fill(true);
                 self.net.borrow_mut().cut(pid);
             }
+            (Action::CutRail, Some(_)) => {
+                let net = &mut *self.net.borrow_mut();
+                let rails = self.endpoints[node].iter().flat_map(|endpoint| &endpoint.rails);
+                rails.for_each(|&rail| {
+                    if net.one_in(2) {
+                        net.cut(rail)
+                    }
+                });
+            }
             (Action::Kill { child_lingers }, Some(pid)) => {
                 (self.oracle.ended[pid], self.oracle.troubled[node]) = (true, true);
                 self.net.borrow_mut().unmap(pid);
                 self.net.borrow_mut().exit(pid, Exit::Abrupt, child_lingers);
-                self.endpoints[node] = None;
+                for rail in self.endpoints[node].take().unwrap().rails {
+                    self.net.borrow_mut().exit(rail, Exit::Abrupt, false);
+                }
             }
             (_, Some(pid)) if self.net.borrow().processes[pid].stopped => {}
             (Action::Poll | Action::Progress | Action::Sleep, _) if !self.is_runnable(node) => {}

@@ -101,6 +101,17 @@ pub(crate) enum End {
     Evicted,
 }
 
+impl End {
+    /// The error for the operations that it leaves unfinished.
+    pub(crate) fn error(self) -> Error {
+        match self {
+            Self::Disconnected | Self::Evicted => Error::Reset,
+            Self::Lost(error) | Self::Unreached(error) => error,
+            Self::Violation(_) => Error::Protocol,
+        }
+    }
+}
+
 impl From<Violation> for End {
     fn from(violation: Violation) -> Self {
         Self::Violation(violation)
@@ -116,6 +127,22 @@ pub(crate) enum Parked {
     For(Duration),
     /// [`Link::poll`] will report any event.
     Yes,
+}
+
+impl Parked {
+    /// The answer for two things together.
+    pub(crate) fn and(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::No, _) | (_, Self::No) => Self::No,
+            (Self::For(one), Self::For(other)) => Self::For(one.min(other)),
+            (Self::Yes, parked) | (parked, Self::Yes) => parked,
+        }
+    }
+
+    /// The same with a timer, if there is one.
+    pub(crate) fn within(self, timeout: Option<Duration>) -> Self {
+        self.and(timeout.map_or(Self::Yes, Self::For))
+    }
 }
 
 /// An ordered, reliable path for frames, in both directions, to one peer.

@@ -6,7 +6,7 @@ use crate::proto::flow::Grant;
 use crate::proto::io::Next;
 use crate::proto::{eager, rndv};
 use crate::wire::{DataKind, Header, Opcode, Status};
-use crate::{Access, Completions, RecvBuffer, SendBuffer};
+use crate::{Completions, RecvBuffer, SendBuffer};
 
 impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     #[inline(never)]
@@ -43,12 +43,19 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
                 return Ok(match kind {
                     DataKind::Message => self.rndv.on_data(io, header, cq)?,
                     DataKind::Write => self.rma.on_write_data(io, header.len(), cq.memory())?,
+                    DataKind::Piece => self.on_stripe(header, cq)?,
                     DataKind::Response => {
                         self.sends.rma.on_response(&mut io.channel, header, cq)?
                     }
                 });
             }
-            Opcode::Done => self.sends.rndv.on_done(io, header, cq)?,
+            Opcode::Done => {
+                self.stripes
+                    .iter_mut()
+                    .for_each(|it| it.on_done(&mut io.channel, header.args()[0]));
+                self.sends.rndv.on_done(io, header, cq)?;
+            }
+            Opcode::Stripe => return Ok(self.on_stripe(header, cq)?),
             Opcode::Cancel => rx.pressure_fell |= rndv::on_cancel(io, header, matcher, cq),
             Opcode::Credit => {
                 io.tx_credit.accept(Grant::of(header))?;
@@ -59,15 +66,23 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
                 self.sends.on_help(&mut io.channel);
                 return Ok(Next::Release);
             }
-            opcode @ (Opcode::Write | Opcode::Read) if header.is_exposed() => {
-                let access = if opcode == Opcode::Read { Access::Read } else { Access::Write };
+            Opcode::Write | Opcode::Read if header.is_striped() => {
+                let (stripes, io) = self.stripes();
+                stripes.on_request(io, (header, header.access()), cq)?;
+            }
+            Opcode::Write | Opcode::Read if header.is_exposed() => {
                 let busy = self.sends.rma.has_exposed();
-                return Ok(self.rma.on_exposed(io, (header, access), busy, cq.memory())?);
+                return Ok(self.rma.on_exposed(
+                    io,
+                    (header, header.access()),
+                    busy,
+                    cq.memory(),
+                )?);
             }
             Opcode::Write => self.rma.on_write(io, header, cq.memory())?,
             Opcode::Read => self.rma.on_read(io, header, &mut matcher.pool, cq)?,
             Opcode::Atomic => self.rma.on_atomic(io, header, &mut matcher.pool, cq)?,
-            Opcode::Ack => self.sends.on_ack(io, header.args(), cq)?,
+            Opcode::Ack => self.on_ack(header.args(), cq)?,
             Opcode::Request | Opcode::Reply => {
                 rx.handlers.run(io, header, self.peer, &mut matcher.pool, cq)?;
             }
@@ -75,8 +90,8 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             Opcode::Alias => self.on_alias(header, rx)?,
             Opcode::Disconnect => {
                 let [acked, duplicate] = header.args();
-                self.sends.on_ack(io, [acked, Status::Done as u64], cq)?;
-                io.counters.notices_received += u64::from(duplicate == 0);
+                self.on_ack([acked, Status::Done as u64], cq)?;
+                self.io.counters.notices_received += u64::from(duplicate == 0);
                 return Err(End::Disconnected);
             }
         }

@@ -31,6 +31,15 @@ impl<S: SendBuffer, R: RecvBuffer> Request<S, R> {
         Ok(Self { target, rma, streamed: None, needs_frames: false })
     }
 
+    pub(crate) fn into_parts(self) -> (Target, Rma<S, R>) {
+        (self.target, self.rma)
+    }
+
+    /// Whether any of it has been written.
+    pub(crate) fn is_begun(&self) -> bool {
+        self.streamed.is_some() || self.needs_frames
+    }
+
     /// The bytes from `offset` on of a read's or a write's buffer.
     fn run(&mut self, offset: usize) -> Local<'_> {
         match &mut self.rma {

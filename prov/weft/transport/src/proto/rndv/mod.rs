@@ -5,6 +5,7 @@
 //!
 //! - By [CMA](super::cma), it copies them at once, with the sender's help, and answers `Done`.
 //! - By RDMA, it reads them, and answers `Done` when the read has finished.
+//! - If the sender has several rails, it [pulls](super::stripe) them in pieces, and answers `Done`.
 //! - Otherwise, or if those cannot start, it answers CTS, and they stream as `Data` frames.
 
 mod cancel;

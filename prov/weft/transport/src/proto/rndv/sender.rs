@@ -9,6 +9,7 @@ use zerocopy::little_endian::{U32, U64};
 use crate::link::api::{BufferAttr, Channel, Local, RemoteBuffer, Violation};
 use crate::proto::cma::Exposed;
 use crate::proto::io::{BURST, FrameIo, Output};
+use crate::proto::stripe;
 use crate::table::{Key, Table};
 use crate::wire::{DataKind, Header, Location, MAX_EAGER, Opcode, Rts};
 use crate::{Access, Completions, Error, Label, Level, RecvBuffer, SendBuffer};
@@ -21,8 +22,16 @@ struct Pending<S> {
     got_cts: bool,
     /// Whether a `Cancel` has followed the RTS.
     withdrawn: bool,
+    striped: bool,
     registered: Option<RemoteBuffer>,
     exposed: Option<Exposed>,
+}
+
+impl<S> Pending<S> {
+    fn new(buffer: Box<S>, level: Level) -> Self {
+        let (got_cts, withdrawn, striped, registered, exposed) = Default::default();
+        Self { buffer, level, got_cts, withdrawn, striped, registered, exposed }
+    }
 }
 
 /// What a CTS asked for.
@@ -73,18 +82,23 @@ impl<S: SendBuffer> Sender<S> {
         }
         let (len, mut buffer) = (buffer.size(), Box::new(buffer));
         let attr = BufferAttr { memory: buffer.memory(), registration: buffer.registration() };
+        let striped = stripe::suits(io, len, attr.memory);
         // Only a long, contiguous message is worth a registration.
-        let reads = len > MAX_EAGER && io.channel.capabilities().has_rdma_read();
+        let reads = len > MAX_EAGER && !striped && io.channel.capabilities().has_rdma_read();
         let whole = reads.then(|| buffer.run(0)).filter(|run| run.len() == len);
         let registered = whole.and_then(|run| io.channel.register(run, attr));
         let exposed = Exposed::suits(io, len, Access::Read)
             .then(|| Exposed::new(&mut *buffer, len, |it, at| Local::From(it.run(at))))
             .flatten();
-        let address = registered.map_or(0, |it| it.address);
+        let location = match &exposed {
+            Some(exposed) => exposed.location,
+            None if striped => Location::STRIPED,
+            None => Location::contiguous(registered.map_or(0, |it| it.address)),
+        };
         let rts = Rts {
             len: U64::new(len as u64),
             key: U64::new(self.sends.next_key().to_bits()),
-            location: exposed.as_ref().map_or(Location::contiguous(address), |it| it.location),
+            location,
             rkey: U32::new(registered.map_or(0, |it| it.rkey)),
         };
         let header = Header::labelled(Opcode::Rts, &label, size_of::<Rts>());
@@ -94,14 +108,7 @@ impl<S: SendBuffer> Sender<S> {
         }
         io.tx_credit.spend(0);
         io.counters.count_sent(len);
-        self.sends.insert(Pending {
-            buffer,
-            level,
-            got_cts: false,
-            withdrawn: false,
-            registered,
-            exposed,
-        });
+        self.sends.insert(Pending { striped, registered, exposed, ..Pending::new(buffer, level) });
         Ok(())
     }
 
@@ -112,15 +119,13 @@ impl<S: SendBuffer> Sender<S> {
 
     /// Keeps a send that has been announced under that key, by other means than an `Rts` frame.
     pub(crate) fn await_answer(&mut self, buffer: S, level: Level) {
-        let (buffer, registered, exposed) = (Box::new(buffer), None, None);
-        self.sends.insert(Pending {
-            buffer,
-            level,
-            got_cts: false,
-            withdrawn: false,
-            registered,
-            exposed,
-        });
+        self.sends.insert(Pending::new(Box::new(buffer), level));
+    }
+
+    /// The buffer of a message that the peer may pull in pieces.
+    pub(crate) fn striped(&mut self, key: u64) -> Option<&S> {
+        let send = self.sends.get_mut(Key::from_bits(key))?;
+        (send.striped && !send.got_cts).then_some(&send.buffer)
     }
 
     /// The bytes from `offset` on of a message that is exposed.
