@@ -75,6 +75,7 @@ test-leaks: toolchain ## Run the close, churn and soundness tests under valgrind
 simulate: ## Run a million simulated schedules
 	@scripts/require rust
 	WEFT_SIM_SCHEDULES=1000000 $(transport) --lib schedules -- --nocapture
+	WEFT_SIM_ENDPOINTS=2048 $(transport) --lib ucm::all_to_all -- --nocapture --test-threads 1
 
 test-hosts: system hosts build ## Run the suite on libfabric 2.6, MPICH 5 and Open MPI 5
 	LD_LIBRARY_PATH=$(hosts)/mpich/lib $(suite) -- --skip heavy::

@@ -70,6 +70,9 @@ mod sync;
 mod table;
 mod throttle;
 mod tracked;
+#[cfg(any(test, feature = "verbs"))]
+#[allow(dead_code)]
+mod ucm;
 mod wire;
 
 pub use address::{Address, EpAddr};

@@ -21,4 +21,5 @@ mod oracle;
 mod races;
 mod region;
 mod schedule;
+mod ucm;
 mod world;
