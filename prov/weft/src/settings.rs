@@ -178,6 +178,12 @@ pub(crate) const PARAMS: &[Param] = &[
         default: "512K",
     },
     Param {
+        name: "hmem_cache",
+        help: "The most device memory of this process that one local peer keeps mapped, unless one message needs more",
+        accepts: SIZE,
+        default: "4G",
+    },
+    Param {
         name: "ptracer",
         help: "Whether the process lets the user's others reach its memory, where Yama would forbid that",
         accepts: BOOLEAN,
@@ -246,6 +252,7 @@ impl Settings {
         set(&mut config.thresholds.min_registered, params.parse("register_min", size)?);
         set(&mut config.thresholds.min_mapped, params.parse("hmem_direct_min", size)?);
         set(&mut config.thresholds.min_stripe, params.parse("stripe_min", size)?);
+        set(&mut config.thresholds.max_mapped, params.parse("hmem_cache", size)?);
         set(&mut config.any_ptracer, params.parse("ptracer", boolean)?);
         config.rdma_device = params.parse("device", RdmaDevice::parse)?;
         config.nearest_device = params.get("iface").is_none();

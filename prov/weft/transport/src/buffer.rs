@@ -2,6 +2,8 @@
 
 use std::num::NonZeroU64;
 
+use crate::{Allocation, Error};
+
 /// Where the bytes of a buffer are. A protocol is chosen by it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -9,6 +11,9 @@ pub enum MemoryKind {
     /// Memory that the processor can read and write.
     #[default]
     Host,
+    /// A device's memory. The runs of such a buffer are pieces of the host's that stand in for it, one
+    /// at a time and in order, so none is shown to a peer or a network card.
+    Device,
 }
 
 /// The program's name for the registered region that a buffer lies in.
@@ -41,6 +46,26 @@ pub trait SendBuffer {
     /// The region that it lies in, if the program has named one.
     #[inline(always)]
     fn registration(&self) -> Option<Registration> {
+        None
+    }
+
+    /// Copies the bytes of a device's from `offset` on to where [`run`](Self::run) finds them, unless
+    /// they are there. If that was all of them, its [memory](Self::memory) is now the host's. Once it
+    /// has failed, it always does.
+    #[inline(always)]
+    fn stage(&mut self, offset: usize) -> Result<(), Error> {
+        let _ = offset;
+        Ok(())
+    }
+
+    /// Where its bytes start, if they are one run of a device's memory.
+    fn device_address(&self) -> Option<u64> {
+        None
+    }
+
+    /// The allocation that has its byte at `address`, if a local peer could map that.
+    fn allocation(&self, address: u64) -> Option<Box<dyn Allocation>> {
+        let _ = address;
         None
     }
 }

@@ -83,6 +83,8 @@ pub struct Thresholds {
     pub min_registered: usize,
     /// The shortest message in device memory that a local peer maps, and copies itself.
     pub min_mapped: usize,
+    /// The most bytes of allocations that one peer keeps mapped, unless one message needs more.
+    pub max_mapped: usize,
     /// The shortest transfer that is striped over the rails, of those longer than [`MAX_EAGER`]. Its
     /// pieces are half as long.
     pub min_stripe: usize,
@@ -99,6 +101,7 @@ impl Default for Thresholds {
             min_rdma: 16 << 10,
             min_registered: 256 << 10,
             min_mapped: 512 << 10,
+            max_mapped: 4 << 30,
             min_stripe: 512 << 10,
         }
     }

@@ -250,6 +250,11 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         self.engine.cancel_send(wanted, cq)
     }
 
+    /// Has peers unmap the [allocations](crate::Allocation) that are no longer live.
+    pub fn review_exports(&mut self, cq: &mut impl Completions<S, R>) {
+        self.engine.review_exports(cq);
+    }
+
     /// Marks the packets of TCP connections that are made from now on, by the low six bits of `dscp`.
     pub fn set_dscp(&mut self, dscp: u8) {
         self.engine.links().for_each(|link| link.set_dscp(dscp));

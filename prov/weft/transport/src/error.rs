@@ -48,6 +48,9 @@ pub enum Error {
     /// The send was [cancelled](crate::Context::cancel_send), and its message is not received.
     #[error("the send was cancelled")]
     Canceled,
+    /// A copy to or from device memory failed, here or at the peer.
+    #[error("a copy to or from device memory failed")]
+    Device,
     /// A system call failed with this `errno`.
     #[error("{}", describe(*.0))]
     Os(i32),

@@ -48,6 +48,7 @@ mod buffer;
 pub mod cm;
 mod config;
 mod context;
+mod device;
 mod engine;
 mod error;
 #[cfg(any(test, fuzzing))]
@@ -79,6 +80,7 @@ pub use address::{Address, EpAddr};
 pub use buffer::{MemoryKind, RecvBuffer, Registration, SendBuffer};
 pub use config::{Config, Disconnect, MAX_RAILS, Rail, RdmaDevice, Thresholds};
 pub use context::Context;
+pub use device::{Allocation, Import, MAX_HANDLE};
 pub use error::{Error, Rejected};
 pub use link::Inspection;
 pub use link::api::MAX_INLINE;

@@ -1,10 +1,11 @@
 //! How messages are labelled, selected and completed.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use weft_matching::Pattern;
 
-use crate::{Address, Error, Memory};
+use crate::{Address, Error, Import, Memory};
 
 /// What a sender writes on a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -134,6 +135,20 @@ pub trait Completions<S, R> {
     /// The earlier process will answer nothing more.
     fn restarted(&mut self, peer: Address) {
         let _ = peer;
+    }
+
+    /// Takes the handle of an [allocation](crate::Allocation) of `len` bytes, which the local process
+    /// of that id has exported. With `None`, the messages in it are staged.
+    fn import(&mut self, handle: &[u8], len: usize, process: u32) -> Option<Import> {
+        let _ = (handle, len, process);
+        None
+    }
+
+    /// Fills `buffer` from its start with these parts of imports, and says whether it could. The copy
+    /// is over when it returns.
+    fn pull(&mut self, buffer: &mut R, parts: Vec<(&mut Import, Range<usize>)>) -> bool {
+        let _ = (buffer, parts);
+        false
     }
 
     /// The memory that peers may reach. By default there is none.

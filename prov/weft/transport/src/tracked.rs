@@ -1,6 +1,6 @@
 //! Buffers that say which operation they belong to.
 
-use crate::{MemoryKind, RecvBuffer, Registration, SendBuffer};
+use crate::{Allocation, Error, MemoryKind, RecvBuffer, Registration, SendBuffer};
 
 /// A buffer with a value of the program's, such as a number and the peer. An operation's completion
 /// gives its buffer back, and so tells by this which operation it is.
@@ -31,6 +31,18 @@ impl<B: SendBuffer, T> SendBuffer for Tracked<B, T> {
 
     fn registration(&self) -> Option<Registration> {
         self.buffer.registration()
+    }
+
+    fn stage(&mut self, offset: usize) -> Result<(), Error> {
+        self.buffer.stage(offset)
+    }
+
+    fn device_address(&self) -> Option<u64> {
+        self.buffer.device_address()
+    }
+
+    fn allocation(&self, address: u64) -> Option<Box<dyn Allocation>> {
+        self.buffer.allocation(address)
     }
 }
 

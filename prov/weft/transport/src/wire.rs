@@ -35,7 +35,8 @@ pub(crate) enum Opcode {
     Rts,
     /// Clear to send. Arguments: the sender's key, the receiver's key. Payload: the length wanted.
     Cts,
-    /// The next bytes of a [`DataKind`]. Argument, for a message: the receiver's key.
+    /// The next bytes of a [`DataKind`]. Argument, for a message: the receiver's key. With no bytes,
+    /// it says that the sender could not stage the rest.
     Data,
     /// The receiver needs no more of a message. Arguments: the sender's key, and whether it was
     /// withdrawn.
@@ -69,14 +70,17 @@ pub(crate) enum Opcode {
     Merge,
     /// A [`StripeStep`].
     Stripe,
+    /// An allocation of device memory that the receiver may map. Arguments: its address, and its
+    /// length or 0 to revoke it. Payload: its handle.
+    Export,
 }
 
 impl Opcode {
-    pub(crate) const ALL: [Self; 19] = {
+    pub(crate) const ALL: [Self; 20] = {
         use Opcode::*;
         [
             Eager, Rts, Cts, Data, Done, Credit, Disconnect, Request, Reply, Write, Read, Atomic,
-            Ack, Alias, Help, Cancel, LongEager, Merge, Stripe,
+            Ack, Alias, Help, Cancel, LongEager, Merge, Stripe, Export,
         ]
     };
 
@@ -86,7 +90,7 @@ impl Opcode {
         match self {
             Self::Eager => LinkFlags::MESSAGE,
             Self::Request => LinkFlags::ACTIVE_MESSAGE,
-            Self::Rts | Self::Read | Self::Alias | Self::Help | Self::Cancel => {
+            Self::Rts | Self::Read | Self::Alias | Self::Help | Self::Cancel | Self::Export => {
                 LinkFlags::EXPENDABLE
             }
             Self::Cts => LinkFlags::SOLICITS_STREAM | LinkFlags::EXPENDABLE,
@@ -334,6 +338,15 @@ impl Location {
     pub(crate) fn contiguous(address: u64) -> Self {
         Self { address: address.into(), runs: 1.into() }
     }
+
+    /// In exported device memory, of which the processor can reach no run.
+    pub(crate) fn mapped(address: u64) -> Self {
+        Self { address: address.into(), runs: 0.into() }
+    }
+
+    pub(crate) fn mapped_address(&self) -> Option<u64> {
+        (self.runs == 0).then_some(self.address.get())
+    }
 }
 
 /// The payload of a request to send.
@@ -360,7 +373,7 @@ mod tests {
         let bytes: Vec<_> = (0..=u8::MAX).filter(|&byte| known(byte).is_some()).collect();
         assert_eq!(
             bytes,
-            [1, 2, 3, 5, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 19, 0x47, 0x84, 0x91]
+            [1, 2, 3, 5, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 19, 20, 0x47, 0x84, 0x91]
         );
         assert_eq!([known(0x47), known(0x84)], [Some(Opcode::Disconnect), Some(Opcode::Data)]);
     }

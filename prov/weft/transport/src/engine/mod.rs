@@ -27,7 +27,8 @@ use crate::table::Key;
 use crate::wire::Header;
 use crate::{
     ActiveMessage, Address, Claim, Completions, Config, Disconnect, Envelope, EpAddr, Error, Label,
-    Level, MAX_INJECT, PeerList, RecvBuffer, Rma, Selector, SendBuffer, Stats, Target, Wait,
+    Level, MAX_INJECT, MemoryKind, PeerList, RecvBuffer, Rma, Selector, SendBuffer, Stats, Target,
+    Wait,
 };
 
 /// A shorter message to ourselves takes the same way as any other, since its copies cost less than
@@ -132,6 +133,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         let io = &mut connection.io;
         if buffer.size() >= MIN_DIRECT
             && io.channel.is_drained_loopback()
+            && buffer.memory() == MemoryKind::Host
             && connection.sends.is_clear()
             && connection.sends.rndv.is_idle()
         {
@@ -387,6 +389,15 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     ) -> bool {
         let found = self.connections.find(|it| it.sends.cancel(&mut it.io, &wanted, cq));
         found.and_then(|key| self.connections.wake(key)).is_some()
+    }
+
+    pub(crate) fn review_exports(&mut self, cq: &mut impl Completions<S, R>) {
+        let mut told = Vec::new();
+        self.connections.find(|it| {
+            told.extend(it.sends.exports.review(&mut it.io, cq).then_some(it.io.key));
+            false
+        });
+        told.into_iter().for_each(|key| _ = self.connections.wake(key));
     }
 
     /// Polls the active connections. Returns whether anything happened. Few polls need the time.

@@ -150,6 +150,10 @@ impl Channel for AnyChannel {
         forward!(self.cma_copy(local, address, split))
     }
 
+    fn local_peer(&self) -> Option<u32> {
+        forward!(self.local_peer())
+    }
+
     #[inline(always)]
     fn cma_revoke(&mut self) {
         forward!(self.cma_revoke());

@@ -21,6 +21,7 @@ use crate::config::Thresholds;
 use crate::link::api::{Channel, End, Full, Parked, Violation};
 use crate::matching::{Matcher, Pressure};
 use crate::proto::am::Handlers;
+use crate::proto::device::Imports;
 use crate::proto::io::{FrameIo, Next, Output};
 use crate::proto::send::{Operation, SendQueue};
 use crate::proto::stripe::{self, Stripes};
@@ -86,6 +87,7 @@ pub(crate) struct Connection<C, S, R> {
     rma: rma::Responder,
     /// Made for the first frame or operation that concerns rails.
     pub(super) stripes: Option<Box<Stripes<C, S, R>>>,
+    imports: Imports,
     pub(super) peer: Address,
     pub(super) id: NonZeroU64,
     /// The id while a send may go straight to the channel, and else 0. That takes a connection that
@@ -123,6 +125,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             long_eager: long_eager::Receiver::new(),
             rma: rma::Responder::default(),
             stripes: None,
+            imports: Imports::default(),
             peer,
             id: NonZeroU64::MIN.saturating_add(CONNECTIONS_MADE.fetch_add(1, Ordering::Relaxed)),
             fast_id: 0,
@@ -339,9 +342,10 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     pub(crate) fn start_rndv(&mut self, matched: rndv::Match<R>, cq: &mut impl Completions<S, R>) {
         if stripe::takes(&matched) {
             let (stripes, io) = self.stripes();
-            return stripes.receive(io, matched);
+            stripes.receive(io, matched);
+        } else if let Some(matched) = self.imports.pull(&mut self.io, matched, cq) {
+            self.rndv.start(&mut self.io, matched, !self.sends.rndv.is_idle(), cq);
         }
-        self.rndv.start(&mut self.io, matched, !self.sends.rndv.is_idle(), cq);
     }
 
     /// Has the next flush reconsider the sender's credit. Returns whether it is being held back.

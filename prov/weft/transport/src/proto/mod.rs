@@ -7,6 +7,7 @@
 
 pub(crate) mod am;
 pub(crate) mod cma;
+pub(crate) mod device;
 pub(crate) mod eager;
 pub(crate) mod flow;
 pub(crate) mod io;

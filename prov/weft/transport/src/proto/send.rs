@@ -7,6 +7,7 @@ use weft_limits::memory;
 use zerocopy::IntoBytes;
 
 use super::cma::Owner;
+use super::device::{Exports, Way};
 use super::io::{FrameIo, Output};
 use super::rma::{Initiator, Request};
 use super::{eager, long_eager, rndv, stripe};
@@ -40,11 +41,13 @@ pub(crate) struct SendQueue<S, R> {
     backlog: VecDeque<Operation<S, R>>,
     pub(crate) rndv: rndv::Sender<S>,
     pub(crate) rma: Initiator<S, R>,
+    pub(crate) exports: Exports,
 }
 
 impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
     pub(crate) fn new() -> Self {
-        Self { backlog: VecDeque::new(), rndv: rndv::Sender::new(), rma: Initiator::new() }
+        let (backlog, exports) = Default::default();
+        Self { backlog, rndv: rndv::Sender::new(), rma: Initiator::new(), exports }
     }
 
     #[inline]
@@ -147,9 +150,43 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         level: Level,
         cq: &mut impl Completions<S, R>,
     ) -> Result<(), S> {
-        let max_eager = match buffer.memory() {
-            MemoryKind::Host => io.thresholds.max_eager,
-        };
+        match buffer.memory() {
+            MemoryKind::Host => self.start_from_host(io, label, buffer, level, cq),
+            MemoryKind::Device => self.start_from_device(io, label, buffer, level, cq),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn start_from_device<C: Channel>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        label: Label,
+        mut buffer: S,
+        level: Level,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<(), S> {
+        match self.exports.choose(io, &mut buffer, cq) {
+            Way::Staged => self.start_from_host(io, label, buffer, level, cq),
+            Way::Rendezvous(at) => self.rndv.start(io, label, buffer, level, Some(at)),
+            Way::Blocked => Err(buffer),
+            Way::Failed(error) => {
+                cq.sent(buffer, Err(error));
+                Ok(())
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn start_from_host<C: Channel>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        label: Label,
+        buffer: S,
+        level: Level,
+        cq: &mut impl Completions<S, R>,
+    ) -> Result<(), S> {
+        let max_eager = io.thresholds.max_eager;
         // Only a rendezvous tells the sender that its message was matched.
         let len = buffer.size();
         if len <= max_eager && level != Level::Match && io.tx_credit.allows_eager(len) {
@@ -157,7 +194,7 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         } else if !stripe::suits(io, len, buffer.memory()) && long_eager::suits(io, len) {
             long_eager::send(io, &mut self.rndv, (label, level), buffer, cq)
         } else {
-            self.rndv.start(io, label, buffer, level)
+            self.rndv.start(io, label, buffer, level, None)
         }
     }
 

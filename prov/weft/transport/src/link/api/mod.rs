@@ -216,6 +216,11 @@ pub(crate) trait Channel {
         false
     }
 
+    /// The id of the peer's process, if that is another of this host, and has not hung up.
+    fn local_peer(&self) -> Option<u32> {
+        None
+    }
+
     /// Lets the peer make that access by CMA, to any buffer whose address it is told, until that is
     /// [revoked](Self::cma_revoke). Returns whether it may.
     fn cma_expose(&mut self, _access: Access) -> bool {

@@ -297,6 +297,11 @@ impl Channel for ShmChannel {
         }
     }
 
+    fn local_peer(&self) -> Option<u32> {
+        let id = self.process?.0.as_raw_pid().unsigned_abs();
+        (id != std::process::id() && !self.has_ended()).then_some(id)
+    }
+
     fn cma_expose(&mut self, access: Access) -> bool {
         self.cma.expose(&self.segment, self.process, access)
     }

@@ -13,7 +13,7 @@ use crate::proto::io::{FrameIo, Next, Output};
 use crate::proto::order::Turn;
 use crate::table::{Key, Table};
 use crate::wire::{Header, Opcode, Rts};
-use crate::{Completions, Envelope, RecvBuffer, SendBuffer};
+use crate::{Completions, Envelope, Error, RecvBuffer, SendBuffer};
 
 /// An RTS and the receive that it has matched.
 pub(crate) struct Match<R> {
@@ -141,11 +141,15 @@ impl<R: RecvBuffer> Receiver<R> {
         if stream.filled < end {
             return Ok(Next::Stall);
         }
-        if end == stream.wanted
+        let is_whole = end == stream.wanted;
+        if (is_whole || header.len() == 0)
             && let Some(stream) = self.streams.remove(key)
         {
             io.end_turn(stream.turn, cq);
-            io.received(*stream.buffer, &stream.envelope, cq);
+            match is_whole {
+                true => io.received(*stream.buffer, &stream.envelope, cq),
+                false => cq.received(*stream.buffer, Err(Error::Device)),
+            }
         }
         Ok(Next::Release)
     }

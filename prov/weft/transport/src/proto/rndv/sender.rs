@@ -12,7 +12,7 @@ use crate::proto::io::{BURST, FrameIo, Output};
 use crate::proto::stripe;
 use crate::table::{Key, Table};
 use crate::wire::{DataKind, Header, Location, MAX_EAGER, Opcode, Rts};
-use crate::{Access, Completions, Error, Label, Level, RecvBuffer, SendBuffer};
+use crate::{Access, Completions, Error, Label, Level, MemoryKind, RecvBuffer, SendBuffer};
 
 /// A send whose RTS is written.
 struct Pending<S> {
@@ -67,7 +67,8 @@ impl<S: SendBuffer> Sender<S> {
         self.sends.by_age().map(|send| send.buffer.size()).collect()
     }
 
-    /// Writes the RTS, or gives the buffer back for want of credit, room or memory.
+    /// Writes the RTS, or gives the buffer back for want of credit, room or memory. A buffer in
+    /// device memory comes with its location.
     #[inline(never)]
     pub(crate) fn start<C: Channel, R: RecvBuffer>(
         &mut self,
@@ -75,6 +76,7 @@ impl<S: SendBuffer> Sender<S> {
         label: Label,
         buffer: S,
         level: Level,
+        on_device: Option<Location>,
     ) -> Result<(), S> {
         if !io.tx_credit.covers(0) || memory::ensure().and_then(|()| self.sends.reserve()).is_err()
         {
@@ -87,11 +89,11 @@ impl<S: SendBuffer> Sender<S> {
         let reads = len > MAX_EAGER && !striped && io.channel.capabilities().has_rdma_read();
         let whole = reads.then(|| buffer.run(0)).filter(|run| run.len() == len);
         let registered = whole.and_then(|run| io.channel.register(run, attr));
-        let exposed = Exposed::suits(io, len, Access::Read)
+        let exposed = (on_device.is_none() && Exposed::suits(io, len, Access::Read))
             .then(|| Exposed::new(&mut *buffer, len, |it, at| Local::From(it.run(at))))
             .flatten();
-        let location = match &exposed {
-            Some(exposed) => exposed.location,
+        let location = match on_device.or(exposed.as_ref().map(|it| it.location)) {
+            Some(location) => location,
             None if striped => Location::STRIPED,
             None => Location::contiguous(registered.map_or(0, |it| it.address)),
         };
@@ -166,6 +168,9 @@ impl<S: SendBuffer> Sender<S> {
             return Err(Violation("it asked for an impossible length"));
         }
         send.got_cts = true;
+        if send.buffer.memory() == MemoryKind::Device {
+            io.counters.staged_bytes += wanted;
+        }
         deregister(&mut io.channel, send.registered.take());
         self.streams.push_back(Stream { send: key, target, sent: 0, wanted: wanted as usize });
         io.output = Output::Ready;
@@ -199,6 +204,16 @@ impl<S: SendBuffer> Sender<S> {
                 self.streams.pop_front();
                 continue;
             };
+            if let Err(error) = send.buffer.stage(stream.sent) {
+                let empty = Header::data(DataKind::Message, stream.target, 0).followed(true);
+                let Ok(()) = io.write(empty, &[]) else { break };
+                frames += 1;
+                self.sends
+                    .remove(stream.send)
+                    .into_iter()
+                    .for_each(|it| cq.sent(*it.buffer, Err(error)));
+                continue;
+            }
             let run = send.buffer.run(stream.sent);
             let len = run.len().min(stream.wanted - stream.sent).min(io.channel.chunk());
             let last = stream.sent + len == stream.wanted;

@@ -280,6 +280,7 @@ impl Channel for VerbsChannel {
     fn register(&mut self, bytes: &[u8], attr: BufferAttr) -> Option<RemoteBuffer> {
         match attr.memory {
             MemoryKind::Host => self.outgoing()?.register(bytes),
+            MemoryKind::Device => None,
         }
     }
 
@@ -296,6 +297,7 @@ impl Channel for VerbsChannel {
         let rc = self.rc.as_mut().filter(|_| self.peer_switched)?;
         match attr.memory {
             MemoryKind::Host => rc.rdma_read(from, into).map(CompletionToken::from),
+            MemoryKind::Device => None,
         }
     }
 
