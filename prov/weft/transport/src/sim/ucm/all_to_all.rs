@@ -12,6 +12,9 @@ use crate::ucm::cost::comparisons;
 /// Endpoints close in this many waves, so that some disconnects cross and others do not.
 const WAVES: usize = 8;
 
+/// The comparisons for each peer that twice as many peers may add, as the trees get deeper.
+const PER_DOUBLING: f64 = 10.0;
+
 /// What a teardown took, for each peer of each endpoint.
 #[derive(Debug)]
 struct Cost {
@@ -64,9 +67,10 @@ fn compare(close: Action) -> Cost {
     let nodes = setting("WEFT_SIM_ENDPOINTS").unwrap_or(256) as usize;
     let (small, large) = (tear_down(SMALL, close), tear_down(nodes, close));
     println!("{close:?}: {SMALL} endpoints {small:.3?}, {nodes} endpoints {large:.3?}");
-    let depth = f64::from(nodes.ilog2()) / f64::from(SMALL.ilog2());
     assert!(large.datagrams <= 1.1 * small.datagrams);
-    assert!(0.0 < large.comparisons && large.comparisons <= 1.25 * depth * small.comparisons);
+    let doublings = (nodes as f64 / SMALL as f64).log2();
+    assert!(large.comparisons > 0.0);
+    assert!(large.comparisons <= small.comparisons + PER_DOUBLING * doublings);
     large
 }
 
