@@ -121,6 +121,13 @@ pub trait Memory {
         self.writable(region, offset, len).map(Room::Exclusive)
     }
 
+    /// Says that `len` bytes at `offset` have been written to the latest [`Room::Exclusive`], which may
+    /// stand in for a device's memory. With false, the access is denied.
+    fn filled(&mut self, region: u64, offset: u64, len: usize) -> bool {
+        let _ = (region, offset, len);
+        true
+    }
+
     /// Reports that a permitted remote read or write has finished.
     fn copied(&mut self, region: u64, request: &RmaRequest, access: Access, len: usize);
 

@@ -60,7 +60,19 @@ impl RegionCopy {
         memory: &mut dyn Memory,
         read: impl FnOnce(&mut [u8]) -> usize,
     ) -> Option<usize> {
-        Some(self.writable(len, memory)?.fill(&mut self.bounce, read))
+        let room = self.writable(len, memory)?;
+        let is_exclusive = matches!(room, Room::Exclusive(_));
+        let count = room.fill(&mut self.bounce, read);
+        if is_exclusive {
+            self.filled(count, memory);
+        }
+        Some(count)
+    }
+
+    /// Says that the next `len` bytes have been written to a [`Room::Exclusive`].
+    pub(super) fn filled(&mut self, len: usize, memory: &mut dyn Memory) {
+        let offset = self.offset();
+        self.region = self.region.filter(|&region| len == 0 || memory.filled(region, offset, len));
     }
 
     /// Reports the finished copy to the program, unless it was denied.

@@ -12,7 +12,7 @@ use crate::link::api::{Channel, Full, Local, Violation};
 use crate::proto::cma::Exposed;
 use crate::proto::io::{FrameIo, Next};
 use crate::wire::{DataKind, Header, MAX_EAGER, MAX_INJECT, Opcode, Status};
-use crate::{Access, Completions, Error, Level, RecvBuffer, Rma, SendBuffer, Target};
+use crate::{Access, Completions, Error, Level, MemoryKind, RecvBuffer, Rma, SendBuffer, Target};
 
 /// An operation that is not yet wholly written.
 pub(crate) struct Request<S, R> {
@@ -38,6 +38,14 @@ impl<S: SendBuffer, R: RecvBuffer> Request<S, R> {
     /// Whether any of it has been written.
     pub(crate) fn is_begun(&self) -> bool {
         self.streamed.is_some() || self.needs_frames
+    }
+
+    fn is_in_host(&self) -> bool {
+        MemoryKind::Host
+            == match &self.rma {
+                Rma::Read { buffer } => buffer.memory(),
+                Rma::Write { buffer, .. } | Rma::Atomic { operands: buffer, .. } => buffer.memory(),
+            }
     }
 
     /// The bytes from `offset` on of a read's or a write's buffer.
@@ -181,7 +189,8 @@ impl<S: SendBuffer, R: RecvBuffer> Initiator<S, R> {
         if request.streamed.is_none() {
             // The target does the opposite to our memory.
             let access = if reads { Access::Write } else { Access::Read };
-            let long = request.rma.len() > MAX_EAGER && !request.needs_frames;
+            let long =
+                request.rma.len() > MAX_EAGER && !request.needs_frames && request.is_in_host();
             let exposes =
                 long && self.may_expose() && Exposed::suits(io, request.rma.len(), access);
             let is_streamed_read = request.rma.output_len() > MAX_EAGER && !exposes;
@@ -260,8 +269,12 @@ impl<S: SendBuffer, R: RecvBuffer> Initiator<S, R> {
         if request.streamed.is_none() {
             Self::write_request(io, request, unstreamed(request.rma.output_len()), None)?;
         }
-        if let (Rma::Write { buffer, .. }, Some(sent)) = (&request.rma, &mut request.streamed) {
+        if let (Rma::Write { buffer, .. }, Some(sent)) = (&mut request.rma, &mut request.streamed) {
             while *sent < buffer.size() {
+                if buffer.stage(*sent).is_err() {
+                    // An empty frame says so, and is answered by `Fault`.
+                    return io.write_chunk(DataKind::Write, &[]).map(drop);
+                }
                 *sent += io.write_chunk(DataKind::Write, buffer.run(*sent))?;
             }
         }
@@ -305,6 +318,7 @@ impl<S: SendBuffer, R: RecvBuffer> Initiator<S, R> {
             let result = match (self.in_flight.front().ok_or(UNASKED)?, status) {
                 (InFlight::Framed(rma), Status::Done) if rma.output_len() == 0 => Ok(()),
                 (InFlight::Framed(_), Status::Denied) => Err(Error::Denied),
+                (InFlight::Framed(Rma::Write { .. }), Status::Fault) => Err(Error::Device),
                 (InFlight::Framed(_), _) => return Err(UNASKED),
                 (InFlight::Exposed { .. }, _) => {
                     let was_trial = self.learn(status);

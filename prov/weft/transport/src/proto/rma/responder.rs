@@ -84,8 +84,12 @@ impl Responder {
                     Access::Write => copy.writable(copy.len - copy.done, memory).map(Local::from),
                 };
                 let Some(run) = run else { break };
-                copy.done += run.len();
+                let (len, is_exclusive) = (run.len(), matches!(run, Local::Into(_)));
                 buffer.copy(io, run)?;
+                if is_exclusive {
+                    copy.filled(len, memory);
+                }
+                copy.done += len;
             }
             Ok(())
         };
@@ -130,6 +134,10 @@ impl Responder {
         }
         if let Some(write) = self.write.take_if(|write| write.done == write.len) {
             io.acknowledge(write.finish(memory));
+        } else if len == 0 {
+            // The initiator could not stage the rest.
+            self.write = None;
+            io.acknowledge(Status::Fault);
         }
         Ok(Next::Release)
     }
