@@ -18,7 +18,7 @@ workspace := --locked --workspace $(features)
 suite := cargo test $(workspace) --bin fabtests
 transport := cargo test --locked --package weft-transport
 scripts := .ci/run $(wildcard scripts/* fabtests/hosts/* fabtests/net/*.sh) fabtests/mpi/run fabtests/net/run fabtests/net/slow
-scripts += $(addprefix fabtests/verbs/,boot checks init install) fabtests/release/run
+scripts += $(addprefix fabtests/verbs/,boot checks init install) fabtests/release/run benches/rails
 # Not "possible": the test harness itself leaves one such block.
 leaks := definite,indirect
 valgrind := valgrind -q --error-exitcode=1 --leak-check=full --show-leak-kinds=$(leaks) --errors-for-leak-kinds=$(leaks)
@@ -48,6 +48,7 @@ test: system build ## Run every test on the system's libfabric and Open MPI
 # The two cases left out of the mix count all their peers on one link.
 test-links: system hosts build ## Run the suite and the three MPIs over TCP, and the suite over a mix
 	FI_WEFT_LINKS=tcp $(suite) -- $(SKIP:%=--skip %)
+	FI_WEFT_LINKS=tcp FI_WEFT_RAILS=127.0.0.1,::1 FI_WEFT_STRIPE_MIN=64K $(suite) -- rma:: rma_denied:: order::
 	FI_WEFT_LINKS=tcp fabtests/hosts/run /usr
 	FI_WEFT_LINKS=tcp fabtests/mpi/run /usr 4
 	FI_WEFT_LINKS=tcp fabtests/mpi/run $(hosts)/mpich 4

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+use weft_transport::MAX_RAILS;
+
 use crate::text;
 
 pub(crate) const STATS_ON: (&str, &str) = ("FI_WEFT_STATS", "1");
@@ -19,6 +21,7 @@ struct Totals {
     messages: u64,
     bytes: u64,
     rma: u64,
+    rail_bytes: [u64; MAX_RAILS],
 }
 
 impl Traffic {
@@ -29,7 +32,7 @@ impl Traffic {
         let (link, fields) = str::from_utf8(&line[start + 5..]).ok()?.split_once(' ')?;
         let fields = fields.split_whitespace().filter_map(|field| field.split_once('='));
         let fields = BTreeMap::from_iter(fields);
-        let number = |name| fields.get(name)?.parse::<u64>().ok();
+        let number = |name: &str| fields.get(name)?.parse::<u64>().ok();
         let word = |name| fields.get(name).copied().unwrap_or_default().to_owned();
         let (messages, bytes, rma) = (number("sent")?, number("sent_bytes")?, number("rma_sent")?);
 
@@ -38,6 +41,9 @@ impl Traffic {
         totals.messages = totals.messages.saturating_add(messages);
         totals.bytes = totals.bytes.saturating_add(bytes);
         totals.rma = totals.rma.saturating_add(rma);
+        for (rail, total) in totals.rail_bytes.iter_mut().enumerate() {
+            *total = total.saturating_add(number(&format!("rail{rail}_bytes")).unwrap_or(0));
+        }
         Some(&line[..start])
     }
 
@@ -45,6 +51,15 @@ impl Traffic {
     pub(crate) fn links(&self) -> impl Iterator<Item = &str> {
         let busy = self.links.iter().filter(|(_, totals)| totals.messages > 0 || totals.rma > 0);
         busy.map(|(link, _)| link.as_str())
+    }
+
+    /// The rails that carried pieces of striped transfers, each with their bytes.
+    pub(crate) fn rails(&self) -> impl Iterator<Item = (usize, u64)> {
+        let bytes =
+            |rail: usize| self.links.values().map(move |totals: &Totals| totals.rail_bytes[rail]);
+        let all =
+            (0..MAX_RAILS).map(move |rail: usize| (rail, bytes(rail).fold(0, u64::saturating_add)));
+        all.filter(|&(_, bytes)| bytes > 0)
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -61,6 +76,11 @@ impl fmt::Display for Traffic {
             [link.clone()].into_iter().chain(counts.map(|count| count.to_string())).collect()
         });
         let header = ["link", "hosts", "processes", "messages", "bytes", "RMA operations"];
-        f.write_str(&text::table(&header, rows))
+        f.write_str(&text::table(&header, rows))?;
+        if self.rails().next().is_some() {
+            let rows = self.rails().map(|(rail, bytes)| vec![rail.to_string(), bytes.to_string()]);
+            f.write_str(&text::table(&["rail", "striped bytes"], rows))?;
+        }
+        Ok(())
     }
 }

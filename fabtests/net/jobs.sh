@@ -15,6 +15,7 @@ job_cases=(
     too_few_ports_are_named
     inspect_shows_the_tags_of_a_deadlock
     the_doctor_names_the_links
+    the_doctor_shows_the_rails
     the_doctor_finds_a_bypass
     the_doctor_finds_what_is_wrong_with_each_host
 )
@@ -213,6 +214,17 @@ the_doctor_names_the_links() {
     has doctor.txt '^ok +launcher +started 3 ranks on h1, h2$' '^ok +mpi +weft carries.* tcp' \
         "^ok +links +h1 \($h1\) reaches itself over shm; h2 over tcp$" \
         "^ok +links +h2 \($h2\) reaches itself over shm; h1 over tcp$"
+}
+
+the_doctor_shows_the_rails() {
+    [[ $mpi == MPICH* ]] || exit $inapplicable
+    on "$h1,$h2"
+    railed
+    run doctor doctor -- "${launch[@]}" -n 2
+    has doctor.txt '^ok +rails +eth0, rail each carry a share to h1$' '^ok +rails .* to h2$'
+    ip -n h2 route add unreachable 10.88.0.1
+    run cut doctor -- "${launch[@]}" -n 2
+    has cut.txt '^warning +rails +only 1 of eth0, rail carry a share to h2$' 'leaving out rail 1'
 }
 
 the_doctor_finds_a_bypass() {

@@ -68,6 +68,28 @@ make_far_host() {
     until [[ $(bridge link show dev "p$1") == *forwarding* ]]; do sleep 0.02; done
 }
 
+# make_rail N M: joins two hosts by a link of their own, on which hN has 10.88.0.N.
+make_rail() {
+    local n
+    ip -n "h$1" link add name rail type veth peer name rail netns "h$2"
+    for n; do
+        ip -n "h$n" address add "10.88.0.$n/24" dev rail
+        ip -n "h$n" link set rail up
+    done
+    for n; do
+        until [[ $(ip -n "h$n" link show rail) == *'state UP'* ]]; do sleep 0.02; done
+    done
+}
+
+# shape N DEVICE [RATE]: limits what host N sends there, or lifts the limit.
+shape() {
+    if (($# == 3)); then
+        tc -n "h$1" qdisc replace dev "$2" root tbf rate "$3" burst 128k latency 50ms
+    else
+        tc -n "h$1" qdisc delete dev "$2" root
+    fi
+}
+
 # fault N MATCH: prints a command that drops the packets from and to host N which MATCH.
 fault() {
     echo "nft 'add rule bridge net faults iifname p$1 ${2:-} drop; add rule bridge net faults oifname p$1 ${2:-} drop'"

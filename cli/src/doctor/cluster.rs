@@ -11,7 +11,7 @@ use anyhow::Result;
 
 use super::finding::{Finding, Status};
 use super::launch::{Launch, Output};
-use super::rank::{Call, Survey};
+use super::rank::{Contact, Survey};
 use super::{MEND, conflicts, mpi};
 use crate::launcher::Launcher;
 use crate::settings::{Additions, Flags};
@@ -147,9 +147,14 @@ impl Hosts {
         }
         let orders = members.iter().map(|(host, address)| format!("{}={address}", host.id));
         let output =
-            launch.run::<Call>(&Vec::from_iter(["calls".into()].into_iter().chain(orders)))?;
-        let outcomes = output.reports.iter().map(|call| ((call.from, call.to), &call.outcome));
-        let outcomes = BTreeMap::from_iter(outcomes);
+            launch.run::<Contact>(&Vec::from_iter(["calls".into()].into_iter().chain(orders)))?;
+        let (mut outcomes, mut shares) = (BTreeMap::new(), BTreeMap::new());
+        for contact in &output.reports {
+            match contact {
+                Contact::Made(call) => _ = outcomes.insert((call.from, call.to), &call.outcome),
+                Contact::Taken(at, rails) => _ = shares.insert(at, rails),
+            }
+        }
 
         let (mut findings, mut failures) = (Vec::new(), Vec::new());
         let silence = Err(output.failure.clone().unwrap_or("the rank did not report".into()));
@@ -166,6 +171,7 @@ impl Hosts {
             let ways = Vec::from_iter(ways.map(|(link, to)| format!("{} over {link}", list(to))));
             let detail = format!("{} ({}) reaches {}", caller.name, from.ip(), ways.join("; "));
             findings.extend((!ways.is_empty()).then(|| Finding::ok(CHECK, detail)));
+            findings.extend(shares.get(&from).map(|it| it.finding(&format!("to {}", caller.name))));
         }
         findings.extend(grouped(failures).into_iter().map(|((callee, at), calls)| {
             let callers = list(calls.iter().map(|(caller, _)| caller.as_str()));

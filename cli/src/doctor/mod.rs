@@ -6,6 +6,7 @@ mod launch;
 mod limits;
 mod mpi;
 pub(crate) mod probe;
+mod rails;
 pub(crate) mod rank;
 mod trial;
 
@@ -83,6 +84,7 @@ fn examine() -> Result<Vec<Finding>> {
     if works {
         findings.push(interface(&opened.report.interfaces));
         findings.extend(links(&environment));
+        findings.extend(rails::check(&environment));
     }
     findings.extend(limits::check());
     findings.extend(works.then(|| exchange(&environment)));

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::mpi;
 use super::probe::CALLS_AT_ONCE;
+use super::rails::{Shares, fine_stripes};
 use super::trial::{self, Probe};
 use crate::settings;
 
@@ -22,7 +23,7 @@ pub(super) const MARK: &str = "weft-doctor-report ";
 pub(crate) enum Stage {
     /// Reports a [`Survey`]
     Survey,
-    /// If it is a member, listens at its address, and reports a [`Call`] to each member
+    /// If it is a member, listens at its address, and reports its [`Contact`]s
     Calls {
         /// ID=ADDRESS, one for each host
         members: Vec<String>,
@@ -43,6 +44,14 @@ pub(super) struct Survey {
     pub(super) address: Option<SocketAddr>,
     pub(super) remarks: Vec<String>,
     pub(super) listen_queue: Option<usize>,
+}
+
+/// What a member says of the calls.
+#[derive(Debug, Deserialize, Serialize)]
+pub(super) enum Contact {
+    Made(Call),
+    /// What the rails brought to its listener at that address.
+    Taken(SocketAddr, Shares),
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -102,19 +111,25 @@ fn calls(members: &[String]) -> Result<()> {
     let (members, us): (Vec<_>, _) = (members.iter().filter_map(parse).collect(), id()?);
     let Some(&(_, from)) = members.iter().find(|(id, _)| *id == us) else { return Ok(()) };
 
-    let at_our_port = vec![("FI_WEFT_PORTS", from.port().to_string())];
+    let at_our_port = vec![("FI_WEFT_PORTS", from.port().to_string()), fine_stripes()];
     let listener = Probe::start(&at_our_port, &["--listen", &members.len().to_string()])?;
-    let at_any_port = vec![("FI_WEFT_PORTS", String::new()), ("FI_WEFT_CONN_TIMEOUT", "5s".into())];
+    let at_any_port = vec![
+        ("FI_WEFT_PORTS", String::new()),
+        ("FI_WEFT_CONN_TIMEOUT", "5s".into()),
+        fine_stripes(),
+    ];
     for batch in members.chunks(CALLS_AT_ONCE) {
         std::thread::scope(|scope| {
             let call = |to: SocketAddr| {
                 let link =
                     Probe::start(&at_any_port, &["--call", &to.to_string()])?.finish()?.link();
-                report(&Call { from, to, outcome: link.map_err(|error| format!("{error:#}")) })
+                let outcome = link.map_err(|error| format!("{error:#}"));
+                report(&Contact::Made(Call { from, to, outcome }))
             };
             let calls = Vec::from_iter(batch.iter().map(|&(_, to)| scope.spawn(move || call(to))));
             calls.into_iter().try_for_each(|call| call.join().expect("a call does not panic"))
         })?;
     }
-    listener.finish().map(drop)
+    let shares = Shares::of(listener.finish()?).filter(|_| members.len() > 1);
+    shares.map_or(Ok(()), |shares| report(&Contact::Taken(from, shares)))
 }

@@ -21,6 +21,8 @@ pub(super) struct Outcome {
     pub(super) remarks: Vec<String>,
     /// The link that its statistics name.
     link: Option<String>,
+    /// How many rails brought it pieces.
+    pub(super) rails: usize,
 }
 
 impl Outcome {
@@ -71,7 +73,8 @@ impl Probe {
         if output.status.code().is_none() {
             remarks.push(format!("the process ended with {}", output.status));
         }
-        Ok(Outcome { report: self.report, succeeded: output.status.success(), remarks, link })
+        let (succeeded, rails) = (output.status.success(), traffic.rails().count());
+        Ok(Outcome { report: self.report, succeeded, remarks, link, rails })
     }
 }
 
@@ -91,6 +94,11 @@ pub(super) fn open(environment: &Environment) -> Result<Outcome> {
 
 /// Has two processes trade messages, and names the link that carried them.
 pub(super) fn exchange(environment: &Environment) -> Result<String> {
+    trade(environment)?.link()
+}
+
+/// Has two processes trade messages. If one of them fails, the outcome is that one's.
+pub(super) fn trade(environment: &Environment) -> Result<Outcome> {
     let (mut one, mut other) = (Probe::start(environment, &[])?, Probe::start(environment, &[])?);
     if let (Some(first), Some(second)) = (one.report.address, other.report.address) {
         one.introduce(second);
@@ -99,5 +107,5 @@ pub(super) fn exchange(environment: &Environment) -> Result<String> {
     let mut outcomes = [one.finish()?, other.finish()?];
     outcomes.sort_by_key(|outcome| outcome.succeeded);
     let [worse, _] = outcomes;
-    worse.link()
+    Ok(worse)
 }

@@ -26,6 +26,15 @@ fn it_ends_with_an_exchange_on_the_link_that_would_serve() {
 }
 
 #[test]
+fn a_rail_that_carries_nothing_is_a_warning() {
+    let rails = |list| finding(weft(&["doctor"]).env("FI_WEFT_RAILS", list), "rails").1;
+    let said = rails("127.0.0.1,::1");
+    assert!(said.starts_with("ok | 127.0.0.1, ::1 each carry a share"), "{said}");
+    let said = rails("lo,nonesuch0");
+    assert!(said.starts_with("warning | only ") && said.contains("the rail nonesuch0"), "{said}");
+}
+
+#[test]
 fn a_bad_variable_fails_by_name() {
     let (status, said) = finding(weft(&["doctor"]).env("FI_WEFT_TIMEOUT", "soon"), "settings");
     assert!(status == 1 && said.starts_with("failed") && said.contains("TIMEOUT=soon"), "{said}");

@@ -6,4 +6,5 @@ mod choice;
 mod close;
 mod log;
 mod node;
+mod rails;
 mod traffic;
