@@ -9,8 +9,8 @@ use crate::link::Links;
 use crate::poll_throttle::PollThrottle;
 use crate::{
     ActiveMessage, Address, Claim, Completions, Config, Disconnect, Envelope, EpAddr, Error,
-    Inspection, Label, Level, PeerList, RecvBuffer, Rejected, Rma, Selector, SendBuffer, Stats,
-    Target, Token, Wait, proto,
+    Inspection, Label, Level, PeerList, RecvBuffer, Registration, Rejected, Rma, Selector,
+    SendBuffer, Stats, Target, Token, Wait, proto,
 };
 
 /// One end of all communication: it sends buffers of type `S`, and receives into those of type `R`.
@@ -169,6 +169,13 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
     ) -> Result<(), Error> {
         (self.throttle.worked, self.throttle.needs_link_poll) = (true, true);
         self.engine.inject_rma(to, target, rma)
+    }
+
+    /// Ends the [`Lease`](crate::Lease) of a region. Once this returns, no peer reaches it by RDMA.
+    pub fn forget_region(&mut self, region: Registration, cq: &mut impl Completions<S, R>) {
+        if self.owner == Some(process::id()) {
+            self.engine.forget_region(region, cq);
+        }
     }
 
     /// Holds back all later operations for `to` until the earlier ones are complete.

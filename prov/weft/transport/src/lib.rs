@@ -87,7 +87,7 @@ pub use link::api::MAX_INLINE;
 pub use link::handshake::JobKey;
 pub use link::interface::{Interface, interfaces};
 pub use matching::Claim;
-pub use memory::{Access, MAX_ATOMIC, Memory, Rma, RmaRequest, Target};
+pub use memory::{Access, Lease, MAX_ATOMIC, Memory, Right, Rma, RmaRequest, Target, Window};
 pub use message::{Completions, Envelope, Label, Level, Queue, Selector, Sender, Wait};
 pub use peer::list::PeerList;
 pub use proto::am::{ActiveMessage, Token};

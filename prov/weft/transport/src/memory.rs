@@ -1,6 +1,10 @@
 //! Remote memory access: the initiator's operations, and the target's memory.
 
-use crate::{Address, Error, RecvBuffer, Room, SendBuffer};
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU8;
+
+use crate::{Address, Error, RecvBuffer, Registration, Room, SendBuffer};
 
 /// The most bytes of operands, and of results, in one atomic operation.
 pub const MAX_ATOMIC: usize = 8192;
@@ -99,10 +103,57 @@ pub struct RmaRequest {
     pub data: Option<u64>,
 }
 
+/// A contiguous region that a context may keep registered with an RDMA device, until it is told to
+/// [forget](crate::Context::forget_region) it.
+#[derive(Clone)]
+pub struct Lease {
+    /// The region's name. No other region ever has the same.
+    pub registration: Registration,
+    /// Its bytes.
+    pub bytes: Arc<dyn AsRef<[AtomicU8]> + Send + Sync>,
+}
+
+impl Lease {
+    pub(crate) fn cells(&self) -> &[AtomicU8] {
+        (*self.bytes).as_ref()
+    }
+}
+
+impl fmt::Debug for Lease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lease").field("registration", &self.registration).finish_non_exhaustive()
+    }
+}
+
+/// Whether peers may make one kind of [`Access`] to a [`Window`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Right {
+    /// They may not.
+    Denied,
+    /// They may, and the program hears only of the writes that have immediate data.
+    Granted,
+    /// They may, and the program hears of each, by [`Memory::copied`].
+    Reported,
+}
+
+/// A region that peers may reach by RDMA, with no call of the target's.
+#[derive(Clone, Debug)]
+pub struct Window {
+    /// The region.
+    pub lease: Lease,
+    /// The [offset](Target::offset) by which peers name its first byte.
+    pub origin: u64,
+    /// For [`Access::Read`].
+    pub read: Right,
+    /// For [`Access::Write`].
+    pub write: Right,
+}
+
 /// The memory that peers may reach.
 ///
-/// A context keeps no pointer into it. It asks again for each piece of a long copy, so a region can
-/// be withdrawn at any moment, and the initiator then gets [`Error::Denied`](crate::Error::Denied).
+/// A context keeps no pointer into it, but for what it is given as a [`Lease`]. It asks again for
+/// each piece of a long copy, so a region can be withdrawn at any moment, and the initiator then
+/// gets [`Error::Denied`](crate::Error::Denied).
 pub trait Memory {
     /// Allows a copy of `len` bytes, by a handle that must not outlive the region, or denies it.
     fn permit(&mut self, request: &RmaRequest, access: Access, len: usize) -> Option<u64>;
@@ -139,6 +190,20 @@ pub trait Memory {
         operands: &[u8],
         result: &mut [u8],
     ) -> bool;
+
+    /// The region of `key`, if any peer that knows the key may reach it by RDMA. Without one, the
+    /// context serves each access itself.
+    fn window(&mut self, key: u64) -> Option<Window> {
+        let _ = key;
+        None
+    }
+
+    /// The region that a buffer has [named](SendBuffer::registration). Without one, a long buffer is
+    /// registered for its one transfer, or copied.
+    fn lease(&mut self, registration: Registration) -> Option<Lease> {
+        let _ = registration;
+        None
+    }
 }
 
 /// Denies everything.

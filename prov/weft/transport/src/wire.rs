@@ -73,14 +73,16 @@ pub(crate) enum Opcode {
     /// An allocation of device memory that the receiver may map. Arguments: its address, and its
     /// length or 0 to revoke it. Payload: its handle.
     Export,
+    /// A step in [one-sided RDMA](crate::proto::rma), which the flags name.
+    OneSided,
 }
 
 impl Opcode {
-    pub(crate) const ALL: [Self; 20] = {
+    pub(crate) const ALL: [Self; 21] = {
         use Opcode::*;
         [
             Eager, Rts, Cts, Data, Done, Credit, Disconnect, Request, Reply, Write, Read, Atomic,
-            Ack, Alias, Help, Cancel, LongEager, Merge, Stripe, Export,
+            Ack, Alias, Help, Cancel, LongEager, Merge, Stripe, Export, OneSided,
         ]
     };
 
@@ -96,7 +98,9 @@ impl Opcode {
             Self::Cts => LinkFlags::SOLICITS_STREAM | LinkFlags::EXPENDABLE,
             // Holding back the tails of `Data` frames measured slower than sending them.
             Self::Data | Self::LongEager => LinkFlags::STREAM | LinkFlags::NO_DELAY,
-            Self::Credit | Self::Stripe => LinkFlags::EXPENDABLE | LinkFlags::NO_DELAY,
+            Self::Credit | Self::Stripe | Self::OneSided => {
+                LinkFlags::EXPENDABLE | LinkFlags::NO_DELAY
+            }
             Self::Ack | Self::Merge => LinkFlags::NO_DELAY,
             Self::Disconnect => LinkFlags::LAST,
             Self::Done | Self::Reply | Self::Write | Self::Atomic => LinkFlags::NONE,
@@ -373,7 +377,7 @@ mod tests {
         let bytes: Vec<_> = (0..=u8::MAX).filter(|&byte| known(byte).is_some()).collect();
         assert_eq!(
             bytes,
-            [1, 2, 3, 5, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 19, 20, 0x47, 0x84, 0x91]
+            [1, 2, 3, 5, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 19, 20, 21, 0x47, 0x84, 0x91]
         );
         assert_eq!([known(0x47), known(0x84)], [Some(Opcode::Disconnect), Some(Opcode::Data)]);
     }

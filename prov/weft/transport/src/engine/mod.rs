@@ -27,8 +27,8 @@ use crate::table::Key;
 use crate::wire::Header;
 use crate::{
     ActiveMessage, Address, Claim, Completions, Config, Disconnect, Envelope, EpAddr, Error, Label,
-    Level, MAX_INJECT, MemoryKind, PeerList, RecvBuffer, Rma, Selector, SendBuffer, Stats, Target,
-    Wait,
+    Level, MAX_INJECT, MemoryKind, PeerList, RecvBuffer, Registration, Rma, Selector, SendBuffer,
+    Stats, Target, Wait,
 };
 
 /// A shorter message to ourselves takes the same way as any other, since its copies cost less than
@@ -171,7 +171,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         let request = rma::Request::new(target, rma, usize::MAX)?;
         match self.resolve(to) {
             Ok(connection) => {
-                let refused = connection.try_rma(request);
+                let refused = connection.try_rma(request, cq.memory());
                 refused.or_else(|request| connection.enqueue(Operation::Rma(request)))
             }
             Err(error) => {
@@ -188,7 +188,11 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         rma: Rma<S, R>,
     ) -> Result<(), Error> {
         let request = rma::Request::new(target, rma, MAX_INJECT)?;
-        self.resolve(to)?.try_rma(request).map_err(|_| Error::Busy)
+        self.resolve(to)?.try_rma(request, &mut ()).map_err(|_| Error::Busy)
+    }
+
+    pub(crate) fn forget_region(&mut self, region: Registration, cq: &mut impl Completions<S, R>) {
+        self.connections.forget_region(region, cq);
     }
 
     pub(crate) fn fence(&mut self, to: Address) -> Result<(), Error> {

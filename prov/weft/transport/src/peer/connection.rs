@@ -28,7 +28,7 @@ use crate::proto::stripe::{self, Stripes};
 use crate::proto::{eager, long_eager, rma, rndv};
 use crate::table::Key;
 use crate::wire::{Header, MAX_EAGER, Opcode};
-use crate::{Address, Completions, Config, Error, RecvBuffer, SendBuffer};
+use crate::{Address, Completions, Config, Error, Memory, RecvBuffer, Registration, SendBuffer};
 
 /// The most frames taken from one peer while others wait.
 const BATCH: usize = 256;
@@ -175,12 +175,18 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     pub(crate) fn try_rma(
         &mut self,
         request: rma::Request<S, R>,
+        memory: &mut dyn Memory,
     ) -> Result<(), rma::Request<S, R>> {
-        let started = self.sends.try_rma(&mut self.io, request);
+        let started = self.sends.try_rma(&mut self.io, request, memory);
         if !self.sends.is_clear() {
             self.fast_id = 0;
         }
         started
+    }
+
+    /// Tells the peer that a region's window has gone. Returns whether it had one.
+    pub(crate) fn revoke(&mut self, region: Registration, cq: &mut impl Completions<S, R>) -> bool {
+        self.rma.revoke(&mut self.io, region, cq)
     }
 
     /// Adds an operation to the backlog.
@@ -322,6 +328,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             paused = next == Next::Pause;
         }
         if frames > 0 {
+            self.rma.end_batch(&mut self.io, cq);
             self.io.channel.release();
         } else if !took_inline {
             return Ok(false);
@@ -376,6 +383,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         let io = &mut self.io;
         io.burst = 0;
         self.rndv.complete_rdma_reads(io, cq);
+        self.sends.complete_rdma(io, cq);
         io.complete_sends(cq);
         // Credit goes after responses, so that a peer that does not read cannot make them pile up.
         let responded = io.write_responses(cq).and_then(|()| io.write_grant(pressure)).is_ok();
@@ -402,7 +410,8 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     }
 
     fn waiting(&self) -> usize {
-        self.io.waiting() + self.sends.backlog_len() + self.rndv.rdma_reads()
+        let by_rdma = self.rndv.rdma_reads() + self.sends.rma.rdma_accesses();
+        self.io.waiting() + self.sends.backlog_len() + by_rdma
     }
 
     /// Writes the disconnect message, behind whatever can still go without waiting.
@@ -421,6 +430,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     pub(super) fn finish(mut self, cq: &mut impl Completions<S, R>) -> (C, Unfinished<S, R>) {
         // Exposed buffers are about to move, and their lists of runs to be freed.
         self.io.channel.cma_revoke();
+        self.sends.rma.close_rdma(&mut self.io, cq);
         self.rndv.complete_rdma_reads(&mut self.io, cq);
         let (channel, mut sends, whole) = self.io.finish(cq);
         let mut rmas = self.sends.finish(&mut sends);

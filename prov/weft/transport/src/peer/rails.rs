@@ -85,8 +85,7 @@ impl<L: Link> Rails<L> {
         connection: &mut ConnectionOf<L, S, R>,
     ) -> bool {
         let channels = connection.stripes.iter_mut().flat_map(|stripes| &mut stripes.rails);
-        let busy = channels.filter(|it| it.is_busy());
-        busy.fold(true, |quiet, it| self.rail(it.rail).link.probe(&mut it.channel) && quiet)
+        channels.filter(|it| it.is_busy()).all(|it| self.rail(it.rail).link.probe(&mut it.channel))
     }
 
     /// Has any event make the links' descriptors readable, but for those of attached channels.

@@ -9,7 +9,7 @@ use super::list::PeerList;
 use super::rails::Rails;
 use crate::link::api::{Channel, Link, Parked};
 use crate::table::{Key, Table};
-use crate::{Address, Completions, EpAddr, RecvBuffer, SendBuffer, Wait};
+use crate::{Address, Completions, EpAddr, RecvBuffer, Registration, SendBuffer, Wait};
 
 /// How often a sweep looks for quiet connections.
 const SWEEP: Duration = Duration::from_millis(1);
@@ -66,6 +66,16 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Connections<L, S, R> {
         mut found: impl FnMut(&mut ConnectionOf<L, S, R>) -> bool,
     ) -> Option<Key> {
         self.table.iter_mut().find_map(|(key, connection)| found(connection).then_some(key))
+    }
+
+    /// Keeps peers' devices from a region, and tells those that had a window of it.
+    pub(crate) fn forget_region(&mut self, region: Registration, cq: &mut impl Completions<S, R>) {
+        self.links().for_each(|link| link.forget_region(region));
+        for (key, connection) in self.table.iter_mut() {
+            if connection.revoke(region, cq) && connection.wake() {
+                self.active.push(key);
+            }
+        }
     }
 
     /// The connections with their peers, oldest first.

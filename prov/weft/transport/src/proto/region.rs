@@ -1,7 +1,19 @@
-//! A peer's read or write of a local region, while it is being served.
+//! The program's regions: a peer's read or write while it is being served, and those that hold
+//! the program's own buffers.
 
+use crate::link::api::{BufferAttr, Channel};
 use crate::wire::Status;
 use crate::{Access, Memory, RmaRequest, Room};
+
+/// Shows a channel with RDMA the region that a buffer names, so that it need not register the buffer.
+pub(super) fn introduce(channel: &mut impl Channel, attr: BufferAttr, memory: &mut dyn Memory) {
+    if let Some(registration) = attr.registration
+        && let Some(rdma) = channel.rdma()
+        && let Some(lease) = memory.lease(registration)
+    {
+        rdma.adopt(lease);
+    }
+}
 
 /// The region is looked up again for each piece, since the program may close it at any moment.
 pub(super) struct RegionCopy {

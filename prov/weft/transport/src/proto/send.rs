@@ -14,7 +14,7 @@ use super::{eager, long_eager, rndv, stripe};
 use crate::link::api::{Channel, Full, Local, Piece, Violation};
 use crate::wire::{Header, Opcode};
 use crate::{
-    ActiveMessage, Address, Completions, Error, Label, Level, MemoryKind, RecvBuffer, Rma,
+    ActiveMessage, Address, Completions, Error, Label, Level, Memory, MemoryKind, RecvBuffer, Rma,
     SendBuffer, Target,
 };
 
@@ -86,6 +86,7 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         request: ActiveMessage<'_>,
     ) -> Result<(), Error> {
         self.ensure_turn()?;
+        self.rma.note_request();
         io.inject(request.header(Opcode::Request), request.payload)
     }
 
@@ -110,8 +111,9 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         &mut self,
         io: &mut FrameIo<C, S, R>,
         request: Request<S, R>,
+        memory: &mut dyn Memory,
     ) -> Result<(), Request<S, R>> {
-        if self.backlog.is_empty() { self.start_rma(io, request) } else { Err(request) }
+        if self.backlog.is_empty() { self.start_rma(io, request, memory) } else { Err(request) }
     }
 
     /// A request that is to be striped waits in the backlog for [`begin_striping`](Self::begin_striping).
@@ -119,8 +121,13 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         &mut self,
         io: &mut FrameIo<C, S, R>,
         request: Request<S, R>,
+        memory: &mut dyn Memory,
     ) -> Result<(), Request<S, R>> {
-        if stripe::suits_rma(io, &request) { Err(request) } else { self.rma.start(io, request) }
+        if stripe::suits_rma(io, &request) {
+            Err(request)
+        } else {
+            self.rma.start(io, request, memory)
+        }
     }
 
     /// Takes the next operation if it is to be striped, and no other RMA is under way. Nothing more
@@ -138,6 +145,19 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
     pub(crate) fn end_striping<C>(&mut self, io: &mut FrameIo<C, S, R>) {
         self.backlog.pop_front();
         io.output = Output::Ready;
+    }
+
+    /// Ends the accesses that went by RDMA, and puts those that could not back at the front.
+    #[inline]
+    pub(crate) fn complete_rdma<C: Channel>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        cq: &mut impl Completions<S, R>,
+    ) {
+        if self.rma.rdma_accesses() > 0 {
+            let again = self.rma.complete_rdma(io, cq).into_iter().rev();
+            again.for_each(|request| self.backlog.push_front(Operation::Rma(request)));
+        }
     }
 
     /// Chooses the protocol of a message.
@@ -168,7 +188,7 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
     ) -> Result<(), S> {
         match self.exports.choose(io, &mut buffer, cq) {
             Way::Staged => self.start_from_host(io, label, buffer, level, cq),
-            Way::Rendezvous(at) => self.rndv.start(io, label, buffer, level, Some(at)),
+            Way::Rendezvous(at) => self.rndv.start(io, label, buffer, level, Some(at), cq.memory()),
             Way::Blocked => Err(buffer),
             Way::Failed(error) => {
                 cq.sent(buffer, Err(error));
@@ -194,7 +214,7 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         } else if !stripe::suits(io, len, buffer.memory()) && long_eager::suits(io, len) {
             long_eager::send(io, &mut self.rndv, (label, level), buffer, cq)
         } else {
-            self.rndv.start(io, label, buffer, level, None)
+            self.rndv.start(io, label, buffer, level, None, cq.memory())
         }
     }
 
@@ -308,7 +328,9 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
                     let refused = self.start_send(io, label, buffer, level, cq).err();
                     refused.map(|buffer| Operation::Send { label, buffer, level })
                 }
-                Operation::Rma(request) => self.start_rma(io, request).err().map(Operation::Rma),
+                Operation::Rma(request) => {
+                    self.start_rma(io, request, cq.memory()).err().map(Operation::Rma)
+                }
                 Operation::Striping => Some(operation),
                 Operation::Fence => self.has_in_flight(io).then_some(operation),
                 Operation::Alias(alias) => {

@@ -6,14 +6,15 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::net::{self, Exit, Frame, Net, Pid, Socket};
+use super::region;
 use crate::buffer::gather;
 use crate::link::api::{
     BufferAttr, Capabilities, Channel, CmaError, CompletionToken, End, Full, Incarnation, Inline,
-    Link, LinkFlags, Local, Parked, Piece, RemoteAccess, RemoteBuffer, Split,
+    Link, LinkFlags, Local, Parked, Piece, Rdma, RemoteAccess, RemoteBuffer, Split,
 };
 use crate::table::Key;
 use crate::wire::{Header, MAX_EAGER, Opcode};
-use crate::{Access, Address, Disconnect, Error, Level, LinkKind, SendBuffer};
+use crate::{Access, Address, Disconnect, Error, Level, LinkKind, Registration, SendBuffer};
 
 /// How long a parking may stay uncertain.
 pub(super) const GRACE: Duration = Duration::from_millis(1);
@@ -27,11 +28,14 @@ const READ: u64 = 1 << 63;
 /// Marks a token that waits for the window, and not for an acknowledgement.
 const WINDOW: u64 = 1 << 40;
 
+/// The [`Net::room`] of the worlds that have no RDMA.
+const PLAIN_ROOM: u32 = 5;
+
 pub(super) type Shared = Rc<RefCell<Net>>;
 
 pub(super) struct SimChannel {
-    net: Shared,
-    socket: Socket,
+    pub(super) net: Shared,
+    pub(super) socket: Socket,
     local: bool,
     /// The bytes read of the frame that is shown.
     offset: usize,
@@ -56,6 +60,11 @@ impl SimChannel {
         let side = &net[self.socket];
         let left = if self.local { 0 } else { side.arrived };
         left + side.acknowledged + side.direct.reads_done + u32::from(net.stands(self.socket))
+    }
+
+    /// In some worlds the remote pipes are plain sockets.
+    fn has_device(&self) -> bool {
+        !self.local && self.net.borrow().room != PLAIN_ROOM
     }
 
     fn is_full(&self) -> bool {
@@ -89,11 +98,16 @@ impl SimChannel {
     fn push(&self, header: Header, payload: Box<[u8]>) -> u32 {
         assert_eq!(header.len(), payload.len());
         let net = &mut *self.net.borrow_mut();
+        net.devices.check_write(self.socket, &header);
         use Opcode::{Atomic, Eager, LongEager, Read, Request, Rts, Write};
         if let Some(first @ (Eager | LongEager | Rts | Request | Write | Read | Atomic)) =
             header.opcode()
         {
-            let earlier = net.routes[header.args()[1] as usize].replace((self.socket, first));
+            let id = match (first, header.args()[1]) {
+                (Write | Read | Atomic, offset) => region::operation(offset),
+                (_, id) => id as usize,
+            };
+            let earlier = net.routes[id].replace((self.socket, first));
             let retried = matches!(first, Write | Read) && self.local && !header.is_exposed();
             assert!(earlier.is_none() || retried, "a message was written twice");
         }
@@ -122,7 +136,7 @@ impl Channel for SimChannel {
             max_chunk: 7000,
             remote_read: match self.local {
                 true => Some(RemoteAccess::Cma),
-                false => (self.net.borrow().room != 5).then_some(RemoteAccess::Rdma),
+                false => self.has_device().then_some(RemoteAccess::Rdma),
             },
             cheap_poll: self.local && self.net.borrow().room.is_multiple_of(2),
         }
@@ -278,6 +292,10 @@ impl Channel for SimChannel {
         Some(CompletionToken(READ | u64::from(number)))
     }
 
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        self.has_device().then_some(self)
+    }
+
     fn park(&mut self) -> Parked {
         let net = &mut *self.net.borrow_mut();
         let progress = self.progress(net);
@@ -287,6 +305,10 @@ impl Channel for SimChannel {
             || self.serviced && net[self.socket].ending().is_some()
         {
             return Parked::No;
+        }
+        // An access takes effect only when it is polled for.
+        if net.has_answerable_access(self.socket) {
+            return Parked::For(GRACE);
         }
         // Until its grace has ended, it misses every doorbell.
         if let Some(end) = self.grace_ends.filter(|&end| end > net.now) {
@@ -399,6 +421,10 @@ impl Link for SimLink {
         None
     }
 
+    fn forget_region(&mut self, region: Registration) {
+        self.net.borrow_mut().devices.forget(self.pid, region);
+    }
+
     fn stop_listening(&mut self) {
         let net = &mut *self.net.borrow_mut();
         net.listeners[net.processes[self.pid].node] = None;
@@ -408,6 +434,7 @@ impl Link for SimLink {
     fn detach(&mut self, channel: SimChannel) {
         assert!(self.listening, "close frees channels one by one");
         let mut net = self.net.borrow_mut();
+        net.devices.check_closed(channel.socket);
         let exit = if channel.ended { Exit::Followed } else { Exit::Evicted };
         net.hang_up(channel.socket, exit, false);
         net.processes[self.pid].detached.push(channel.socket);
@@ -419,6 +446,7 @@ impl Link for SimLink {
         let net = &mut *self.net.borrow_mut();
         let mut late = false;
         for &SimChannel { socket, local, .. } in &channels {
+            net.devices.check_closed(socket);
             let stuck = !local && net[socket].cut;
             let notified = how == Disconnect::Notify && !stuck;
             late |= how == Disconnect::Notify && stuck;

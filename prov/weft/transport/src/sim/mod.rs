@@ -19,6 +19,8 @@ mod model;
 mod net;
 mod oracle;
 mod races;
+mod rdma;
+mod rdma_cases;
 mod region;
 mod schedule;
 mod ucm;

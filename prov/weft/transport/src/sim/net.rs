@@ -13,6 +13,7 @@ use fastrand::Rng;
 
 use super::direct::Direct;
 use super::memory::Memory;
+use super::rdma::Devices;
 use crate::link::api::{End, LinkFlags};
 use crate::table::Key;
 use crate::wire::{Header, Opcode};
@@ -137,6 +138,7 @@ pub(super) struct Net {
     pub(super) rng: Rng,
     pub(super) now: Instant,
     pub(super) memory: Memory,
+    pub(super) devices: Devices,
     pub(super) processes: Vec<Process>,
     pub(super) listeners: Vec<Option<Pid>>,
     /// For each message, the end that wrote its first frame, and that frame's opcode.
@@ -166,9 +168,9 @@ impl std::ops::IndexMut<Socket> for Net {
 impl Net {
     /// The nodes are dealt round the hosts.
     pub(super) fn new(rng: Rng, nodes: usize, hosts: usize, room: u32) -> Self {
-        let (memory, processes, routes, sides, moving) = Default::default();
+        let (memory, devices, processes, routes, sides, moving) = Default::default();
         let (now, listeners) = (Instant::now(), vec![None; nodes]);
-        Self { rng, now, memory, processes, listeners, routes, room, hosts, sides, moving }
+        Self { rng, now, memory, devices, processes, listeners, routes, room, hosts, sides, moving }
     }
 
     pub(super) fn one_in(&mut self, odds: u32) -> bool {

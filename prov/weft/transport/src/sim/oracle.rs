@@ -95,6 +95,7 @@ impl Oracle {
         let (net, message) = (self.net.borrow(), &mut self.messages[id]);
         assert!(!self.ended[message.from], "a send ended after close: {message:?}");
         assert_eq!(message.state, State::Pending, "a send ended twice: {message:?}");
+        net.devices.testify(id, message);
         let socket = net.routes[id].map(|(socket, _)| socket);
         message.state = match result {
             Ok(()) => State::Succeeded,

@@ -1,13 +1,44 @@
-//! The memory that peers reach: a region for each operation, whose key is that operation's index.
-//! It is withdrawn at random, also in the middle of a copy.
+//! The memory that peers reach: a few regions, in which each operation has a place of its own. A place
+//! is withdrawn at random, also in the middle of a copy.
 
-use super::memory::content;
+use std::num::NonZeroU64;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU8;
+
+use super::memory::{LONGEST, content};
 use super::oracle::{Kind, Oracle};
-use crate::{Access, Envelope, Memory, RmaRequest, Target};
+use crate::{Access, Envelope, Lease, Memory, Registration, Right, RmaRequest, Target, Window};
 
-/// The offset too is the index, since that is where the link link_polls for it.
+/// The rights of each region's window, by key. One that grants nothing has no window.
+const RIGHTS: [Right; 5] =
+    [Right::Granted, Right::Reported, Right::Granted, Right::Reported, Right::Denied];
+
+/// The offset of the first place.
+pub(super) const ORIGIN: u64 = 1 << 20;
+
+/// Only gives a window its length. The places of later operations are beyond it.
+static BYTES: [AtomicU8; 256 * LONGEST] = [const { AtomicU8::new(0) }; _];
+
 pub(super) fn target(id: usize) -> Target {
-    Target { key: id as u64, offset: id as u64 }
+    Target { key: (id / 8 % RIGHTS.len()) as u64, offset: ORIGIN + (id * LONGEST) as u64 }
+}
+
+/// The operation whose place holds `offset`.
+pub(super) fn operation(offset: u64) -> usize {
+    (offset - ORIGIN) as usize / LONGEST
+}
+
+pub(super) fn right(key: u64) -> Right {
+    RIGHTS[key as usize]
+}
+
+/// The names of the regions that have windows.
+pub(super) fn registrations() -> impl Iterator<Item = Registration> {
+    (0..RIGHTS.len() as u64).filter(|&key| right(key) != Right::Denied).map(registration)
+}
+
+fn registration(key: u64) -> Registration {
+    Registration(NonZeroU64::MIN.saturating_add(key))
 }
 
 impl Oracle {
@@ -20,7 +51,7 @@ impl Oracle {
     }
 
     fn take_effect(&mut self, request: &RmaRequest, len: usize, bytes: &[u8]) {
-        let id = request.target.key;
+        let id = operation(request.target.offset) as u64;
         let (socket, _) = self.net.borrow().routes[id as usize].expect("a request was written");
         let pid = self.net.borrow()[socket.far()].pid().unwrap();
         self.deliver(pid, &Envelope { source: request.source, tag: 0, data: Some(id), len }, bytes);
@@ -29,20 +60,21 @@ impl Oracle {
 
 impl Memory for Oracle {
     fn permit(&mut self, request: &RmaRequest, access: Access, len: usize) -> Option<u64> {
-        let id = request.target.key as usize;
+        let id = operation(request.target.offset);
         if access == Access::Write {
-            self.regions.insert(id, vec![0; len]);
+            let placed = self.net.borrow().devices.has_placed(id);
+            self.regions.insert(id, if placed { content(id, len).into() } else { vec![0; len] });
         }
-        self.is_lent(id).then_some(request.target.key)
+        self.is_lent(id).then_some(id as u64)
     }
 
     fn readable(&mut self, region: u64, offset: u64, len: usize) -> Option<&[u8]> {
-        let (id, start) = (region as usize, (offset - region) as usize);
+        let (id, start) = (region as usize, (offset - target(region as usize).offset) as usize);
         self.is_lent(id).then(|| &content(id, self.messages[id].len)[start..][..len])
     }
 
     fn writable(&mut self, region: u64, offset: u64, len: usize) -> Option<&mut [u8]> {
-        let (id, start) = (region as usize, (offset - region) as usize);
+        let (id, start) = (region as usize, (offset - target(region as usize).offset) as usize);
         self.is_lent(id).then(|| &mut self.regions.get_mut(&id).unwrap()[start..][..len])
     }
 
@@ -53,7 +85,7 @@ impl Memory for Oracle {
 
     /// The one operation answers with its operands.
     fn atomic(&mut self, request: &RmaRequest, _: u32, operands: &[u8], result: &mut [u8]) -> bool {
-        let id = request.target.key as usize;
+        let id = operation(request.target.offset);
         assert_eq!(self.messages[id].kind, Kind::Atomic);
         let lent = self.is_lent(id);
         if lent {
@@ -61,5 +93,11 @@ impl Memory for Oracle {
             result.copy_from_slice(operands);
         }
         lent
+    }
+
+    fn window(&mut self, key: u64) -> Option<Window> {
+        let right = Some(right(key)).filter(|&right| right != Right::Denied)?;
+        let lease = Lease { registration: registration(key), bytes: Arc::new(&BYTES) };
+        Some(Window { lease, origin: ORIGIN, read: right, write: right })
     }
 }

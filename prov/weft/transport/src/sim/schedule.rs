@@ -56,6 +56,7 @@ const ACTIONS: &[(u32, Maker)] = &[
     (2, |rng, to| post(rng, to, Kind::Read, 1, LONGEST)),
     (1, |rng, to| post(rng, to, Kind::Atomic, 1, 100)),
     (1, |_, to| Action::Fence(to)),
+    (2, |_, _| Action::Revoke),
     (16, |rng, from| {
         let (from, tag) = (rng.bool().then_some(from), rng.bool().then_some(rng.u64(..2)));
         Action::Recv { from, tag, capacity: if rng.bool() { length(rng) } else { LONGEST } }

@@ -46,6 +46,8 @@ pub(super) enum Action {
     Discard,
     Cancel,
     Fence(Node),
+    /// Revokes the windows of its regions.
+    Revoke,
     /// Polls, without a system call.
     Poll,
     Progress,
@@ -253,6 +255,9 @@ impl Endpoint {
             }
             Action::Cancel => _ = self.cancel(oracle),
             Action::Fence(peer) => self.engine.fence(net::address(peer)).unwrap(),
+            Action::Revoke => {
+                region::registrations().for_each(|it| self.engine.forget_region(it, oracle))
+            }
             Action::Evict(peer) => {
                 if self.engine.peers().disconnect(net::address(peer)) {
                     self.note_eviction(peer, oracle);

@@ -7,12 +7,14 @@
 
 mod cma;
 mod header;
+mod rdma;
 
 use std::convert::Infallible;
 use std::time::Duration;
 
 pub(crate) use self::cma::{CmaError, Local, Piece, Split};
 pub(crate) use self::header::{Header, LinkFlags, WIRE_VERSION};
+pub(crate) use self::rdma::{Outcome, QueueId, Rdma, Unavailable};
 use crate::table::Key;
 use crate::{
     Access, Address, Disconnect, Error, Level, LinkKind, MemoryKind, Registration, SendBuffer,
@@ -76,7 +78,6 @@ pub(crate) struct RemoteBuffer {
 
 /// What the program has said about a buffer that a device is to reach.
 #[derive(Clone, Copy, Debug)]
-#[allow(dead_code, reason = "only the verbs link has a device, and it registers each buffer anew")]
 pub(crate) struct BufferAttr {
     pub(crate) memory: MemoryKind,
     pub(crate) registration: Option<Registration>,
@@ -267,6 +268,11 @@ pub(crate) trait Channel {
         None
     }
 
+    /// One-sided RDMA and the program's regions, if the channel has a device.
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        None
+    }
+
     /// Rings the peer's doorbell if it has frames unread, though it has not asked for that.
     fn alert(&mut self) {}
 
@@ -380,6 +386,10 @@ pub(crate) trait Link {
 
     /// How soon [`poll`](Self::poll) has work that no descriptor will signal.
     fn timeout(&self) -> Option<Duration>;
+
+    /// Ends the registrations of a region that a channel has [adopted](Rdma::adopt) or
+    /// [exposed](Rdma::expose). Once this returns, no peer's access reaches it.
+    fn forget_region(&mut self, _region: Registration) {}
 
     /// Refuses new channels. Those already opened can still be accepted.
     fn stop_listening(&mut self);

@@ -4,7 +4,7 @@ use super::{Connection, RxState};
 use crate::link::api::{Channel, End, Violation};
 use crate::proto::flow::Grant;
 use crate::proto::io::Next;
-use crate::proto::{eager, rndv};
+use crate::proto::{eager, rma, rndv};
 use crate::wire::{DataKind, Header, Opcode, Status};
 use crate::{Completions, RecvBuffer, SendBuffer};
 
@@ -82,6 +82,9 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             Opcode::Write => self.rma.on_write(io, header, cq.memory())?,
             Opcode::Read => self.rma.on_read(io, header, &mut matcher.pool, cq)?,
             Opcode::Atomic => self.rma.on_atomic(io, header, &mut matcher.pool, cq)?,
+            Opcode::OneSided => {
+                rma::on_one_sided(io, header, (&mut self.sends.rma, &mut self.rma), cq)?
+            }
             Opcode::Ack => self.on_ack(header.args(), cq)?,
             Opcode::Request | Opcode::Reply => {
                 rx.handlers.run(io, header, self.peer, &mut matcher.pool, cq)?;

@@ -3,101 +3,21 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use zerocopy::IntoBytes;
-
 use super::alarm::Alarm;
-use super::{AtomicRequest, CopyRequest, ExposedRequest, unstreamed};
-use crate::buffer::{Prefixed, scatter};
+use super::one_sided::{Accesses, Ahead, Declined, Ended};
+use super::{ExposedRequest, Request, unstreamed};
+use crate::buffer::scatter;
 use crate::link::api::{Channel, Full, Local, Violation};
 use crate::proto::cma::Exposed;
 use crate::proto::io::{FrameIo, Next};
-use crate::wire::{DataKind, Header, MAX_EAGER, MAX_INJECT, Opcode, Status};
-use crate::{Access, Completions, Error, Level, MemoryKind, RecvBuffer, Rma, SendBuffer, Target};
-
-/// An operation that is not yet wholly written.
-pub(crate) struct Request<S, R> {
-    target: Target,
-    pub(crate) rma: Rma<S, R>,
-    /// For a long write whose first frame is written, the bytes that have followed it.
-    streamed: Option<usize>,
-    /// Whether its buffer has turned out not to suit CMA.
-    needs_frames: bool,
-}
-
-impl<S: SendBuffer, R: RecvBuffer> Request<S, R> {
-    /// Fails if the operation has more than `max_input` bytes to send, or is too long an atomic.
-    pub(crate) fn new(target: Target, rma: Rma<S, R>, max_input: usize) -> Result<Self, Error> {
-        rma.check(max_input)?;
-        Ok(Self { target, rma, streamed: None, needs_frames: false })
-    }
-
-    pub(crate) fn into_parts(self) -> (Target, Rma<S, R>) {
-        (self.target, self.rma)
-    }
-
-    /// Whether any of it has been written.
-    pub(crate) fn is_begun(&self) -> bool {
-        self.streamed.is_some() || self.needs_frames
-    }
-
-    fn is_in_host(&self) -> bool {
-        MemoryKind::Host
-            == match &self.rma {
-                Rma::Read { buffer } => buffer.memory(),
-                Rma::Write { buffer, .. } | Rma::Atomic { operands: buffer, .. } => buffer.memory(),
-            }
-    }
-
-    /// The bytes from `offset` on of a read's or a write's buffer.
-    fn run(&mut self, offset: usize) -> Local<'_> {
-        match &mut self.rma {
-            Rma::Read { buffer } => Local::Into(buffer.run_mut(offset)),
-            Rma::Write { buffer, .. } | Rma::Atomic { operands: buffer, .. } => {
-                Local::From(buffer.run(offset))
-            }
-        }
-    }
-
-    fn write_first_frame(
-        &mut self,
-        channel: &mut impl Channel,
-        exposed: Option<&ExposedRequest>,
-    ) -> Result<(), Full> {
-        let (input_len, output_len) = (self.rma.input_len(), self.rma.output_len());
-        let (opcode, data, input) = match &self.rma {
-            Rma::Write { buffer, data } => (Opcode::Write, *data, Some(buffer)),
-            Rma::Read { .. } => (Opcode::Read, None, None),
-            Rma::Atomic { operands, data, .. } => (Opcode::Atomic, *data, Some(operands)),
-        };
-        let word = data.unwrap_or(0).into();
-        let (copy, atomic);
-        let request = if let Rma::Atomic { code, .. } = self.rma {
-            let result_len = (output_len as u32).into();
-            atomic = AtomicRequest { code: code.into(), result_len, data: word };
-            atomic.as_bytes()
-        } else {
-            copy = CopyRequest { len: (self.rma.len() as u64).into(), data: word };
-            copy.as_bytes()
-        };
-        let flags = (data.is_some(), exposed.is_some());
-        let header = |rest| Header::targeted(opcode, self.target, flags, request.len() + rest);
-        match (exposed.map(IntoBytes::as_bytes), input.filter(|_| input_len <= MAX_EAGER)) {
-            (Some(rest), _) => {
-                channel.write(header(rest.len()), &Prefixed(request, rest), Level::Inject)?
-            }
-            (None, Some(input)) => {
-                channel.write(header(input_len), &Prefixed(request, input), Level::Inject)?
-            }
-            (None, None) => channel.write(header(0), request, Level::Inject)?,
-        };
-        self.streamed = (input_len > MAX_EAGER && exposed.is_none()).then_some(0);
-        Ok(())
-    }
-}
+use crate::wire::{DataKind, Header, MAX_EAGER, MAX_INJECT, Status};
+use crate::{Access, Completions, Error, Memory, RecvBuffer, Rma, SendBuffer};
 
 /// An operation that awaits its response.
 enum InFlight<S, R> {
     Framed(Rma<S, R>),
+    /// Its bytes went by RDMA, and the target has been told so.
+    Reported(Rma<S, R>),
     /// Boxed, since the target has the address of its buffer.
     Exposed {
         request: Box<Request<S, R>>,
@@ -108,14 +28,14 @@ enum InFlight<S, R> {
 impl<S: SendBuffer, R: RecvBuffer> InFlight<S, R> {
     fn len(&self) -> usize {
         match self {
-            Self::Framed(rma) => rma.len(),
+            Self::Framed(rma) | Self::Reported(rma) => rma.len(),
             Self::Exposed { request, .. } => request.rma.len(),
         }
     }
 
     fn into_rma(self) -> Rma<S, R> {
         match self {
-            Self::Framed(rma) => rma,
+            Self::Framed(rma) | Self::Reported(rma) => rma,
             Self::Exposed { request, .. } => request.rma,
         }
     }
@@ -141,22 +61,37 @@ pub(crate) struct Initiator<S, R> {
     oldest: u32,
     /// The bytes of its response that the oldest has.
     filled: usize,
-    /// The target streams a long read's response while it serves later frames, so all must wait
-    /// for it but other such reads, which the target streams in turn.
-    streamed_reads: usize,
+    /// The operations that a later frame would overtake, and so must wait for. They are either
+    /// accesses by RDMA, or long reads, which the target streams while it serves later frames. It
+    /// streams those in turn, so they need not wait for one another.
+    overtakable: usize,
     exposed: usize,
     reach: Reach,
     alarm: Alarm,
+    /// Made by the first long access on a link with RDMA.
+    pub(super) one_sided: Option<Box<Accesses<S, R>>>,
 }
 
 impl<S: SendBuffer, R: RecvBuffer> Initiator<S, R> {
     pub(crate) fn new() -> Self {
-        let (in_flight, oldest, filled, streamed_reads, exposed, alarm) = Default::default();
-        Self { in_flight, oldest, filled, streamed_reads, exposed, reach: Reach::Unknown, alarm }
+        let (in_flight, oldest, filled, overtakable, exposed, alarm) = Default::default();
+        let (reach, one_sided) = (Reach::Unknown, None);
+        Self { in_flight, oldest, filled, overtakable, exposed, reach, alarm, one_sided }
     }
 
     pub(crate) fn is_idle(&self) -> bool {
-        self.in_flight.is_empty()
+        self.in_flight.is_empty() && self.overtakable == 0
+    }
+
+    /// The number of accesses that the device has under way.
+    #[inline]
+    pub(crate) fn rdma_accesses(&self) -> usize {
+        self.one_sided.as_ref().map_or(0, |it| it.len())
+    }
+
+    /// Notes that an active message was sent, which later accesses must not overtake.
+    pub(crate) fn note_request(&mut self) {
+        self.one_sided.iter_mut().for_each(|it| it.windows.clear());
     }
 
     pub(crate) fn has_exposed(&self) -> bool {
@@ -176,11 +111,82 @@ impl<S: SendBuffer, R: RecvBuffer> Initiator<S, R> {
     /// Whether a message that started now could overtake an operation.
     #[inline(always)]
     pub(crate) fn holds_messages(&self) -> bool {
-        self.streamed_reads > 0 || self.reach == Reach::Trying
+        self.overtakable > 0 || self.reach == Reach::Trying
     }
 
     /// Writes as much of a request as can go, and gives it back unless that was all.
     pub(crate) fn start<C: Channel>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        mut request: Request<S, R>,
+        memory: &mut dyn Memory,
+    ) -> Result<(), Request<S, R>> {
+        if request.may_skip_frames() && io.channel.rdma().is_some() {
+            request = match self.start_one_sided(io, request, memory) {
+                Ok(()) => return Ok(()),
+                Err(Declined::Later(request)) => return Err(request),
+                Err(Declined::Never(request)) => Request { needs_frames: true, ..request },
+            };
+        }
+        if self.rdma_accesses() > 0 { Err(request) } else { self.start_served(io, request) }
+    }
+
+    #[inline(never)]
+    fn start_one_sided<C: Channel>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        request: Request<S, R>,
+        memory: &mut dyn Memory,
+    ) -> Result<(), Declined<S, R>> {
+        let ahead = match self.in_flight.back() {
+            None => Ahead::Nothing,
+            Some(InFlight::Reported(_)) => Ahead::Reports,
+            Some(_) => Ahead::Requests,
+        };
+        let accesses = self.one_sided.get_or_insert_with(|| Box::new(Accesses::new()));
+        accesses.start(io, request, ahead, memory)?;
+        self.overtakable += 1;
+        Ok(())
+    }
+
+    /// Ends the accesses that the device has finished. Returns those that are to be started again,
+    /// before all that wait.
+    #[inline(never)]
+    pub(crate) fn complete_rdma<C: Channel>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        cq: &mut impl Completions<S, R>,
+    ) -> Vec<Request<S, R>> {
+        while let Some(ended) = self.one_sided.as_mut().and_then(|it| it.next(io)) {
+            match ended {
+                Ended::Done(rma) => complete(rma, Ok(()), cq),
+                Ended::Reported(rma) => self.in_flight.push_back(InFlight::Reported(rma)),
+                Ended::Failed { denied, again } => {
+                    denied.into_iter().for_each(|rma| complete(rma, Err(Error::Denied), cq));
+                    self.overtakable = 0;
+                    return again;
+                }
+            }
+            self.overtakable -= 1;
+        }
+        Vec::new()
+    }
+
+    /// Completes the accesses that are done, and keeps the device from the others and the peer's.
+    pub(crate) fn close_rdma<C: Channel>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        cq: &mut impl Completions<S, R>,
+    ) {
+        while let Some(rma) = self.one_sided.as_mut().and_then(|it| it.next_unreported(io)) {
+            complete(rma, Ok(()), cq);
+        }
+        io.channel.rdma().into_iter().for_each(|rdma| rdma.close());
+    }
+
+    /// The same as [`start`](Self::start), for a request that the target is to serve.
+    #[inline]
+    fn start_served<C: Channel>(
         &mut self,
         io: &mut FrameIo<C, S, R>,
         mut request: Request<S, R>,
@@ -189,12 +195,11 @@ impl<S: SendBuffer, R: RecvBuffer> Initiator<S, R> {
         if request.streamed.is_none() {
             // The target does the opposite to our memory.
             let access = if reads { Access::Write } else { Access::Read };
-            let long =
-                request.rma.len() > MAX_EAGER && !request.needs_frames && request.is_in_host();
-            let exposes =
-                long && self.may_expose() && Exposed::suits(io, request.rma.len(), access);
+            let exposes = request.may_skip_frames()
+                && self.may_expose()
+                && Exposed::suits(io, request.rma.len(), access);
             let is_streamed_read = request.rma.output_len() > MAX_EAGER && !exposes;
-            if self.reach == Reach::Trying || self.streamed_reads > 0 && !is_streamed_read {
+            if self.reach == Reach::Trying || self.overtakable > 0 && !is_streamed_read {
                 return Err(request);
             }
             if exposes {
@@ -204,7 +209,7 @@ impl<S: SendBuffer, R: RecvBuffer> Initiator<S, R> {
         if Self::write(io, &mut request).is_err() {
             return Err(request);
         }
-        self.streamed_reads += usize::from(request.rma.output_len() > MAX_EAGER);
+        self.overtakable += usize::from(request.rma.output_len() > MAX_EAGER);
         self.in_flight.push_back(InFlight::Framed(request.rma));
         Ok(())
     }
@@ -222,7 +227,7 @@ impl<S: SendBuffer, R: RecvBuffer> Initiator<S, R> {
     ) -> Result<(), Request<S, R>> {
         let (len, mut request) = (request.rma.len(), Box::new(request));
         let Some(runs) = Exposed::new(&mut *request, len, Request::run) else {
-            return self.start(io, Request { needs_frames: true, ..*request });
+            return self.start_served(io, Request { needs_frames: true, ..*request });
         };
         let sequence = self.oldest.wrapping_add(self.in_flight.len() as u32).into();
         let exposed = ExposedRequest { sequence, location: runs.location };
@@ -317,9 +322,10 @@ impl<S: SendBuffer, R: RecvBuffer> Initiator<S, R> {
         for later in (0..count).rev() {
             let result = match (self.in_flight.front().ok_or(UNASKED)?, status) {
                 (InFlight::Framed(rma), Status::Done) if rma.output_len() == 0 => Ok(()),
-                (InFlight::Framed(_), Status::Denied) => Err(Error::Denied),
+                (InFlight::Reported(_), Status::Done) => Ok(()),
+                (InFlight::Framed(_) | InFlight::Reported(_), Status::Denied) => Err(Error::Denied),
                 (InFlight::Framed(Rma::Write { .. }), Status::Fault) => Err(Error::Device),
-                (InFlight::Framed(_), _) => return Err(UNASKED),
+                (InFlight::Framed(_) | InFlight::Reported(_), _) => return Err(UNASKED),
                 (InFlight::Exposed { .. }, _) => {
                     let was_trial = self.learn(status);
                     match status {
@@ -358,9 +364,8 @@ impl<S: SendBuffer, R: RecvBuffer> Initiator<S, R> {
         let oldest = self.in_flight.pop_front()?;
         (self.oldest, self.filled, self.alarm) = (self.oldest.wrapping_add(1), 0, Alarm::Unset);
         match &oldest {
-            InFlight::Framed(rma) => {
-                self.streamed_reads -= usize::from(rma.output_len() > MAX_EAGER)
-            }
+            InFlight::Framed(rma) => self.overtakable -= usize::from(rma.output_len() > MAX_EAGER),
+            InFlight::Reported(_) => {}
             InFlight::Exposed { .. } => self.exposed -= 1,
         }
         Some(oldest)
@@ -374,7 +379,8 @@ impl<S: SendBuffer, R: RecvBuffer> Initiator<S, R> {
 
     /// The unfinished operations.
     pub(crate) fn finish(self) -> Vec<Rma<S, R>> {
-        self.in_flight.into_iter().map(InFlight::into_rma).collect()
+        let accesses = self.one_sided.into_iter().flat_map(|it| it.finish());
+        self.in_flight.into_iter().map(InFlight::into_rma).chain(accesses).collect()
     }
 }
 

@@ -6,15 +6,20 @@
 //!
 //! The bytes travel as frames. Between local processes, the initiator of a long copy exposes its
 //! buffer instead, and the target copies by [CMA](super::cma) before it looks at the next frame.
+//! On a link with RDMA, the initiator's device makes a long copy [alone](one_sided).
 
 mod alarm;
 mod initiator;
+mod one_sided;
+mod request;
 mod responder;
 
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-pub(crate) use self::initiator::{Initiator, Request, complete};
+pub(crate) use self::initiator::{Initiator, complete};
+pub(crate) use self::one_sided::on_frame as on_one_sided;
+pub(crate) use self::request::Request;
 pub(crate) use self::responder::Responder;
 use crate::wire::{Location, MAX_EAGER};
 

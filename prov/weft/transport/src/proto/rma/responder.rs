@@ -2,6 +2,7 @@
 
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
+use super::one_sided::Grants;
 use super::{AtomicRequest, CopyRequest, ExposedRequest, unstreamed};
 use crate::link::api::{Channel, CmaError, Local, Violation};
 use crate::matching::Pool;
@@ -9,18 +10,42 @@ use crate::proto::cma::{Owner, PeerBuffer};
 use crate::proto::io::{FrameIo, Next};
 use crate::proto::region::RegionCopy;
 use crate::wire::{DataKind, Header, MAX_EAGER, Status};
-use crate::{Access, Completions, MAX_ATOMIC, Memory, RecvBuffer, SendBuffer};
+use crate::{Access, Completions, MAX_ATOMIC, Memory, RecvBuffer, Registration, SendBuffer};
 
 /// Serves one peer's requests.
 #[derive(Default)]
 pub(crate) struct Responder {
     /// The write whose bytes are arriving.
     write: Option<RegionCopy>,
+    /// Made when the peer first asks for a window.
+    pub(super) grants: Option<Box<Grants>>,
 }
 
 impl Responder {
+    /// Call this after each batch of frames, for the sake of a peer that has windows.
+    #[inline(always)]
+    pub(crate) fn end_batch<C: Channel, S: SendBuffer, R: RecvBuffer>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        cq: &mut impl Completions<S, R>,
+    ) {
+        if let Some(grants) = &mut self.grants {
+            grants.tell_progress(io, cq);
+        }
+    }
+
+    /// Tells the peer that the window of a region has gone. Returns whether it had one.
+    pub(crate) fn revoke<C: Channel, S: SendBuffer, R: RecvBuffer>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        region: Registration,
+        cq: &mut impl Completions<S, R>,
+    ) -> bool {
+        self.grants.as_mut().is_some_and(|grants| grants.revoke(io, region, cq))
+    }
+
     /// Reads the request at the start of a payload, and says how many bytes follow it.
-    fn read_request<T: FromBytes + IntoBytes, C: Channel, S, R>(
+    pub(super) fn read_request<T: FromBytes + IntoBytes, C: Channel, S, R>(
         &self,
         io: &mut FrameIo<C, S, R>,
         header: &Header,

@@ -11,6 +11,7 @@ use crate::matching::{Body, Matcher};
 use crate::proto::cma::{Owner, PeerBuffer};
 use crate::proto::io::{FrameIo, Next, Output};
 use crate::proto::order::Turn;
+use crate::proto::region;
 use crate::table::{Key, Table};
 use crate::wire::{Header, Opcode, Rts};
 use crate::{Completions, Envelope, Error, RecvBuffer, SendBuffer};
@@ -105,6 +106,9 @@ impl<R: RecvBuffer> Receiver<R> {
             return io.try_write_responses(cq);
         }
         let attr = BufferAttr { memory: buffer.memory(), registration: buffer.registration() };
+        if address != 0 {
+            region::introduce(&mut io.channel, attr, cq.memory());
+        }
         let (turn, buffer) = (buffer.is_silent().then(|| io.order.start()), Box::new(buffer));
         let mut transfer = Transfer { buffer, envelope, rts, filled: 0, wanted, turn };
         if address != 0

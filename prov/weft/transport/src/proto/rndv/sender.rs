@@ -9,10 +9,10 @@ use zerocopy::little_endian::{U32, U64};
 use crate::link::api::{BufferAttr, Channel, Local, RemoteBuffer, Violation};
 use crate::proto::cma::Exposed;
 use crate::proto::io::{BURST, FrameIo, Output};
-use crate::proto::stripe;
+use crate::proto::{region, stripe};
 use crate::table::{Key, Table};
 use crate::wire::{DataKind, Header, Location, MAX_EAGER, Opcode, Rts};
-use crate::{Access, Completions, Error, Label, Level, MemoryKind, RecvBuffer, SendBuffer};
+use crate::{Access, Completions, Error, Label, Level, Memory, MemoryKind, RecvBuffer, SendBuffer};
 
 /// A send whose RTS is written.
 struct Pending<S> {
@@ -77,6 +77,7 @@ impl<S: SendBuffer> Sender<S> {
         buffer: S,
         level: Level,
         on_device: Option<Location>,
+        regions: &mut dyn Memory,
     ) -> Result<(), S> {
         if !io.tx_credit.covers(0) || memory::ensure().and_then(|()| self.sends.reserve()).is_err()
         {
@@ -88,7 +89,10 @@ impl<S: SendBuffer> Sender<S> {
         // Only a long, contiguous message is worth a registration.
         let reads = len > MAX_EAGER && !striped && io.channel.capabilities().has_rdma_read();
         let whole = reads.then(|| buffer.run(0)).filter(|run| run.len() == len);
-        let registered = whole.and_then(|run| io.channel.register(run, attr));
+        let registered = whole.and_then(|run| {
+            region::introduce(&mut io.channel, attr, regions);
+            io.channel.register(run, attr)
+        });
         let exposed = (on_device.is_none() && Exposed::suits(io, len, Access::Read))
             .then(|| Exposed::new(&mut *buffer, len, |it, at| Local::From(it.run(at))))
             .flatten();

@@ -39,7 +39,7 @@ impl Lane {
             Some(StripeStep::Located) => {
                 let [address, rkey] = header.args();
                 let remote = RemoteBuffer { address, rkey: rkey as u32 };
-                sink.on_located(&mut self.asked, channel, remote)?;
+                sink.on_located(&mut self.asked, channel, remote, memory)?;
             }
             Some(StripeStep::Gone) => sink.on_gone(&mut self.asked)?,
             _ => return Err(Violation("it sent a frame that does not belong on that rail")),

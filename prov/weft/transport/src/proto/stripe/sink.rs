@@ -12,7 +12,7 @@ use crate::buffer::scatter;
 use crate::link::api::{BufferAttr, Channel, CompletionToken, RemoteBuffer, Violation};
 use crate::proto::io::Next;
 use crate::proto::order::Turn;
-use crate::proto::region::RegionCopy;
+use crate::proto::region::{RegionCopy, introduce};
 use crate::table::{Key, Table};
 use crate::wire::{Header, StripeStep};
 use crate::{Envelope, Level, Memory, RecvBuffer};
@@ -227,11 +227,16 @@ impl<R: RecvBuffer> Sink<R> {
         asked: &mut Asked,
         channel: &mut impl Channel,
         remote: RemoteBuffer,
+        memory: &mut dyn Memory,
     ) -> Result<(), Violation> {
         let Some(piece) = asked.take()? else { return Ok(()) };
         let transfer = self.transfers.get_mut(piece.transfer);
         let room = transfer.and_then(|it| it.destination.room(piece.offset, piece.len));
-        match room.and_then(|(room, attr)| channel.rdma_read(remote, room, attr)) {
+        let read = |(room, attr)| {
+            introduce(channel, attr, memory);
+            channel.rdma_read(remote, room, attr)
+        };
+        match room.and_then(read) {
             Some(token) => asked.reading.push_back((token, piece)),
             None => {
                 asked.needs_frames = true;

@@ -8,7 +8,7 @@ use super::frames::{Name, Pull};
 use super::rma::StripedRma;
 use crate::link::api::{BufferAttr, Channel, Full, LinkFlags, RemoteBuffer, Violation};
 use crate::proto::io::BURST;
-use crate::proto::rndv;
+use crate::proto::{region, rndv};
 use crate::wire::{DataKind, Header, StripeStep};
 use crate::{Level, Memory, RecvBuffer, SendBuffer};
 
@@ -20,18 +20,25 @@ pub(super) struct Sources<'a, S, R> {
 }
 
 impl<S: SendBuffer, R: RecvBuffer> Sources<'_, S, R> {
-    /// The first contiguous bytes of a piece, and for a message what a device needs to know of them.
-    fn run(&mut self, pull: &Pull) -> Option<(&[u8], Option<BufferAttr>)> {
-        let (run, attr) = match pull.name {
+    /// The first contiguous bytes of a piece.
+    fn run(&mut self, pull: &Pull) -> Option<&[u8]> {
+        let run = match pull.name {
             Name::Message(key) => {
-                let buffer = self.messages.striped(key).filter(|it| pull.offset < it.size())?;
-                let (memory, registration) = (buffer.memory(), buffer.registration());
-                (buffer.run(pull.offset), Some(BufferAttr { memory, registration }))
+                self.messages.striped(key).filter(|it| pull.offset < it.size())?.run(pull.offset)
             }
-            Name::Write => (self.rma.written(pull.offset)?, None),
-            Name::Read => (self.rma.read(pull.offset, self.memory)?, None),
+            Name::Write => self.rma.written(pull.offset)?,
+            Name::Read => self.rma.read(pull.offset, self.memory)?,
         };
-        Some((&run[..run.len().min(pull.len)], attr))
+        Some(&run[..run.len().min(pull.len)])
+    }
+
+    /// Lets the peer read a piece of a message by RDMA, if it has asked to.
+    fn register(&mut self, pull: &Pull, channel: &mut impl Channel) -> Option<RemoteBuffer> {
+        let (Name::Message(key), true) = (pull.name, pull.by_rdma) else { return None };
+        let buffer = self.messages.striped(key)?;
+        let attr = BufferAttr { memory: buffer.memory(), registration: buffer.registration() };
+        region::introduce(channel, attr, self.memory);
+        channel.register(self.run(pull).filter(|run| run.len() == pull.len)?, attr)
     }
 }
 
@@ -82,16 +89,15 @@ impl Owed {
         pull: &Pull,
         sources: &mut Sources<'_, S, R>,
     ) -> Result<usize, Full> {
-        // A slow rail may bring a pull after the other rails have finished its transfer.
-        let Some((run, attr)) = sources.run(pull) else {
-            channel.write(Header::stripe(StripeStep::Gone, [0; 2], 0), &[][..], Level::Inject)?;
-            return Ok(pull.len);
-        };
-        let attr = attr.filter(|_| pull.by_rdma && run.len() == pull.len);
-        if let Some(remote) = attr.and_then(|attr| channel.register(run, attr)) {
+        if let Some(remote) = sources.register(pull, channel) {
             self.locate(channel, pull.name, remote)?;
             return Ok(pull.len);
         }
+        // A slow rail may bring a pull after the other rails have finished its transfer.
+        let Some(run) = sources.run(pull) else {
+            channel.write(Header::stripe(StripeStep::Gone, [0; 2], 0), &[][..], Level::Inject)?;
+            return Ok(pull.len);
+        };
         let run = &run[..run.len().min(channel.chunk())];
         let header = Header::data(DataKind::Piece, 0, run.len()).with(LinkFlags::EXPENDABLE);
         channel.write(header, run, Level::Inject)?;
