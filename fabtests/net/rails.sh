@@ -27,7 +27,7 @@ two_rails_share_a_long_message() {
     node 1 send "$h2" 1 16000000 send "$h2" 3 8 expect "$h2" ok
     join
     (($(carried 0) + $(carried 1) == 16000000 && $(carried 0) > 4000000 && $(carried 1) > 4000000))
-    ! grep -v '^weft tcp ' h1.log h2.log >&2 || die "weft spoke in an orderly job"
+    ! grep ':weft:' h1.log h2.log >&2 || die "weft spoke in an orderly job"
 }
 
 # The cut is silent, and comes once the rail has carried some pieces.

@@ -10,7 +10,10 @@ const LONG: usize = 8 << 20;
 /// Each rail is the last byte of its address, or 0 if it is missing.
 fn railed(rails: &[u8]) -> Node {
     let rail = |&it: &u8| (it > 0).then(|| Rail::Interface([127, 0, 0, it].into()));
-    Node::with(|config| config.rails = rails.iter().map(rail).collect())
+    Node::with(|config| {
+        config.rails = rails.iter().map(rail).collect();
+        config.thresholds.min_stripe = 64 << 10;
+    })
 }
 
 /// Sends a long message and a short one, and says which rails carried pieces.
@@ -19,7 +22,12 @@ fn carriers(mut from: Node, mut to: Node) -> [bool; MAX_RAILS] {
         to.recv(None, len);
         from.send(to.address, payload(len), Level::Inject);
     }
-    until([&mut from, &mut to], |[from, to]| from.done.sent.len() + to.done.received.len() == 4);
+    until([&mut from, &mut to], |[from, to]| {
+        // Loopback never leaves a poll idle, so new channels would be found only now and then.
+        from.context.hurry();
+        to.context.hurry();
+        from.done.sent.len() + to.done.received.len() == 4
+    });
     assert_eq!(from.done.sent, [Ok(()), Ok(())]);
     assert!([LONG, 8].iter().all(|&len| to.done.received.contains(&Ok(payload(len)))));
     let bytes = to.context.close(Disconnect::Notify)[&LinkKind::Tcp].rail_bytes;
