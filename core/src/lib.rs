@@ -121,6 +121,7 @@ mod ffi;
 
 pub use completion::completions::Completions;
 pub use completion::target::{Access, Visit};
+pub use domain::mr::lease::{Lease, Window};
 pub use error::{Errno, Error, Result};
 #[doc(hidden)]
 pub use ffi::initialize as __initialize;

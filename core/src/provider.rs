@@ -1,6 +1,7 @@
 //! The traits that a provider implements.
 
 use std::net::SocketAddr;
+use std::num::NonZeroU64;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
@@ -321,6 +322,12 @@ pub trait Endpoint: Send + 'static {
     /// The program removed the peer at `index`, which may next name another address.
     fn forget(&mut self, index: usize) {
         let _ = index;
+    }
+
+    /// The region of a [`Lease`](crate::Lease) is closing, or has changed. Once this returns, no peer
+    /// may reach it by what the lease gave.
+    fn forget_region(&mut self, id: NonZeroU64, done: &mut Completions<'_>) {
+        let _ = (id, done);
     }
 
     /// Does what can be done without blocking, and tells whether there was anything.

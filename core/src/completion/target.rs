@@ -1,6 +1,7 @@
 //! The target's side of remote memory access: what a provider calls to serve a peer.
 
 use std::net::SocketAddr;
+use std::num::NonZeroU64;
 use std::sync::atomic::AtomicU8;
 
 use weft_sys::*;
@@ -8,6 +9,7 @@ use weft_sys::*;
 use super::completions::Completions;
 use super::cq::Entry;
 use crate::atomic::{Atomic, Form, MAX_ELEMENT};
+use crate::domain::mr::lease::{Lease, Window};
 use crate::domain::mr::region::Region;
 use crate::op::rma::Target;
 
@@ -54,6 +56,29 @@ impl Completions<'_> {
     #[deprecated(note = "the slice is not exclusive if the program polls its region: use `room`")]
     pub fn writable(&mut self, region: u64, offset: u64, len: usize) -> Option<&mut [u8]> {
         Region::writable(self.bindings.regions.get(region)?, offset, len)
+    }
+
+    /// The open region of that [number](crate::Registration::id), if it is contiguous host memory.
+    /// It is the exception to the rule above, and may be kept registered with a device.
+    pub fn lease(&mut self, id: NonZeroU64) -> Option<Lease> {
+        self.bindings.regions.lease(id)
+    }
+
+    /// The same for the region of a peer's `key`, with what that peer may do to it.
+    pub fn window(&mut self, key: u64) -> Option<Window> {
+        let bindings = &mut *self.bindings;
+        let handle = bindings.regions.handle(key).ok()?;
+        let region = bindings.regions.get(handle)?.clone();
+        let rights = region.access & bindings.remote_access;
+        let id = region.id.filter(|_| rights != 0 && bindings.remote_kinds & FI_RMA != 0)?;
+        Some(Window {
+            lease: bindings.regions.lease(id)?,
+            origin: region.origin,
+            readable: rights & FI_REMOTE_READ != 0,
+            writable: rights & FI_REMOTE_WRITE != 0,
+            counts_reads: bindings.counters.has(FI_REMOTE_READ),
+            counts_writes: bindings.counters.has(FI_REMOTE_WRITE) || region.counter.get().is_some(),
+        })
     }
 
     /// Call this when a remote read or write has finished. It updates the `FI_RMA_EVENT` counters and

@@ -1,15 +1,18 @@
 //! The endpoints that cache a table's entries, and must hear of removals.
 
 use std::fmt;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
 
-/// Both calls wait for the endpoint's lock, so the caller must hold no lock.
+/// All calls wait for the endpoint's lock, so the caller must hold no lock.
 pub(crate) trait Subscriber: Send + Sync {
     fn forget_addresses(&self, indices: &[usize]);
 
     fn forget_region(&self, key: u64);
+
+    fn end_lease(&self, id: NonZeroU64);
 }
 
 impl fmt::Debug for dyn Subscriber {

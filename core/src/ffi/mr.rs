@@ -1,6 +1,7 @@
-//! `fid_mr`. Local access needs no registration, so only a region that peers may reach is recorded.
+//! `fid_mr`. Local access needs no registration, so only a region that peers may reach has its key recorded.
 
 use std::ffi::{c_int, c_void};
+use std::num::NonZeroU64;
 use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
@@ -22,8 +23,8 @@ const KINDS: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_COLLECTIVE;
 pub(super) struct Mr<P: Provider> {
     domain: &'static Object<Domain<P>>,
     key: u64,
-    /// What `fi_mr_desc` gives, and operations then carry as their `Registration`. It is not 0.
-    desc: usize,
+    /// What `fi_mr_desc` gives, and operations then carry as their `Registration`.
+    desc: NonZeroU64,
     /// Whether it allows remote access. Only then is its key unique.
     remote: bool,
     /// Its addresses, which those of a sub-region must lie in.
@@ -36,10 +37,15 @@ impl<P: Provider> Class for Mr<P> {
     const NAME: &'static str = "memory region";
 
     fn header(&self, fid: fid) -> fid_mr {
-        fid_mr { fid, mem_desc: ptr::without_provenance_mut(self.desc), key: self.key }
+        fid_mr {
+            fid,
+            mem_desc: ptr::without_provenance_mut(self.desc.get() as usize),
+            key: self.key,
+        }
     }
 
     fn close(this: &Object<Self>) {
+        this.domain.workers.regions.leases.remove(this.desc);
         if this.remote {
             this.domain.workers.regions.remove(this.key);
         }
@@ -62,6 +68,7 @@ impl<P: Provider> Class for Mr<P> {
         let workers = &this.domain.workers;
         if let Some(region) = workers.regions.get(this.key).filter(|_| this.remote) {
             cntr.handle.bind_region(workers, &region)?;
+            workers.regions.leases.refresh(this.desc);
         }
         this.uses(cntr);
         Ok(())
@@ -73,8 +80,12 @@ impl<P: Provider> Class for Mr<P> {
         argument: *mut c_void,
     ) -> Result<()> {
         match command {
-            // A region is enabled from the start, and pins no pages.
-            FI_ENABLE | FI_REFRESH => Ok(()),
+            // A region is enabled from the start.
+            FI_ENABLE => Ok(()),
+            FI_REFRESH => {
+                this.domain.workers.regions.leases.refresh(this.desc);
+                Ok(())
+            }
             // SAFETY: the argument is an `fi_mr_raw_attr`, whose key is null or has its size.
             FI_GET_RAW_MR => unsafe {
                 let &fi_mr_raw_attr { flags, base_addr, raw_key, key_size } =
@@ -234,18 +245,21 @@ impl<P: Provider> Mr<P> {
                 unsafe { (Self::auth_key(domain, attr)?, Self::base(domain, attr, iov)?) };
 
             domain.reserve_user()?;
+            let desc =
+                NonZeroU64::MIN.saturating_add(domain.registered.fetch_add(1, Relaxed) as u64);
             let (remote, mut key) = (access & REMOTE != 0, requested);
             if remote {
                 let mode = |bit| has_mode(domain, bit);
                 // SAFETY: registered memory stays valid until the region closes, and
                 // `Regions::remove` then waits until no endpoint uses it.
                 let mut region = unsafe { Region::new(iov, access, mode(FI_MR_VIRT_ADDR)) }?;
-                region.auth_key = auth_key;
+                (region.id, region.auth_key) = (Some(desc), auth_key);
                 let chosen = (!mode(FI_MR_PROV_KEY)).then_some(requested);
                 key = domain.workers.regions.insert(region, chosen)?;
                 domain.standby.on_region(&domain.workers);
             }
-            let desc = domain.registered.fetch_add(1, Relaxed) + 1;
+            // SAFETY: registered memory stays the program's until the region closes.
+            unsafe { domain.workers.regions.leases.insert(desc, iov) };
             let segments = std::array::from_fn(|n| iov.get(n).map_or(0..0, addresses));
             let mr = Object::open(Self { domain, key, desc, remote, segments }, context, out);
             mr.uses(domain);

@@ -1,6 +1,7 @@
 //! What a worker's lock guards: its endpoints, which of them are awake, and its triggered work.
 
 use std::io;
+use std::num::NonZeroU64;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
@@ -200,6 +201,19 @@ impl<P: Provider> Subscriber for Task<Worker<P>> {
         self.worker.with(|worker| {
             if let Some(slot) = worker.slots.get(self.id) {
                 slot.endpoint.bindings.regions.forget(key);
+            }
+        });
+    }
+
+    fn end_lease(&self, id: NonZeroU64) {
+        self.worker.with(|worker| {
+            if worker.slots.get(self.id).is_some() {
+                let endpoint = &mut worker.unpark(self.id).endpoint;
+                endpoint.bindings.regions.end_lease(id);
+                let (provider, mut done) = endpoint.split();
+                provider.forget_region(id, &mut done);
+                worker.collect_counters(self.id);
+                worker.fire();
             }
         });
     }

@@ -186,6 +186,29 @@ impl transport::Memory for Done<'_, '_> {
     ) -> bool {
         self.0.atomic(visit(request), code, operands, result)
     }
+
+    fn window(&mut self, key: u64) -> Option<transport::Window> {
+        let window = self.0.window(key)?;
+        let right = |allowed, counted| match (allowed, counted) {
+            (false, _) => transport::Right::Denied,
+            (true, false) => transport::Right::Granted,
+            (true, true) => transport::Right::Reported,
+        };
+        Some(transport::Window {
+            origin: window.origin,
+            read: right(window.readable, window.counts_reads),
+            write: right(window.writable, window.counts_writes),
+            lease: lease(window.lease),
+        })
+    }
+
+    fn lease(&mut self, Registration(id): Registration) -> Option<transport::Lease> {
+        self.0.lease(id).map(lease)
+    }
+}
+
+fn lease(core::Lease { id, bytes, .. }: core::Lease) -> transport::Lease {
+    transport::Lease { registration: Registration(id), bytes }
 }
 
 fn visit(&RmaRequest { source, target, data }: &RmaRequest) -> core::Visit<Address> {

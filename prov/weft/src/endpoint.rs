@@ -1,6 +1,7 @@
 //! An endpoint: one transport context, and its epaddr for each entry of the address vector.
 
 use std::net::SocketAddr;
+use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use weft_core::{
@@ -307,6 +308,10 @@ impl weft_core::Endpoint for Endpoint {
         if let Some(entry) = self.av.get_mut(index) {
             *entry = None;
         }
+    }
+
+    fn forget_region(&mut self, id: NonZeroU64, done: &mut Completions<'_>) {
+        self.context.forget_region(transport::Registration(id), &mut Done::new(done));
     }
 
     #[inline(always)]

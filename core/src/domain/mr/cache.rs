@@ -1,10 +1,12 @@
 //! The regions that peers have reached through one endpoint.
 
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
 use slab::Slab;
 
+use super::lease::Lease;
 use super::region::Region;
 use super::table::Regions;
 use crate::domain::subscriber::Subscriber;
@@ -17,6 +19,7 @@ pub(crate) struct RegionCache {
     handles: HashMap<u64, u64>,
     slots: Slab<(u64, Arc<Region>)>,
     serial: u32,
+    leases: HashMap<NonZeroU64, Lease>,
     /// The endpoint's authorization key, which all its peers have proved to know.
     pub(crate) auth_key: Option<Vec<u8>>,
     table: Arc<Regions>,
@@ -29,8 +32,8 @@ fn slot(handle: u64) -> usize {
 
 impl RegionCache {
     pub(crate) fn new(table: Arc<Regions>, subscriber: Arc<dyn Subscriber>) -> Self {
-        let (handles, slots, serial, auth_key) = Default::default();
-        Self { handles, slots, serial, auth_key, table, subscriber }
+        let (handles, slots, serial, leases, auth_key) = Default::default();
+        Self { handles, slots, serial, leases, auth_key, table, subscriber }
     }
 
     /// The handle of the region that allows this access, or the reason why none does.
@@ -40,9 +43,25 @@ impl RegionCache {
         len: usize,
         rights: u64,
     ) -> Result<u64, &'static str> {
-        let known = self.handles.get(&at.key).copied();
-        let handle = known.map_or_else(|| self.fetch(at.key), Ok)?;
+        let handle = self.handle(at.key)?;
         self.slots[slot(handle)].1.check(at.offset, len, rights).map(|()| handle)
+    }
+
+    #[inline]
+    pub(crate) fn handle(&mut self, key: u64) -> Result<u64, &'static str> {
+        let known = self.handles.get(&key).copied();
+        known.map_or_else(|| self.fetch(key), Ok)
+    }
+
+    pub(crate) fn lease(&mut self, id: NonZeroU64) -> Option<Lease> {
+        if !self.leases.contains_key(&id) {
+            self.leases.insert(id, self.table.leases.subscribe(id, &self.subscriber)?);
+        }
+        self.leases.get(&id).cloned()
+    }
+
+    pub(crate) fn end_lease(&mut self, id: NonZeroU64) {
+        self.leases.remove(&id);
     }
 
     #[cold]
@@ -86,5 +105,6 @@ impl RegionCache {
 impl Drop for RegionCache {
     fn drop(&mut self) {
         self.handles.keys().for_each(|&key| self.table.unsubscribe(key, &self.subscriber));
+        self.leases.keys().for_each(|&id| self.table.leases.unsubscribe(id, &self.subscriber));
     }
 }

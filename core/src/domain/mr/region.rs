@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::num::NonZeroU64;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
@@ -22,9 +23,11 @@ pub(crate) struct Region {
     /// The address and the length of each part.
     segments: Vec<(usize, usize)>,
     /// The offset by which peers name its first byte.
-    origin: u64,
+    pub(crate) origin: u64,
     len: u64,
-    access: u64,
+    pub(crate) access: u64,
+    /// The number that it is leased by.
+    pub(crate) id: Option<NonZeroU64>,
     /// With one, only endpoints that have the same authorization key serve it.
     pub(crate) auth_key: Option<Vec<u8>>,
     /// The counter of remote writes.
@@ -45,7 +48,15 @@ impl Region {
         });
         let len = len.ok_or_else(|| error!(INVAL, "the region runs past the address space"))?;
         let origin = segments.first().filter(|_| by_address).map_or(0, |first| first.0 as u64);
-        Ok(Self { segments, origin, len, access, auth_key: None, counter: OnceLock::new() })
+        Ok(Self {
+            segments,
+            origin,
+            len,
+            access,
+            id: None,
+            auth_key: None,
+            counter: OnceLock::new(),
+        })
     }
 
     /// Checks an access of `len` bytes at `offset`, and gives the reason if it is denied.

@@ -7,6 +7,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use weft_limits::memory;
 use weft_sys::*;
 
+use super::lease::Leases;
 use super::region::Region;
 use crate::domain::subscriber::{Subscriber, Subscribers};
 use crate::error::{Result, ensure};
@@ -15,6 +16,7 @@ use crate::sync::lock;
 #[derive(Debug, Default)]
 pub(crate) struct Regions {
     entries: Mutex<HashMap<u64, Entry>>,
+    pub(crate) leases: Leases,
     /// Serialises the atomic operations that the processor has no instruction for.
     pub(super) wide_atomics: Mutex<()>,
 }
