@@ -229,6 +229,12 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         self.engine.recv_claimed(claim, Some(buffer), cq);
     }
 
+    #[cfg(feature = "aio")]
+    #[inline]
+    pub(crate) fn copy_claimed(&mut self, claim: Claim, into: &mut [u8]) -> Result<(), Claim> {
+        self.engine.copy_claimed(claim, into)
+    }
+
     /// Drops a message that this context claimed. Its send succeeds, unless this context closes
     /// while the link is full. To be sure of that, receive it into an empty buffer instead.
     pub fn discard(&mut self, claim: Claim, cq: &mut impl Completions<S, R>) {

@@ -150,7 +150,10 @@ impl Endpoint {
                     state.discard(body);
                     return Poll::Ready(Err(Error::TooLong(len)));
                 }
-                Body::Claimed(claim) => state.receive(claim, room, lent)?,
+                Body::Claimed(claim) => match state.receive(claim, room, lent)? {
+                    Some(key) => key,
+                    None => return Poll::Ready(Ok(())),
+                },
                 Body::Receiving(key) => key,
                 Body::Gone => {
                     room.clear();
@@ -167,6 +170,7 @@ impl Endpoint {
 }
 
 /// Returns false if there is no memory for it. Bytes that `room` has already are not cleared.
+#[inline]
 fn resize(room: &mut Vec<u8>, len: usize) -> bool {
     room.try_reserve_exact(len.saturating_sub(room.len())).map(|()| room.resize(len, 0)).is_ok()
 }

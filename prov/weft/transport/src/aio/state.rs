@@ -39,6 +39,8 @@ pub(super) struct State {
     context: Option<Context>,
     /// The peers that have been sent to, and have not left.
     routes: HashMap<Address, EpAddr>,
+    /// The one that served last, which spares a run of messages the lookup.
+    latest: Option<EpAddr>,
     pub(super) transfers: Transfers,
     pub(super) inbox: Inbox,
     pub(super) watchers: Watchers,
@@ -57,6 +59,7 @@ impl Shared {
         let state = State {
             context: Some(context),
             routes: HashMap::new(),
+            latest: None,
             transfers: Transfers::new(),
             inbox: Inbox::new(),
             watchers: Watchers::default(),
@@ -67,6 +70,7 @@ impl Shared {
         Self { address, peers, max_message: config.max_message, state, closing }
     }
 
+    #[inline]
     pub(super) fn lock(&self) -> Locked<'_> {
         // Futures take the lock as they are dropped, which may be in the panic that poisoned it.
         Locked(Some(self.state.lock().unwrap_or_else(PoisonError::into_inner)))
@@ -100,24 +104,34 @@ impl Drop for Owner {
 impl Deref for Locked<'_> {
     type Target = State;
 
+    #[inline]
     fn deref(&self) -> &State {
         self.0.as_ref().expect("it is held until the drop")
     }
 }
 
 impl DerefMut for Locked<'_> {
+    #[inline]
     fn deref_mut(&mut self) -> &mut State {
         self.0.as_mut().expect("it is held until the drop")
     }
 }
 
+impl Locked<'_> {
+    #[inline(never)]
+    fn unlock_and_wake(&mut self) {
+        let deferred = mem::take(&mut self.transfers.deferred);
+        self.0 = None;
+        deferred.wakers.into_iter().for_each(Waker::wake);
+    }
+}
+
 impl Drop for Locked<'_> {
+    #[inline]
     fn drop(&mut self) {
-        let deferred = &mut self.transfers.deferred;
+        let deferred = &self.transfers.deferred;
         if !deferred.wakers.is_empty() || !deferred.buffers.is_empty() {
-            let deferred = mem::take(deferred);
-            self.0 = None;
-            deferred.wakers.into_iter().for_each(Waker::wake);
+            self.unlock_and_wake();
         }
     }
 }
@@ -128,9 +142,12 @@ impl State {
     }
 
     /// Any call on the context undoes its arming, so the driver has to wake.
+    #[inline]
     pub(super) fn wake_driver(&mut self) {
         self.used = true;
-        self.transfers.deferred.wakers.extend(self.sleeper.take());
+        if let Some(sleeper) = self.sleeper.take() {
+            self.transfers.deferred.wakers.push(sleeper);
+        }
     }
 
     fn context(&mut self) -> Result<(&mut Context, &mut Transfers), Error> {
@@ -164,7 +181,9 @@ impl State {
     /// Fails if the peer has left, where a send would connect anew.
     pub(super) fn ensure_connected(&self, peer: Address) -> Result<(), Error> {
         let context = self.context.as_ref().ok_or(Error::Closed)?;
-        let connected = self.routes.contains_key(&peer) || context.peers().contains(peer);
+        let is_latest = self.latest.is_some_and(|it| it.address() == peer);
+        let connected =
+            is_latest || self.routes.contains_key(&peer) || context.peers().contains(peer);
         if connected { Ok(()) } else { Err(Error::at(peer, crate::Error::Reset)) }
     }
 
@@ -178,8 +197,17 @@ impl State {
         if bytes.len() > MAX_INJECT {
             return Ok(false);
         }
+        self.wake_driver();
+        if let (Some(context), Some(latest)) = (&mut self.context, &self.latest)
+            && latest.address() == to
+            && context.try_inject(latest, label, bytes)
+        {
+            return Ok(true);
+        }
         let (context, route, _) = self.route(to)?;
-        match context.inject(route, label, bytes) {
+        let injected = context.inject(route, label, bytes);
+        self.latest = Some(*route);
+        match injected {
             Ok(()) => Ok(true),
             Err(crate::Error::Busy) => Ok(false),
             Err(cause) => Err(Error::at(to, cause)),
@@ -231,18 +259,21 @@ impl State {
         Ok(key)
     }
 
-    /// Takes `room`, unless it fails. `lent` says that it is the program's own.
+    /// Fills `room` at once if the message is short. Else takes it for a transfer, unless that fails.
+    /// `lent` says that it is the program's own.
+    #[inline]
     pub(super) fn receive(
         &mut self,
         claim: Claim,
         room: &mut Vec<u8>,
         lent: bool,
-    ) -> Result<Key, Error> {
+    ) -> Result<Option<Key>, Error> {
         let (context, transfers) = self.context()?;
+        let Err(claim) = context.copy_claimed(claim, room) else { return Ok(None) };
         let buffer = transfers.incoming(claim.envelope().source, mem::take(room), lent);
         let key = buffer.key;
         context.recv_claimed(claim, buffer, transfers);
-        Ok(key)
+        Ok(Some(key))
     }
 
     /// Drops a message. To its sender, it has been received.
@@ -303,6 +334,7 @@ impl State {
     #[cold]
     fn report_departures(&mut self) {
         let Transfers { departures, deferred: Deferred { wakers, .. }, .. } = &mut self.transfers;
+        self.latest = None;
         self.watchers.tell(departures, wakers);
         let lose = |Departure { peer, cause }| {
             self.routes.remove(&peer);

@@ -309,7 +309,19 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         }
     }
 
-    /// The same for a long eager message. One whose send is incomplete goes with its connection, as
+    /// Copies out a claimed message whose bytes are here already, or else gives it back.
+    #[cfg(feature = "aio")]
+    #[inline]
+    pub(crate) fn copy_claimed(&mut self, claim: Claim, into: &mut [u8]) -> Result<(), Claim> {
+        let (connection, cost) = (claim.connection, claim.body.cost());
+        let Body::Eager(block) = claim.body else { return Err(claim) };
+        into.copy_from_slice(&block[..into.len()]);
+        self.rx.matcher.pool.put(block);
+        self.release_unexpected(connection, cost);
+        Ok(())
+    }
+
+    /// [`recv_claimed`](Self::recv_claimed) for a long eager message. One whose send is incomplete goes with its connection, as
     /// a rendezvous does, since its sender is told that it failed.
     #[inline(never)]
     fn recv_long(
