@@ -291,10 +291,7 @@ impl Channel for ShmChannel {
 
     #[inline(always)]
     fn is_drained_loopback(&mut self) -> bool {
-        self.loopback && {
-            self.writer.read_cursor(self.segment.outbound());
-            self.writer.tail == self.writer.head
-        }
+        self.loopback && !self.has_unread()
     }
 
     fn local_peer(&self) -> Option<u32> {

@@ -29,6 +29,8 @@ const MAX_WINDOWS: usize = 64;
 
 const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
 
+const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
 const RESERVED: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 
 /// Creates a segment's memfd. Its pages cost nothing until they are touched.
@@ -81,11 +83,19 @@ impl Reservation {
         };
         NonNull::new(base.cast()).map(|base| Self { base, windows }).ok_or(Errno::NOMEM)
     }
+
+    /// One window, with `file` in it already.
+    fn of(file: impl AsFd) -> io::Result<Self> {
+        // SAFETY: without `MAP_FIXED` the kernel picks a free range, so no mapping is replaced.
+        let base =
+            unsafe { mm::mmap(ptr::null_mut(), SEGMENT_SIZE, ACCESS, MapFlags::SHARED, file, 0)? };
+        NonNull::new(base.cast()).map(|base| Self { base, windows: 1 }).ok_or(Errno::NOMEM)
+    }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        // SAFETY: `new` mapped this range. Every window holds the reservation and every `Ring`
+        // SAFETY: `new` or `of` mapped this range. Every window holds the reservation and every `Ring`
         // borrows a window, so nothing points into it any more.
         _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.windows * SEGMENT_SIZE) };
     }
@@ -130,17 +140,18 @@ impl Arena {
     /// Maps a file that [`create`] made, here or in a peer.
     pub(super) fn map(&mut self, file: impl AsFd) -> io::Result<Segment> {
         check(&file)?;
+        // Many contexts have one peer, and a reservation for that would only cost a second call.
+        if self.latest == 0 {
+            let reservation = Arc::new(Reservation::of(file)?);
+            self.latest = reservation.windows;
+            return Ok(Segment::new(Window { base: reservation.base, _reservation: reservation }));
+        }
         let window = self.window()?;
-        let (access, flags) =
-            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
         // SAFETY: `MAP_FIXED` replaces only this window, which was free, so nothing points into it.
-        match unsafe { mm::mmap(window.base.as_ptr().cast(), SEGMENT_SIZE, access, flags, file, 0) }
+        match unsafe { mm::mmap(window.base.as_ptr().cast(), SEGMENT_SIZE, ACCESS, flags, file, 0) }
         {
-            Ok(_) => {
-                // SAFETY: the mapping is `2 * RING_SIZE` bytes long, so the offset is within it.
-                let second = unsafe { window.base.add(RING_SIZE) };
-                Ok(Segment { rings: [window.base, second], window })
-            }
+            Ok(_) => Ok(Segment::new(window)),
             // The limit of locked memory is checked before anything is unmapped.
             Err(Errno::AGAIN) => {
                 self.free.push(window);
@@ -167,7 +178,7 @@ impl Arena {
 
     fn window(&mut self) -> io::Result<Window> {
         if self.free.is_empty() {
-            let wanted = (4 * self.latest).clamp(1, MAX_WINDOWS);
+            let wanted = (4 * self.latest).min(MAX_WINDOWS);
             let reservation = Arc::new(Reservation::new(wanted).or_else(|_| Reservation::new(1))?);
             self.latest = reservation.windows;
             self.free.extend((0..reservation.windows).rev().map(|index| Window {
@@ -181,6 +192,13 @@ impl Arena {
 }
 
 impl Segment {
+    /// `window` has a segment's file mapped.
+    fn new(window: Window) -> Self {
+        // SAFETY: a window is `2 * RING_SIZE` bytes long, so the offset is within it.
+        let second = unsafe { window.base.add(RING_SIZE) };
+        Self { rings: [window.base, second], window }
+    }
+
     /// The view of the accepting side, which writes the second ring.
     pub(super) fn reversed(mut self) -> Self {
         self.rings.reverse();
