@@ -35,6 +35,10 @@ pub(crate) fn resources(kind: &str) -> usize {
     total("rdma resource", kind)
 }
 
+pub(crate) fn connected_qps() -> usize {
+    iproute("rdma resource show qp type RC").lines().count()
+}
+
 pub(crate) fn counter(name: &str) -> usize {
     total("rdma statistic show", name)
 }
@@ -42,6 +46,42 @@ pub(crate) fn counter(name: &str) -> usize {
 /// The bytes that TCP has carried. Soft-RoCE's packets to its own device pass no interface.
 pub(crate) fn socket_bytes() -> usize {
     fs::read_to_string("/sys/class/net/lo/statistics/tx_bytes").unwrap().trim().parse().unwrap()
+}
+
+/// The ends of TCP connections that some process holds: established, or closed by the other end.
+pub(crate) fn sockets() -> usize {
+    let table = fs::read_to_string("/proc/net/tcp").unwrap();
+    table.lines().filter(|row| matches!(row.split_whitespace().nth(3), Some("01" | "08"))).count()
+}
+
+/// A counter of the statistics in `log`. Those of devices are left out while they are 0.
+pub(crate) fn count(log: &Log, name: &str) -> usize {
+    log.stats().expect("a line of statistics").get(name).copied().unwrap_or(0)
+}
+
+/// Has the devices behave as these words of `shim.c` say, for this process and its later children.
+pub(crate) fn pretend(words: &str) {
+    sandbox::set_variable("FABTESTS_DEVICE", words);
+}
+
+/// Until this is dropped, `dummy1` is up and on the subnet of `dummy0`, and with it `rxe2`.
+pub(crate) struct SecondPort(());
+
+impl SecondPort {
+    pub(crate) fn add() -> Self {
+        iproute("ip link set dummy1 up");
+        iproute("ip address replace 192.0.2.3/24 dev dummy1");
+        let gid = || fs::read_to_string("/sys/class/infiniband/rxe2/ports/1/gids/1");
+        until("its GID", || gid().is_ok_and(|gid| gid.ends_with("c000:0203\n")));
+        Self(())
+    }
+}
+
+impl Drop for SecondPort {
+    fn drop(&mut self) {
+        iproute("ip address delete 192.0.2.3/24 dev dummy1");
+        iproute("ip link set dummy1 down");
+    }
 }
 
 /// A second address of `dummy0`, which is GID 2 of `rxe0` until this is dropped.
@@ -74,22 +114,16 @@ pub(crate) fn with_variables<T>(variables: &[(&str, &str)], action: impl FnOnce(
     result
 }
 
-/// Starts a child, which runs `body` once messages go both ways without the socket.
+/// Starts a child, which runs `body` once both have closed the socket between them.
 pub(crate) fn spawn_met(node: &Node, body: impl FnOnce(Node, Peer)) -> Peer<Child> {
+    let before = sockets();
     let peer = node.spawn(|node, parent| {
-        while node.recv(1).tag(MEET).done().len > 0 {
-            node.mark(parent.addr);
-        }
+        node.recv(0).tag(MEET).done();
         node.barrier(&parent);
         body(node, parent);
     });
-    until("the switch to verbs", || {
-        let before = socket_bytes();
-        node.send(peer.addr, b"?").tag(MEET).done();
-        node.await_mark();
-        socket_bytes() == before
-    });
-    node.send(peer.addr, &[]).tag(MEET).done();
+    node.send(peer.addr, &[]).tag(MEET).flags(FI_DELIVERY_COMPLETE).done();
+    node.until("the sockets to go", || sockets() <= before);
     node.barrier(&peer);
     peer
 }
@@ -97,4 +131,47 @@ pub(crate) fn spawn_met(node: &Node, body: impl FnOnce(Node, Peer)) -> Peer<Chil
 /// As [`spawn_met`], for [`Node::assert_echoes`].
 pub(crate) fn spawn_met_echo(node: &Node) -> Peer<Child> {
     spawn_met(node, |node, parent| node.echo(&parent))
+}
+
+/// Nodes of one process, each with its address of the node that they have met.
+pub(crate) type Members = Vec<(Node, fi_addr_t)>;
+
+/// Many peers in one child, since processes are dear in an emulator.
+pub(crate) struct Crowd {
+    pub(crate) process: Child,
+    pub(crate) addresses: Vec<fi_addr_t>,
+}
+
+impl Crowd {
+    /// The child runs `body` once `count` nodes have met `node`, and no socket is left between them.
+    pub(crate) fn meet(node: &Node, count: usize, body: impl FnOnce(&mut Members, Pipe)) -> Self {
+        let (name, before) = (node.name(), sockets());
+        let process = Child::spawn(|pipe| {
+            let member = |_| {
+                let node = Node::open();
+                pipe.send(&node.name());
+                let parent = node.insert(&name);
+                (node, parent)
+            };
+            let mut members: Members = (0..count).map(member).collect();
+            listen_all(&members, &pipe);
+            pipe.send(&[]);
+            body(&mut members, pipe);
+        });
+        let addresses: Vec<_> = (0..count).map(|_| node.insert(&process.recv())).collect();
+        let meet = |&dest| node.send(dest, &[]).tag(MEET).flags(FI_DELIVERY_COMPLETE).post();
+        node.wait_all(&addresses.iter().map(meet).collect::<Vec<_>>());
+        node.until("the sockets to go", || sockets() <= before);
+        process.barrier();
+        Self { process, addresses }
+    }
+}
+
+/// As [`Node::listen`], with all of `members` making progress.
+pub(crate) fn listen_all(members: &Members, pipe: &Pipe) {
+    until("the other process", || {
+        members.iter().for_each(|(node, _)| node.progress());
+        pipe.is_ready()
+    });
+    pipe.recv();
 }

@@ -274,7 +274,8 @@ fn departed_peers_leave_nothing() {
     let idle = held();
     (0..4).for_each(|_| come_and_go(false));
     come_and_go(true);
-    assert_eq!((held(), idle[2]), (idle, before[2]));
+    // The one QP that stays is for datagrams.
+    assert_eq!((held(), idle[2]), (idle, before[2] + 1));
     node.close();
     assert_eq!(held(), before);
 }

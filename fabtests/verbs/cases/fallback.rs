@@ -14,7 +14,9 @@ cases! {
     too_little_locked_memory_for_a_message,
     a_peer_without_verbs,
     a_peer_whose_port_fails_it,
-    a_path_that_carries_nothing,
+    a_partition_that_the_port_is_not_in,
+    a_path_that_carries_no_datagram,
+    a_path_that_carries_only_short_packets,
 }
 
 fn allow(links: &str) {
@@ -149,25 +151,39 @@ fn a_peer_whose_port_fails_it() {
     assert_peer_lacks_verbs(&[("FI_WEFT_LINKS", "verbs,tcp"), ("FI_WEFT_DEVICE", "rxe2")]);
 }
 
-/// The peer's port loses its address once it has answered, so the probe is never acknowledged.
-fn a_path_that_carries_nothing() {
+fn a_partition_that_the_port_is_not_in() {
+    let name_it = || sandbox::set_variable("FI_WEFT_PKEY", "0x8002");
+    assert_obstacle(name_it, FI_ENODEV, &["not in the partition", "FI_WEFT_PKEY"]);
+}
+
+/// The packets of one side meet the `fault`: `ours`, or else the peer's.
+fn assert_path_fails(fault: &str, ours: bool, cause: &str) {
     allow("verbs,tcp");
-    sandbox::set_variable("FI_WEFT_DEVICE", "rxe0:1:1");
-    let address = SpareAddress::add();
+    let [own, theirs] = if ours { [fault, ""] } else { ["", fault] };
+    pretend(theirs);
     let node = Node::open();
-    let peer = with_variables(&[("FI_WEFT_DEVICE", "rxe0:1:2")], || {
-        node.spawn(|node, parent| {
-            node.recv(0).done();
-            parent.send(&[]);
-            node.echo(&parent);
-        })
+    let peer = node.spawn(|node, parent| {
+        let ((), log) = Log::of(|| {
+            node.until("the path to fail", || Log::so_far().mentions(&["over verbs"]));
+        });
+        parent.send(log.lines().concat().as_bytes());
+        node.echo(&parent);
     });
-    node.endpoint.inject(&[], peer.addr).unwrap();
-    peer.recv();
-    drop(address);
-    Log::of(|| {
+    pretend(own);
+    let (theirs, log) = Log::of(|| {
+        node.mark(peer.addr);
+        let theirs = String::from_utf8(node.listen(&peer)).unwrap();
         node.assert_echoes(&peer);
-        node.until("the probe to fail", || Log::so_far().mentions(&["over verbs"]));
-        node.assert_echoes(&peer);
+        theirs
     });
+    assert!(log.mentions(&[cause]) || theirs.contains(cause), "{log:?} {theirs}");
+    assert_eq!(connected_qps(), 0);
+}
+
+fn a_path_that_carries_no_datagram() {
+    assert_path_fails("mute", true, "answers no datagram");
+}
+
+fn a_path_that_carries_only_short_packets() {
+    [true, false].into_iter().for_each(|ours| assert_path_fails("narrow", ours, "full MTU"));
 }

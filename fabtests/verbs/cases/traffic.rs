@@ -167,7 +167,7 @@ fn sleepers_are_woken_by_the_device() {
     assert!(usage::cpu_time() - before < nap / 2);
 }
 
-/// There are enough peers for the CQ to grow, and for the last to get the smallest window.
+/// There are enough peers for a second CQ, and for the last to get the smallest window.
 fn many_peers_share_the_queues() {
     const COUNT: usize = 20;
     let (node, before) = (Node::open(), counter("send_rnr_err"));

@@ -23,8 +23,12 @@ impl JobKey {
         Self(secret.into())
     }
 
+    pub(super) fn secret(&self) -> &[u8] {
+        &self.0
+    }
+
     fn mac(&self, handshake: &Handshake) -> Hmac<Sha256> {
-        let mac = Hmac::new_from_slice(&self.0).expect("HMAC takes a key of any length");
+        let mac = Hmac::new_from_slice(self.secret()).expect("HMAC takes a key of any length");
         mac.chain_update(&handshake.as_bytes()[..std::mem::offset_of!(Handshake, proof)])
     }
 }

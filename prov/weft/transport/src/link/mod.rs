@@ -42,7 +42,7 @@ pub use self::tcp::fuzz::stream;
 use self::tcp::{TcpChannel, TcpLink};
 use self::verbs::VerbsLink;
 use crate::table::Key;
-use crate::{Address, Config, Disconnect, Error, LinkKind};
+use crate::{Address, Config, Disconnect, Error, LinkKind, Stats};
 
 /// A context needs both a TCP port and the abstract socket name of the same number. This many
 /// ephemeral ports are tried for one whose name is free too.
@@ -165,7 +165,10 @@ impl Links {
     /// Gives a new TCP channel to the verbs link, unless either end is known to do without.
     fn upgrade(&mut self, socket: Box<TcpChannel>, peer: Address, key: Key) -> AnyChannel {
         match self.verbs.as_mut().filter(|_| socket.peer_verbs != Some(VerbsMode::Off)) {
-            Some(verbs) => AnyChannel::Network(Network::Verbs(verbs.adopt(socket, peer, key))),
+            Some(verbs) => {
+                let channel = verbs.adopt(socket, (peer, self.cm.is_none()), key, &self.tcp);
+                AnyChannel::Network(Network::Verbs(channel))
+            }
             None => AnyChannel::Network(Network::Tcp(socket)),
         }
     }
@@ -301,18 +304,18 @@ impl Link for Links {
     }
 
     fn timeout(&self) -> Option<Duration> {
-        if self.verbs.as_ref().is_some_and(VerbsLink::arm) {
-            return Some(Duration::ZERO);
-        }
+        let verbs = self.verbs.as_ref().and_then(VerbsLink::arm);
         let cm = self.cm.as_deref().and_then(Cm::deadline);
         let deadlines = [cm, self.shm.deadline(), self.tcp.deadline(), linger::deadline(self)];
-        let next = deadlines.into_iter().flatten().min()?;
-        Some(next - Instant::now())
+        let next = deadlines.into_iter().flatten().min();
+        next.map(|next| next - Instant::now()).into_iter().chain(verbs).min()
     }
 
     fn stop_listening(&mut self) {
         self.abandon_call();
-        self.tcp.stop_listening();
+        if !self.verbs.as_ref().is_some_and(VerbsLink::needs_port) {
+            self.tcp.stop_listening();
+        }
         self.shm.stop_listening(&self.poller);
     }
 
@@ -343,7 +346,7 @@ impl Link for Links {
         self.shm.detach_all(shm, how);
         let deadline = self.tcp.detach_all(tcp, how);
         if let Some(link) = &mut self.verbs {
-            link.detach_all(verbs, deadline, &mut self.tcp);
+            link.detach_all(verbs, (how, deadline), &mut self.tcp);
         }
     }
 
@@ -351,7 +354,15 @@ impl Link for Links {
         linger::wait(all, |links| linger::deadline(links).is_some());
         // A peer that is closing too may wait for our device to acknowledge its sends, so the
         // device is closed last.
-        all.iter_mut().for_each(|links| links.verbs = None);
+        for Self { verbs, tcp, .. } in all.iter_mut().map(|links| &mut **links) {
+            verbs.iter_mut().for_each(|verbs| verbs.close(tcp));
+        }
+    }
+
+    fn count(&self, stats: &mut Stats) {
+        if let Some(counters) = self.verbs.as_ref().and_then(VerbsLink::counters) {
+            *stats.entry(LinkKind::Verbs).or_default() += counters;
+        }
     }
 }
 

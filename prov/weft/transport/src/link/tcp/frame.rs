@@ -12,22 +12,27 @@ pub(super) const ACCEPTED: u8 = 0;
 pub(in crate::link) enum Control {
     /// Acknowledges the peer's stream. Argument: the offset up to which it has been consumed.
     Cursor,
-    /// For verbs. Payload: the sender's QP info, or nothing if it will have no QP.
+    /// For verbs. Payload: an invitation to the sender's UD QP, or nothing if it will have no QP.
     QpInfo,
-    /// For verbs: the sender's later frames are on that QP.
+    /// For verbs: the sender's later frames are on the connected QP.
     Switch,
+    /// For verbs: it only draws a cursor, which shows that the peer's program polls.
+    Ping,
 }
 
 impl Control {
     pub(in crate::link) fn of(header: &Header) -> Option<Self> {
         let matches = |control: &Self| control.header(0, 0).frame_type() == header.frame_type();
-        [Self::Cursor, Self::QpInfo, Self::Switch].into_iter().find(matches)
+        [Self::Cursor, Self::QpInfo, Self::Switch, Self::Ping].into_iter().find(matches)
     }
 
     pub(in crate::link) fn header(self, arg: u64, len: usize) -> Header {
         let header = Header::from_parts(self as u8, 0, [arg, 0], len);
         let header = header.with(LinkFlags::CONTROL | LinkFlags::NO_DELAY);
-        if self == Self::QpInfo { header.with(LinkFlags::EXPENDABLE) } else { header }
+        match self {
+            Self::QpInfo | Self::Ping => header.with(LinkFlags::EXPENDABLE),
+            Self::Cursor | Self::Switch => header,
+        }
     }
 }
 

@@ -36,8 +36,9 @@ use self::dial::Dial;
 #[cfg(feature = "verbs")]
 pub(super) use self::frame::Control;
 use self::linger::LingeringStreams;
-use self::socket::TcpSocket;
-pub(super) use self::socket::to_error;
+#[cfg(feature = "verbs")]
+pub(super) use self::socket::SocketState;
+pub(super) use self::socket::{TcpSocket, to_error};
 pub(super) use self::sole::prepare as prepare_sole;
 use self::stream::ByteStream;
 use super::handshake::{Identity, Role};
@@ -192,5 +193,23 @@ impl TcpLink {
             self.lingering.add(stream, deadline, &self.shared.poller);
         }
         deadline
+    }
+}
+
+/// For the verbs link.
+#[cfg(feature = "verbs")]
+impl TcpLink {
+    pub(super) fn dscp(&self) -> u8 {
+        self.shared.dscp()
+    }
+
+    pub(super) fn source_for(&self, peer: Address) -> Option<IpAddr> {
+        source(self.shared.local.bound, peer)
+    }
+
+    /// [Stops listening](Self::stop_listening), and refuses those that have called meanwhile.
+    pub(super) fn turn_away(&mut self) {
+        self.stop_listening();
+        self.listener.refuse_all(Error::Refused);
     }
 }

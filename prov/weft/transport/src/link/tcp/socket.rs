@@ -23,7 +23,7 @@ pub(in crate::link) struct TcpSocket(pub(in crate::link) Uninherited);
 
 /// The state of a non-blocking connect.
 #[derive(PartialEq, Eq)]
-pub(super) enum SocketState {
+pub(in crate::link) enum SocketState {
     Pending,
     Connected,
     /// It connected, but the peer has hung up since.
@@ -78,7 +78,7 @@ impl TcpSocket {
         net::bind(&socket, &address).map(|()| socket)
     }
 
-    pub(super) fn connect(from: Option<IpAddr>, to: SocketAddr) -> Result<Self, Error> {
+    pub(in crate::link) fn connect(from: Option<IpAddr>, to: SocketAddr) -> Result<Self, Error> {
         let socket = from.map_or_else(|| Self::new(to), Self::bind_address)?;
         socket.set_nagle(false);
         // `Dial` decides when a host does not answer, so the kernel must not give up first.
@@ -89,7 +89,7 @@ impl TcpSocket {
         }
     }
 
-    pub(super) fn state(&self) -> Result<SocketState, Error> {
+    pub(in crate::link) fn state(&self) -> Result<SocketState, Error> {
         match poll_now(self, PollFlags::OUT | PollFlags::RDHUP).unwrap_or(PollFlags::empty()) {
             events if events.is_empty() => Ok(SocketState::Pending),
             PollFlags::OUT => Ok(SocketState::Connected),

@@ -1,7 +1,7 @@
 //! Stands in for the verbs link in a build without it.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::event::PollFd;
 use rustix::io::Errno;
@@ -11,7 +11,7 @@ use super::handshake::VerbsMode;
 use super::poller::Poller;
 use super::tcp::{TcpChannel, TcpLink};
 use crate::table::Key;
-use crate::{Address, Config, Error};
+use crate::{Address, Config, Counters, Disconnect, Error};
 
 const CAUSE: &str = "this library was built without it";
 
@@ -34,7 +34,13 @@ impl VerbsLink {
         Ok(None)
     }
 
-    pub(super) fn adopt(&mut self, _: Box<TcpChannel>, _: Address, _: Key) -> Box<VerbsChannel> {
+    pub(super) fn adopt(
+        &mut self,
+        _: Box<TcpChannel>,
+        _: (Address, bool),
+        _: Key,
+        _: &TcpLink,
+    ) -> Box<VerbsChannel> {
         match *self {}
     }
 
@@ -42,7 +48,7 @@ impl VerbsLink {
 
     pub(super) fn tick(&mut self, _: &mut Vec<Key>, _: &mut TcpLink) {}
 
-    pub(super) fn arm(&self) -> bool {
+    pub(super) fn arm(&self) -> Option<Duration> {
         match *self {}
     }
 
@@ -50,7 +56,23 @@ impl VerbsLink {
         match *self {}
     }
 
-    pub(super) fn detach_all(&mut self, _: Vec<VerbsChannel>, _: Instant, _: &mut TcpLink) {}
+    pub(super) fn detach_all(
+        &mut self,
+        _: Vec<VerbsChannel>,
+        _: (Disconnect, Instant),
+        _: &mut TcpLink,
+    ) {
+    }
+
+    pub(super) fn needs_port(&self) -> bool {
+        match *self {}
+    }
+
+    pub(super) fn close(&mut self, _: &mut TcpLink) {}
+
+    pub(super) fn counters(&self) -> Option<Counters> {
+        match *self {}
+    }
 
     pub(super) fn holds_user_buffers(&self) -> bool {
         match *self {}

@@ -1,5 +1,5 @@
-//! What all QPs of a context share: the device, the protection domain, the CQ, the SRQ and the
-//! registered buffers.
+//! What all QPs of a context share: the device, the protection domain, the queues, the registered
+//! buffers and the connection manager.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::mem;
@@ -13,19 +13,25 @@ use spin::mutex::SpinMutex;
 use tracing::{info, warn};
 
 use super::VerbsError;
-use super::credit::MIN_WINDOW;
+use super::credit::{ANY_FRAME, WINDOWS};
 use super::ibv::{
     AsyncEvent, Device, Port, ProtectionDomain, QueuePair, RegisteredBuffer, SharedQueues,
     WorkCompletion,
 };
+use super::manager::Manager;
 use super::rdma_read::MAX_READS;
 use super::select::PortCriteria;
 use crate::link::sys;
+use crate::link::tcp::TcpChannel;
 use crate::table::Key;
+use crate::{Counters, JobKey};
 
-/// The first `WIDE_PEERS` peers get this many receive buffers each, and the others [`MIN_WINDOW`].
-const WIDE_WINDOW: u16 = 64;
+/// The first `WIDE_PEERS` peers begin with this window, and the others with the narrowest.
+const WIDE_WINDOW: u16 = WINDOWS[2];
 const WIDE_PEERS: usize = 16;
+
+/// The depth of a send queue. The peer's device drains it, so it can be less than a window.
+const DEPTH: usize = 64;
 
 /// The send queue entries beyond those for a window of fragments and for reads.
 pub(super) const SPARE_REQUESTS: usize = 4;
@@ -43,25 +49,24 @@ struct QpEntry {
     key: Key,
     /// Its work completions that were polled from the CQ, but not yet collected.
     completions: VecDeque<WorkCompletion>,
-    window: usize,
-    depth: usize,
+    is_wide: bool,
     parked: bool,
 }
 
 pub(super) struct DeviceContext {
-    pub(super) pd: ProtectionDomain,
+    pub(super) pd: Arc<ProtectionDomain>,
     pub(super) queues: SharedQueues,
+    pub(super) manager: Manager,
     criteria: PortCriteria,
-    /// The port for new QPs.
-    port: Result<Port, VerbsError>,
+    /// The port for new QPs, and why it cannot serve now.
+    port: Port,
+    obstacle: Option<VerbsError>,
     qps: HashMap<u32, QpEntry>,
+    wide_peers: usize,
     /// The parked channels that have work again.
     pub(super) woken: Vec<Key>,
-    /// The number of receive buffers that were registered.
-    receive_buffers: usize,
-    /// The sums of the QPs' windows and send queue depths.
-    total_windows: usize,
-    total_depth: usize,
+    /// The sockets that channels have left, for the link to close.
+    pub(super) spent_sockets: Vec<TcpChannel>,
     pub(super) send_buffers: Vec<RegisteredBuffer>,
     /// How many more of those may be registered.
     send_allowance: usize,
@@ -71,25 +76,26 @@ pub(super) struct DeviceContext {
 }
 
 impl DeviceContext {
-    pub(super) fn open(criteria: PortCriteria) -> Result<Self, VerbsError> {
-        let devices = Device::open_all()?;
-        let ports = devices.iter().map(Device::ports).collect::<Result<Vec<_>, _>>()?;
-        let port = criteria.choose(ports.concat())?;
-        let device = devices.into_iter().find(|device| device.name == port.device);
-        let pd = ProtectionDomain::new(device.ok_or(VerbsError::NoDevice)?)?;
+    pub(super) fn open(criteria: PortCriteria, key: &JobKey) -> Result<Self, VerbsError> {
+        let (device, port) = criteria.choose(Device::open_all()?)?;
+        let pd = Arc::new(ProtectionDomain::new(device)?);
         let (queues, send_buffers) = (SharedQueues::new(&pd)?, pd.buffers(SEND_BUFFERS)?);
-        let Port { device, number, gid_index, gid, mtu, fabric, .. } = &port;
-        info!("verbs uses {device}:{number}:{gid_index}:{mtu}, {fabric:?} at {gid}");
+        let Port { device, number, gid_index, gid, mtu, fabric, partition, .. } = &port;
+        info!(
+            "verbs uses {device}:{number}:{gid_index}:{mtu}, {fabric:?} at {gid}, with partition key {:#06x}",
+            partition.key
+        );
         Ok(Self {
+            manager: Manager::new(&pd, &queues.channel, &port, key)?,
             pd,
             queues,
             criteria,
-            port: Ok(port),
+            port,
+            obstacle: None,
             qps: HashMap::new(),
+            wide_peers: 0,
             woken: Vec::new(),
-            receive_buffers: 0,
-            total_windows: 0,
-            total_depth: 0,
+            spent_sockets: Vec::new(),
             send_buffers,
             send_allowance: MAX_SEND_BUFFERS - SEND_BUFFERS,
             waiting_for_buffers: BTreeSet::new(),
@@ -97,33 +103,75 @@ impl DeviceContext {
         })
     }
 
+    /// Marks the packets of later connections, unless a traffic class is named.
+    pub(super) fn set_dscp(&mut self, dscp: u8) {
+        self.criteria.dscp = dscp;
+        self.port.traffic_class = self.criteria.traffic_class(self.port.fabric);
+        self.manager.move_to(&self.port);
+    }
+
+    pub(super) fn counters(&self) -> Counters {
+        Counters { receive_buffers: self.queues.registered as u64, ..self.manager.counters }
+    }
+
+    pub(super) fn has_qps(&self) -> bool {
+        !self.qps.is_empty()
+    }
+
     /// Creates a QP for the channel `key`, and posts receive buffers for its window, which it
     /// returns too.
     pub(super) fn create_qp(&mut self, key: Key) -> Result<(QueuePair, Port, u16), VerbsError> {
-        let port = self.port.clone()?;
-        let granted = if self.qps.len() < WIDE_PEERS { WIDE_WINDOW } else { MIN_WINDOW };
-        let (window, others) = (usize::from(granted), MAX_READS + SPARE_REQUESTS);
-        let qp = QueuePair::new(&self.pd, &self.queues, &port, window + others)?;
-        if qp.depth < usize::from(MIN_WINDOW) + others {
-            return Err(VerbsError::TooManyPeers);
+        let is_wide = self.wide_peers < WIDE_PEERS;
+        let window = if is_wide { WIDE_WINDOW } else { WINDOWS[0] };
+        let qp = self.add_qp(key, DEPTH, WINDOWS[WINDOWS.len() - 1].into(), is_wide)?;
+        let ready = match qp.depth < usize::from(ANY_FRAME) + MAX_READS + SPARE_REQUESTS {
+            true => Err(VerbsError::TooManyPeers),
+            false => self.set_window(&qp, window),
+        };
+        match ready {
+            Ok(()) => Ok((qp, self.port.clone(), window)),
+            Err(error) => {
+                self.destroy_qp(qp);
+                Err(error)
+            }
         }
-        // Once the SRQ is at its limit, the peers' windows overlap, and RNR retries cover any
-        // shortage.
-        let wanted =
-            self.queues.max_receives.min(self.total_windows + window + self.queues.overtaken());
-        let missing = wanted.saturating_sub(self.receive_buffers);
-        self.queues.reserve(self.receive_buffers + missing + self.total_depth + qp.depth)?;
-        if missing > 0 {
-            self.queues.spare.append(&mut self.pd.buffers(missing)?);
-            self.receive_buffers += missing;
-        }
-        self.queues.replenish();
-        let (completions, depth) = (VecDeque::new(), qp.depth);
-        self.total_windows += window;
-        self.total_depth += depth;
-        let entry = QpEntry { key, completions, window, depth, parked: false };
+    }
+
+    /// Creates a QP for the channel `key` that receives nothing.
+    #[allow(dead_code)]
+    pub(super) fn create_one_sided_qp(
+        &mut self,
+        key: Key,
+        depth: usize,
+    ) -> Result<QueuePair, VerbsError> {
+        self.add_qp(key, depth, 0, false)
+    }
+
+    fn add_qp(
+        &mut self,
+        key: Key,
+        depth: usize,
+        widest: usize,
+        is_wide: bool,
+    ) -> Result<QueuePair, VerbsError> {
+        self.obstacle.clone().map_or(Ok(()), Err)?;
+        let qp = self.queues.create_qp(&self.pd, &self.port, depth, widest)?;
+        self.wide_peers += usize::from(is_wide);
+        let entry = QpEntry { key, completions: VecDeque::new(), is_wide, parked: false };
         self.qps.insert(qp.qp_num, entry);
-        Ok((qp, port, granted))
+        Ok(qp)
+    }
+
+    fn set_window(&mut self, qp: &QueuePair, window: u16) -> Result<(), VerbsError> {
+        // A buffer whose completion is not yet polled could be taken for lost.
+        self.poll();
+        self.queues.set_window(&self.pd, qp, window.into())
+    }
+
+    /// Changes the window of a QP. Returns whether it has the buffers for that.
+    pub(super) fn resize_window(&mut self, qp: &QueuePair, window: u16) -> bool {
+        (window <= ANY_FRAME || self.queues.can_spare(qp.qp_num, window.into()))
+            && self.set_window(qp, window).is_ok()
     }
 
     /// Destroys a QP that has been flushed.
@@ -133,17 +181,20 @@ impl DeviceContext {
         // Its number may be reused, so none of its completions may stay in the CQ.
         self.poll();
         let Some(entry) = self.qps.remove(&qp_num) else { return };
-        self.total_windows -= entry.window;
-        self.total_depth -= entry.depth;
+        self.wide_peers -= usize::from(entry.is_wide);
         let unread = entry.completions.into_iter().filter_map(WorkCompletion::into_buffer);
-        self.queues.spare.extend(unread);
-        self.queues.replenish();
+        unread.for_each(|buffer| self.queues.recycle(qp_num, buffer));
+        self.queues.release(qp_num);
         self.wake_blocked_senders();
     }
 
-    /// Polls the CQ, and sorts the work completions by QP.
-    pub(super) fn poll(&mut self) {
-        let polled = self.queues.poll(|qp_num, completion| match self.qps.get_mut(&qp_num) {
+    /// Polls the CQs of the connected QPs, and sorts the work completions by QP.
+    fn poll(&mut self) {
+        self.poll_for(None);
+    }
+
+    fn poll_for(&mut self, only: Option<u32>) {
+        let polled = self.queues.poll(only, |qp_num, completion| match self.qps.get_mut(&qp_num) {
             Some(entry) => {
                 entry.deliver(completion, &mut self.woken);
                 None
@@ -155,9 +206,16 @@ impl DeviceContext {
         }
     }
 
-    /// Polls the CQ, and swaps `completions`, which must be empty, for those of a QP.
-    pub(super) fn collect(&mut self, qp_num: u32, completions: &mut VecDeque<WorkCompletion>) {
+    /// Polls all CQs, and runs the connection manager.
+    pub(super) fn progress(&mut self) {
         self.poll();
+        self.manager.receive(&mut self.woken);
+        self.manager.transmit(&mut self.woken);
+    }
+
+    /// Polls the CQ of a QP, and swaps `completions`, which must be empty, for its own.
+    pub(super) fn collect(&mut self, qp_num: u32, completions: &mut VecDeque<WorkCompletion>) {
+        self.poll_for(Some(qp_num));
         if let Some(entry) = self.qps.get_mut(&qp_num) {
             mem::swap(&mut entry.completions, completions);
         }
@@ -205,20 +263,21 @@ impl DeviceContext {
 
     /// Handles the events of both [`descriptors`](Self::descriptors).
     pub(super) fn handle_events(&mut self) {
-        self.queues.ack_events();
+        self.queues.channel.ack_events();
         self.poll();
         while let Some(event) = self.pd.device.event() {
             match event {
                 AsyncEvent::QpFailed(qp_num, cause) => {
                     if let Some(entry) = self.qps.get_mut(&qp_num) {
-                        entry.deliver(WorkCompletion::Failed(None, cause), &mut self.woken);
+                        entry.deliver(WorkCompletion::Failed(None, cause.into()), &mut self.woken);
                     }
                 }
                 AsyncEvent::Fatal(cause) => self.fail(cause),
                 // Existing QPs survive a short loss of the port, and otherwise fail on their own.
                 AsyncEvent::PortChanged if !self.has_failed() => {
-                    let ports = self.pd.device.ports();
-                    self.port = ports.and_then(|ports| self.criteria.choose(ports));
+                    let port = self.criteria.refresh(&self.pd.device, &self.port);
+                    self.obstacle = port.map(|port| self.port = port).err();
+                    self.manager.move_to(&self.port);
                 }
                 AsyncEvent::PortChanged | AsyncEvent::Other => {}
             }
@@ -226,15 +285,15 @@ impl DeviceContext {
     }
 
     pub(super) fn has_failed(&self) -> bool {
-        matches!(self.port, Err(VerbsError::Failed(_)))
+        matches!(self.obstacle, Some(VerbsError::Failed(_)))
     }
 
     #[cold]
     fn fail(&mut self, cause: &'static str) {
         if !self.has_failed() {
-            self.port = Err(VerbsError::Failed(cause));
+            self.obstacle = Some(VerbsError::Failed(cause));
             for entry in self.qps.values_mut() {
-                entry.deliver(WorkCompletion::Failed(None, cause), &mut self.woken);
+                entry.deliver(WorkCompletion::Failed(None, cause.into()), &mut self.woken);
             }
         }
     }
@@ -242,11 +301,11 @@ impl DeviceContext {
     /// After this, each completion has either been polled, or makes the completion channel
     /// readable.
     pub(super) fn arm(&mut self) {
-        self.queues.ack_events();
-        if self.queues.arm().is_err() {
+        self.queues.channel.ack_events();
+        if self.queues.arm().and_then(|()| self.manager.arm()).is_err() {
             self.fail("its completions cannot be awaited");
         }
-        self.poll();
+        self.progress();
     }
 
     /// Sleeps, once [armed](Self::arm), until a completion or `deadline`. Returns false if that had
@@ -262,8 +321,10 @@ impl DeviceContext {
 
 impl QpEntry {
     fn deliver(&mut self, completion: WorkCompletion, woken: &mut Vec<Key>) {
+        // Only the next probe looks for a ping's answer. A wake-up would pass for traffic.
+        let is_news = !matches!(&completion, WorkCompletion::Sent(sent) if sent.is_ping());
         self.completions.push_back(completion);
-        if mem::take(&mut self.parked) {
+        if is_news && mem::take(&mut self.parked) {
             woken.push(self.key);
         }
     }

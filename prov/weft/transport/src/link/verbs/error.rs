@@ -25,8 +25,16 @@ pub(crate) enum VerbsError {
     Failed(&'static str),
     #[error("the peer's port is on another fabric")]
     OtherFabric,
-    #[error("the peer's queue pair does not answer: {0}")]
+    #[error("port {1} of {0} is not in the partition that FI_WEFT_PKEY names")]
+    NoPartition(String, u8),
+    #[error("the partition keys {0:#06x} and {1:#06x} do not admit each other (FI_WEFT_PKEY)")]
+    OtherPartition(u16, u16),
+    #[error("the peer answers no datagram, though its program polls")]
+    Unanswered,
+    #[error("datagrams reach the peer, but no packet of the full MTU does: {0}")]
     NoPath(&'static str),
+    #[error("{0}")]
+    BadTerms(&'static str),
     #[error("the peer does not use verbs")]
     Declined,
 }
@@ -36,12 +44,14 @@ impl VerbsError {
     pub(super) fn to_error(&self) -> Error {
         Error::from(match self {
             Self::NoDevice | Self::NoLibrary | Self::NoPort(_) => Errno::NODEV,
-            Self::NoSuchDevice(_) => Errno::NODEV,
+            Self::NoSuchDevice(_) | Self::NoPartition(..) => Errno::NODEV,
             Self::PortDown(..) => Errno::NETDOWN,
             Self::TooManyPeers => Errno::NOBUFS,
             Self::Call(_, errno) => *errno,
             Self::Failed(_) => Errno::IO,
-            Self::OtherFabric | Self::NoPath(_) => Errno::HOSTUNREACH,
+            Self::OtherFabric | Self::OtherPartition(..) => Errno::HOSTUNREACH,
+            Self::Unanswered | Self::NoPath(_) => Errno::HOSTUNREACH,
+            Self::BadTerms(_) => return Error::Protocol,
             Self::Declined => return Error::NoLink,
         })
     }

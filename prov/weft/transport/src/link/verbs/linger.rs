@@ -1,16 +1,14 @@
-//! Detached channels that linger. The last frame goes by the socket, and must not overtake those on
-//! the QP, so it waits until the peer's device has acknowledged them. That needs nothing of the
-//! peer's program.
+//! Detached channels that linger, until the peer's device has acknowledged what they sent. That
+//! needs nothing of the peer's program. Only then is the peer told, so that nothing is overtaken.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use rustix::event::PollFd;
 use rustix::event::epoll::EventFlags;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::VerbsChannel;
-use super::ibv::CompletionChannel;
 use super::rc::RcEndpoint;
+use super::{GRACE, VerbsChannel};
 use crate::LinkKind;
 use crate::link::poller::{Owner, Poller};
 use crate::link::tcp::TcpLink;
@@ -20,25 +18,25 @@ pub(super) struct LingeringChannels {
     channels: Vec<(VerbsChannel, Instant)>,
     /// Once the whole link is closing: the endpoints that are done, to be destroyed with it.
     finished: Option<Vec<RcEndpoint>>,
-    pub(super) completions: Option<CompletionChannel>,
     poller: Arc<Poller>,
 }
 
 impl LingeringChannels {
     pub(super) fn new(poller: &Arc<Poller>) -> Self {
-        Self { channels: Vec::new(), finished: None, completions: None, poller: poller.clone() }
+        Self { channels: Vec::new(), finished: None, poller: poller.clone() }
     }
 
-    /// Hands the channel's socket to `tcp`, by `deadline` at the latest.
+    /// Takes the channel apart by `deadline` at the latest, and hands any socket to `tcp`.
     pub(super) fn add(&mut self, mut channel: VerbsChannel, deadline: Instant, tcp: &mut TcpLink) {
-        if !channel.is_lingering() {
+        if !channel.is_lingering() || channel.is_deserted(Instant::now()) {
             return self.release(channel, tcp);
         }
         // Nobody reads the socket now, so only its hang-up is watched. If that fails, a sleeper
         // notices the hang-up later.
-        channel.unwatch();
-        let owner = Owner::link(LinkKind::Verbs, &channel);
-        _ = self.poller.watch_for(&channel, owner, EventFlags::RDHUP);
+        if let Some(socket) = channel.unwatch() {
+            let owner = Owner::link(LinkKind::Verbs, socket);
+            _ = self.poller.watch_for(socket, owner, EventFlags::RDHUP);
+        }
         self.channels.push((channel, deadline));
     }
 
@@ -48,34 +46,35 @@ impl LingeringChannels {
         self.finished = Some(Vec::new());
     }
 
-    /// Releases the channels that are acknowledged, hung up or late. Returns whether there were
+    /// Releases the channels that are acknowledged, deserted or late. Returns whether there were
     /// any.
     pub(super) fn poll(&mut self, tcp: &mut TcpLink) -> bool {
         if self.channels.is_empty() {
             return false;
         }
-        let mut sockets: Vec<_> = self.hang_ups().collect();
-        _ = poll(&mut sockets, Some(&Timespec::default()));
-        let hung_up: Vec<_> = sockets.iter().map(|socket| !socket.revents().is_empty()).collect();
         let (now, channels) = (Instant::now(), std::mem::take(&mut self.channels));
         let count = channels.len();
-        for ((mut channel, deadline), hung_up) in channels.into_iter().zip(hung_up) {
-            if !hung_up && channel.is_lingering() {
+        for (mut channel, deadline) in channels {
+            if channel.is_lingering() && !channel.is_deserted(now) {
                 if now < deadline {
                     self.channels.push((channel, deadline));
                     continue;
                 }
-                channel.report_unread("is given up");
+                if !channel.has_delivered_all() {
+                    channel.report_unread("is given up");
+                }
             }
-            self.poller.unwatch(&channel);
+            channel.lifeline().into_iter().for_each(|socket| self.poller.unwatch(socket));
             self.release(channel, tcp);
         }
         self.channels.len() < count
     }
 
     fn release(&mut self, channel: VerbsChannel, tcp: &mut TcpLink) {
-        let (socket, rc) = channel.into_parts();
-        tcp.detach(*socket);
+        // Only a program answers a datagram, and a close waits for none.
+        let patience = if self.finished.is_some() { Duration::ZERO } else { GRACE };
+        let (socket, rc) = channel.into_parts(patience);
+        socket.into_iter().for_each(|socket| tcp.detach(*socket));
         match &mut self.finished {
             Some(finished) => finished.extend(rc),
             None => rc.into_iter().for_each(RcEndpoint::retire),
@@ -86,17 +85,15 @@ impl LingeringChannels {
         self.channels.iter().any(|(channel, _)| channel.holds_user_buffers())
     }
 
+    /// When [`poll`](Self::poll) has work that no descriptor will signal.
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.channels.iter().map(|&(_, deadline)| deadline).min()
+        let times =
+            self.channels.iter().flat_map(|(it, deadline)| [Some(*deadline), it.next_knock()]);
+        times.flatten().min()
     }
 
-    /// The descriptors that signal hang-ups and, if the CQ is armed, acknowledgements.
+    /// The descriptors that signal that a peer has gone.
     pub(super) fn descriptors(&self) -> impl Iterator<Item = PollFd<'_>> {
-        let completions = self.completions.as_ref().filter(|_| !self.channels.is_empty());
-        self.hang_ups().chain(completions.map(|fd| PollFd::new(fd, PollFlags::IN)))
-    }
-
-    fn hang_ups(&self) -> impl Iterator<Item = PollFd<'_>> {
-        self.channels.iter().map(|(channel, _)| PollFd::new(channel, PollFlags::RDHUP))
+        self.channels.iter().filter_map(|(channel, _)| channel.descriptor())
     }
 }

@@ -1,16 +1,19 @@
 //! The verbs link, for peers on an InfiniBand or RoCE fabric.
 //!
-//! A [`channel`] is a TCP connection that moves to a reliable-connected queue pair (QP). Its [`rc`]
-//! endpoint cuts frames into fragments, which are sent on [`credit`] to the shared receive queue
-//! (SRQ) of the peer's [`device_context`]. A long message is not sent: its receiver takes it by
-//! [`rdma_read`].
+//! A [`channel`] is a TCP connection that moves to a reliable-connected queue pair (QP), which the
+//! [`manager`] connects by datagrams. Its [`rc`] endpoint cuts frames into fragments, which are sent
+//! on [`credit`] to the receive buffers of the peer's [`device_context`]. A long message is not
+//! sent: its receiver takes it by [`rdma_read`].
 
 mod channel;
 mod credit;
 mod device_context;
 mod error;
 mod ibv;
+mod knock;
 mod linger;
+mod manager;
+mod nearest;
 mod qp_info;
 mod rc;
 mod rdma_read;
@@ -21,13 +24,15 @@ mod token;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::event::PollFd;
+use rustix::event::{PollFd, PollFlags};
 use spin::mutex::SpinMutex;
 use tracing::{error, info};
 
 pub(super) use self::channel::VerbsChannel;
 use self::device_context::{DeviceContext, SharedDeviceContext};
 use self::error::VerbsError;
+use self::ibv::CompletionChannel;
+use self::knock::Knocker;
 use self::linger::LingeringChannels;
 use self::rc::RcEndpoint;
 use self::select::PortCriteria;
@@ -35,7 +40,7 @@ use super::handshake::VerbsMode;
 use super::poller::{Owner, Poller};
 use super::tcp::{TcpChannel, TcpLink};
 use crate::table::Key;
-use crate::{Address, Config, Error, LinkKind};
+use crate::{Address, Config, Counters, Disconnect, Error, JobKey, LinkKind};
 
 const REMEDY: &str = "check FI_WEFT_DEVICE and FI_WEFT_IFACE, or leave verbs out of FI_WEFT_LINKS";
 
@@ -45,11 +50,17 @@ const GRACE: Duration = Duration::from_millis(100);
 pub(super) struct VerbsLink {
     /// Opened for the first peer that no better link reaches. A failure is not retried.
     context: Option<Result<SharedDeviceContext, Error>>,
+    completions: Option<CompletionChannel>,
     lingering: LingeringChannels,
     criteria: PortCriteria,
+    key: JobKey,
     required: bool,
     poller: Arc<Poller>,
     close_timeout: Duration,
+    /// The deadline, once the whole link is closing by notify.
+    closes_by: Option<Instant>,
+    /// What the device had counted when it was closed.
+    counters: Option<Counters>,
     /// The error that was logged last, which is not repeated.
     reported: Option<VerbsError>,
 }
@@ -66,17 +77,17 @@ impl VerbsLink {
             info!("not using verbs: {}", VerbsError::NoDevice);
             return Ok(None);
         }
-        let ip = Some(config.listen.ip()).filter(|ip| !ip.is_unspecified());
         let mut link = Self {
             context: None,
+            completions: None,
             lingering: LingeringChannels::new(poller),
-            criteria: PortCriteria {
-                ip: ip.unwrap_or(config.interface),
-                named: config.rdma_device.clone(),
-            },
+            criteria: PortCriteria::new(config),
+            key: config.key.clone(),
             required,
             poller: poller.clone(),
             close_timeout: config.close_timeout,
+            closes_by: None,
+            counters: None,
             reported: None,
         };
         if required {
@@ -94,12 +105,12 @@ impl VerbsLink {
     }
 
     fn open_context(&mut self) -> Result<SharedDeviceContext, VerbsError> {
-        let context = DeviceContext::open(self.criteria.clone())?;
+        let context = DeviceContext::open(self.criteria.clone(), &self.key)?;
         for fd in context.descriptors() {
             let watched = self.poller.watch(fd, Owner::link(LinkKind::Verbs, fd));
             watched.map_err(|errno| VerbsError::Call("epoll_ctl", errno))?;
         }
-        self.lingering.completions = Some(context.queues.channel.clone());
+        self.completions = Some(context.queues.channel.clone());
         Ok(Arc::new(SpinMutex::new(context)))
     }
 
@@ -116,17 +127,21 @@ impl VerbsLink {
         self.context.as_ref()?.as_ref().ok()
     }
 
-    /// Begins to move a new TCP channel, outgoing or accepted, to a QP.
+    /// Begins to move a new TCP channel, outgoing or accepted, to a QP. It can do without its socket
+    /// only if the peer `listens` at its address.
     pub(super) fn adopt(
         &mut self,
         socket: Box<TcpChannel>,
-        peer: Address,
+        (peer, listens): (Address, bool),
         key: Key,
+        tcp: &TcpLink,
     ) -> Box<VerbsChannel> {
-        let rc = self
-            .context()
-            .and_then(|context| RcEndpoint::new(&context, key).map_err(|why| self.report(why)));
-        Box::new(VerbsChannel::new(socket, peer, rc, self.required))
+        let rc = self.context().and_then(|context| {
+            context.lock().set_dscp(tcp.dscp());
+            RcEndpoint::new(&context, key).map_err(|why| self.report(why))
+        });
+        let knocker = listens.then(|| Knocker::new(tcp.source_for(peer), peer, key, &self.poller));
+        Box::new(VerbsChannel::new(socket, peer, rc, knocker, self.required))
     }
 
     /// Handles the poller's report of one of the device's descriptors.
@@ -139,27 +154,27 @@ impl VerbsLink {
         }
     }
 
-    /// Adds the parked channels that have work completions to `ready`, and reaps the lingering
-    /// ones.
+    /// Adds the parked channels that have work to `ready`, runs the connection manager, and reaps
+    /// the lingering channels.
     pub(super) fn tick(&mut self, ready: &mut Vec<Key>, tcp: &mut TcpLink) {
         if let Some(context) = self.opened() {
             let mut context = context.lock();
-            context.poll();
+            context.progress();
             ready.append(&mut context.woken);
+            context.spent_sockets.drain(..).for_each(|socket| tcp.detach(socket));
         }
         // This parks the lingering QPs again, so it must come after `woken` is emptied. Their next
         // completion then stays listed there, and keeps the context from sleeping.
         self.lingering.poll(tcp);
     }
 
-    /// Requests a completion event, as is needed before each sleep. Returns whether a channel has
-    /// work already.
-    pub(super) fn arm(&self) -> bool {
-        self.opened().is_some_and(|context| {
-            let mut context = context.lock();
-            context.arm();
-            !context.woken.is_empty()
-        })
+    /// Requests a completion event, as is needed before each sleep. Returns how soon there is work
+    /// that no event will signal.
+    pub(super) fn arm(&self) -> Option<Duration> {
+        let mut context = self.opened()?.lock();
+        context.arm();
+        let is_idle = context.woken.is_empty() && context.spent_sockets.is_empty();
+        if is_idle { context.manager.timeout() } else { Some(Duration::ZERO) }
     }
 
     /// The channel may linger. Returns whether the device could reach a buffer of its operations,
@@ -179,15 +194,41 @@ impl VerbsLink {
         holds_user_buffers
     }
 
-    /// From now on, QPs are destroyed only with the link, in bulk.
+    /// Whether peers may [`knock`], and would take a closed port for the end of our QPs.
+    pub(super) fn needs_port(&self) -> bool {
+        self.opened().is_some_and(|context| context.lock().has_qps())
+    }
+
+    /// From now on, QPs are destroyed only with the device, in bulk.
     pub(super) fn detach_all(
         &mut self,
         channels: Vec<VerbsChannel>,
-        deadline: Instant,
+        (how, deadline): (Disconnect, Instant),
         tcp: &mut TcpLink,
     ) {
+        self.closes_by = (how == Disconnect::Notify).then_some(deadline);
         self.lingering.close_by(deadline);
-        channels.into_iter().for_each(|channel| self.lingering.add(channel, deadline, tcp));
+        // A peer at rest has only its last frame to acknowledge, for which the datagram can stand in.
+        let soon = deadline.min(Instant::now() + GRACE);
+        for channel in channels {
+            let is_at_rest = channel.lifeline().is_none() && channel.has_delivered_all();
+            self.lingering.add(channel, if is_at_rest { soon } else { deadline }, tcp);
+        }
+    }
+
+    /// Destroys all that the device has, and lets go of the port if that was [needed](Self::needs_port).
+    pub(super) fn close(&mut self, tcp: &mut TcpLink) {
+        if self.closes_by.is_some() && self.needs_port() {
+            tcp.turn_away();
+        }
+        self.counters = self.opened().map(|context| context.lock().counters());
+        self.lingering = LingeringChannels::new(&self.poller);
+        (self.context, self.completions) = (None, None);
+    }
+
+    /// What it had counted by its [close](Self::close), if it has met a peer.
+    pub(super) fn counters(&self) -> Option<Counters> {
+        self.counters.filter(|it| it.datagrams_sent + it.datagrams_received > 0)
     }
 
     /// Whether the device can still reach a program's buffer through a lingering channel.
@@ -199,20 +240,24 @@ impl VerbsLink {
     pub(super) fn reap(&mut self, tcp: &mut TcpLink) {
         // Flushing a finished QP consumes the CQ's events, so arm and check again after each.
         while self.deadline().is_some() {
-            self.arm();
+            _ = self.arm();
             if !self.lingering.poll(tcp) {
                 return;
             }
         }
     }
 
-    /// The earliest deadline of the lingering channels.
+    /// When the lingering channels next have work, or `None` if there are none. A close waits for its
+    /// datagrams to leave, too.
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.lingering.deadline()
+        let is_sending = || self.opened().is_some_and(|it| it.lock().manager.is_sending());
+        let sending = || self.closes_by.filter(|&by| Instant::now() < by && is_sending());
+        self.lingering.deadline().or_else(sending)
     }
 
-    /// The descriptors that signal events for the lingering channels.
+    /// The descriptors that signal events for those, if the CQs are armed.
     pub(super) fn descriptors(&self) -> impl Iterator<Item = PollFd<'_>> {
-        self.lingering.descriptors()
+        let completions = self.completions.as_ref().filter(|_| self.deadline().is_some());
+        self.lingering.descriptors().chain(completions.map(|fd| PollFd::new(fd, PollFlags::IN)))
     }
 }

@@ -85,7 +85,9 @@ impl RdmaReads {
             // SAFETY: the protocol does not touch a receive's buffer until its token is complete,
             // which is after this read, or until `detach` or `drain` has returned, which wait for
             // this read or destroy `qp`. No two reads cover the same range.
-            unsafe { qp.read(&request.region, range, address, request.from.rkey) }?;
+            unsafe {
+                qp.rdma(crate::Access::Read, &request.region, range, address, request.from.rkey)
+            }?;
             let done = request.requested == request.region.len;
             self.reading.push_back((qp.posted(), done));
             if done {

@@ -1,21 +1,18 @@
 //! A channel that begins on a TCP socket and moves to a QP.
-//!
-//! The socket stays open, since an idle QP does not notice that its peer has gone. The last frame
-//! goes by the socket too.
 
+mod close;
 mod connect;
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use tracing::error;
 
 use self::connect::State;
-use super::qp_info::QpInfo;
+use super::knock::Knocker;
+use super::manager::Invitation;
 use super::rc::{CHUNK, RcEndpoint, RcFault};
 use super::token::RcToken;
-use crate::link::LOST;
 use crate::link::api::{
     BufferAttr, Capabilities, Channel, CompletionToken, End, Full, Header, Incarnation, LinkFlags,
     Parked, RemoteAccess, RemoteBuffer, Violation,
@@ -24,31 +21,45 @@ use crate::link::tcp::{Control, TcpChannel};
 use crate::{Address, Error, Level, LinkKind, MemoryKind, SendBuffer};
 
 pub(crate) struct VerbsChannel {
-    socket: Box<TcpChannel>,
+    /// A channel has one of these two, or both.
+    socket: Option<Box<TcpChannel>>,
     rc: Option<RcEndpoint>,
+    /// `None` if the peer has no port to knock at, as a connected endpoint has not.
+    knocker: Option<Knocker>,
     peer: Address,
+    /// The peer's, once the socket that knew it is gone.
+    incarnation: Option<Incarnation>,
     state: State,
     /// Whether this end allows nothing but verbs.
     required: bool,
     /// The control frames that wait for room in the socket.
-    unsent: VecDeque<(Control, Option<QpInfo>)>,
+    unsent: VecDeque<(Control, Option<Invitation>)>,
+    /// Completes once the program of a peer that has answered no datagram has read the socket.
+    ping: Option<CompletionToken>,
     /// Whether the peer has switched, and whether the frame being read came by the QP.
     peer_switched: bool,
     reading_rc: bool,
     /// Whether the socket must be read, which costs a system call.
     socket_is_ready: bool,
-    /// The last frame, which waits until those on the QP have arrived, and the time when it was
-    /// written.
+    /// Our last frame, and the time when it was written.
     last: Option<(Header, Instant)>,
+    /// Whether the peer's last frame has come by the QP.
+    peer_closed: bool,
+    /// What a datagram or a knock has told. It is reported once all that has arrived is read.
+    end: Option<End>,
 }
 
 impl VerbsChannel {
+    fn has_switched(&self) -> bool {
+        matches!(self.state, State::Switched(_))
+    }
+
     /// The RC endpoint, if our frames go by it.
     fn outgoing(&mut self) -> Option<&mut RcEndpoint> {
-        if !matches!(self.state, State::Switched) {
+        if !self.has_switched() {
             self.advance();
         }
-        self.rc.as_mut().filter(|_| matches!(self.state, State::Switched))
+        self.rc.as_mut().filter(|_| matches!(self.state, State::Switched(_)))
     }
 
     /// The RC endpoint, if the frame being read came by it.
@@ -60,116 +71,62 @@ impl VerbsChannel {
         self.rc.as_ref()?.fault
     }
 
+    fn park_socket(&mut self) -> Parked {
+        self.socket.as_mut().map_or(Parked::Yes, |socket| socket.park())
+    }
+
+    /// Whether nothing more will arrive on the QP.
+    fn is_over(&self) -> bool {
+        self.fault().is_some() || self.peer_switched && self.end.is_some()
+    }
+
     #[cold]
     fn failure(&self) -> End {
         match self.fault() {
             Some(RcFault::Peer(violation)) => return violation.into(),
-            Some(RcFault::Device(cause)) => {
+            Some(RcFault::Device(cause)) if self.end.is_none() => {
                 error!(
                     "the queue pair to {} has failed: {cause}; check the RDMA network",
                     self.peer
                 )
             }
-            None => {}
+            _ => {}
         }
-        End::Lost(Error::Reset)
-    }
-}
-
-/// Events and teardown, for the link.
-impl VerbsChannel {
-    pub(in crate::link) fn service(&mut self) {
-        self.socket_is_ready = true;
-        self.socket.service();
-    }
-
-    pub(in crate::link) fn probe(&mut self) -> bool {
-        let alive = self.socket.probe();
-        self.socket_is_ready |= !alive;
-        alive
-    }
-
-    pub(in crate::link) fn is_connected(&mut self) -> bool {
-        let connected = self.socket.is_connected();
-        self.socket_is_ready |= !connected;
-        connected
-    }
-
-    /// Whether its last frame waits for the peer's device to acknowledge the others.
-    pub(super) fn is_lingering(&mut self) -> bool {
-        self.last.is_some() && self.rc.as_mut().is_some_and(|rc| !rc.is_settled())
-    }
-
-    /// Writes the last frame, and takes the channel apart.
-    pub(super) fn into_parts(mut self) -> (Box<TcpChannel>, Option<RcEndpoint>) {
-        if let Some((header, _)) = self.last {
-            // This fails only if the peer is gone.
-            _ = self.socket.write_last(header);
-        }
-        (self.socket, self.rc)
-    }
-
-    /// Logs the messages that the peer has not read.
-    pub(super) fn report_unread(&self, what: &str) {
-        if let Some(count @ 1..) = self.rc.as_ref().map(RcEndpoint::unread) {
-            error!("{} {what} with up to {count} messages unread; {LOST}", self.peer);
-        }
-    }
-
-    pub(super) fn lingering_since(&self) -> Option<Instant> {
-        self.last.map(|(_, since)| since)
-    }
-
-    pub(super) fn holds_user_buffers(&self) -> bool {
-        self.rc.as_ref().is_some_and(RcEndpoint::holds_user_buffers)
-    }
-
-    pub(super) fn has_delivered_all(&self) -> bool {
-        self.rc.as_ref().is_none_or(RcEndpoint::has_delivered_all)
-    }
-
-    pub(super) fn unwatch(&mut self) {
-        self.socket.unwatch();
-    }
-}
-
-impl AsFd for VerbsChannel {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+        self.end.unwrap_or(End::Lost(Error::Reset))
     }
 }
 
 impl Channel for VerbsChannel {
     fn kind(&self) -> LinkKind {
-        let verbs = self.required || self.peer_switched || matches!(self.state, State::Switched);
+        let verbs = self.required || self.peer_switched || self.has_switched();
         if verbs { LinkKind::Verbs } else { LinkKind::Tcp }
     }
 
     fn capabilities(&self) -> Capabilities {
         let cheap_poll = !self.socket_is_ready;
-        match self.rc {
-            Some(_) => Capabilities {
+        match self.socket.as_ref().filter(|_| self.rc.is_none()) {
+            Some(socket) => Capabilities { cheap_poll, ..socket.capabilities() },
+            None => Capabilities {
                 max_eager: CHUNK,
                 max_chunk: CHUNK,
                 remote_read: Some(RemoteAccess::Rdma),
                 cheap_poll,
             },
-            None => Capabilities { cheap_poll, ..self.socket.capabilities() },
         }
     }
 
     fn incarnation(&self) -> Option<Incarnation> {
-        self.socket.incarnation()
+        self.socket.as_ref().map_or(self.incarnation, |socket| socket.incarnation())
     }
 
     #[inline(never)]
     fn chunk(&mut self) -> usize {
         // The switch may come before the write, so the size must suit the QP already.
-        if self.rc.is_some() { CHUNK } else { self.socket.chunk() }
+        self.socket.as_mut().filter(|_| self.rc.is_none()).map_or(CHUNK, |socket| socket.chunk())
     }
 
     fn takes_at_once(&mut self, len: usize) -> bool {
-        self.rc.is_none() && self.socket.takes_at_once(len)
+        self.rc.is_none() && self.socket.as_mut().is_some_and(|socket| socket.takes_at_once(len))
     }
 
     #[inline(never)]
@@ -185,25 +142,18 @@ impl Channel for VerbsChannel {
         if matches!(self.state, State::Refused(_)) {
             return Err(Full);
         }
-        self.socket.write(header, payload, level)
+        self.socket.as_mut().ok_or(Full)?.write(header, payload, level)
     }
 
     fn write_last(&mut self, header: Header) -> Result<(), Full> {
-        match &mut self.rc {
-            Some(rc) if self.peer_switched || matches!(self.state, State::Switched) => {
-                rc.send_last_update();
-                self.last = Some((header, Instant::now()));
-                Ok(())
-            }
-            _ => self.socket.write_last(header),
-        }
+        self.write_last_frame(header)
     }
 
     #[inline(never)]
     fn is_complete(&mut self, token: CompletionToken) -> bool {
         match RcToken::of(token).zip(self.rc.as_mut()) {
             Some((token, rc)) => rc.is_complete(token),
-            None => self.socket.is_complete(token),
+            None => self.socket.as_mut().is_none_or(|socket| socket.is_complete(token)),
         }
     }
 
@@ -217,41 +167,47 @@ impl Channel for VerbsChannel {
             self.reading_rc = self.peer_switched;
             match &mut self.rc {
                 Some(rc) if self.peer_switched => match rc.peek()? {
-                    None if self.socket_is_ready || rc.fault.is_some() => {}
-                    frame => return Ok(frame),
+                    Some(header) => {
+                        self.peer_closed = header.has(LinkFlags::LAST);
+                        return Ok(Some(header));
+                    }
+                    None if self.socket_is_ready || self.is_over() => {}
+                    None => return Ok(None),
                 },
                 Some(rc) if switched => rc.process_completions(),
                 _ => {}
             }
 
             self.reading_rc = false;
-            if self.fault().is_some() {
-                // The QP may have failed because the peer closed normally, which only the socket
-                // can tell.
-                self.socket.service();
+            let is_over = self.is_over();
+            let next = self.socket.as_mut().map_or(Ok(None), |socket| {
+                // The QP may have failed because the peer closed normally, which the socket tells.
+                if is_over {
+                    socket.service();
+                }
+                socket.peek_any()
+            });
+            if self.drop_socket() {
+                continue;
             }
-            let next = self.socket.peek_any();
             match next.map(|frame| frame.map(|header| (Control::of(&header), header))) {
-                Ok(Some((Some(Control::QpInfo), header))) => self.on_qp_info(&header)?,
-                Ok(Some((Some(Control::Switch), _))) => self.on_switch()?,
+                Ok(Some((Some(control), header))) => self.on_control(control, &header)?,
                 Ok(Some((_, header))) if !header.has(LinkFlags::LAST) => {
                     let late = Violation("it used the socket after its switch").into();
                     return if self.peer_switched { Err(late) } else { next };
                 }
-                Ok(None) if self.fault().is_none() => {
+                Ok(None) if !is_over => {
                     // Once both sides have switched, the socket is read only when the poller
                     // reports it.
                     let done = switched && self.peer_switched;
-                    self.socket_is_ready = !done || self.socket.park() != Parked::Yes;
+                    self.socket_is_ready = !done || self.park_socket() != Parked::Yes;
                     return Ok(None);
                 }
                 // The end is reported only after all that the QP has received.
-                _ if self.rc.as_mut().is_some_and(RcEndpoint::flush) => continue,
+                _ if self.rc.as_mut().is_some_and(RcEndpoint::flush) => {}
                 Ok(None) => return Err(self.failure()),
                 _ => return next,
             }
-            self.socket.consume();
-            self.socket.release();
         }
     }
 
@@ -259,7 +215,7 @@ impl Channel for VerbsChannel {
     fn read(&mut self, into: &mut [u8]) -> usize {
         match self.incoming() {
             Some(rc) => rc.reassembly.read(into),
-            None => self.socket.read(into),
+            None => self.socket.as_mut().map_or(0, |socket| socket.read(into)),
         }
     }
 
@@ -267,14 +223,14 @@ impl Channel for VerbsChannel {
     fn consume(&mut self) {
         match self.incoming() {
             Some(rc) => rc.consume(),
-            None => self.socket.consume(),
+            None => self.socket.iter_mut().for_each(|socket| socket.consume()),
         }
     }
 
     #[inline(never)]
     fn release(&mut self) {
         self.rc.iter_mut().for_each(RcEndpoint::release);
-        self.socket.release();
+        self.socket.iter_mut().for_each(|socket| socket.release());
     }
 
     fn register(&mut self, bytes: &[u8], attr: BufferAttr) -> Option<RemoteBuffer> {
@@ -306,11 +262,15 @@ impl Channel for VerbsChannel {
         let reading = self.peer_switched;
         let quiet = self.rc.as_mut().is_none_or(|rc| rc.park(reading));
         let refused = matches!(self.state, State::Refused(_));
-        if quiet && !refused { self.socket.park() } else { Parked::No }
+        if quiet && !refused && !self.is_over() { self.park_socket() } else { Parked::No }
     }
 
     #[inline(never)]
     fn unpark(&mut self) {
         self.rc.iter_mut().for_each(RcEndpoint::unpark);
+    }
+
+    fn needs_probe(&self) -> bool {
+        self.socket.is_none()
     }
 }

@@ -16,12 +16,28 @@ use crate::link::sys::last_errno;
 const ETHERNET: u8 = 2;
 const GRH_REQUIRED: u8 = 1;
 
+const HOP_LIMIT: u8 = 64;
+
 /// A port's link layer and RoCE version. Only ports with the same can be connected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Fabric {
     RoceV2,
     RoceV1,
     InfiniBand,
+}
+
+/// An entry of a port's table of partition keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Partition {
+    pub(crate) index: u16,
+    pub(crate) key: u16,
+}
+
+impl Partition {
+    /// The bit of a key that marks a full member. Two limited members cannot reach each other.
+    pub(crate) const FULL_MEMBER: u16 = 1 << 15;
+
+    pub(crate) const DEFAULT: Self = Self { index: 0, key: 0xffff };
 }
 
 /// A port, with one entry of its GID table.
@@ -38,6 +54,58 @@ pub(crate) struct Port {
     pub(crate) global: bool,
     pub(crate) mtu: u16,
     pub(crate) max_message: u32,
+    /// The LID of its subnet manager.
+    pub(crate) manager: u16,
+    /// These three are chosen, and not found: [`Device::ports`] gives the defaults.
+    pub(crate) partition: Partition,
+    pub(crate) service_level: u8,
+    pub(crate) traffic_class: u8,
+}
+
+#[cfg(test)]
+impl Port {
+    pub(crate) fn sample(device: &str, fabric: Fabric, gid: &str) -> Self {
+        Self {
+            device: device.into(),
+            number: 1,
+            active: true,
+            fabric,
+            lid: 0,
+            gid: gid.parse().unwrap(),
+            gid_index: 0,
+            global: fabric != Fabric::InfiniBand,
+            mtu: 2048,
+            max_message: 1 << 30,
+            manager: 1,
+            partition: Partition::DEFAULT,
+            service_level: 0,
+            traffic_class: 0,
+        }
+    }
+}
+
+/// A peer's port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Destination {
+    pub(crate) lid: u16,
+    pub(crate) gid: Ipv6Addr,
+    /// Whether either end needs a global route header.
+    pub(crate) global: bool,
+}
+
+impl Destination {
+    pub(super) fn vector_from(self, port: &Port) -> ibv_ah_attr {
+        // SAFETY: `ibv_ah_attr` holds only integers, so zeros are valid.
+        let mut vector: ibv_ah_attr = unsafe { mem::zeroed() };
+        (vector.port_num, vector.dlid, vector.sl) = (port.number, self.lid, port.service_level);
+        if self.global {
+            let route = &mut vector.grh;
+            (route.dgid.raw, route.sgid_index) = (self.gid.octets(), port.gid_index);
+            (route.hop_limit, route.traffic_class) = (HOP_LIMIT, port.traffic_class);
+            vector.is_global = 1;
+        }
+        vector
+    }
 }
 
 /// What a device reports besides completions.
@@ -132,9 +200,25 @@ impl Device {
                 global: fabric != Fabric::InfiniBand || port.flags & GRH_REQUIRED != 0,
                 mtu: 128 << port.active_mtu,
                 max_message: port.max_msg_sz,
+                manager: port.sm_lid,
+                partition: Partition::DEFAULT,
+                service_level: 0,
+                traffic_class: 0,
             })
         };
         Ok(entries.into_iter().filter_map(describe).collect())
+    }
+
+    /// The partitions that a port is in. Each entry costs a system call, so they are read lazily.
+    pub(crate) fn partitions(&self, number: u8) -> impl Iterator<Item = Partition> {
+        let entry = move |index: u16| {
+            let (mut key, query) = (0, self.library.ibv_query_pkey);
+            // SAFETY: the context is open, and the call writes one key.
+            let status = unsafe { query(self.as_ptr(), number, index.into(), &mut key) };
+            let key = u16::from_be(key);
+            (status == 0 && key & !Partition::FULL_MEMBER != 0).then_some(Partition { index, key })
+        };
+        (0..self.port(number).map_or(0, |port| port.pkey_tbl_len)).filter_map(entry)
     }
 
     fn port(&self, number: u8) -> Result<ibv_port_attr, VerbsError> {
@@ -189,6 +273,7 @@ impl Device {
                 IBV_EVENT_PORT_ACTIVE
                 | IBV_EVENT_PORT_ERR
                 | IBV_EVENT_LID_CHANGE
+                | IBV_EVENT_PKEY_CHANGE
                 | IBV_EVENT_GID_CHANGE => AsyncEvent::PortChanged,
                 _ => AsyncEvent::Other,
             });

@@ -26,6 +26,7 @@ type QueryGidTable =
 
 macro_rules! library {
     ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
+        #[allow(dead_code)]
         pub(super) struct Library {
             $(pub(super) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
             pub(super) query_gid_table: QueryGidTable,
@@ -63,6 +64,7 @@ library! {
     ibv_close_device(*mut ibv_context) -> c_int;
     ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
     ibv_query_port(*mut ibv_context, u8, *mut _compat_ibv_port_attr) -> c_int;
+    ibv_query_pkey(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
     ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
     ibv_ack_async_event(*mut ibv_async_event);
     ibv_event_type_str(ibv_event_type) -> *const c_char;
@@ -70,16 +72,18 @@ library! {
     ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
     ibv_dealloc_pd(*mut ibv_pd) -> c_int;
     ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_int) -> *mut ibv_mr;
+    ibv_reg_mr_iova(*mut ibv_pd, *mut c_void, usize, u64, c_int) -> *mut ibv_mr;
     ibv_dereg_mr(*mut ibv_mr) -> c_int;
     ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
     ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
     ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
-    ibv_resize_cq(*mut ibv_cq, c_int) -> c_int;
     ibv_destroy_cq(*mut ibv_cq) -> c_int;
     ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
     ibv_ack_cq_events(*mut ibv_cq, u32);
     ibv_create_srq(*mut ibv_pd, *mut ibv_srq_init_attr) -> *mut ibv_srq;
     ibv_destroy_srq(*mut ibv_srq) -> c_int;
+    ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
+    ibv_destroy_ah(*mut ibv_ah) -> c_int;
     ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
     ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
     ibv_destroy_qp(*mut ibv_qp) -> c_int;
@@ -113,6 +117,8 @@ unsafe fn constant(text: *const c_char) -> &'static str {
     unsafe { CStr::from_ptr(text) }.to_str().unwrap_or("unknown")
 }
 
+/// Finds a function as the linker would, so that a preloaded library comes first.
+///
 /// # Safety
 /// `library` is an open `dlopen` handle, `name` ends in NUL, and `F` is that symbol's function
 /// pointer type.
@@ -120,7 +126,7 @@ unsafe fn function<F>(library: *mut c_void, name: &str) -> Option<F> {
     // SAFETY: `dlsym` gets an open handle and a C string. A non-null result is the address of a
     // function of type `F`, which has the size of a pointer.
     unsafe {
-        let address = libc::dlsym(library, name.as_ptr().cast());
-        (!address.is_null()).then(|| std::mem::transmute_copy(&address))
+        let found = [libc::RTLD_DEFAULT, library].map(|it| libc::dlsym(it, name.as_ptr().cast()));
+        found.iter().find(|it| !it.is_null()).map(|address| std::mem::transmute_copy(address))
     }
 }

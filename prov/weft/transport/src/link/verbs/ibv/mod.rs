@@ -5,11 +5,14 @@
 
 #![allow(unsafe_code)]
 
+mod cq;
+mod datagram;
 mod device;
 mod library;
 mod memory;
 mod qp;
 mod queues;
+mod receive;
 
 use std::any::Any;
 use std::ffi::c_int;
@@ -20,11 +23,13 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use tracing::warn;
 
-pub(super) use self::device::{AsyncEvent, Device, Fabric, Port};
+pub(super) use self::cq::{CompletionChannel, Failure, WorkCompletion};
+pub(super) use self::datagram::{DatagramQp, MAX_DATAGRAM};
+pub(super) use self::device::{AsyncEvent, Destination, Device, Fabric, Partition, Port};
 pub(super) use self::library::has_devices;
 pub(super) use self::memory::{BUFFER_SIZE, MemoryRegion, ProtectionDomain, RegisteredBuffer};
 pub(super) use self::qp::{Path, QueuePair};
-pub(super) use self::queues::{CompletionChannel, SharedQueues, WorkCompletion};
+pub(super) use self::queues::SharedQueues;
 use super::VerbsError;
 use crate::link::sys::last_errno;
 

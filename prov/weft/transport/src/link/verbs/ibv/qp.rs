@@ -1,7 +1,6 @@
 //! A reliable-connected queue pair, and the work requests that are in its send queue.
 
 use std::collections::VecDeque;
-use std::net::Ipv6Addr;
 use std::ops::Range;
 use std::sync::Arc;
 use std::{mem, ptr};
@@ -9,11 +8,13 @@ use std::{mem, ptr};
 use rdma_sys::ibv_qp_attr_mask as Mask;
 use rdma_sys::*;
 
+use super::cq::{CompletionQueue, Finished, PING};
 use super::library::Library;
-use super::queues::Finished;
+use super::receive::Srq;
 use super::{
-    Handle, MemoryRegion, Port, ProtectionDomain, RegisteredBuffer, SharedQueues, VerbsError, check,
+    Destination, Handle, MemoryRegion, Port, ProtectionDomain, RegisteredBuffer, VerbsError, check,
 };
+use crate::Access;
 
 /// No query tells how much a device can send inline, so these sizes are tried in turn.
 const INLINE: [u32; 3] = [220, 60, 0];
@@ -28,14 +29,10 @@ const RETRIES: u8 = 6;
 const RNR_RETRIES: u8 = 7;
 const RNR_TIMER: u8 = 12;
 
-const HOP_LIMIT: u8 = 64;
-
 /// The path to a peer's QP, and the parameters that the two ends have agreed on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Path {
-    pub(crate) lid: u16,
-    pub(crate) gid: Ipv6Addr,
-    pub(crate) global: bool,
+    pub(crate) to: Destination,
     pub(crate) mtu: u16,
     pub(crate) qp_num: u32,
     /// The first packet sequence numbers.
@@ -43,6 +40,16 @@ pub(crate) struct Path {
     pub(crate) receive_psn: u32,
     /// The reads that either side may have outstanding.
     pub(crate) reads: u8,
+}
+
+/// Where a QP takes its receives from.
+#[derive(Clone, Copy)]
+pub(super) enum Receives<'a> {
+    Shared(&'a Srq),
+    /// A queue of its own, for this many of one buffer each.
+    Own(usize),
+    /// The same, of two buffers each.
+    Scattered(usize),
 }
 
 /// What the device may use until a work request has finished.
@@ -55,7 +62,7 @@ enum Held {
 pub(crate) struct QueuePair {
     /// Declared first, so that the QP is destroyed before the memory that `outstanding` holds is
     /// freed.
-    handle: Handle<ibv_qp>,
+    pub(super) handle: Handle<ibv_qp>,
     outstanding: VecDeque<Held>,
     library: &'static Library,
     /// The number of work requests posted so far, which is also the `wr_id` of the latest.
@@ -71,37 +78,23 @@ pub(crate) struct QueuePair {
 
 impl QueuePair {
     /// Creates a QP for up to `depth` work requests, in the INIT state.
-    pub(crate) fn new(
+    pub(super) fn new(
         pd: &ProtectionDomain,
-        queues: &SharedQueues,
+        cq: &CompletionQueue,
+        receives: Receives<'_>,
         port: &Port,
         depth: usize,
     ) -> Result<Self, VerbsError> {
         let (library, limits) = (pd.device.library, &pd.device.limits);
         let depth = depth.min(limits.max_qp_wr as usize);
         let create = |inline| {
-            // SAFETY: `ibv_qp_init_attr` holds only integers and pointers, so zeros are valid. The
-            // CQ and the SRQ are alive and become the parents, and the SRQ holds the PD. `made` is
-            // dereferenced only once it is known not to be null.
-            unsafe {
-                let mut attributes: ibv_qp_init_attr = mem::zeroed();
-                attributes.qp_type = ibv_qp_type::IBV_QPT_RC;
-                attributes.send_cq = queues.cq.as_ptr();
-                attributes.recv_cq = queues.cq.as_ptr();
-                attributes.srq = queues.srq.as_ptr();
-                attributes.cap.max_send_wr = depth as u32;
-                attributes.cap.max_send_sge = 1;
-                attributes.cap.max_inline_data = inline;
-                let made = (library.ibv_create_qp)(pd.handle.as_ptr(), &mut attributes);
-                let parents = [&queues.cq as _, &queues.srq as _];
-                let handle = Handle::new("ibv_create_qp", made, library.ibv_destroy_qp, &parents)?;
-                Ok(((*made).qp_num, handle, inline))
-            }
+            create(pd, ibv_qp_type::IBV_QPT_RC, cq, receives, (depth, inline))
+                .map(|it| (it, inline))
         };
         let created = INLINE[1..]
             .iter()
-            .fold(create(INLINE[0]), |made, &inline| made.or_else(|_: VerbsError| create(inline)));
-        let (qp_num, handle, inline) = created?;
+            .fold(create(INLINE[0]), |made, &inline| made.or_else(|_| create(inline)));
+        let ((handle, qp_num), inline) = created?;
         let qp = Self {
             handle,
             outstanding: VecDeque::with_capacity(depth),
@@ -115,8 +108,9 @@ impl QueuePair {
         };
         let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
         qp.transition(ibv_qp_state::IBV_QPS_INIT, mask, |attributes| {
-            attributes.port_num = port.number;
-            attributes.qp_access_flags = ibv_access_flags::IBV_ACCESS_REMOTE_READ.0;
+            (attributes.port_num, attributes.pkey_index) = (port.number, port.partition.index);
+            attributes.qp_access_flags = ibv_access_flags::IBV_ACCESS_REMOTE_READ.0
+                | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
         })?;
         Ok(qp)
     }
@@ -134,13 +128,7 @@ impl QueuePair {
                 attributes.rq_psn = path.receive_psn;
                 attributes.max_dest_rd_atomic = path.reads;
                 attributes.min_rnr_timer = RNR_TIMER;
-                let address = &mut attributes.ah_attr;
-                (address.port_num, address.dlid) = (port.number, path.lid);
-                if path.global {
-                    address.is_global = 1;
-                    address.grh.dgid.raw = path.gid.octets();
-                    (address.grh.sgid_index, address.grh.hop_limit) = (port.gid_index, HOP_LIMIT);
-                }
+                attributes.ah_attr = path.to.vector_from(port);
             },
         )?;
         let mask = Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC | Mask::IBV_QP_TIMEOUT;
@@ -164,13 +152,7 @@ impl QueuePair {
         mask: Mask,
         set: impl FnOnce(&mut ibv_qp_attr),
     ) -> Result<(), VerbsError> {
-        // SAFETY: `ibv_qp_attr` holds only integers, so zeros are valid.
-        let mut attributes: ibv_qp_attr = unsafe { mem::zeroed() };
-        attributes.qp_state = state;
-        set(&mut attributes);
-        let (modify, mask) = (self.library.ibv_modify_qp, (mask | Mask::IBV_QP_STATE).0 as i32);
-        // SAFETY: `handle` keeps the QP alive, and `attributes` outlives the call.
-        check("ibv_modify_qp", unsafe { modify(self.handle.as_ptr(), &mut attributes, mask) })
+        modify(self.library, &self.handle, state, mask, set)
     }
 
     /// The number of work requests posted so far.
@@ -214,13 +196,26 @@ impl QueuePair {
         self.post(send(immediate), buffer.sge(len), Held::RegisteredBuffer(buffer), signal)
     }
 
-    /// Posts an RDMA read into `range` of `region`.
+    /// Has the peer's device show that the QP there is alive, by an RDMA write of no bytes. That
+    /// needs no key, takes no receive, and is not seen by the peer's program.
+    pub(crate) fn ping(&mut self) -> Result<(), VerbsError> {
+        let request = ibv_send_wr { wr_id: PING, ..request(ibv_wr_opcode::IBV_WR_RDMA_WRITE) };
+        self.post(request, ibv_sge { addr: 0, length: 0, lkey: 0 }, Held::Nothing, true)
+    }
+
+    /// The latest signalled work request, if it has yet to complete.
+    pub(crate) fn awaited(&self) -> Option<u64> {
+        Some(self.signalled).filter(|&id| id > self.finished())
+    }
+
+    /// Posts an RDMA read into `range` of `region`, or a write from it.
     ///
     /// # Safety
-    /// Those bytes stay allocated, and nothing else accesses them, until the read has completed or
-    /// the QP is dropped.
-    pub(crate) unsafe fn read(
+    /// Those bytes stay allocated, and nothing else writes them or, during a read, accesses them,
+    /// until the request has completed or the QP is dropped.
+    pub(crate) unsafe fn rdma(
         &mut self,
+        access: Access,
         region: &Arc<MemoryRegion>,
         range: Range<usize>,
         remote_addr: u64,
@@ -228,7 +223,10 @@ impl QueuePair {
     ) -> Result<(), VerbsError> {
         let addr = region.address + range.start as u64;
         let sge = ibv_sge { addr, length: range.len() as u32, lkey: region.lkey() };
-        let mut request = request(ibv_wr_opcode::IBV_WR_RDMA_READ);
+        let mut request = request(match access {
+            Access::Read => ibv_wr_opcode::IBV_WR_RDMA_READ,
+            _ => ibv_wr_opcode::IBV_WR_RDMA_WRITE,
+        });
         request.wr.rdma = rdma_t { remote_addr, rkey };
         self.post(request, sge, Held::MemoryRegion(region.clone()), true)
     }
@@ -243,12 +241,13 @@ impl QueuePair {
         if self.room() == 0 {
             return Err(VerbsError::Call("ibv_post_send", rustix::io::Errno::NOBUFS));
         }
-        request.wr_id = self.posted + 1;
+        let id = self.posted + 1;
+        request.wr_id |= id;
         // A send queue entry is freed only when its own or a later completion is polled, so some
         // requests are signalled regardless.
-        if signal || request.wr_id - self.signalled >= self.depth as u64 / 4 {
+        if signal || id - self.signalled >= self.depth as u64 / 4 {
             request.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
-            self.signalled = request.wr_id;
+            self.signalled = id;
         }
         // To some devices, an SGE of length 0 means 2 GiB.
         (request.sg_list, request.num_sge) = (&raw mut sge, i32::from(sge.length > 0));
@@ -264,8 +263,8 @@ impl QueuePair {
     }
 
     /// Releases what the finished work requests held, and adds their buffers to `free`.
-    pub(crate) fn retire(&mut self, Finished(id): Finished, free: &mut Vec<RegisteredBuffer>) {
-        let count = id.min(self.posted).saturating_sub(self.finished());
+    pub(crate) fn retire(&mut self, finished: Finished, free: &mut Vec<RegisteredBuffer>) {
+        let count = finished.count().min(self.posted).saturating_sub(self.finished());
         free.extend(self.outstanding.drain(..count as usize).filter_map(Held::into_buffer));
     }
 
@@ -282,7 +281,57 @@ impl Held {
     }
 }
 
-fn request(opcode: ibv_wr_opcode::Type) -> ibv_send_wr {
+/// Creates a QP for `depth` sends, with up to `inline` bytes each. Returns its number too.
+pub(super) fn create(
+    pd: &ProtectionDomain,
+    kind: ibv_qp_type::Type,
+    cq: &CompletionQueue,
+    receives: Receives<'_>,
+    (depth, inline): (usize, u32),
+) -> Result<(Handle<ibv_qp>, u32), VerbsError> {
+    // SAFETY: `ibv_qp_init_attr` holds only integers and pointers, so zeros are valid.
+    let mut attributes: ibv_qp_init_attr = unsafe { mem::zeroed() };
+    let mut parents = vec![&pd.handle as _, &cq.handle as _];
+    attributes.qp_type = kind;
+    (attributes.send_cq, attributes.recv_cq) = (cq.handle.as_ptr(), cq.handle.as_ptr());
+    let sizes = &mut attributes.cap;
+    (sizes.max_send_wr, sizes.max_send_sge, sizes.max_inline_data) = (depth as u32, 1, inline);
+    match receives {
+        Receives::Own(count) => (sizes.max_recv_wr, sizes.max_recv_sge) = (count as u32, 1),
+        Receives::Scattered(count) => (sizes.max_recv_wr, sizes.max_recv_sge) = (count as u32, 2),
+        Receives::Shared(Srq(srq)) => {
+            attributes.srq = srq.as_ptr();
+            parents.push(srq as &dyn super::AsParent);
+        }
+    }
+    let library = pd.device.library;
+    // SAFETY: all that `attributes` names is alive, and becomes a parent. `made` is dereferenced
+    // only once it is known not to be null.
+    unsafe {
+        let made = (library.ibv_create_qp)(pd.handle.as_ptr(), &mut attributes);
+        let handle = Handle::new("ibv_create_qp", made, library.ibv_destroy_qp, &parents)?;
+        Ok((handle, (*made).qp_num))
+    }
+}
+
+/// Moves a QP to `state`, with the attributes of `mask`, which `set` fills in.
+pub(super) fn modify(
+    library: &Library,
+    qp: &Handle<ibv_qp>,
+    state: ibv_qp_state::Type,
+    mask: Mask,
+    set: impl FnOnce(&mut ibv_qp_attr),
+) -> Result<(), VerbsError> {
+    // SAFETY: `ibv_qp_attr` holds only integers, so zeros are valid.
+    let mut attributes: ibv_qp_attr = unsafe { mem::zeroed() };
+    attributes.qp_state = state;
+    set(&mut attributes);
+    let mask = (mask | Mask::IBV_QP_STATE).0 as i32;
+    // SAFETY: the handle keeps the QP alive, and `attributes` outlives the call.
+    check("ibv_modify_qp", unsafe { (library.ibv_modify_qp)(qp.as_ptr(), &mut attributes, mask) })
+}
+
+pub(super) fn request(opcode: ibv_wr_opcode::Type) -> ibv_send_wr {
     // SAFETY: `ibv_send_wr` holds only integers and pointers, so zeros are valid.
     ibv_send_wr { opcode, ..unsafe { mem::zeroed() } }
 }

@@ -1,254 +1,250 @@
-//! The queues that all QPs share: the shared receive queue (SRQ) and the completion queue (CQ).
+//! The completion and receive queues that a context's connected QPs share.
+//!
+//! An overrun of a CQ would fail all its QPs, and not every device can resize one. So a QP reserves
+//! its entries, and when no CQ has room a larger one is added. Receives go to one shared receive
+//! queue (SRQ). On a device that has none, each QP has its own, and they share only the free buffers.
 
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::ptr;
-use std::sync::Arc;
+use hashbrown::HashMap;
+use tracing::info;
 
-use rdma_sys::*;
-use slab::Slab;
+use super::cq::{CompletionQueue, Entry};
+use super::qp::Receives;
+use super::receive::{ReceiveBuffers, Srq};
+use super::{
+    BUFFER_SIZE, CompletionChannel, Port, ProtectionDomain, QueuePair, RegisteredBuffer,
+    VerbsError, WorkCompletion,
+};
 
-use super::library::Library;
-use super::{BUFFER_SIZE, Handle, ProtectionDomain, RegisteredBuffer, VerbsError, check};
+/// The most buffers in the SRQ, if the device takes as many.
+const MAX_SHARED: usize = 16 << 10;
 
-/// Set in the `wr_id` of a receive, since a failed work completion has no valid opcode.
-const RECEIVE: u64 = 1 << 63;
+/// The most in a QP's own queue. They cannot be taken back from a peer that has gone quiet.
+const MAX_OWN: usize = 64;
 
-/// The most receive buffers that a context posts, if its device takes as many.
-const MAX_RECEIVES: usize = 16 << 10;
+/// Receive buffers are registered at least this many at a time.
+const MIN_REGISTERED: usize = 16;
 
-/// The completion queue's first size. It grows with the work that can be outstanding.
+/// The first CQ's size, and the factor by which each exceeds the last.
 const FIRST_ENTRIES: usize = 1024;
+const GROWTH: usize = 4;
 
-/// The most completions or receives in one call.
-const BATCH: usize = 16;
-
-/// Proof that the device has finished a QP's send queue up to this `wr_id`.
-pub(crate) struct Finished(pub(super) u64);
-
-pub(crate) enum WorkCompletion {
-    Received {
-        buffer: RegisteredBuffer,
-        len: usize,
-        immediate: u32,
-    },
-    Sent(Finished),
-    /// The QP has failed, with the send that was flushed or failed, if it was one.
-    Failed(Option<Finished>, &'static str),
+/// What a QP has of the shared queues.
+struct Share {
+    /// Its CQ, and the entries that it has reserved there.
+    cq: usize,
+    entries: usize,
+    window: usize,
 }
 
-impl WorkCompletion {
-    pub(crate) fn into_buffer(self) -> Option<RegisteredBuffer> {
-        if let Self::Received { buffer, .. } = self { Some(buffer) } else { None }
+enum Receiving {
+    /// With its capacity.
+    Shared(Srq, ReceiveBuffers, usize),
+    Own(HashMap<u32, ReceiveBuffers>),
+}
+
+impl Receiving {
+    fn of(&mut self, qp_num: u32) -> Option<&mut ReceiveBuffers> {
+        match self {
+            Self::Shared(_, buffers, _) => Some(buffers),
+            Self::Own(queues) => queues.get_mut(&qp_num),
+        }
     }
 }
-
-/// Readable once a work completion has entered a CQ that was [armed](SharedQueues::arm).
-#[derive(Clone)]
-pub(crate) struct CompletionChannel(Arc<Handle<ibv_comp_channel>>);
 
 pub(crate) struct SharedQueues {
-    library: &'static Library,
-    pub(super) srq: Arc<Handle<ibv_srq>>,
-    pub(super) cq: Arc<Handle<ibv_cq>>,
     pub(crate) channel: CompletionChannel,
-    /// The buffers in the SRQ, by `wr_id`, each with its sequence number.
-    posted: Slab<(u64, RegisteredBuffer)>,
-    /// The next sequence number, and one more than the highest that has completed.
-    next_sequence: u64,
-    completed_to: u64,
-    /// Receive buffers that wait to be posted.
-    pub(crate) spare: Vec<RegisteredBuffer>,
-    pub(crate) max_receives: usize,
-    max_entries: usize,
+    /// Each with the number of its entries that no QP has reserved.
+    cqs: Vec<(CompletionQueue, usize)>,
+    next_entries: usize,
+    shares: HashMap<u32, Share>,
+    receiving: Receiving,
+    /// The receive buffers that belong to no queue, and the number of all.
+    free: Vec<RegisteredBuffer>,
+    pub(crate) registered: usize,
 }
 
+/// QPs and their completions.
 impl SharedQueues {
     pub(crate) fn new(pd: &ProtectionDomain) -> Result<Self, VerbsError> {
-        let (device, library) = (&pd.device, pd.device.library);
-        let max_entries = device.limits.max_cqe as usize;
-        let max_receives = MAX_RECEIVES.min(device.limits.max_srq_wr as usize).min(max_entries / 2);
-        let attr = ibv_srq_attr { max_wr: max_receives as u32, max_sge: 1, srq_limit: 0 };
-        let mut attributes = ibv_srq_init_attr { srq_context: ptr::null_mut(), attr };
-        let entries = FIRST_ENTRIES.min(max_entries) as i32;
-        // SAFETY: each object is created from live ones, which become the parents of its handle. It
-        // has no other owner, and is paired with its own destructor.
-        let (channel, cq, srq) = unsafe {
-            let made = (library.ibv_create_comp_channel)(device.as_ptr());
-            let destroy = library.ibv_destroy_comp_channel;
-            let channel = Handle::new("ibv_create_comp_channel", made, destroy, &[&device.context]);
-            let channel = Arc::new(channel?);
-
-            let create = library.ibv_create_cq;
-            let made = create(device.as_ptr(), entries, ptr::null_mut(), channel.as_ptr(), 0);
-            let cq = Handle::new("ibv_create_cq", made, library.ibv_destroy_cq, &[&channel])?;
-
-            let made = (library.ibv_create_srq)(pd.handle.as_ptr(), &mut attributes);
-            let srq = Handle::new("ibv_create_srq", made, library.ibv_destroy_srq, &[&pd.handle])?;
-            (CompletionChannel(channel), Arc::new(cq), Arc::new(srq))
+        let capacity = MAX_SHARED.min(pd.device.limits.max_srq_wr as usize);
+        let receiving = match (capacity > 0).then(|| Srq::new(pd, capacity)) {
+            Some(Ok(srq)) => Receiving::Shared(srq, ReceiveBuffers::default(), capacity),
+            _ => {
+                info!("{} gives no shared receive queue, so each peer has its own", pd.device.name);
+                Receiving::Own(HashMap::new())
+            }
         };
-        let (posted, spare) = Default::default();
-        let queues = Self {
-            library,
-            srq,
-            cq,
-            channel,
-            posted,
-            next_sequence: 0,
-            completed_to: 0,
-            spare,
-            max_receives,
-            max_entries,
-        };
-        rustix::io::ioctl_fionbio(&queues.channel, true)
-            .map_err(|errno| VerbsError::Call("ioctl", errno))?;
-        Ok(queues)
+        Ok(Self {
+            channel: CompletionChannel::new(&pd.device)?,
+            cqs: Vec::new(),
+            next_entries: FIRST_ENTRIES,
+            shares: HashMap::new(),
+            receiving,
+            free: Vec::new(),
+            registered: 0,
+        })
     }
 
-    /// Grows the CQ to hold this many work completions. An overrun would fail every QP.
-    pub(crate) fn reserve(&mut self, entries: usize) -> Result<(), VerbsError> {
-        let queue = self.cq.as_ptr();
-        // SAFETY: `self` keeps the CQ alive, and only this method, under `&mut self`, changes
-        // `cqe`.
-        if entries <= unsafe { (*queue).cqe } as usize {
-            return Ok(());
+    /// Creates a QP for up to `depth` work requests, whose window will be at most `widest`. It has
+    /// no receive buffers until it gets a [window](Self::set_window).
+    pub(crate) fn create_qp(
+        &mut self,
+        pd: &ProtectionDomain,
+        port: &Port,
+        depth: usize,
+        widest: usize,
+    ) -> Result<QueuePair, VerbsError> {
+        let entries = depth + widest;
+        let cq = self.cq_with_room(pd, entries)?;
+        let receives = match &self.receiving {
+            Receiving::Shared(srq, ..) if widest > 0 => Receives::Shared(srq),
+            _ => Receives::Own(widest.clamp(1, MAX_OWN)),
+        };
+        let qp = QueuePair::new(pd, &self.cqs[cq].0, receives, port, depth)?;
+        if let Receiving::Own(queues) = &mut self.receiving {
+            queues.insert(qp.qp_num, ReceiveBuffers::default());
         }
-        if entries > self.max_entries {
+        self.cqs[cq].1 -= entries;
+        self.shares.insert(qp.qp_num, Share { cq, entries, window: 0 });
+        Ok(qp)
+    }
+
+    fn cq_with_room(&mut self, pd: &ProtectionDomain, entries: usize) -> Result<usize, VerbsError> {
+        if let Some(index) = self.cqs.iter().position(|&(_, room)| room >= entries) {
+            return Ok(index);
+        }
+        // Devices add an entry, and round up to a power of two.
+        let size = (self.next_entries - 1).min(pd.device.limits.max_cqe as usize);
+        if size < entries {
             return Err(VerbsError::TooManyPeers);
         }
-        let entries = (2 * entries).min(self.max_entries) as i32;
-        // SAFETY: `self` keeps the CQ alive, and `entries` is more than it holds now.
-        check("ibv_resize_cq", unsafe { (self.library.ibv_resize_cq)(queue, entries) })
+        self.cqs.push((CompletionQueue::new(&pd.device, &self.channel, size)?, size));
+        self.next_entries = GROWTH * (size + 1);
+        Ok(self.cqs.len() - 1)
     }
 
-    /// Posts the spare buffers. Any that the device refuses stay spare.
-    pub(crate) fn replenish(&mut self) {
-        while !self.spare.is_empty() {
-            let mut sges = [ibv_sge { addr: 0, length: 0, lkey: 0 }; BATCH];
-            let mut requests = MaybeUninit::<[ibv_recv_wr; BATCH]>::uninit();
-            let (sges, first) = (sges.as_mut_ptr(), requests.as_mut_ptr().cast());
-            let (first, mut refused): (*mut ibv_recv_wr, _) = (first, ptr::null_mut());
-            let count = self.spare.len().min(BATCH);
-            // SAFETY: `count <= BATCH`, so the chain and its SGEs lie within the two arrays, which
-            // outlive the call. `posted` owns each buffer until its completion. On failure,
-            // `refused` points into the chain, at the first request that the device did not take.
-            unsafe {
-                for (n, buffer) in self.spare.drain(self.spare.len() - count..).enumerate() {
-                    sges.add(n).write(buffer.sge(BUFFER_SIZE));
-                    first.add(n).write(ibv_recv_wr {
-                        wr_id: RECEIVE | self.posted.insert((self.next_sequence, buffer)) as u64,
-                        next: if n + 1 < count { first.add(n + 1) } else { ptr::null_mut() },
-                        sg_list: sges.add(n),
-                        num_sge: 1,
-                    });
-                    self.next_sequence += 1;
-                }
-                if ibv_post_srq_recv(self.srq.as_ptr(), first, &mut refused) != 0 {
-                    while let Some(request) = refused.as_ref() {
-                        self.spare.push(self.posted.remove((request.wr_id & !RECEIVE) as usize).1);
-                        self.next_sequence -= 1;
-                        refused = request.next;
-                    }
-                    return;
-                }
+    /// Frees the share of a QP that is destroyed, once its last completions have been polled and
+    /// its buffers [recycled](Self::recycle).
+    pub(crate) fn release(&mut self, qp_num: u32) {
+        let Some(share) = self.shares.remove(&qp_num) else { return };
+        self.cqs[share.cq].1 += share.entries;
+        match &mut self.receiving {
+            Receiving::Shared(srq, buffers, _) => {
+                buffers.promised -= share.window;
+                buffers.replenish(srq);
+            }
+            Receiving::Own(queues) => {
+                let queue = queues.remove(&qp_num).into_iter();
+                self.free.extend(queue.flat_map(ReceiveBuffers::into_buffers));
             }
         }
     }
 
-    /// The number of posted buffers that later ones have overtaken. A device takes them in order,
-    /// so each is being filled, or was lost with a QP that was destroyed in the middle of a
-    /// receive.
-    pub(crate) fn overtaken(&self) -> usize {
-        self.posted.len().saturating_sub((self.next_sequence - self.completed_to) as usize)
-    }
-
-    /// Drains the CQ into `deliver`, which gets the QP number too, and may return a buffer to post
-    /// again.
+    /// Drains the CQ of one QP, or else all of them, into `deliver`. That gets the QP number too,
+    /// and may return a buffer to post again.
     pub(crate) fn poll(
         &mut self,
+        only: Option<u32>,
         mut deliver: impl FnMut(u32, WorkCompletion) -> Option<RegisteredBuffer>,
     ) -> Result<(), VerbsError> {
-        let mut entries = [const { MaybeUninit::<ibv_wc>::uninit() }; BATCH];
-        loop {
-            let queue = self.cq.as_ptr();
-            // SAFETY: `self` keeps the CQ alive, and the array has room for `BATCH` entries.
-            let count = unsafe { ibv_poll_cq(queue, BATCH as i32, entries.as_mut_ptr().cast()) };
-            check("ibv_poll_cq", count.min(0))?;
-            for entry in &entries[..count as usize] {
-                // SAFETY: `ibv_poll_cq` has just written the first `count` entries, and each is
-                // interpreted once.
-                let (qp_num, completion) = unsafe { self.interpret(entry.as_ptr()) };
-                self.spare.extend(deliver(qp_num, completion));
-            }
-            if (count as usize) < BATCH {
-                return Ok(());
-            }
-        }
-    }
-
-    /// # Safety
-    /// `entry` was written by `ibv_poll_cq` on this CQ, and has not been interpreted before.
-    unsafe fn interpret(&mut self, entry: *const ibv_wc) -> (u32, WorkCompletion) {
-        // SAFETY: ibv_poll_cq(3) makes these three fields valid whatever the status.
-        let (id, status, qp_num) = unsafe { ((*entry).wr_id, (*entry).status, (*entry).qp_num) };
-        let receive = id & RECEIVE != 0;
-        let buffer = receive.then(|| self.posted.try_remove((id & !RECEIVE) as usize)).flatten();
-        let buffer = buffer.map(|(sequence, buffer)| {
-            self.completed_to = self.completed_to.max(sequence + 1);
-            buffer
-        });
-        let completion = match buffer {
-            _ if status != ibv_wc_status::IBV_WC_SUCCESS => {
-                self.spare.extend(buffer);
-                WorkCompletion::Failed(
-                    (!receive).then_some(Finished(id)),
-                    self.library.status_name(status),
-                )
-            }
-            // SAFETY: a successful receive has valid `byte_len` and `wc_flags`, and `imm_data` is
-            // read only if the flags announce it.
-            Some(buffer) => unsafe {
-                let immediate = match (*entry).wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 {
-                    0 => 0,
-                    _ => u32::from_be((*entry).imm_data_invalidated_rkey_union.imm_data),
-                };
-                WorkCompletion::Received {
-                    buffer,
-                    len: BUFFER_SIZE.min((*entry).byte_len as usize),
-                    immediate,
-                }
-            },
-            None if receive => WorkCompletion::Failed(None, "a receive completed twice"),
-            None => WorkCompletion::Sent(Finished(id)),
+        let cqs = match only.filter(|_| self.cqs.len() > 1).and_then(|it| self.shares.get(&it)) {
+            Some(share) => &self.cqs[share.cq..=share.cq],
+            None => &self.cqs,
         };
-        (qp_num, completion)
+        let mut interpret = |qp_num, entry| {
+            let (id, arrived) = match entry {
+                Entry::Receive(id, arrived) => (id, arrived),
+                Entry::Send(finished, Ok(())) => {
+                    return drop(deliver(qp_num, WorkCompletion::Sent(finished)));
+                }
+                Entry::Send(finished, Err(why)) => {
+                    return drop(deliver(qp_num, WorkCompletion::Failed(Some(finished), why)));
+                }
+            };
+            let Some(buffers) = self.receiving.of(qp_num) else { return };
+            let completion = match (buffers.complete(id), arrived) {
+                (Some(buffer), Ok((len, immediate))) => {
+                    WorkCompletion::Received { buffer, len: len.min(BUFFER_SIZE), immediate }
+                }
+                (None, Ok(_)) => WorkCompletion::Failed(None, "a receive completed twice".into()),
+                (buffer, Err(why)) => {
+                    buffers.spare.extend(buffer);
+                    WorkCompletion::Failed(None, why)
+                }
+            };
+            buffers.spare.extend(deliver(qp_num, completion));
+        };
+        cqs.iter().try_for_each(|(cq, _)| cq.poll(&mut interpret))
     }
 
     /// Requests an event for the next work completion. Earlier ones raise none, so poll after this.
     pub(crate) fn arm(&self) -> Result<(), VerbsError> {
-        // SAFETY: `self` keeps the CQ alive.
-        check("ibv_req_notify_cq", unsafe { ibv_req_notify_cq(self.cq.as_ptr(), 0) })
-    }
-
-    /// Reads and acknowledges the completion channel's events. Destroying the CQ would wait for any
-    /// that were read but not acknowledged.
-    pub(crate) fn ack_events(&self) {
-        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: `self` keeps the channel and its only CQ alive, and each event that is read is
-        // acknowledged once.
-        unsafe {
-            while (self.library.ibv_get_cq_event)(self.channel.0.as_ptr(), &mut queue, &mut context)
-                == 0
-            {
-                (self.library.ibv_ack_cq_events)(queue, 1);
-            }
-        }
+        self.cqs.iter().try_for_each(|(cq, _)| cq.arm())
     }
 }
 
-impl AsFd for CompletionChannel {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: `self` keeps the channel alive, and `fd` is closed only with that.
-        unsafe { BorrowedFd::borrow_raw((*self.0.as_ptr()).fd) }
+/// Receive buffers.
+impl SharedQueues {
+    /// Whether there is room to spare for a QP's window to become `window`. Half of the SRQ is kept
+    /// for the peers that are yet to come.
+    pub(crate) fn can_spare(&self, qp_num: u32, window: usize) -> bool {
+        let narrows = self.shares.get(&qp_num).is_some_and(|share| window <= share.window);
+        match &self.receiving {
+            _ if narrows => true,
+            Receiving::Shared(_, buffers, capacity) => buffers.promised + window <= capacity / 2,
+            Receiving::Own(_) => window <= MAX_OWN,
+        }
+    }
+
+    /// Sets the number of fragments that `qp` may receive at once, and posts buffers for them.
+    /// Once the SRQ is at its limit, the windows overlap, and the devices retry if none is left.
+    pub(crate) fn set_window(
+        &mut self,
+        pd: &ProtectionDomain,
+        qp: &QueuePair,
+        window: usize,
+    ) -> Result<(), VerbsError> {
+        let capacity = match self.receiving {
+            Receiving::Shared(.., capacity) => capacity,
+            Receiving::Own(_) => MAX_OWN,
+        };
+        let share = self.shares.get_mut(&qp.qp_num);
+        let Some((share, buffers)) = share.zip(self.receiving.of(qp.qp_num)) else { return Ok(()) };
+        let promised = buffers.promised - share.window + window;
+        let missing = capacity.min(promised + buffers.overtaken()).saturating_sub(buffers.owned);
+        if missing > self.free.len() {
+            let mut more = pd.buffers(MIN_REGISTERED.max(missing - self.free.len()))?;
+            self.registered += more.len();
+            self.free.append(&mut more);
+        }
+        buffers.spare.extend(self.free.drain(self.free.len() - missing..));
+        (buffers.owned, buffers.promised) = (buffers.owned + missing, promised);
+        share.window = window;
+        self.replenish(qp);
+        Ok(())
+    }
+
+    /// Takes back a buffer that a QP has received into, for [`replenish`](Self::replenish).
+    pub(crate) fn recycle(&mut self, qp_num: u32, buffer: RegisteredBuffer) {
+        let is_shared = matches!(self.receiving, Receiving::Shared(..));
+        match self.receiving.of(qp_num) {
+            Some(buffers) if is_shared || buffers.owned <= buffers.promised => {
+                buffers.spare.push(buffer);
+            }
+            surplus => {
+                surplus.into_iter().for_each(|buffers| buffers.owned -= 1);
+                self.free.push(buffer);
+            }
+        }
+    }
+
+    /// Posts the recycled buffers of the queue that serves `qp`.
+    pub(crate) fn replenish(&mut self, qp: &QueuePair) {
+        match &mut self.receiving {
+            Receiving::Shared(srq, buffers, _) => buffers.replenish(srq),
+            Receiving::Own(queues) => {
+                queues.get_mut(&qp.qp_num).into_iter().for_each(|buffers| buffers.replenish(qp));
+            }
+        }
     }
 }
