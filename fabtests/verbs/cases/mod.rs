@@ -4,7 +4,14 @@ mod datagrams;
 mod devices;
 mod endings;
 mod fallback;
+mod rdma;
 mod traffic;
 
-pub(crate) const ALL: &[&[crate::harness::Case]] =
-    &[traffic::CASES, endings::CASES, datagrams::CASES, devices::CASES, fallback::CASES];
+pub(crate) const ALL: &[&[crate::harness::Case]] = &[
+    traffic::CASES,
+    rdma::CASES,
+    endings::CASES,
+    datagrams::CASES,
+    devices::CASES,
+    fallback::CASES,
+];

@@ -18,7 +18,7 @@ cases! {
 
 /// Around the limits of inline sends, fragments, eager messages, registration and RDMA reads.
 const SIZES: [usize; 13] =
-    [0, 196, 197, 4136, 4137, 8296, 16384, 16385, 16617, 65535, 65536, MIB, MIB + 1];
+    [0, 196, 197, 4136, 4137, 8296, 16384, 16385, 16617, 262143, 262144, MIB, MIB + 1];
 
 fn every_shape_goes_by_the_queue_pair() {
     sandbox::set_variable("FI_WEFT_STATS", "1");
@@ -43,11 +43,12 @@ fn every_shape_goes_by_the_queue_pair() {
     assert!(socket_bytes() - before < KIB, "the socket carried more than keep-alives");
 
     // Only a contiguous buffer is read by RDMA.
-    let read = SIZES.iter().filter(|&&len| len >= 64 * KIB).sum::<usize>() + LARGE;
+    let read = SIZES.iter().filter(|&&len| len >= 256 * KIB).sum::<usize>() + LARGE;
     node.close_logged().assert_stats(&[("pulled_bytes", read)]);
 }
 
 fn order_holds_across_the_switch() {
+    sandbox::set_variable("FI_WEFT_REGISTER_MIN", "64K");
     const COUNT: usize = 200;
     let len = |n: usize| [8, 5 * KIB, 20 * KIB, 8, 70 * KIB][n % 5];
     let side = |node: &Node, peer: &Peer| {

@@ -5,7 +5,7 @@ use super::tcp::TcpChannel;
 use super::verbs::VerbsChannel;
 use crate::link::api::{
     BufferAttr, Capabilities, Channel, CmaError, CompletionToken, End, Full, Header, Incarnation,
-    Inline, Local, Parked, Piece, RemoteBuffer, Split,
+    Inline, Local, Parked, Piece, Rdma, RemoteBuffer, Split,
 };
 use crate::outline::outlined;
 use crate::{Access, Level, LinkKind, SendBuffer};
@@ -187,6 +187,14 @@ impl Channel for AnyChannel {
         attr: BufferAttr,
     ) -> Option<CompletionToken> {
         forward!(self.rdma_read(from, into, attr))
+    }
+
+    #[inline]
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        match self {
+            Self::Network(Network::Verbs(channel)) => channel.rdma(),
+            _ => None,
+        }
     }
 
     #[inline(always)]

@@ -42,7 +42,7 @@ pub use self::tcp::fuzz::stream;
 use self::tcp::{TcpChannel, TcpLink};
 use self::verbs::VerbsLink;
 use crate::table::Key;
-use crate::{Address, Config, Disconnect, Error, LinkKind, Stats};
+use crate::{Address, Config, Disconnect, Error, LinkKind, Registration, Stats};
 
 /// A context needs both a TCP port and the abstract socket name of the same number. This many
 /// ephemeral ports are tried for one whose name is free too.
@@ -309,6 +309,10 @@ impl Link for Links {
         let deadlines = [cm, self.shm.deadline(), self.tcp.deadline(), linger::deadline(self)];
         let next = deadlines.into_iter().flatten().min();
         next.map(|next| next - Instant::now()).into_iter().chain(verbs).min()
+    }
+
+    fn forget_region(&mut self, region: Registration) {
+        self.verbs.iter_mut().for_each(|verbs| verbs.forget_region(region));
     }
 
     fn stop_listening(&mut self) {

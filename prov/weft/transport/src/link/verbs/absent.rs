@@ -11,7 +11,7 @@ use super::handshake::VerbsMode;
 use super::poller::Poller;
 use super::tcp::{TcpChannel, TcpLink};
 use crate::table::Key;
-use crate::{Address, Config, Counters, Disconnect, Error};
+use crate::{Address, Config, Counters, Disconnect, Error, Registration};
 
 const CAUSE: &str = "this library was built without it";
 
@@ -43,6 +43,8 @@ impl VerbsLink {
     ) -> Box<VerbsChannel> {
         match *self {}
     }
+
+    pub(super) fn forget_region(&mut self, _: Registration) {}
 
     pub(super) fn on_readable(&mut self) {}
 

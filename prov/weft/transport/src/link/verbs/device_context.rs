@@ -10,7 +10,7 @@ use std::time::Instant;
 use hashbrown::HashMap;
 use rustix::event::{PollFd, PollFlags};
 use spin::mutex::SpinMutex;
-use tracing::{info, warn};
+use tracing::info;
 
 use super::VerbsError;
 use super::credit::{ANY_FRAME, WINDOWS};
@@ -19,6 +19,7 @@ use super::ibv::{
     WorkCompletion,
 };
 use super::manager::Manager;
+use super::rdma::Registrations;
 use super::rdma_read::MAX_READS;
 use super::select::PortCriteria;
 use crate::link::sys;
@@ -57,6 +58,7 @@ pub(super) struct DeviceContext {
     pub(super) pd: Arc<ProtectionDomain>,
     pub(super) queues: SharedQueues,
     pub(super) manager: Manager,
+    pub(super) registrations: Registrations,
     criteria: PortCriteria,
     /// The port for new QPs, and why it cannot serve now.
     port: Port,
@@ -72,11 +74,14 @@ pub(super) struct DeviceContext {
     send_allowance: usize,
     /// The keys of the channels that wait for a send buffer, as bits, which sort by age.
     waiting_for_buffers: BTreeSet<u64>,
-    warned_of_copying: bool,
 }
 
 impl DeviceContext {
-    pub(super) fn open(criteria: PortCriteria, key: &JobKey) -> Result<Self, VerbsError> {
+    pub(super) fn open(
+        criteria: PortCriteria,
+        key: &JobKey,
+        min_registered: usize,
+    ) -> Result<Self, VerbsError> {
         let (device, port) = criteria.choose(Device::open_all()?)?;
         let pd = Arc::new(ProtectionDomain::new(device)?);
         let (queues, send_buffers) = (SharedQueues::new(&pd)?, pd.buffers(SEND_BUFFERS)?);
@@ -87,6 +92,7 @@ impl DeviceContext {
         );
         Ok(Self {
             manager: Manager::new(&pd, &queues.channel, &port, key)?,
+            registrations: Registrations::new(&pd, min_registered),
             pd,
             queues,
             criteria,
@@ -99,7 +105,6 @@ impl DeviceContext {
             send_buffers,
             send_allowance: MAX_SEND_BUFFERS - SEND_BUFFERS,
             waiting_for_buffers: BTreeSet::new(),
-            warned_of_copying: false,
         })
     }
 
@@ -111,7 +116,11 @@ impl DeviceContext {
     }
 
     pub(super) fn counters(&self) -> Counters {
-        Counters { receive_buffers: self.queues.registered as u64, ..self.manager.counters }
+        Counters {
+            receive_buffers: self.queues.registered as u64,
+            registrations: self.registrations.count(),
+            ..self.manager.counters
+        }
     }
 
     pub(super) fn has_qps(&self) -> bool {
@@ -138,7 +147,6 @@ impl DeviceContext {
     }
 
     /// Creates a QP for the channel `key` that receives nothing.
-    #[allow(dead_code)]
     pub(super) fn create_one_sided_qp(
         &mut self,
         key: Key,
@@ -174,7 +182,7 @@ impl DeviceContext {
             && self.set_window(qp, window).is_ok()
     }
 
-    /// Destroys a QP that has been flushed.
+    /// Destroys a QP that has been flushed, or that receives nothing.
     pub(super) fn destroy_qp(&mut self, qp: QueuePair) {
         let qp_num = qp.qp_num;
         qp.destroy(&mut self.send_buffers);
@@ -247,13 +255,6 @@ impl DeviceContext {
     /// Call this when send buffers have returned.
     pub(super) fn wake_blocked_senders(&mut self) {
         self.woken.extend(mem::take(&mut self.waiting_for_buffers).into_iter().map(Key::from_bits));
-    }
-
-    /// Logs, once, that long messages are copied because they cannot be registered.
-    pub(super) fn warn_of_copying(&mut self, error: &VerbsError) {
-        if !mem::replace(&mut self.warned_of_copying, true) {
-            warn!("copying long messages that cannot be registered: {error}");
-        }
     }
 
     /// The completion channel, and the device's descriptor for asynchronous events.

@@ -3,7 +3,7 @@
 //! A [`channel`] is a TCP connection that moves to a reliable-connected queue pair (QP), which the
 //! [`manager`] connects by datagrams. Its [`rc`] endpoint cuts frames into fragments, which are sent
 //! on [`credit`] to the receive buffers of the peer's [`device_context`]. A long message is not
-//! sent: its receiver takes it by [`rdma_read`].
+//! sent: its receiver takes it by [`rdma_read`]. Long remote reads and writes are [`rdma`] too.
 
 mod channel;
 mod credit;
@@ -16,6 +16,7 @@ mod manager;
 mod nearest;
 mod qp_info;
 mod rc;
+mod rdma;
 mod rdma_read;
 mod reassembly;
 mod select;
@@ -40,7 +41,7 @@ use super::handshake::VerbsMode;
 use super::poller::{Owner, Poller};
 use super::tcp::{TcpChannel, TcpLink};
 use crate::table::Key;
-use crate::{Address, Config, Counters, Disconnect, Error, JobKey, LinkKind};
+use crate::{Address, Config, Counters, Disconnect, Error, JobKey, LinkKind, Registration};
 
 const REMEDY: &str = "check FI_WEFT_DEVICE and FI_WEFT_IFACE, or leave verbs out of FI_WEFT_LINKS";
 
@@ -54,6 +55,7 @@ pub(super) struct VerbsLink {
     lingering: LingeringChannels,
     criteria: PortCriteria,
     key: JobKey,
+    min_registered: usize,
     required: bool,
     poller: Arc<Poller>,
     close_timeout: Duration,
@@ -83,6 +85,7 @@ impl VerbsLink {
             lingering: LingeringChannels::new(poller),
             criteria: PortCriteria::new(config),
             key: config.key.clone(),
+            min_registered: config.thresholds.min_registered,
             required,
             poller: poller.clone(),
             close_timeout: config.close_timeout,
@@ -105,7 +108,7 @@ impl VerbsLink {
     }
 
     fn open_context(&mut self) -> Result<SharedDeviceContext, VerbsError> {
-        let context = DeviceContext::open(self.criteria.clone(), &self.key)?;
+        let context = DeviceContext::open(self.criteria.clone(), &self.key, self.min_registered)?;
         for fd in context.descriptors() {
             let watched = self.poller.watch(fd, Owner::link(LinkKind::Verbs, fd));
             watched.map_err(|errno| VerbsError::Call("epoll_ctl", errno))?;
@@ -142,6 +145,10 @@ impl VerbsLink {
         });
         let knocker = listens.then(|| Knocker::new(tcp.source_for(peer), peer, key, &self.poller));
         Box::new(VerbsChannel::new(socket, peer, rc, knocker, self.required))
+    }
+
+    pub(super) fn forget_region(&mut self, region: Registration) {
+        self.opened().inspect(|context| context.lock().registrations.forget(region));
     }
 
     /// Handles the poller's report of one of the device's descriptors.

@@ -1,99 +1,86 @@
 //! RDMA reads of long messages, from the sender's buffer straight into the receiver's.
 
-#![allow(unsafe_code)]
-
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use super::VerbsError;
 use super::device_context::SPARE_REQUESTS;
-use super::ibv::{MemoryRegion, ProtectionDomain, QueuePair};
-use crate::link::api::RemoteBuffer;
+use super::ibv::QueuePair;
+use super::rdma::{Registered, Registrations, Transfers, Use};
+use crate::Access;
+use crate::link::api::{BufferAttr, Local, RemoteBuffer};
 
-/// Frames wait behind reads in the send queue, so the reads in flight are limited in number and
-/// length.
+/// Frames wait behind reads in the send queue, so the reads in flight are limited.
 pub(super) const MAX_READS: usize = 4;
-const MAX_READ: usize = 1 << 20;
 
-/// A receive's registered buffer, and how much of it the posted reads cover.
-struct ReadRequest {
-    region: Arc<MemoryRegion>,
-    from: RemoteBuffer,
-    requested: usize,
-}
+/// The most send buffers that are offered to one peer, which may take long to read them.
+const MAX_OFFERED: usize = 256;
 
-/// The messages that are being read from one peer. They complete in order.
+/// The messages that one peer is to read, and those that are being read from it.
 #[derive(Default)]
 pub(super) struct RdmaReads {
-    /// The longest read, or 0 if the path allows none.
-    longest: usize,
-    waiting: VecDeque<ReadRequest>,
-    /// The work request IDs of the reads in flight, and whether each ends its message.
-    reading: VecDeque<(u64, bool)>,
-    started: u64,
-    pub(super) completed: u64,
+    /// Oldest first, which is mostly the order in which they are read.
+    offered: VecDeque<Registered>,
+    reads: Transfers,
 }
 
 impl RdmaReads {
+    /// With a `max_message` of 0, the path allows no reads.
     pub(super) fn allow(&mut self, max_message: u32) {
-        self.longest = MAX_READ.min(max_message as usize);
+        self.reads.allow(max_message);
     }
 
-    pub(super) fn are_allowed(&self) -> bool {
-        self.longest > 0
+    pub(super) fn hold_user_buffers(&self) -> bool {
+        !self.offered.is_empty() || self.reads.are_under_way()
     }
 
-    pub(super) fn are_under_way(&self) -> bool {
-        self.completed < self.started
+    /// Lets the peer read a message, unless it is better copied.
+    pub(super) fn offer(
+        &mut self,
+        registrations: &mut Registrations,
+        bytes: &[u8],
+        attr: BufferAttr,
+    ) -> Option<RemoteBuffer> {
+        if !self.reads.are_allowed() || self.offered.len() == MAX_OFFERED {
+            return None;
+        }
+        let message = registrations.register(Local::From(bytes), attr, Use::Peers)?;
+        let remote = message.remote();
+        self.offered.push_back(message);
+        Some(remote)
     }
 
-    /// Queues a message, and returns its number. The device may write to `into` until the message
-    /// is complete or the QP is destroyed, as `Channel::rdma_read` states.
+    pub(super) fn withdraw(&mut self, remote: RemoteBuffer) {
+        let name = |it: RemoteBuffer| (it.address, it.rkey);
+        let found = self.offered.iter().position(|it| name(it.remote()) == name(remote));
+        found.inspect(|&index| drop(self.offered.remove(index)));
+    }
+
+    /// Queues a message, and returns its number, unless it is better copied. Reads complete in order.
     pub(super) fn start(
         &mut self,
-        pd: &ProtectionDomain,
+        registrations: &mut Registrations,
         from: RemoteBuffer,
         into: &mut [u8],
-    ) -> Result<u64, VerbsError> {
-        self.waiting.push_back(ReadRequest {
-            region: Arc::new(pd.register_destination(into)?),
-            from,
-            requested: 0,
-        });
-        self.started += 1;
-        Ok(self.started)
+        attr: BufferAttr,
+    ) -> Option<u64> {
+        let allowed = self.reads.are_allowed();
+        let into =
+            allowed.then(|| registrations.register(Local::Into(into), attr, Use::Ours))??;
+        Some(self.reads.start(Access::Read, into, from))
+    }
+
+    /// The number of messages that have been read.
+    pub(super) fn completed(&self) -> u64 {
+        self.reads.completed
     }
 
     /// Notes that all work requests up to `succeeded` have completed without error.
     pub(super) fn complete(&mut self, succeeded: u64) {
-        while let Some(&(_, last)) = self.reading.front().filter(|(id, _)| *id <= succeeded) {
-            self.completed += u64::from(last);
-            self.reading.pop_front();
-        }
+        self.reads.complete(succeeded);
     }
 
-    /// Posts the reads that there is room for. A message is deregistered when its last read
-    /// completes.
+    /// Posts the reads that there is room for.
     pub(super) fn post(&mut self, qp: &mut QueuePair) -> Result<(), VerbsError> {
-        while self.reading.len() < MAX_READS
-            && qp.room() > SPARE_REQUESTS
-            && let Some(request) = self.waiting.front_mut()
-        {
-            let range = request.requested..request.region.len.min(request.requested + self.longest);
-            let address = request.from.address.wrapping_add(range.start as u64);
-            request.requested = range.end;
-            // SAFETY: the protocol does not touch a receive's buffer until its token is complete,
-            // which is after this read, or until `detach` or `drain` has returned, which wait for
-            // this read or destroy `qp`. No two reads cover the same range.
-            unsafe {
-                qp.rdma(crate::Access::Read, &request.region, range, address, request.from.rkey)
-            }?;
-            let done = request.requested == request.region.len;
-            self.reading.push_back((qp.posted(), done));
-            if done {
-                self.waiting.pop_front();
-            }
-        }
-        Ok(())
+        self.reads.post(qp, MAX_READS, SPARE_REQUESTS)
     }
 }

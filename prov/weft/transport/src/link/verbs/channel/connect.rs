@@ -177,6 +177,7 @@ impl VerbsChannel {
 
     fn switch(&mut self) {
         self.state = State::Switching;
+        self.rc.iter_mut().for_each(|rc| rc.one_sided.allow());
         self.unsent.push_back((Control::Switch, None));
     }
 

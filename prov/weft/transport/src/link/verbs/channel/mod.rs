@@ -15,10 +15,10 @@ use super::rc::{CHUNK, RcEndpoint, RcFault};
 use super::token::RcToken;
 use crate::link::api::{
     BufferAttr, Capabilities, Channel, CompletionToken, End, Full, Header, Incarnation, LinkFlags,
-    Parked, RemoteAccess, RemoteBuffer, Violation,
+    Parked, Rdma, RemoteAccess, RemoteBuffer, Violation,
 };
 use crate::link::tcp::{Control, TcpChannel};
-use crate::{Address, Error, Level, LinkKind, MemoryKind, SendBuffer};
+use crate::{Address, Error, Level, LinkKind, SendBuffer};
 
 pub(crate) struct VerbsChannel {
     /// A channel has one of these two, or both.
@@ -234,10 +234,7 @@ impl Channel for VerbsChannel {
     }
 
     fn register(&mut self, bytes: &[u8], attr: BufferAttr) -> Option<RemoteBuffer> {
-        match attr.memory {
-            MemoryKind::Host => self.outgoing()?.register(bytes),
-            MemoryKind::Device => None,
-        }
+        self.outgoing()?.register(bytes, attr)
     }
 
     fn deregister(&mut self, remote: RemoteBuffer) {
@@ -251,10 +248,11 @@ impl Channel for VerbsChannel {
         attr: BufferAttr,
     ) -> Option<CompletionToken> {
         let rc = self.rc.as_mut().filter(|_| self.peer_switched)?;
-        match attr.memory {
-            MemoryKind::Host => rc.rdma_read(from, into).map(CompletionToken::from),
-            MemoryKind::Device => None,
-        }
+        rc.rdma_read(from, into, attr).map(CompletionToken::from)
+    }
+
+    fn rdma(&mut self) -> Option<&mut dyn Rdma> {
+        Some(&mut self.rc.as_mut()?.one_sided)
     }
 
     #[inline(never)]

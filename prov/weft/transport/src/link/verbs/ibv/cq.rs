@@ -37,7 +37,6 @@ impl Finished {
 pub(crate) struct Failure {
     pub(crate) cause: &'static str,
     /// Whether the peer's device has refused a key or a range.
-    #[allow(dead_code)]
     pub(crate) is_denied: bool,
 }
 

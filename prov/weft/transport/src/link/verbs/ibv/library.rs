@@ -26,7 +26,6 @@ type QueryGidTable =
 
 macro_rules! library {
     ($($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
-        #[allow(dead_code)]
         pub(super) struct Library {
             $(pub(super) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
             pub(super) query_gid_table: QueryGidTable,

@@ -1,18 +1,31 @@
-//! Registered memory: the link's own buffers, and the program's for the duration of one operation.
+//! Registered memory: the link's own buffers, and the program's.
 
 use std::ffi::c_void;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::process;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
+use rdma_sys::ibv_access_flags as Flags;
 use rdma_sys::*;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::{AsParent, Device, Handle, VerbsError};
+use crate::Lease;
 
 /// A [`RegisteredBuffer`] is whole cache lines, and holds the longest inject with its header.
 pub(crate) const BUFFER_SIZE: usize = crate::MAX_INJECT + 64;
+
+/// What a registration allows, besides our own device's reading it.
+#[derive(Clone, Copy)]
+pub(crate) struct Rights {
+    pub(crate) local_write: bool,
+    pub(crate) remote_read: bool,
+}
+
+fn flag(wanted: bool, flag: Flags) -> Flags {
+    if wanted { flag } else { Flags(0) }
+}
 
 /// A device, with the protection domain of all objects of one context.
 pub(crate) struct ProtectionDomain {
@@ -32,22 +45,52 @@ impl ProtectionDomain {
         Ok(Self { device, handle: Arc::new(handle) })
     }
 
-    /// Lets peers that know the rkey read `bytes`, until the region is dropped.
-    pub(crate) fn register_source(&self, bytes: &[u8]) -> Result<MemoryRegion, VerbsError> {
-        let access = ibv_access_flags::IBV_ACCESS_REMOTE_READ;
-        self.register(ptr::from_ref(bytes).cast_mut(), access, &self.handle)
+    /// Registers the process's memory at `addresses`, which the device knows by the same.
+    pub(crate) fn register(
+        &self,
+        addresses: Range<u64>,
+        rights: Rights,
+    ) -> Result<MemoryRegion, VerbsError> {
+        let access = flag(rights.local_write, Flags::IBV_ACCESS_LOCAL_WRITE)
+            | flag(rights.remote_read, Flags::IBV_ACCESS_REMOTE_READ);
+        self.register_in_place(addresses, access, &self.handle)
     }
 
-    /// Lets RDMA reads write to `into`.
-    pub(crate) fn register_destination(&self, into: &mut [u8]) -> Result<MemoryRegion, VerbsError> {
-        self.register(into, ibv_access_flags::IBV_ACCESS_LOCAL_WRITE, &self.handle)
+    /// Registers the whole address space for our own work requests, and pins nothing. This fails
+    /// unless the device has implicit on-demand paging.
+    pub(crate) fn register_on_demand(&self) -> Result<MemoryRegion, VerbsError> {
+        let access = Flags::IBV_ACCESS_LOCAL_WRITE | Flags::IBV_ACCESS_ON_DEMAND;
+        self.register_in_place(0..usize::MAX as u64, access, &self.handle)
+    }
+
+    /// Lets peers that know the rkey read or write the bytes of `lease`, as if they were at `address`.
+    pub(crate) fn register_window(
+        &self,
+        lease: &Lease,
+        address: u64,
+        [read, write]: [bool; 2],
+    ) -> Result<MemoryRegion, VerbsError> {
+        let access = flag(read, Flags::IBV_ACCESS_REMOTE_READ)
+            | flag(write, Flags::IBV_ACCESS_REMOTE_WRITE | Flags::IBV_ACCESS_LOCAL_WRITE);
+        let (library, lease) = (self.device.library, Arc::new(lease.clone()));
+        let (start, len) = (lease.cells().as_ptr().cast_mut().cast(), lease.cells().len());
+        // SAFETY: the PD is alive, and the kernel checks the range and pins its pages. The bytes are
+        // atomic, so they may be written at any time, and the MR holds their lease. It has no other
+        // owner, and depends on nothing else but the PD.
+        let handle = unsafe {
+            let register = library.ibv_reg_mr_iova;
+            let region = register(self.handle.as_ptr(), start, len, address, access.0 as i32);
+            Handle::new("ibv_reg_mr", region, library.ibv_dereg_mr, &[&self.handle, &lease])?
+        };
+        Ok(MemoryRegion { handle, address, is_writable: write })
     }
 
     /// Maps and registers `count` buffers. Their memory is freed with the last of them.
     pub(crate) fn buffers(&self, count: usize) -> Result<Vec<RegisteredBuffer>, VerbsError> {
         let mapping = Arc::new(Mapping::new(count * BUFFER_SIZE)?);
-        let bytes = ptr::slice_from_raw_parts_mut(mapping.start.as_ptr().cast(), mapping.len);
-        let region = self.register(bytes, ibv_access_flags::IBV_ACCESS_LOCAL_WRITE, &mapping)?;
+        let start = mapping.start.as_ptr().expose_provenance() as u64;
+        let addresses = start..start + mapping.len as u64;
+        let region = self.register_in_place(addresses, Flags::IBV_ACCESS_LOCAL_WRITE, &mapping)?;
         let (lkey, region) = (region.lkey(), Arc::new(region));
         // SAFETY: `index < count`, and the mapping holds `count` buffers.
         let nth = |index| unsafe { mapping.start.cast::<[u8; BUFFER_SIZE]>().add(index) };
@@ -56,30 +99,37 @@ impl ProtectionDomain {
             .collect())
     }
 
-    fn register(
+    fn register_in_place(
         &self,
-        bytes: *mut [u8],
-        access: ibv_access_flags,
+        Range { start: address, end }: Range<u64>,
+        access: Flags,
         holder: &dyn AsParent,
     ) -> Result<MemoryRegion, VerbsError> {
         let library = self.device.library;
-        // SAFETY: the PD is alive, and the kernel checks the range and pins its pages. No access
+        let (start, len) =
+            (ptr::with_exposed_provenance_mut(address as usize), (end - address) as usize);
+        // SAFETY: the PD is alive, and the kernel checks the range and holds its pages. No access
         // flag allows a remote write, so only a work request of ours can change the bytes. The new
         // MR has no other owner, and depends only on the PD and `holder`.
         let handle = unsafe {
             let register = library.ibv_reg_mr;
-            let region = register(self.handle.as_ptr(), bytes.cast(), bytes.len(), access.0 as i32);
+            let region = register(self.handle.as_ptr(), start, len, access.0 as i32);
             Handle::new("ibv_reg_mr", region, library.ibv_dereg_mr, &[&self.handle, holder])?
         };
-        Ok(MemoryRegion { handle, address: bytes.addr() as u64, len: bytes.len() })
+        Ok(MemoryRegion {
+            handle,
+            address,
+            is_writable: access.0 & Flags::IBV_ACCESS_LOCAL_WRITE.0 != 0,
+        })
     }
 }
 
 /// A registration. Once it is dropped, the device cannot reach that memory.
 pub(crate) struct MemoryRegion {
     handle: Handle<ibv_mr>,
-    pub(super) address: u64,
-    pub(crate) len: usize,
+    /// The device's address of its first byte.
+    pub(crate) address: u64,
+    pub(crate) is_writable: bool,
 }
 
 impl MemoryRegion {

@@ -27,7 +27,9 @@ pub(super) use self::cq::{CompletionChannel, Failure, WorkCompletion};
 pub(super) use self::datagram::{DatagramQp, MAX_DATAGRAM};
 pub(super) use self::device::{AsyncEvent, Destination, Device, Fabric, Partition, Port};
 pub(super) use self::library::has_devices;
-pub(super) use self::memory::{BUFFER_SIZE, MemoryRegion, ProtectionDomain, RegisteredBuffer};
+pub(super) use self::memory::{
+    BUFFER_SIZE, MemoryRegion, ProtectionDomain, RegisteredBuffer, Rights,
+};
 pub(super) use self::qp::{Path, QueuePair};
 pub(super) use self::queues::SharedQueues;
 use super::VerbsError;

@@ -155,7 +155,7 @@ impl RcEndpoint {
         let reached = |rc: &Self| match token {
             RcToken::Acknowledged(request) => request <= rc.succeeded,
             RcToken::Delivered(fragments) => fragments <= rc.credits.delivered,
-            RcToken::Read(messages) => messages <= rc.reads.completed,
+            RcToken::Read(messages) => messages <= rc.reads.completed(),
         };
         if !reached(self) {
             self.process_completions();
@@ -196,13 +196,15 @@ impl RcEndpoint {
         let unread = reading && !self.reassembly.is_waiting();
         let unblocked = mem::take(&mut self.unblocked);
         self.blocked &= !unblocked;
-        self.context.lock().park(self.qp.qp_num, true)
+        self.one_sided.park()
+            && self.context.lock().park(self.qp.qp_num, true)
             && !unblocked
             && !unread
             && self.fault.is_none()
     }
 
     pub(in crate::link::verbs) fn unpark(&mut self) {
+        self.one_sided.unpark();
         self.context.lock().park(self.qp.qp_num, false);
     }
 }

@@ -7,27 +7,20 @@ use std::hash::{BuildHasher, RandomState};
 use std::mem;
 use std::time::{Duration, Instant};
 
-use hashbrown::HashMap;
-
 pub(super) use self::frames::CHUNK;
 use super::VerbsError;
 use super::credit::{Credits, FILLER, Purpose};
 use super::device_context::{DeviceContext, SPARE_REQUESTS, SharedDeviceContext};
-use super::ibv::{BUFFER_SIZE, MemoryRegion, Port, QueuePair, WorkCompletion};
+use super::ibv::{BUFFER_SIZE, Port, QueuePair, WorkCompletion};
 use super::manager::Manager;
 use super::qp_info::QpInfo;
+use super::rdma::OneSided;
 use super::rdma_read::{MAX_READS, RdmaReads};
 use super::reassembly::Reassembly;
 use super::token::RcToken;
 use crate::Level;
-use crate::link::api::{Header, LinkFlags, RemoteBuffer, Violation};
+use crate::link::api::{BufferAttr, Header, LinkFlags, RemoteBuffer, Violation};
 use crate::table::Key;
-
-/// A shorter message is sent as frames, which saves both sides a registration.
-const MIN_REGISTERED: usize = 64 << 10;
-
-/// The most send buffers that are registered for one peer, which may take long to read them.
-const MAX_REGISTERED: usize = 256;
 
 /// How long a device may take to flush a QP. That does not depend on the peer.
 const FLUSH_LIMIT: Duration = Duration::from_secs(1);
@@ -46,8 +39,8 @@ pub(super) struct RcEndpoint {
     /// Declared first, so that it is destroyed before the regions. A peer that is reading one must
     /// see no answer, rather than a remote access error.
     qp: QueuePair,
-    registered: HashMap<u32, MemoryRegion>,
     reads: RdmaReads,
+    pub(super) one_sided: OneSided,
     pub(super) context: SharedDeviceContext,
     pub(super) key: Key,
     port: Port,
@@ -81,8 +74,8 @@ impl RcEndpoint {
         let qp_info = QpInfo::new(&port, qp.qp_num, psn, window, qp.max_reads.min(MAX_READS as u8));
         Ok(Self {
             qp,
-            registered: HashMap::new(),
             reads: RdmaReads::default(),
+            one_sided: OneSided::new(context, key),
             context: context.clone(),
             key,
             port,
@@ -106,6 +99,7 @@ impl RcEndpoint {
         self.qp.connect(&self.port, &path)?;
         self.credits.open(peer.window());
         self.reads.allow(if path.reads > 0 { self.port.max_message } else { 0 });
+        self.one_sided.set_path(&self.port, &path);
         self.live = true;
         Ok(())
     }
@@ -242,38 +236,31 @@ impl RcEndpoint {
 
 /// RDMA reads.
 impl RcEndpoint {
-    pub(super) fn register(&mut self, bytes: &[u8]) -> Option<RemoteBuffer> {
+    pub(super) fn register(&mut self, bytes: &[u8], attr: BufferAttr) -> Option<RemoteBuffer> {
         // With no room for the frame that announces it, a registration would be wasted.
-        let worthwhile = bytes.len() >= MIN_REGISTERED && self.has_room(1, Purpose::Frame);
-        if !worthwhile || !self.reads.are_allowed() || self.registered.len() == MAX_REGISTERED {
+        if !self.has_room(1, Purpose::Frame) {
             return None;
         }
-        let mut context = self.context.lock();
-        let region = context.pd.register_source(bytes);
-        let region = region.inspect_err(|why| context.warn_of_copying(why)).ok()?;
-        let rkey = region.rkey();
-        self.registered.insert(rkey, region);
-        Some(RemoteBuffer { address: bytes.as_ptr().addr() as u64, rkey })
+        self.reads.offer(&mut self.context.lock().registrations, bytes, attr)
     }
 
     /// Whether the device can reach any of the program's buffers. Deregistering is not enough to
     /// revoke a peer's access, since an rkey may be reused: only destroying the QP is.
     pub(super) fn holds_user_buffers(&self) -> bool {
-        !self.registered.is_empty() || self.reads.are_under_way()
+        self.reads.hold_user_buffers()
     }
 
     pub(super) fn deregister(&mut self, remote: RemoteBuffer) {
-        self.registered.remove(&remote.rkey);
+        self.reads.withdraw(remote);
     }
 
-    pub(super) fn rdma_read(&mut self, from: RemoteBuffer, into: &mut [u8]) -> Option<RcToken> {
-        if !self.reads.are_allowed() {
-            return None;
-        }
-        let mut context = self.context.lock();
-        let started = self.reads.start(&context.pd, from, into);
-        let number = started.inspect_err(|why| context.warn_of_copying(why)).ok()?;
-        drop(context);
+    pub(super) fn rdma_read(
+        &mut self,
+        from: RemoteBuffer,
+        into: &mut [u8],
+        attr: BufferAttr,
+    ) -> Option<RcToken> {
+        let number = self.reads.start(&mut self.context.lock().registrations, from, into, attr)?;
         self.post_reads();
         Some(RcToken::Read(number))
     }
