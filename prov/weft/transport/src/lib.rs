@@ -72,7 +72,6 @@ mod table;
 mod throttle;
 mod tracked;
 #[cfg(any(test, feature = "verbs"))]
-#[allow(dead_code)]
 mod ucm;
 mod wire;
 
