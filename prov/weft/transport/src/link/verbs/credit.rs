@@ -83,8 +83,9 @@ pub(super) struct Credits {
     urgent: bool,
     /// The flags for our next fragment.
     flags: u32,
-    /// Our latest fragment that asked for a wider window.
+    /// Our latest fragments that asked for a wider window, and for an update.
     asked: u64,
+    urged: u64,
 }
 
 impl Credits {
@@ -116,10 +117,10 @@ impl Credits {
     /// fragment that must then be sent.
     pub(super) fn narrow(&mut self) -> Option<u32> {
         let Window { size, first, .. } = self.theirs;
-        if size == first
-            || self.asked > self.delivered
-            || !self.afford(first.into(), Purpose::Frame)
-        {
+        // An update for the earlier fragments would take the peer's credit, and free none of ours.
+        let draws_update = self.urged > self.delivered
+            || self.theirs.used(self.sent, self.delivered) >= u64::from(size / 2);
+        if size == first || draws_update || !self.afford(first.into(), Purpose::Frame) {
             return None;
         }
         self.flags = self.flags & WIDENED | NARROWED;
@@ -132,10 +133,14 @@ impl Credits {
     pub(super) fn spend(&mut self, urgent: bool) -> u32 {
         self.sent += 1;
         (self.returned, self.urgent) = (self.read, false);
-        if self.flags & WIDEN != 0 {
+        let flags = mem::take(&mut self.flags) | if urgent { URGENT } else { 0 };
+        if flags & WIDEN != 0 {
             self.asked = self.sent;
         }
-        u32::from(self.read as u16) | mem::take(&mut self.flags) | if urgent { URGENT } else { 0 }
+        if flags & URGENT != 0 {
+            self.urged = self.sent;
+        }
+        u32::from(self.read as u16) | flags
     }
 
     pub(super) fn arrive(&mut self, immediate: u32) -> Result<(), Violation> {
