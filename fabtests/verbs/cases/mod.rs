@@ -4,6 +4,7 @@ mod datagrams;
 mod devices;
 mod endings;
 mod fallback;
+mod rails;
 mod rdma;
 mod traffic;
 
@@ -13,5 +14,6 @@ pub(crate) const ALL: &[&[crate::harness::Case]] = &[
     endings::CASES,
     datagrams::CASES,
     devices::CASES,
+    rails::CASES,
     fallback::CASES,
 ];
