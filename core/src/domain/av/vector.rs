@@ -172,6 +172,8 @@ mod tests {
             }
 
             fn forget_region(&self, _: u64) {}
+
+            fn end_lease(&self, _: std::num::NonZeroU64) {}
         }
 
         let av = with_one(0);
