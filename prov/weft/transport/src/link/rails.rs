@@ -23,6 +23,11 @@ impl Links {
             });
             Some((number, opened.ok()?))
         };
+        for rail in config.rails.iter().skip(MAX_RAILS - 1).flatten() {
+            error!(
+                "leaving out the rail {rail}: with the endpoint's own, there are over {MAX_RAILS}"
+            );
+        }
         (1..MAX_RAILS).zip(&config.rails).filter_map(open).collect()
     }
 

@@ -12,22 +12,31 @@ use tracing::{debug, error};
 use zerocopy::FromZeros;
 
 use super::table::{ConnectionOf, Connections};
-use crate::link::api::{Channel, End, Link, Parked};
+use crate::link::api::{Channel, Link, Parked};
 use crate::proto::io::Output;
 use crate::proto::stripe::{Offer, RailChannel};
 use crate::table::{Key, Table};
 use crate::wire::StripeStep;
 use crate::{Address, Disconnect, Error, MAX_RAILS, RecvBuffer, SendBuffer};
 
+/// What a key of a rail's link stands for.
+enum Slot<C> {
+    /// A channel that hangs on this connection.
+    Attached(Key),
+    /// An accepted channel whose first frame has yet to name its connection.
+    Unattached(C),
+}
+
 struct Rail<L: Link> {
     /// From 1. It is paired with the peer's rail of the same number.
     number: usize,
     link: L,
     address: Address,
-    /// The connection of each channel, once that is known.
-    owners: Table<Option<Key>>,
-    /// The accepted channels whose first frame has yet to name their connection.
-    unattached: Vec<(Key, L::Channel)>,
+    slots: Table<Slot<L::Channel>>,
+    /// The unattached channels that are not parked.
+    awake: Vec<Key>,
+    /// Whether the log has told of a failure. That is likely to be the same for every peer.
+    reported: bool,
 }
 
 pub(crate) struct Rails<L: Link> {
@@ -42,8 +51,8 @@ impl<L: Link> Rails<L> {
     }
 
     pub(crate) fn add(&mut self, number: usize, link: L, address: Address) {
-        let (owners, unattached) = Default::default();
-        self.rails.push(Rail { number, link, address, owners, unattached });
+        let (slots, awake, reported) = Default::default();
+        self.rails.push(Rail { number, link, address, slots, awake, reported });
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -68,7 +77,7 @@ impl<L: Link> Rails<L> {
 
     fn detach(&mut self, RailChannel { rail, key, channel, .. }: RailChannel<L::Channel>) {
         let rail = self.rail(rail);
-        rail.owners.remove(key);
+        rail.slots.remove(key);
         rail.link.detach(channel);
     }
 
@@ -90,11 +99,7 @@ impl<L: Link> Rails<L> {
 
     /// Has any event make the links' descriptors readable, but for those of attached channels.
     pub(super) fn park(&mut self) -> Parked {
-        let park = |rail: &mut Rail<L>| {
-            let channels = rail.unattached.iter_mut().map(|(_, channel)| channel.park());
-            channels.fold(Parked::Yes, Parked::and).within(rail.link.timeout())
-        };
-        self.rails.iter_mut().map(park).fold(Parked::Yes, Parked::and)
+        self.rails.iter_mut().map(Rail::park).fold(Parked::Yes, Parked::and)
     }
 
     /// Closes all channels in bulk. Nothing relies on what they have yet to deliver.
@@ -109,39 +114,109 @@ impl<L: Link> Rails<L> {
         }
         for rail in &mut self.rails {
             let mut channels = mem::take(&mut channels[rail.number]);
-            channels.extend(rail.unattached.drain(..).map(|(_, channel)| channel));
+            channels.extend(rail.slots.drain().filter_map(Slot::into_channel));
             rail.link.stop_listening();
             rail.link.detach_all(channels, Disconnect::Force);
         }
     }
 }
 
+impl<C> Slot<C> {
+    fn into_channel(self) -> Option<C> {
+        let Self::Unattached(channel) = self else { return None };
+        Some(channel)
+    }
+}
+
 impl<L: Link> Rail<L> {
     fn connect(&mut self, owner: Key, offer: &Offer) -> Result<RailChannel<L::Channel>, Error> {
-        self.owners.reserve()?;
-        let channel =
-            self.link.connect(offer.addresses[self.number - 1], self.owners.next_key())?;
-        let key = self.owners.insert(Some(owner));
+        self.slots.reserve()?;
+        let channel = self.link.connect(offer.addresses[self.number - 1], self.slots.next_key())?;
+        let key = self.slots.insert(Slot::Attached(owner));
         Ok(RailChannel::new(self.number, key, channel, Some(offer.ticket)))
     }
 
-    fn accept(&mut self) {
-        while self.owners.reserve().is_ok()
-            && let Some((channel, _)) = self.link.accept(self.owners.next_key())
-        {
-            self.unattached.push((self.owners.insert(None), channel));
+    /// Handles the link's events, and adds the connections that have any to `woken`.
+    fn poll<S: SendBuffer, R: RecvBuffer>(
+        &mut self,
+        connections: &mut Table<ConnectionOf<L, S, R>>,
+        woken: &mut Vec<Key>,
+    ) {
+        let mut ready = mem::take(&mut self.awake);
+        self.link.poll(&mut ready);
+        ready.sort_unstable_by_key(|key| key.to_bits());
+        ready.dedup();
+        for key in ready {
+            match self.slots.get_mut(key) {
+                Some(&mut Slot::Attached(owner)) => {
+                    let stripes = connections.get_mut(owner).and_then(|it| it.stripes.as_mut());
+                    let channels = stripes.into_iter().flat_map(|stripes| &mut stripes.rails);
+                    for it in channels.filter(|it| (it.rail, it.key) == (self.number, key)) {
+                        self.link.service(&mut it.channel, key);
+                    }
+                    woken.push(owner);
+                }
+                Some(Slot::Unattached(channel)) => {
+                    self.link.service(channel, key);
+                    channel.unpark();
+                    self.awake.push(key);
+                }
+                None => {}
+            }
         }
+        while self.slots.reserve().is_ok()
+            && let Some((channel, _)) = self.link.accept(self.slots.next_key())
+        {
+            self.awake.push(self.slots.insert(Slot::Unattached(channel)));
+        }
+        // The link has logged them, and no receive is directed at a rail.
+        while self.link.next_wrong_key().is_some() {}
     }
 
-    /// A peer that closes takes its rails with it, and those may be seen to end first. That is a
-    /// failure only if pieces were wanted of them.
-    fn report(&self, peer: Address, error: Error, is_pulling: bool) {
+    /// Gives an unattached channel to the connection that its first frame names, and returns that.
+    fn attach<S: SendBuffer, R: RecvBuffer>(
+        &mut self,
+        key: Key,
+        secret: &RandomState,
+        connections: &mut Table<ConnectionOf<L, S, R>>,
+    ) -> Option<Key> {
+        let Slot::Unattached(channel) = self.slots.get_mut(key)? else { return None };
+        let Some(first) = channel.peek().transpose() else {
+            self.awake.extend((channel.park() != Parked::Yes).then_some(key));
+            return None;
+        };
+        let attach = first.ok().filter(|it| it.stripe_step() == Some(StripeStep::Attach));
+        let ticket = attach.map(|it| it.args()).filter(|&[it, proof]| secret.hash_one(it) == proof);
+        let owner = ticket.and_then(|[owner, _]| connections.get_mut(Key::from_bits(owner)));
+        // If both sides connect at once, a rail has two channels.
+        let Some(owner) = owner.filter(|it| it.channels_on(self.number) < 2) else {
+            debug!("a channel on rail {} belongs to no connection", self.number);
+            self.link.detach(self.slots.remove(key)?.into_channel()?);
+            return None;
+        };
+        channel.consume();
+        channel.release();
+        let slot = mem::replace(self.slots.get_mut(key)?, Slot::Attached(owner.io.key));
+        owner.attach(RailChannel::new(self.number, key, slot.into_channel()?, None));
+        Some(owner.io.key)
+    }
+
+    fn park(&mut self) -> Parked {
+        let park = |&key| match self.slots.get_mut(key) {
+            Some(Slot::Unattached(channel)) => channel.park(),
+            _ => Parked::Yes,
+        };
+        self.awake.iter().map(park).fold(Parked::Yes, Parked::and).within(self.link.timeout())
+    }
+
+    fn report(&mut self, peer: Address, error: Error) {
         let (number, ip) = (self.number, SocketAddr::from(self.address).ip());
-        if is_pulling || !matches!(error, Error::Reset | Error::Refused) {
-            error!(
-                "leaving out rail {number} ({ip}) to {peer}: {error}; check that network, and that FI_WEFT_RAILS has the same order on both hosts"
-            );
+        if mem::replace(&mut self.reported, true) {
+            return debug!("leaving out rail {number} to {peer}: {error}");
         }
+        error!(
+            "leaving out rail {number} ({ip}) to {peer}: {error}; check that network, and that FI_WEFT_RAILS has the same order on both hosts"
+        );
     }
 }
 
@@ -157,20 +232,29 @@ pub(crate) fn review<L: Link, S: SendBuffer, R: RecvBuffer>(
         let (peer, io) = (connection.peer, &mut connection.io);
         io.output = Output::Ready;
         let Some(stripes) = &mut connection.stripes else { continue };
-        let is_pulling = stripes.is_pulling();
+        let mut lost = Vec::from_iter(stripes.unreported.take());
         let detach = |it: RailChannel<_>| {
-            let error = it.end.map_or(Error::Reset, End::error);
-            rails.rail(it.rail).report(peer, error, is_pulling);
+            lost.extend(it.end.map(|end| (it.rail, end.error())));
             rails.detach(it);
         };
         stripes.leave(&mut io.counters, |it| it.end.is_some(), detach);
+        for (number, error) in lost {
+            // A peer that closes takes its rails with it, and those may be seen to end first. So
+            // that is a failure only once there is more to pull from it.
+            match error {
+                Error::Reset | Error::Refused if !stripes.is_pulling() => {
+                    stripes.unreported = Some((number, error));
+                }
+                _ => rails.rail(number).report(peer, error),
+            }
+        }
 
         let Some(offer) = stripes.take_offer() else { continue };
         for rail in &mut rails.rails {
             let is_offered = SocketAddr::from(offer.addresses[rail.number - 1]).port() != 0;
             if is_offered && stripes.rails.iter().all(|it| it.rail != rail.number) {
                 let channel = rail.connect(key, &offer);
-                stripes.rails.extend(channel.inspect_err(|&it| rail.report(peer, it, true)));
+                stripes.rails.extend(channel.inspect_err(|&error| rail.report(peer, error)));
             }
         }
     }
@@ -182,44 +266,9 @@ pub(crate) fn poll_links<L: Link, S: SendBuffer, R: RecvBuffer>(
 ) {
     let (Connections { rails, table, .. }, mut woken) = (&mut *connections, Vec::new());
     for rail in &mut rails.rails {
-        let mut ready = Vec::new();
-        rail.link.poll(&mut ready);
-        for key in ready {
-            let Some(&mut Some(owner)) = rail.owners.get_mut(key) else { continue };
-            let stripes = table.get_mut(owner).and_then(|it| it.stripes.as_mut());
-            let channels = stripes.into_iter().flat_map(|stripes| &mut stripes.rails);
-            for it in channels.filter(|it| (it.rail, it.key) == (rail.number, key)) {
-                rail.link.service(&mut it.channel, key);
-            }
-            woken.push(owner);
-        }
-        rail.accept();
-        for (key, mut channel) in mem::take(&mut rail.unattached) {
-            rail.link.service(&mut channel, key);
-            channel.unpark();
-            let Some(first) = channel.peek().transpose() else {
-                rail.unattached.push((key, channel));
-                continue;
-            };
-            let attach = first.ok().filter(|it| it.stripe_step() == Some(StripeStep::Attach));
-            let ticket = attach.map(|it| it.args());
-            let owner = ticket.filter(|&[owner, proof]| rails.secret.hash_one(owner) == proof);
-            let owner = owner.and_then(|[owner, _]| table.get_mut(Key::from_bits(owner)));
-            // If both sides connect at once, a rail has two channels.
-            match owner.filter(|it| it.channels_on(rail.number) < 2) {
-                Some(owner) => {
-                    channel.consume();
-                    channel.release();
-                    rail.owners.get_mut(key).into_iter().for_each(|it| *it = Some(owner.io.key));
-                    owner.attach(RailChannel::new(rail.number, key, channel, None));
-                    woken.push(owner.io.key);
-                }
-                None => {
-                    debug!("a channel on rail {} belongs to no connection", rail.number);
-                    rail.owners.remove(key);
-                    rail.link.detach(channel);
-                }
-            }
+        rail.poll(table, &mut woken);
+        for key in mem::take(&mut rail.awake) {
+            woken.extend(rail.attach(key, &rails.secret, table));
         }
     }
     woken.into_iter().for_each(|key| _ = connections.wake(key));

@@ -137,7 +137,11 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         io: &FrameIo<C, S, R>,
     ) -> Option<(Target, Rma<S, R>)> {
         let is_due = |it: &&mut _| matches!(it, Operation::Rma(it) if stripe::suits_rma(io, it));
-        let next = self.backlog.front_mut().filter(is_due).filter(|_| self.rma.is_idle())?;
+        let next = self
+            .backlog
+            .front_mut()
+            .filter(is_due)
+            .filter(|_| self.rma.is_idle() && io.tx_credit.covers(0))?;
         let Operation::Rma(request) = mem::replace(next, Operation::Striping) else { return None };
         Some(request.into_parts())
     }

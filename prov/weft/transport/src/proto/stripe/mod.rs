@@ -29,7 +29,8 @@ use super::rndv::{self, Match};
 use crate::link::api::{Channel, Parked, Violation};
 use crate::wire::{Header, Location, MAX_EAGER, StripeStep};
 use crate::{
-    Access, Completions, Counters, MemoryKind, RecvBuffer, Rma, SendBuffer, Target, Thresholds,
+    Access, Completions, Counters, Error, MemoryKind, RecvBuffer, Rma, SendBuffer, Target,
+    Thresholds,
 };
 
 /// The most pieces that are under way on one lane, in each direction.
@@ -84,14 +85,24 @@ pub(crate) struct Stripes<C, S, R> {
     pub(crate) rails: Vec<RailChannel<C>>,
     /// The peer's rails, until the first transfer from it has them joined.
     offer: Option<Offer>,
+    /// A rail that was lost while nothing was being pulled, and has yet to be reported.
+    pub(crate) unreported: Option<(usize, Error)>,
     in_review: bool,
 }
 
 impl<C: Channel, S: SendBuffer, R: RecvBuffer> Stripes<C, S, R> {
     pub(crate) fn new(thresholds: &Thresholds) -> Self {
         let piece_len = thresholds.min_stripe.max(MAX_EAGER) / 2;
-        let (own, rails, offer, in_review) = Default::default();
-        Self { sink: Sink::new(piece_len), rma: StripedRma::new(), own, rails, offer, in_review }
+        let (own, rails, offer, unreported, in_review) = Default::default();
+        Self {
+            sink: Sink::new(piece_len),
+            rma: StripedRma::new(),
+            own,
+            rails,
+            offer,
+            unreported,
+            in_review,
+        }
     }
 
     pub(crate) fn is_pulling(&self) -> bool {
@@ -227,7 +238,8 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Stripes<C, S, R> {
     /// Whether a rail is now to be [joined](Self::take_offer) or [left](Self::leave). It says so once.
     pub(crate) fn asks_for_review(&mut self) -> bool {
         let has_ended = self.rails.iter().any(|it| it.end.is_some());
-        let is_due = has_ended || self.offer.is_some() && self.is_pulling();
+        let is_due =
+            has_ended || (self.offer.is_some() || self.unreported.is_some()) && self.is_pulling();
         is_due && !mem::replace(&mut self.in_review, true)
     }
 

@@ -64,6 +64,7 @@ impl<S: SendBuffer, R: RecvBuffer> StripedRma<S, R> {
         let payload = RmaPayload { len: (rma.len() as u64).into(), data: data.unwrap_or(0).into() };
         let header = Header::striped_rma(opcode, target, data.is_some(), size_of_val(&payload));
         io.respond(header, payload.as_bytes(), cq);
+        io.tx_credit.spend(0);
         io.counters.rma_sent += 1;
         self.initiated = Some(Initiated::Requested(rma));
     }
@@ -81,6 +82,7 @@ impl<S: SendBuffer, R: RecvBuffer> StripedRma<S, R> {
         if self.served.is_some() {
             return Err(OUT_OF_TURN);
         }
+        io.rx_credit.charge(0)?;
         io.counters.rma_received += 1;
         let request = header.rma_request(io.sender.address, data.get());
         let region = RegionCopy::new(request, access, len, cq.memory());

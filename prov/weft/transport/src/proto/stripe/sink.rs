@@ -91,6 +91,8 @@ struct Piece {
     transfer: Key,
     offset: usize,
     len: usize,
+    /// Whether an RDMA read of it could not be started.
+    needs_frames: bool,
 }
 
 impl Piece {
@@ -107,8 +109,9 @@ pub(super) struct Asked {
     void: usize,
     /// The RDMA reads under way, oldest first.
     reading: VecDeque<(CompletionToken, Piece)>,
-    /// Whether one could not be started.
-    needs_frames: bool,
+    /// Whether a read behind those could not be started. The source takes each further pull to
+    /// mean that the oldest read has ended, so none asks for RDMA until they all have.
+    is_out_of_order: bool,
     silent_since: Option<Instant>,
     /// The bytes that the lane has delivered.
     pub(super) delivered: u64,
@@ -162,19 +165,19 @@ impl<R: RecvBuffer> Sink<R> {
     /// `len` must not be 0.
     pub(super) fn start(&mut self, destination: Destination<R>, len: usize) {
         let transfer = self.transfers.insert(Transfer { destination, missing: len });
-        self.unasked.push_back(Piece { transfer, offset: 0, len });
+        self.unasked.push_back(Piece { transfer, offset: 0, len, needs_frames: false });
     }
 
     /// Pulls the next piece on a lane, unless that has yet to catch up. Returns whether it did.
     pub(super) fn pull(&mut self, asked: &mut Asked, channel: &mut impl Channel) -> bool {
         let Some(rest) = self.unasked.front_mut().filter(|_| asked.void == 0) else { return false };
-        let Piece { transfer: key, offset, .. } = *rest;
-        let (len, Some(transfer)) = (rest.len.min(self.piece_len), self.transfers.get_mut(key))
-        else {
-            unreachable!("a transfer lasts until no byte is missing")
-        };
+        let Piece { transfer: key, offset, needs_frames, .. } = *rest;
+        let transfer = self.transfers.get_mut(key).expect("it lasts until no byte is missing");
+        // A short tail would not be worth a registration, so it goes with the last piece.
+        let len = if rest.len < 2 * self.piece_len { rest.len } else { self.piece_len };
+        asked.is_out_of_order &= !asked.reading.is_empty();
         let by_rdma = channel.capabilities().has_rdma_read()
-            && !asked.needs_frames
+            && !(needs_frames || asked.is_out_of_order)
             && transfer.destination.room(offset, len).is_some();
         let (args, payload) =
             Pull { name: transfer.destination.name(), offset, len, by_rdma }.encode();
@@ -182,7 +185,7 @@ impl<R: RecvBuffer> Sink<R> {
         if channel.write(header, payload.as_bytes(), Level::Inject).is_err() {
             return false;
         }
-        asked.pieces.push_back(Piece { transfer: key, offset, len });
+        asked.pieces.push_back(Piece { len, ..*rest });
         rest.skip(len);
         if rest.len == 0 {
             self.unasked.pop_front();
@@ -239,8 +242,8 @@ impl<R: RecvBuffer> Sink<R> {
         match room.and_then(read) {
             Some(token) => asked.reading.push_back((token, piece)),
             None => {
-                asked.needs_frames = true;
-                self.unasked.push_front(piece);
+                asked.is_out_of_order = true;
+                self.unasked.push_front(Piece { needs_frames: true, ..piece });
             }
         }
         Ok(())
