@@ -48,10 +48,12 @@ pub(crate) fn socket_bytes() -> usize {
     fs::read_to_string("/sys/class/net/lo/statistics/tx_bytes").unwrap().trim().parse().unwrap()
 }
 
-/// The ends of TCP connections that some process holds: established, or closed by the other end.
+/// The ends of TCP connections that some process holds. One that is not accepted has no inode.
 pub(crate) fn sockets() -> usize {
+    const LISTENING: &str = "0A";
     let table = fs::read_to_string("/proc/net/tcp").unwrap();
-    table.lines().filter(|row| matches!(row.split_whitespace().nth(3), Some("01" | "08"))).count()
+    let rows = table.lines().skip(1).map(|row| row.split_whitespace().collect::<Vec<_>>());
+    rows.filter(|row| row[3] != LISTENING && row[9] != "0").count()
 }
 
 /// A counter of the statistics in `log`. Those of devices are left out while they are 0.
@@ -143,9 +145,9 @@ pub(crate) struct Crowd {
 }
 
 impl Crowd {
-    /// The child runs `body` once `count` nodes have met `node`, and no socket is left between them.
-    pub(crate) fn meet(node: &Node, count: usize, body: impl FnOnce(&mut Members, Pipe)) -> Self {
-        let (name, before) = (node.name(), sockets());
+    /// Starts a child with `count` nodes. Each side has inserted the other, and sent nothing.
+    pub(crate) fn spawn(node: &Node, count: usize, body: impl FnOnce(&mut Members, Pipe)) -> Self {
+        let name = node.name();
         let process = Child::spawn(|pipe| {
             let member = |_| {
                 let node = Node::open();
@@ -153,17 +155,24 @@ impl Crowd {
                 let parent = node.insert(&name);
                 (node, parent)
             };
-            let mut members: Members = (0..count).map(member).collect();
-            listen_all(&members, &pipe);
-            pipe.send(&[]);
-            body(&mut members, pipe);
+            body(&mut (0..count).map(member).collect(), pipe);
         });
-        let addresses: Vec<_> = (0..count).map(|_| node.insert(&process.recv())).collect();
+        Self { addresses: (0..count).map(|_| node.insert(&process.recv())).collect(), process }
+    }
+
+    /// The same, but `body` runs once they have met `node`, and no socket is left between them.
+    pub(crate) fn meet(node: &Node, count: usize, body: impl FnOnce(&mut Members, Pipe)) -> Self {
+        let before = sockets();
+        let crowd = Self::spawn(node, count, |members, pipe| {
+            listen_all(members, &pipe);
+            pipe.send(&[]);
+            body(members, pipe);
+        });
         let meet = |&dest| node.send(dest, &[]).tag(MEET).flags(FI_DELIVERY_COMPLETE).post();
-        node.wait_all(&addresses.iter().map(meet).collect::<Vec<_>>());
+        node.wait_all(&crowd.addresses.iter().map(meet).collect::<Vec<_>>());
         node.until("the sockets to go", || sockets() <= before);
-        process.barrier();
-        Self { process, addresses }
+        crowd.process.barrier();
+        crowd
     }
 }
 

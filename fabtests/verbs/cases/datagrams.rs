@@ -5,11 +5,13 @@ use crate::machine::*;
 
 cases! {
     a_peer_at_rest_holds_no_descriptor,
+    more_peers_than_descriptors_meet_at_once,
     connections_come_and_go_with_a_fifth_of_the_datagrams_lost,
     notify_is_a_datagram_to_each_peer_and_force_is_none,
     bad_datagrams_are_dropped_and_counted,
     a_peer_that_computes_while_it_is_asked_is_waited_for,
     a_stopped_peer_lives_and_its_death_wakes_a_sleeper,
+    a_forked_child_does_not_hide_its_parents_death,
     a_dead_peer_does_not_hold_up_a_close,
     a_restarted_peer_takes_the_place_of_the_dead_one,
 }
@@ -24,6 +26,23 @@ fn a_peer_at_rest_holds_no_descriptor() {
     assert_eq!(connected_qps(), 2 * 32);
     // A probe that is slow to be answered takes one for a moment.
     node.until("no more descriptors", || usage::descriptors().len() <= with_two);
+}
+
+/// Half of them call the node, while that calls them all.
+fn more_peers_than_descriptors_meet_at_once() {
+    const PEERS: usize = 40;
+    let node = Node::open();
+    let crowd = Crowd::spawn(&node, PEERS, |members, pipe| {
+        let greet = |(node, parent): &(Node, _)| node.send(*parent, &[]).post();
+        let _sends: Vec<_> = members.iter().step_by(2).map(greet).collect();
+        pipe.send(&[]);
+        listen_all(members, &pipe);
+    });
+    sandbox::limit_descriptors(Some(usage::descriptors().len() as u64 + 20));
+    crowd.process.recv();
+    let call = |&dest| node.send(dest, &[]).flags(FI_DELIVERY_COMPLETE).post();
+    node.wait_all(&crowd.addresses.iter().map(call).collect::<Vec<_>>());
+    (0..PEERS / 2).for_each(|_| _ = node.recv(0).done());
 }
 
 fn connections_come_and_go_with_a_fifth_of_the_datagrams_lost() {
@@ -114,6 +133,23 @@ fn a_stopped_peer_lives_and_its_death_wakes_a_sleeper() {
     });
     assert_eq!(done.error, FI_ECONNRESET);
     assert!(!log.mentions(&["queue pair"]), "{log:?}");
+}
+
+fn a_forked_child_does_not_hide_its_parents_death() {
+    let node = Node::open();
+    let peer = spawn_met(&node, |_node, parent| {
+        let _child = Child::fork(|_| {
+            sandbox::die_with_parent(false);
+            parent.send(&[]);
+            std::thread::sleep(2 * patience());
+        });
+        parent.await_death();
+    });
+    let directed = node.recv(8).from(peer.addr).post();
+    peer.recv();
+    peer.kill();
+    assert_eq!(connected_qps(), 2, "the child does not hold the QP");
+    assert_eq!(node.outcome(&directed).error, FI_ECONNRESET);
 }
 
 fn a_dead_peer_does_not_hold_up_a_close() {

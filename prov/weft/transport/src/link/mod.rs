@@ -139,10 +139,7 @@ impl Links {
             let kind = self.order[at];
             let connected = match kind {
                 LinkKind::Shm => self.shm.connect(to, key, &self.poller).map(AnyChannel::Shm),
-                LinkKind::Verbs | LinkKind::Tcp => descriptors::ensure_spare(&self.poller)
-                    .map_err(Error::from)
-                    .and_then(|()| self.tcp.connect(to, key))
-                    .map(|socket| self.upgrade(socket, to, key)),
+                LinkKind::Verbs | LinkKind::Tcp => self.dial(to, key),
             };
             match connected {
                 Ok(channel) => {
@@ -160,6 +157,14 @@ impl Links {
             }
         }
         Err(cause)
+    }
+
+    fn dial(&mut self, to: Address, key: Key) -> Result<AnyChannel, Error> {
+        if let Some(deferred) = self.verbs.as_mut().and_then(|verbs| verbs.defer(to, key)) {
+            return Ok(AnyChannel::Network(Network::Verbs(deferred)));
+        }
+        descriptors::ensure_spare(&self.poller)?;
+        self.tcp.connect(to, key).map(|socket| self.upgrade(socket, to, key))
     }
 
     /// Gives a new TCP channel to the verbs link, unless either end is known to do without.
@@ -265,7 +270,16 @@ impl Link for Links {
         let shm = match channel {
             AnyChannel::Shm(shm) => shm,
             AnyChannel::Network(Network::Tcp(channel)) => return channel.service(),
-            AnyChannel::Network(Network::Verbs(channel)) => return channel.service(),
+            AnyChannel::Network(Network::Verbs(verbs)) => {
+                #[cfg(feature = "verbs")]
+                if let Some(peer) = verbs.deferred_call() {
+                    return match self.dial(peer, key) {
+                        Ok(dialled) => *channel = dialled,
+                        Err(error) => verbs.refuse(error),
+                    };
+                }
+                return verbs.service();
+            }
         };
         let Some(peer) = self.shm.service(shm, key, &self.poller) else { return };
         let next = self.order.iter().take_while(|&&kind| kind != LinkKind::Shm).count() + 1;

@@ -46,6 +46,10 @@ impl VerbsLink {
 
     pub(super) fn forget_region(&mut self, _: Registration) {}
 
+    pub(super) fn defer(&mut self, _: Address, _: Key) -> Option<Box<VerbsChannel>> {
+        match *self {}
+    }
+
     pub(super) fn on_readable(&mut self) {}
 
     pub(super) fn tick(&mut self, _: &mut Vec<Key>, _: &mut TcpLink) {}

@@ -69,6 +69,8 @@ pub(super) struct DeviceContext {
     pub(super) woken: Vec<Key>,
     /// The sockets that channels have left, for the link to close.
     pub(super) spent_sockets: Vec<TcpChannel>,
+    /// When a peer that is only silent may next get a [knock](super::knock).
+    pub(super) next_knock: Instant,
     pub(super) send_buffers: Vec<RegisteredBuffer>,
     /// How many more of those may be registered.
     send_allowance: usize,
@@ -102,6 +104,7 @@ impl DeviceContext {
             wide_peers: 0,
             woken: Vec::new(),
             spent_sockets: Vec::new(),
+            next_knock: Instant::now(),
             send_buffers,
             send_allowance: MAX_SEND_BUFFERS - SEND_BUFFERS,
             waiting_for_buffers: BTreeSet::new(),

@@ -1,5 +1,6 @@
 //! The connection manager: the state machine of [`ucm`](crate::ucm), on a context's one UD QP.
 
+use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,9 @@ use tracing::{debug, warn};
 use zerocopy::IntoBytes;
 
 use super::VerbsError;
-use super::ibv::{CompletionChannel, DatagramQp, MAX_DATAGRAM, Port, ProtectionDomain};
+use super::ibv::{
+    CompletionChannel, DatagramQp, Destination, MAX_DATAGRAM, Port, ProtectionDomain,
+};
 use super::qp_info::{QpAddress, QpInfo};
 use crate::link::incarnation;
 use crate::table::Key;
@@ -27,6 +30,7 @@ pub(super) struct Manager {
     pd: Arc<ProtectionDomain>,
     port: Port,
     mailboxes: Mailboxes,
+    warned: bool,
     pub(super) counters: Counters,
 }
 
@@ -78,10 +82,20 @@ impl Manager {
         invitation: &Invitation,
         terms: QpInfo,
     ) -> Result<(), VerbsError> {
-        let (to, _) = terms.address.route_to(&invitation.address())?;
-        self.qp.resolve(&self.pd, &self.port, to)?;
+        self.resolve(&invitation.address())?;
         self.machine.request(id(key), invitation, terms, Instant::now());
         Ok(())
+    }
+
+    /// Makes an address handle for the port of `peer`. That can block, and is kept, so it is done
+    /// only for a channel's peer: a datagram for any other port is not sent.
+    pub(super) fn resolve(&mut self, peer: &QpAddress) -> Result<(), VerbsError> {
+        let (to, _) = self.route_to(peer)?;
+        self.qp.resolve(&self.pd, &self.port, to)
+    }
+
+    fn route_to(&self, peer: &QpAddress) -> Result<(Destination, u32), VerbsError> {
+        QpAddress::new(&self.port, self.qp.qp_num).route_to(peer)
     }
 
     pub(super) fn take_events(&mut self, key: Key) -> Vec<Event> {
@@ -115,8 +129,8 @@ impl Manager {
         let qp = DatagramQp::new(pd, channel, port)?;
         let incarnation = incarnation().map_err(|errno| VerbsError::Call("getrandom", errno))?;
         let machine = Ucm::new(QpAddress::new(port, qp.qp_num), incarnation, key.secret());
-        let (mailboxes, counters) = Default::default();
-        Ok(Self { machine, qp, pd: pd.clone(), port: port.clone(), mailboxes, counters })
+        let (mailboxes, warned, counters) = Default::default();
+        Ok(Self { machine, qp, pd: pd.clone(), port: port.clone(), mailboxes, warned, counters })
     }
 
     /// Follows a change in the port's address or traffic class.
@@ -140,8 +154,10 @@ impl Manager {
                 }
             }
         });
-        if let Err(why) = polled {
-            warn!("new peers cannot be connected over verbs: {why}");
+        if let Err(why) = polled
+            && !mem::replace(&mut self.warned, true)
+        {
+            warn!("datagrams fail, so new peers may not be connected over verbs: {why}");
         }
     }
 
@@ -159,8 +175,7 @@ impl Manager {
 
     /// One that cannot be sent is as good as lost.
     fn send(&mut self, to: &QpAddress, datagram: &[u8]) {
-        let route = QpAddress::new(&self.port, self.qp.qp_num).route_to(to);
-        match route.and_then(|route| self.qp.send((&self.pd, &self.port), route, datagram)) {
+        match self.route_to(to).and_then(|route| self.qp.send(route, datagram)) {
             Ok(()) => self.counters.datagrams_sent += 1,
             Err(why) => debug!("cannot send a datagram: {why}"),
         }
@@ -171,9 +186,14 @@ impl Manager {
         self.machine.timeout(Instant::now()).filter(|_| self.qp.has_room())
     }
 
-    /// Whether a datagram that is due has yet to leave.
-    pub(super) fn is_sending(&self) -> bool {
-        self.qp.is_sending() || self.timeout() == Some(Duration::ZERO)
+    /// When a close that waits for its datagrams, until `deadline`, next has work. `None` if all
+    /// that are due have left.
+    pub(super) fn sending_until(&self, deadline: Instant) -> Option<Instant> {
+        match Instant::now() {
+            now if now >= deadline => None,
+            now if self.timeout() == Some(Duration::ZERO) => Some(now),
+            _ => self.qp.is_sending().then_some(deadline),
+        }
     }
 
     pub(super) fn arm(&self) -> Result<(), VerbsError> {

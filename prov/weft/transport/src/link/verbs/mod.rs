@@ -5,6 +5,7 @@
 //! on [`credit`] to the receive buffers of the peer's [`device_context`]. A long message is not
 //! sent: its receiver takes it by [`rdma_read`]. Long remote reads and writes are [`rdma`] too.
 
+mod admission;
 mod channel;
 mod credit;
 mod device_context;
@@ -29,6 +30,7 @@ use rustix::event::{PollFd, PollFlags};
 use spin::mutex::SpinMutex;
 use tracing::{error, info};
 
+use self::admission::Admission;
 pub(super) use self::channel::VerbsChannel;
 use self::device_context::{DeviceContext, SharedDeviceContext};
 use self::error::VerbsError;
@@ -52,6 +54,7 @@ pub(super) struct VerbsLink {
     /// Opened for the first peer that no better link reaches. A failure is not retried.
     context: Option<Result<SharedDeviceContext, Error>>,
     completions: Option<CompletionChannel>,
+    admission: Admission,
     lingering: LingeringChannels,
     criteria: PortCriteria,
     key: JobKey,
@@ -82,6 +85,7 @@ impl VerbsLink {
         let mut link = Self {
             context: None,
             completions: None,
+            admission: Admission::default(),
             lingering: LingeringChannels::new(poller),
             criteria: PortCriteria::new(config),
             key: config.key.clone(),
@@ -144,7 +148,16 @@ impl VerbsLink {
             RcEndpoint::new(&context, key).map_err(|why| self.report(why))
         });
         let knocker = listens.then(|| Knocker::new(tcp.source_for(peer), peer, key, &self.poller));
-        Box::new(VerbsChannel::new(socket, peer, rc, knocker, self.required))
+        let ticket = self.admission.ticket(socket.is_initiator);
+        let mut channel = Box::new(VerbsChannel::new(peer, self.required));
+        channel.start((socket, ticket), rc, knocker);
+        channel
+    }
+
+    /// A channel that stands in for a call to `peer`, if that must wait for a descriptor.
+    pub(super) fn defer(&mut self, peer: Address, key: Key) -> Option<Box<VerbsChannel>> {
+        let defers = self.admission.defers(key, &self.poller);
+        defers.then(|| Box::new(VerbsChannel::new(peer, self.required)))
     }
 
     pub(super) fn forget_region(&mut self, region: Registration) {
@@ -170,6 +183,7 @@ impl VerbsLink {
             ready.append(&mut context.woken);
             context.spent_sockets.drain(..).for_each(|socket| tcp.detach(socket));
         }
+        self.admission.wake(ready, &self.poller);
         // This parks the lingering QPs again, so it must come after `woken` is emptied. Their next
         // completion then stays listed there, and keeps the context from sleeping.
         self.lingering.poll(tcp);
@@ -180,7 +194,9 @@ impl VerbsLink {
     pub(super) fn arm(&self) -> Option<Duration> {
         let mut context = self.opened()?.lock();
         context.arm();
-        let is_idle = context.woken.is_empty() && context.spent_sockets.is_empty();
+        let is_idle = context.woken.is_empty()
+            && context.spent_sockets.is_empty()
+            && !self.admission.has_work(&self.poller);
         if is_idle { context.manager.timeout() } else { Some(Duration::ZERO) }
     }
 
@@ -257,8 +273,7 @@ impl VerbsLink {
     /// When the lingering channels next have work, or `None` if there are none. A close waits for its
     /// datagrams to leave, too.
     pub(super) fn deadline(&self) -> Option<Instant> {
-        let is_sending = || self.opened().is_some_and(|it| it.lock().manager.is_sending());
-        let sending = || self.closes_by.filter(|&by| Instant::now() < by && is_sending());
+        let sending = || self.opened()?.lock().manager.sending_until(self.closes_by?);
         self.lingering.deadline().or_else(sending)
     }
 

@@ -51,7 +51,8 @@ impl QpAddress {
             return Err(VerbsError::OtherPartition(ours, theirs));
         }
         let global = self.global | peer.global != 0;
-        let to = Destination { lid: peer.lid.get(), gid: peer.gid.into(), global };
+        let lid = if self.fabric == Fabric::InfiniBand as u8 { peer.lid.get() } else { 0 };
+        let to = Destination { lid, gid: peer.gid.into(), global };
         Ok((to, peer.qp_num.get() & MAX_NUMBER))
     }
 }

@@ -39,6 +39,9 @@ impl VerbsChannel {
         self.rc.iter_mut().for_each(|rc| rc.rest(now));
         self.rc.iter_mut().for_each(RcEndpoint::ping);
         self.watch(now);
+        if let (Some(knocker), Some(rc)) = (&mut self.knocker, &self.rc) {
+            knocker.listen(rc.arrived(), now, &mut rc.context.lock().next_knock);
+        }
         !self.has_ended() && self.fault().is_none()
     }
 

@@ -23,6 +23,7 @@ use super::VerbsChannel;
 use crate::link::api::{Channel, CompletionToken, End, Header, Violation};
 use crate::link::handshake::VerbsMode;
 use crate::link::tcp::{Control, TcpChannel};
+use crate::link::verbs::admission::Ticket;
 use crate::link::verbs::knock::Knocker;
 use crate::link::verbs::manager::{Event, Invitation};
 use crate::link::verbs::qp_info::QpInfo;
@@ -34,6 +35,8 @@ use crate::{Address, Error, Level};
 /// How far this end has come in moving its frames to the QP.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum State {
+    /// It has no socket yet, and waits for its [turn](crate::link::verbs::admission).
+    Deferred,
     /// The acceptor waits for the invitation.
     Uninvited,
     /// The peer's terms are to come in a datagram.
@@ -55,23 +58,15 @@ pub(super) enum State {
 }
 
 impl VerbsChannel {
-    /// A channel with no RC endpoint tells its peer so, and then uses only its socket. One with no
-    /// `knocker` keeps the socket too, whose hang-up then tells that the peer has gone.
-    pub(in crate::link::verbs) fn new(
-        socket: Box<TcpChannel>,
-        peer: Address,
-        rc: Result<RcEndpoint, Error>,
-        knocker: Option<Knocker>,
-        required: bool,
-    ) -> Self {
-        let initiator = socket.is_initiator;
-        let mut channel = Self {
-            socket: Some(socket),
+    pub(in crate::link::verbs) fn new(peer: Address, required: bool) -> Self {
+        Self {
+            socket: None,
+            ticket: None,
             rc: None,
-            knocker,
+            knocker: None,
             peer,
             incarnation: None,
-            state: if initiator { State::Negotiating } else { State::Uninvited },
+            state: State::Deferred,
             required,
             unsent: VecDeque::new(),
             ping: None,
@@ -81,19 +76,41 @@ impl VerbsChannel {
             last: None,
             peer_closed: false,
             end: None,
-        };
+        }
+    }
+
+    /// A channel with no RC endpoint tells its peer so, and then uses only its socket. One with no
+    /// `knocker` keeps the socket too, whose hang-up then tells that the peer has gone.
+    pub(in crate::link::verbs) fn start(
+        &mut self,
+        (socket, ticket): (Box<TcpChannel>, Ticket),
+        rc: Result<RcEndpoint, Error>,
+        knocker: Option<Knocker>,
+    ) {
+        let initiator = socket.is_initiator;
+        (self.socket, self.ticket, self.knocker) = (Some(socket), Some(ticket), knocker);
+        self.state = if initiator { State::Negotiating } else { State::Uninvited };
         match rc {
             Ok(rc) => {
                 if initiator {
                     let invitation = rc.manage(|manager, key| manager.invite(key, rc.qp_info));
-                    channel.unsent.push_back((Control::QpInfo, Some(invitation)));
+                    self.unsent.push_back((Control::QpInfo, Some(invitation)));
                 }
-                channel.rc = Some(rc);
+                self.rc = Some(rc);
             }
-            Err(error) => channel.fall_back(error, true),
+            Err(error) => self.fall_back(error, true),
         }
-        channel.advance();
-        channel
+        self.advance();
+    }
+
+    /// The peer that a deferred channel is for.
+    pub(in crate::link) fn deferred_call(&self) -> Option<Address> {
+        matches!(self.state, State::Deferred).then_some(self.peer)
+    }
+
+    /// Ends a deferred channel, whose call has failed.
+    pub(in crate::link) fn refuse(&mut self, error: Error) {
+        self.state = State::Refused(error);
     }
 
     /// Takes the steps that need no frame or datagram from the peer.
@@ -127,7 +144,7 @@ impl VerbsChannel {
             (State::Connected | State::Probing(_) | State::Probed, Some(RcFault::Device(why))) => {
                 return Err(VerbsError::NoPath(why));
             }
-            (State::Connected, _) if !socket.is_initiator || rc.has_received() => {
+            (State::Connected, _) if !socket.is_initiator || rc.arrived() > 0 => {
                 self.state = rc.probe()?.map_or(State::Connected, State::Probing);
             }
             (State::Negotiating | State::Connected, _)
@@ -169,7 +186,11 @@ impl VerbsChannel {
     fn on_terms(&mut self, terms: QpInfo) {
         let Some(rc) = &mut self.rc else { return };
         let terms = terms.validate().map_err(|Violation(what)| VerbsError::BadTerms(what));
-        match terms.and_then(|terms| rc.connect(&terms)) {
+        let connect = |terms: QpInfo| {
+            rc.connect(&terms)?;
+            rc.context.lock().manager.resolve(&terms.address)
+        };
+        match terms.and_then(connect) {
             Ok(()) => self.state = State::Connected,
             Err(error) => self.give_up(&error),
         }
@@ -191,6 +212,7 @@ impl VerbsChannel {
     }
 
     fn fall_back(&mut self, error: Error, tell: bool) {
+        self.ticket = None;
         self.unsent.extend(tell.then_some((Control::QpInfo, None)));
         self.state = match self.socket.as_ref().and_then(|socket| socket.peer_verbs) {
             _ if self.required => State::Refused(error),
@@ -269,7 +291,7 @@ impl VerbsChannel {
         };
         let is_read = |socket: &mut Box<TcpChannel>| token.is_none_or(|it| socket.is_complete(it));
         let Some(socket) = self.socket.take_if(is_read) else { return false };
-        (self.incarnation, self.socket_is_ready) = (socket.incarnation(), false);
+        (self.incarnation, self.socket_is_ready, self.ticket) = (socket.incarnation(), false, None);
         rc.context.lock().spent_sockets.push(*socket);
         true
     }

@@ -9,6 +9,7 @@ use std::time::Instant;
 use tracing::error;
 
 use self::connect::State;
+use super::admission::Ticket;
 use super::knock::Knocker;
 use super::manager::Invitation;
 use super::rc::{CHUNK, RcEndpoint, RcFault};
@@ -21,8 +22,8 @@ use crate::link::tcp::{Control, TcpChannel};
 use crate::{Address, Error, Level, LinkKind, SendBuffer};
 
 pub(crate) struct VerbsChannel {
-    /// A channel has one of these two, or both.
     socket: Option<Box<TcpChannel>>,
+    ticket: Option<Ticket>,
     rc: Option<RcEndpoint>,
     /// `None` if the peer has no port to knock at, as a connected endpoint has not.
     knocker: Option<Knocker>,

@@ -6,8 +6,10 @@ use std::{ptr, slice};
 use hashbrown::HashMap;
 use rdma_sys::ibv_qp_attr_mask as Mask;
 use rdma_sys::*;
+use rustix::io::Errno;
 
 use super::cq::{CompletionQueue, Entry, RECEIVE};
+use super::library::Library;
 use super::qp::{Receives, create, modify, request};
 use super::{
     BUFFER_SIZE, CompletionChannel, Destination, Handle, Port, ProtectionDomain, RegisteredBuffer,
@@ -32,6 +34,7 @@ pub(crate) const MAX_DATAGRAM: usize = SLOT - GRH;
 pub(crate) struct DatagramQp {
     /// Declared first, so that it is destroyed before the handles and memory that it uses.
     handle: Handle<ibv_qp>,
+    library: &'static Library,
     cq: CompletionQueue,
     /// Made on first need, one for each port that is sent to. Over RoCE that resolves a neighbour.
     address_handles: HashMap<Destination, Arc<Handle<ibv_ah>>>,
@@ -66,8 +69,18 @@ impl DatagramQp {
         modify(library, &handle, ibv_qp_state::IBV_QPS_RTR, Mask(0), |_| {})?;
         modify(library, &handle, ibv_qp_state::IBV_QPS_RTS, Mask::IBV_QP_SQ_PSN, |_| {})?;
         let (address_handles, in_use, posted, finished) = Default::default();
-        let qp =
-            Self { handle, cq, address_handles, in_use, slots, overflow, qp_num, posted, finished };
+        let qp = Self {
+            handle,
+            library,
+            cq,
+            address_handles,
+            in_use,
+            slots,
+            overflow,
+            qp_num,
+            posted,
+            finished,
+        };
         (0..RECEIVES).try_for_each(|slot| qp.post_receive(slot))?;
         Ok(qp)
     }
@@ -99,16 +112,16 @@ impl DatagramQp {
         self.finished < self.posted
     }
 
-    /// Sends a copy of `bytes` to the QP `qp_num` at `to`. There must be [room](Self::has_room).
+    /// Sends a copy of `bytes` to the QP `qp_num` at `to`, which is [resolved](Self::resolve).
+    /// There must be [room](Self::has_room).
     pub(crate) fn send(
         &mut self,
-        (pd, port): (&ProtectionDomain, &Port),
         (to, qp_num): (Destination, u32),
         bytes: &[u8],
     ) -> Result<(), VerbsError> {
         assert!(self.has_room() && bytes.len() <= MAX_DATAGRAM);
-        self.resolve(pd, port, to)?;
-        let address = self.address_handles[&to].clone();
+        let address = self.address_handles.get(&to).cloned();
+        let address = address.ok_or(VerbsError::Call("ibv_post_send", Errno::HOSTUNREACH))?;
         let mut sge = self.slot(RECEIVES + self.posted % SENDS, bytes.len());
         let mut request = request(ibv_wr_opcode::IBV_WR_SEND);
         request.send_flags = ibv_send_flags::IBV_SEND_SIGNALED.0;
@@ -156,7 +169,15 @@ impl DatagramQp {
     pub(crate) fn poll(&mut self, mut deliver: impl FnMut(&[u8])) -> Result<(), VerbsError> {
         let (mut finished, mut outcome) = (self.finished, Ok(()));
         self.cq.poll(|_, entry| match entry {
-            Entry::Send(id, _) => finished = id.count() as usize,
+            Entry::Send(id, sent) => {
+                finished = id.count() as usize;
+                if let Err(why) = sent {
+                    // That has stopped the send queue, which would flush every later datagram.
+                    let ready = ibv_qp_state::IBV_QPS_RTS;
+                    _ = modify(self.library, &self.handle, ready, Mask(0), |_| {});
+                    outcome = Err(VerbsError::Failed(why.cause));
+                }
+            }
             Entry::Receive(slot, Ok((len, _))) => {
                 let start = ptr::with_exposed_provenance::<u8>(self.slot(slot, 0).addr as usize);
                 // SAFETY: the range is within the slot, whose receive has completed, and which is

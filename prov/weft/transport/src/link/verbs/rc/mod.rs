@@ -124,8 +124,9 @@ impl RcEndpoint {
         Ok(Some(RcToken::Acknowledged(self.qp.posted())))
     }
 
-    pub(super) fn has_received(&self) -> bool {
-        self.credits.arrived > 0
+    /// The number of fragments that have arrived.
+    pub(super) fn arrived(&self) -> u64 {
+        self.credits.arrived
     }
 
     /// Sends the last frame, signalled, so that its completion covers all unsignalled sends before it.
