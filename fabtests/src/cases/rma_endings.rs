@@ -22,6 +22,7 @@ const LONG: usize = 32 * MIB;
 /// their own calls move.
 fn in_turns() -> Setup {
     sandbox::set_variable("FI_WEFT_CMA", "no");
+    sandbox::set_variable("FI_WEFT_RDMA_MIN", "1G");
     sandbox::set_variable("FI_WEFT_STANDBY", "no");
     Setup::with(FI_RMA | FI_ATOMIC)
 }
