@@ -102,6 +102,8 @@ mod sync;
 mod counter;
 mod report;
 
+mod hmem;
+
 mod op;
 
 mod domain;
@@ -120,16 +122,18 @@ mod worker;
 mod ffi;
 
 pub use completion::completions::Completions;
-pub use completion::target::{Access, Visit};
+pub use completion::target::{Access, Place, Visit};
 pub use domain::mr::lease::{Lease, Window};
 pub use error::{Errno, Error, Result};
 #[doc(hidden)]
 pub use ffi::initialize as __initialize;
+pub use hmem::driver::{Device, Driver, Extent, MemoryKind};
+pub use hmem::ipc::{Allocation, Import};
 pub use info::capabilities::{Capabilities, Caps, EndpointType};
 pub use info::params::{Param, Params};
 pub use info::select::Interface;
 pub use info::service::Service;
-pub use op::buffers::{MAX_IOV, MemoryKind, Registration};
+pub use op::buffers::{MAX_IOV, Registration};
 pub use op::cm::{CmEvent, CmStep, ConnRequest, Purpose};
 pub use op::message::{Envelope, Filter, Header, Level, Peer};
 pub use op::rma::{Rma, Target};

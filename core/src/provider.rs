@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use crate::completion::completions::Completions;
 use crate::error::{Errno, Error, Result};
+use crate::hmem::driver::Driver;
 use crate::info::capabilities::Capabilities;
 use crate::info::params::{Param, Params};
 use crate::info::select::Interface;
@@ -44,6 +45,13 @@ pub trait Provider: 'static {
     /// This is also the place to validate variables: an error fails `fi_getinfo`, and is shown to
     /// the user whatever the log level.
     fn interfaces(params: &Params) -> Result<Vec<Interface>>;
+
+    /// The drivers of the device memory that it can take, with [`Caps::HMEM`](crate::Caps::HMEM).
+    /// Some programs ask in every job, so this must leave the devices alone.
+    fn drivers(params: &Params) -> Vec<&'static dyn Driver> {
+        let _ = params;
+        Vec::new()
+    }
 }
 
 /// The parent of endpoints.
@@ -328,6 +336,12 @@ pub trait Endpoint: Send + 'static {
     /// may reach it by what the lease gave.
     fn forget_region(&mut self, id: NonZeroU64, done: &mut Completions<'_>) {
         let _ = (id, done);
+    }
+
+    /// A region has closed, of which a provider has [exported](crate::Allocation::export) an allocation.
+    /// Peers should be told to drop those that are no longer [live](crate::Allocation::is_live).
+    fn review_exports(&mut self, done: &mut Completions<'_>) {
+        let _ = done;
     }
 
     /// Does what can be done without blocking, and tells whether there was anything.

@@ -14,6 +14,8 @@ use crate::domain::av::vector::AddressVector;
 use crate::domain::mr::cache::RegionCache;
 use crate::domain::mr::region::REMOTE;
 use crate::error::Result;
+use crate::hmem::bounce::Bounce;
+use crate::hmem::table::Hmem;
 use crate::op::buffers::Pool;
 use crate::op::loan::Loans;
 
@@ -34,6 +36,9 @@ pub(crate) struct Bindings {
     /// `FI_RMA` and `FI_ATOMIC`, if peers may do it in that way.
     pub(crate) remote_kinds: u64,
     pub(crate) regions: RegionCache,
+    /// Set if the domain has `FI_HMEM`.
+    pub(crate) hmem: Option<Hmem>,
+    pub(super) bounce: Bounce,
     pub(crate) multi_recvs: MultiRecvs,
     pub(crate) joins: Joins,
     /// Those of its shared receive context, whose pieces end at any of the endpoints.
@@ -70,6 +75,8 @@ impl Bindings {
             source_caps: caps & (FI_SOURCE | FI_SOURCE_ERR),
             remote_access: caps & REMOTE,
             remote_kinds: caps & (FI_RMA | FI_ATOMIC),
+            hmem: regions.hmem(),
+            bounce: Bounce::default(),
             regions,
             multi_recvs: MultiRecvs::default(),
             joins: Joins::default(),

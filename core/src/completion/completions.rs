@@ -93,7 +93,9 @@ impl Completions<'_> {
 
     /// A read, or an atomic operation with a result, has ended.
     #[inline]
-    pub fn fetched(&mut self, op: RecvOp, result: Result<()>) {
+    pub fn fetched(&mut self, mut op: RecvOp, result: Result<()>) {
+        let filled = op.buffers.finish(if result.is_ok() { usize::MAX } else { 0 });
+        let result = result.and(filled);
         self.transmitted(op.buffers, op.context, op.flags.into(), result);
     }
 
@@ -223,6 +225,9 @@ impl Completions<'_> {
         envelope: Envelope<impl Into<SocketAddr>>,
         cache: &mut [u64; 2],
     ) {
+        if let Err(error) = op.buffers.finish(envelope.len) {
+            return self.recv_failed(op, error);
+        }
         if !self.take_back(FI_RECV, &mut op.buffers) {
             return;
         }
@@ -258,6 +263,7 @@ impl Completions<'_> {
     /// A receive has failed.
     #[cold]
     pub fn recv_failed(&mut self, mut op: RecvOp, error: Error) {
+        _ = op.buffers.finish(0);
         if !self.take_back(FI_RECV, &mut op.buffers) {
             return;
         }

@@ -4,6 +4,7 @@ pub(crate) mod bindings;
 pub(crate) mod completions;
 pub(crate) mod cq;
 pub(crate) mod eq;
+mod imports;
 pub(crate) mod joins;
 pub(crate) mod multi_recv;
 pub(crate) mod target;

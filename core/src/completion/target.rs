@@ -6,11 +6,12 @@ use std::sync::atomic::AtomicU8;
 
 use weft_sys::*;
 
+use super::bindings::Bindings;
 use super::completions::Completions;
 use super::cq::Entry;
 use crate::atomic::{Atomic, Form, MAX_ELEMENT};
 use crate::domain::mr::lease::{Lease, Window};
-use crate::domain::mr::region::Region;
+use crate::domain::mr::region::{IN_HOST, Region};
 use crate::op::rma::Target;
 
 /// The direction of a copy, as its initiator sees it.
@@ -34,17 +35,29 @@ pub struct Visit<A = SocketAddr> {
     pub data: Option<u64>,
 }
 
+/// Where the next bytes of a peer's write go.
+#[derive(Debug)]
+pub enum Place<'a> {
+    /// The region itself, which the program may be polling.
+    Shared(&'a [AtomicU8]),
+    /// A piece of host memory that stands in for a device's, until it is [filled](Completions::filled).
+    Staged(&'a mut [u8]),
+}
+
 /// A provider keeps no pointer into a region, and asks again for each piece of a copy. So a program
 /// may close a region at any time.
 impl Completions<'_> {
     /// Allows a copy of `len` bytes and gives a handle of its region, or denies it and logs why.
     pub fn permit(&mut self, target: Target, access: Access, len: usize) -> Option<u64> {
+        self.bindings.bounce.expire();
         self.check_access(target, len, FI_RMA, access as u64)
     }
 
     /// From 1 to `len` contiguous bytes of a permitted read, or `None` if the region has closed.
     pub fn readable(&mut self, region: u64, offset: u64, len: usize) -> Option<&[u8]> {
-        self.bindings.regions.get(region)?.readable(offset, len)
+        let Bindings { regions, bounce, .. } = self.bindings;
+        let region = regions.get(region)?;
+        region.readable(offset, len).or_else(|| region.read_device(offset, len, bounce))
     }
 
     /// The same for a permitted write. The bytes are atomic, since the program may be polling them.
@@ -52,7 +65,23 @@ impl Completions<'_> {
         self.bindings.regions.get(region)?.room(offset, len)
     }
 
-    /// The same as a plain slice.
+    /// The same for a provider that has `FI_HMEM`, whose regions may be in device memory.
+    pub fn place(&mut self, region: u64, offset: u64, len: usize) -> Option<Place<'_>> {
+        let Bindings { regions, bounce, .. } = self.bindings;
+        let region = regions.get(region)?;
+        match region.room(offset, len) {
+            Some(room) => Some(Place::Shared(room)),
+            None => region.stage_write(offset, len, bounce).map(Place::Staged),
+        }
+    }
+
+    /// Copies the first `len` bytes of the latest [`Place::Staged`] to the device, and says whether it could.
+    pub fn filled(&mut self, region: u64, offset: u64, len: usize) -> bool {
+        let Bindings { regions, bounce, .. } = self.bindings;
+        regions.get(region).and_then(|region| region.write_device(offset, len, bounce)).is_some()
+    }
+
+    /// The same as [`room`](Self::room), as a plain slice.
     #[deprecated(note = "the slice is not exclusive if the program polls its region: use `room`")]
     pub fn writable(&mut self, region: u64, offset: u64, len: usize) -> Option<&mut [u8]> {
         Region::writable(self.bindings.regions.get(region)?, offset, len)
@@ -134,7 +163,7 @@ impl Completions<'_> {
     fn check_access(&mut self, target: Target, len: usize, kind: u64, rights: u64) -> Option<u64> {
         let permit =
             match rights & !self.bindings.remote_access | kind & !self.bindings.remote_kinds {
-                0 => self.bindings.regions.check(target, len, rights),
+                0 => self.bindings.regions.check(target, len, rights | kind & IN_HOST),
                 _ => Err("the endpoint was not opened for that access"),
             };
         let Target { key, offset } = target;

@@ -13,6 +13,8 @@ pub(crate) trait Subscriber: Send + Sync {
     fn forget_region(&self, key: u64);
 
     fn end_lease(&self, id: NonZeroU64);
+
+    fn review_exports(&self);
 }
 
 impl fmt::Debug for dyn Subscriber {

@@ -3,7 +3,7 @@
 use weft_sys::*;
 
 use crate::error::{Result, ensure};
-use crate::op::buffers::UserIov;
+use crate::op::iov::UserIov;
 use crate::provider::Provider;
 
 /// The flags that name a completion level.

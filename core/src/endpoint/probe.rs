@@ -86,7 +86,8 @@ fn finish_claim<P: Provider>(
 ) -> Result<()> {
     let EndpointState { provider, bindings, claims, .. } = endpoint;
     let (context, keep) = (call.context, call.flags & FI_DISCARD == 0);
-    let buffers = keep.then(|| call.buffers.check(&mut bindings.pool)).transpose()?;
+    let buffers =
+        keep.then(|| call.buffers.check(&mut bindings.pool, &bindings.hmem)).transpose()?;
     let unknown = || error!(INVAL, "no message was claimed with context {context:#x}");
     let (claim, _) = claims.remove(&context).ok_or_else(unknown)?;
     let done = &mut Completions { bindings };

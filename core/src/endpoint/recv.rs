@@ -51,7 +51,8 @@ fn plain_operation<P: Provider>(
     call: Call<'_>,
     filter: Filter<'_>,
 ) -> Option<RecvOp> {
-    if !endpoint.fast.recv || call.flags & !plain_flags(filter) != 0 {
+    let desc = call.buffers.desc(0, &endpoint.bindings.hmem);
+    if !endpoint.fast.recv.admits(desc) || call.flags & !plain_flags(filter) != 0 {
         unlikely();
         return None;
     }
@@ -94,7 +95,7 @@ pub(crate) fn prepare<P: Provider>(
         _ => ensure_flags(call.flags, plain_flags(filter) | FI_TRIGGER)?,
     }
     let bindings = &mut endpoint.bindings;
-    let buffers = call.buffers.check(&mut bindings.pool)?;
+    let buffers = call.buffers.check(&mut bindings.pool, &bindings.hmem)?;
     let mut op =
         operation(call, filter, buffers, call.completion(bindings.rx.completion_flag, when));
     if call.flags & FI_MULTI_RECV != 0 {

@@ -9,7 +9,7 @@ use super::transfer::{Transfer, Transmit};
 use crate::atomic::Atomic;
 use crate::completion::bindings::Bindings;
 use crate::error::{Result, ensure, ensure_flags};
-use crate::op::buffers::UserIov;
+use crate::op::iov::UserIov;
 use crate::op::rma::{Rma, Target};
 use crate::op::transfer::{RecvOp, SendOp};
 use crate::provider::Provider;
@@ -58,10 +58,10 @@ pub(crate) fn prepare<P: Provider>(
     ensure_flags(call.flags, P::CAPABILITIES.tx_flags() | hints)?;
     ensure_cq_data::<P>(data)?;
 
-    let Bindings { tx, pool, .. } = &mut endpoint.bindings;
+    let Bindings { tx, pool, hmem, .. } = &mut endpoint.bindings;
     let completion = if inject { 0 } else { call.completion(tx.completion_flag, when) };
     let (context, flags) = (call.context, access | completion);
-    let mut buffers = call.buffers.check(pool)?;
+    let mut buffers = call.buffers.check(pool, hmem)?;
     let len = buffers.len();
     let (limit, each) = match kind {
         RmaKind::Atomic(atomic, _) => (Kind::Atomic, len / atomic.inputs().max(1)),
@@ -72,6 +72,7 @@ pub(crate) fn prepare<P: Provider>(
     let injects = call.flags & FI_INJECT != 0 && !matches!(kind, RmaKind::Read);
     if injects {
         endpoint.limits.ensure_injectable(limit, each)?;
+        buffers.stage(0)?;
     }
     // A fetching atomic completes by its result, and a provider may still have its operands then.
     if injects || matches!(kind, RmaKind::Atomic(_, Some(_))) {
@@ -82,7 +83,7 @@ pub(crate) fn prepare<P: Provider>(
         RmaKind::Write => Rma::Write { op: SendOp { buffers, context, flags }, data },
         RmaKind::Read => Rma::Read { op: fetch(buffers) },
         RmaKind::Atomic(atomic, result) => {
-            let result = result.map(|iov| iov.check(pool)).transpose()?;
+            let result = result.map(|iov| iov.check(pool, hmem)).transpose()?;
             // The operation ends with its result, so the operands have no event of their own.
             let flags = if result.is_some() { 0 } else { flags };
             let operands = SendOp { buffers, context, flags };

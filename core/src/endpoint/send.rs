@@ -37,7 +37,7 @@ pub(crate) fn inject_plain<P: Provider>(
 ) -> Option<Result<()>> {
     let EndpointState { provider, bindings, addresses, fast, used, limits, .. } = endpoint;
     let fits = payload.len() <= limits.longest_inject(Kind::of_message(header.tagged));
-    let to = addresses.get(to).filter(|_| fast.send && fits)?;
+    let to = addresses.get(to).filter(|_| fast.send.is_open() && fits)?;
     *used = true;
     Some(inject_to::<P>(provider, bindings, to, header, payload))
 }
@@ -77,7 +77,8 @@ pub(crate) fn send_plain<P: Provider>(
     header: Header,
 ) -> Option<Result<()>> {
     let EndpointState { provider, bindings, addresses, fast, used, limits, .. } = endpoint;
-    if !fast.send || call.flags & !plain_flags::<P>(header) != 0 {
+    let desc = call.buffers.desc(0, &bindings.hmem);
+    if !fast.send.admits(desc) || call.flags & !plain_flags::<P>(header) != 0 {
         return None;
     }
     ensure_cq_data::<P>(header.data).ok()?;
@@ -105,12 +106,13 @@ pub(crate) fn prepare<P: Provider>(
     endpoint.ensure_ready(FI_TRANSMIT, endpoint.caps & FI_SEND != 0, "send")?;
     ensure_flags(call.flags, plain_flags::<P>(header) | P::CAPABILITIES.tx_flags())?;
     ensure_cq_data::<P>(header.data)?;
-    let Bindings { tx, pool, .. } = &mut endpoint.bindings;
-    let mut buffers = call.buffers.check(pool)?;
+    let Bindings { tx, pool, hmem, .. } = &mut endpoint.bindings;
+    let mut buffers = call.buffers.check(pool, hmem)?;
     let kind = Kind::of_message(header.tagged);
     endpoint.limits.ensure_fits(kind, buffers.len())?;
     if call.flags & FI_INJECT != 0 {
         endpoint.limits.ensure_injectable(kind, buffers.len())?;
+        buffers.stage(0)?;
         buffers = buffers.copied(pool);
     }
     let op = operation(call, header, buffers, call.completion(tx.completion_flag, when));

@@ -17,6 +17,7 @@ use super::recv;
 use super::state::{EndpointId, EndpointState, MIN_MULTI_RECV};
 use crate::completion::multi_recv::MultiRecvs;
 use crate::error::{Errno, Error, Result, error};
+use crate::hmem::table::Hmem;
 use crate::op::buffers::Pool;
 use crate::op::message::{Envelope, Filter, Identity, identity};
 use crate::op::transfer::RecvOp;
@@ -66,10 +67,11 @@ pub(crate) struct SharedRx<P: Provider> {
     claims: HashMap<usize, EndpointId>,
     pub(crate) multi_recvs: Arc<Mutex<MultiRecvs>>,
     pub(crate) min_multi_recv: usize,
+    hmem: Option<Hmem>,
 }
 
 impl<P: Provider> SharedRx<P> {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(hmem: Option<Hmem>) -> Self {
         let (posted, unexpected, unresolved, cancelled, receivers, claims) = Default::default();
         let (multi_recvs, min_multi_recv) =
             (Mutex::new(MultiRecvs::shared()).into(), MIN_MULTI_RECV);
@@ -82,6 +84,7 @@ impl<P: Provider> SharedRx<P> {
             claims,
             multi_recvs,
             min_multi_recv,
+            hmem,
         }
     }
 
@@ -153,7 +156,7 @@ impl<P: Provider> SharedRx<P> {
         let pattern = first.as_mut().map(|it| pattern(it, filter, call.peer)).transpose()?;
         // An operation's memory goes back to the pool of an endpoint, so it is taken from one too.
         let pool = first.map_or(&mut fresh, |endpoint| &mut endpoint.bindings.pool);
-        let buffers = call.buffers.check(pool)?;
+        let buffers = call.buffers.check(pool, &self.hmem)?;
         let mut op = recv::operation(call, filter, buffers, call.flags & FI_COMPLETION);
         if call.flags & FI_MULTI_RECV != 0 {
             lock(&self.multi_recvs).open(&mut op, self.min_multi_recv, pool)?;

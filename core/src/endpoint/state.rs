@@ -18,6 +18,7 @@ use crate::domain::mr::region::REMOTE;
 use crate::domain::mr::table::Regions;
 use crate::domain::subscriber::Subscriber;
 use crate::error::{Errno, Result, ensure, ensure_flags, error};
+use crate::hmem::table::DEVICE;
 use crate::info::negotiate::{Attrs, MEMORY};
 use crate::info::service::Service;
 use crate::op::message::Envelope;
@@ -36,10 +37,31 @@ pub(crate) struct EndpointId(pub(crate) u64);
 /// Which fast paths are open. Each flag is all the state that its path checks.
 #[derive(Default)]
 pub(super) struct FastPaths {
-    pub(super) send: bool,
+    pub(super) send: Gate,
     /// The same, if it has an address vector, no counter for sends and no lowered limit.
     pub(super) inject: bool,
-    pub(super) recv: bool,
+    pub(super) recv: Gate,
+}
+
+/// The descriptors below this number pass. One comparison thus shows both that a fast path is open,
+/// and that a buffer is the host's.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Gate(usize);
+
+impl Gate {
+    fn new(open: bool) -> Self {
+        Self(if open { DEVICE } else { 0 })
+    }
+
+    #[inline(always)]
+    pub(super) fn admits(self, desc: usize) -> bool {
+        desc < self.0
+    }
+
+    #[inline(always)]
+    pub(super) fn is_open(self) -> bool {
+        self.admits(0)
+    }
 }
 
 pub(crate) struct EndpointState<P: Provider> {
@@ -119,7 +141,7 @@ impl<P: Provider> EndpointState<P> {
         let plain = !self.bindings.counters.has(FI_SEND) && self.limits.injects_are_whole();
         let inject = send && self.bindings.av.is_some() && plain;
         let recv = polled && self.receives() && self.bindings.shared_multi_recvs.is_none();
-        self.fast = FastPaths { send, inject, recv };
+        self.fast = FastPaths { send: Gate::new(send), inject, recv: Gate::new(recv) };
     }
 
     /// The peer that `name` stands for. On a connected endpoint, every name is the one peer.
@@ -244,7 +266,7 @@ impl<P: Provider> EndpointState<P> {
     /// cannot be dropped with that: they are ended here, with no queue or counter to report to.
     pub(crate) fn close_side(&mut self, side: u64) {
         (self.enabled, self.open_contexts) = (self.enabled & !side, self.open_contexts & !side);
-        self.open_fast_paths(self.fast.send || self.fast.recv);
+        self.open_fast_paths(self.fast.send.is_open() || self.fast.recv.is_open());
         self.bindings.side(side).cq = None;
         self.bindings.counters.unbind(events_of(side));
         let Self { provider, bindings, claims, .. } = self;
@@ -264,12 +286,14 @@ impl<P: Provider> EndpointState<P> {
         }
     }
 
-    /// The value of an option that is a size.
+    /// The value of an option, as a size.
     pub(crate) fn size_option(&self, name: i32) -> Option<usize> {
         match name {
             FI_OPT_MIN_MULTI_RECV => Some(self.min_multi_recv),
             FI_OPT_CM_DATA_SIZE => Some(P::CAPABILITIES.cm_data_size),
             FI_OPT_TX_SIZE | FI_OPT_RX_SIZE => Some(P::CAPABILITIES.queue_size),
+            FI_OPT_FI_HMEM_P2P => self.bindings.hmem.as_ref().map(|hmem| hmem.p2p as usize),
+            FI_OPT_CUDA_API_PERMITTED => self.bindings.hmem.as_ref().map(|_| 1),
             _ => self.limits.get(name),
         }
     }
@@ -277,8 +301,16 @@ impl<P: Provider> EndpointState<P> {
     /// Sets such an option.
     pub(crate) fn set_size_option(&mut self, name: i32, value: usize) -> Result<()> {
         if let Some(set) = self.limits.set(name, value) {
-            self.open_fast_paths(self.fast.send || self.fast.recv);
+            self.open_fast_paths(self.fast.send.is_open() || self.fast.recv.is_open());
             return set;
+        }
+        match (name, &mut self.bindings.hmem) {
+            (FI_OPT_FI_HMEM_P2P, Some(hmem)) => return hmem.set_p2p(value as i32),
+            (FI_OPT_CUDA_API_PERMITTED, _) => {
+                ensure!(value != 0, OPNOTSUPP, "only CUDA's own calls can copy its memory");
+                return Ok(());
+            }
+            _ => {}
         }
         ensure!(name != FI_OPT_CM_DATA_SIZE, OPNOTSUPP, "FI_OPT_CM_DATA_SIZE is read only");
         if name == FI_OPT_MIN_MULTI_RECV {

@@ -1,7 +1,7 @@
 //! `fi_ops_atomic`: every form of call, reduced to one request.
 
 use std::ffi::{c_int, c_uint, c_void};
-use std::slice;
+use std::{ptr, slice};
 
 use weft_sys::*;
 
@@ -12,7 +12,8 @@ use super::{Out, required, status};
 use crate::atomic::{Atomic, Form};
 use crate::endpoint::rma::{RmaArgs, RmaKind};
 use crate::error::{ensure, ensure_flags, error};
-use crate::op::buffers::{Iov, UserIov};
+use crate::hmem::table::DEVICE;
+use crate::op::iov::{Iov, UserIov};
 use crate::worker::counter::Condition;
 use crate::{Errno, MAX_IOV, Provider, Result};
 
@@ -25,18 +26,18 @@ entry_points! {
     };
 
     write: fn fi_atomic(
-        ep, buf: *const c_void, count: usize, _: Context, to: fi_addr_t, at: u64, key: u64,
+        ep, buf: *const c_void, count: usize, desc: Context, to: fi_addr_t, at: u64, key: u64,
         datatype: c_uint, op: c_uint, context: Context
     ) {
         let request = Request::new((to, at, key), (datatype, op), context, ep.send_flags());
-        ep.atomic(request, Arrays::base(&[ioc(buf, count)]))
+        ep.atomic(request, Arrays::base(&[ioc(buf, count)], &desc))
     }
     writev: fn fi_atomicv(
-        ep, iov: *const fi_ioc, _: Descriptors, count: usize, to: fi_addr_t, at: u64, key: u64,
+        ep, iov: *const fi_ioc, descs: Descriptors, count: usize, to: fi_addr_t, at: u64, key: u64,
         datatype: c_uint, op: c_uint, context: Context
     ) {
         let request = Request::new((to, at, key), (datatype, op), context, ep.send_flags());
-        ep.atomic(request, Arrays::base(list::<P, _>(iov, count)?))
+        ep.atomic(request, Arrays::base(list::<P, _>(iov, count)?, descs))
     }
     writemsg: fn fi_atomicmsg(ep, msg: *const fi_msg_atomic, flags: u64) {
         let (request, arrays) = unpack::<P>(required(msg, "msg")?, flags)?;
@@ -47,54 +48,59 @@ entry_points! {
         op: c_uint
     ) {
         let request = Request::new((to, at, key), (datatype, op), Context::default(), FI_INJECT);
-        ep.atomic(Request { inject: true, ..request }, Arrays::base(&[ioc(buf, count)]))
+        ep.atomic(Request { inject: true, ..request }, Arrays::base(&[ioc(buf, count)], ptr::null()))
     }
     readwrite: fn fi_fetch_atomic(
-        ep, buf: *const c_void, count: usize, _: Context, result: *mut c_void, _: Context,
+        ep, buf: *const c_void, count: usize, desc: Context, result: *mut c_void, result_desc: Context,
         to: fi_addr_t, at: u64, key: u64, datatype: c_uint, op: c_uint, context: Context
     ) {
         let request = Request::new((to, at, key), (datatype, op), context, ep.send_flags());
-        ep.atomic(request, Arrays::base(&[ioc(buf, count)]).fetch(&[ioc(result, count)]))
+        let [operands, result] = [buf, result].map(|array| [ioc(array, count)]);
+        ep.atomic(request, Arrays::base(&operands, &desc).fetch(&result, &result_desc))
     }
     readwritev: fn fi_fetch_atomicv(
-        ep, iov: *const fi_ioc, _: Descriptors, count: usize, result: *mut fi_ioc, _: Descriptors,
-        results: usize, to: fi_addr_t, at: u64, key: u64, datatype: c_uint, op: c_uint,
-        context: Context
-    ) {
-        let request = Request::new((to, at, key), (datatype, op), context, ep.send_flags());
-        ep.atomic(request, Arrays::base(list::<P, _>(iov, count)?).fetch(list::<P, _>(result, results)?))
-    }
-    readwritemsg: fn fi_fetch_atomicmsg(
-        ep, msg: *const fi_msg_atomic, result: *mut fi_ioc, _: Descriptors, results: usize, flags: u64
-    ) {
-        let (request, arrays) = unpack::<P>(required(msg, "msg")?, flags)?;
-        ep.atomic(request, arrays.fetch(list::<P, _>(result, results)?))
-    }
-    compwrite: fn fi_compare_atomic(
-        ep, buf: *const c_void, count: usize, _: Context, compare: *const c_void, _: Context,
-        result: *mut c_void, _: Context, to: fi_addr_t, at: u64, key: u64, datatype: c_uint,
+        ep, iov: *const fi_ioc, descs: Descriptors, count: usize, result: *mut fi_ioc,
+        result_descs: Descriptors, results: usize, to: fi_addr_t, at: u64, key: u64, datatype: c_uint,
         op: c_uint, context: Context
     ) {
         let request = Request::new((to, at, key), (datatype, op), context, ep.send_flags());
-        let [operands, compare, result] = [buf, compare, result].map(|array| [ioc(array, count)]);
-        ep.atomic(request, Arrays::base(&operands).fetch(&result).compare(&compare))
+        let arrays = Arrays::base(list::<P, _>(iov, count)?, descs);
+        ep.atomic(request, arrays.fetch(list::<P, _>(result, results)?, result_descs))
     }
-    compwritev: fn fi_compare_atomicv(
-        ep, iov: *const fi_ioc, _: Descriptors, count: usize, compare: *const fi_ioc, _: Descriptors,
-        compares: usize, result: *mut fi_ioc, _: Descriptors, results: usize, to: fi_addr_t, at: u64,
+    readwritemsg: fn fi_fetch_atomicmsg(
+        ep, msg: *const fi_msg_atomic, result: *mut fi_ioc, result_descs: Descriptors, results: usize,
+        flags: u64
+    ) {
+        let (request, arrays) = unpack::<P>(required(msg, "msg")?, flags)?;
+        ep.atomic(request, arrays.fetch(list::<P, _>(result, results)?, result_descs))
+    }
+    compwrite: fn fi_compare_atomic(
+        ep, buf: *const c_void, count: usize, desc: Context, compare: *const c_void,
+        compare_desc: Context, result: *mut c_void, result_desc: Context, to: fi_addr_t, at: u64,
         key: u64, datatype: c_uint, op: c_uint, context: Context
     ) {
         let request = Request::new((to, at, key), (datatype, op), context, ep.send_flags());
-        let arrays = Arrays::base(list::<P, _>(iov, count)?).fetch(list::<P, _>(result, results)?);
-        ep.atomic(request, arrays.compare(list::<P, _>(compare, compares)?))
+        let [operands, compare, result] = [buf, compare, result].map(|array| [ioc(array, count)]);
+        let arrays = Arrays::base(&operands, &desc).fetch(&result, &result_desc);
+        ep.atomic(request, arrays.compare(&compare, &compare_desc))
+    }
+    compwritev: fn fi_compare_atomicv(
+        ep, iov: *const fi_ioc, descs: Descriptors, count: usize, compare: *const fi_ioc,
+        compare_descs: Descriptors, compares: usize, result: *mut fi_ioc, result_descs: Descriptors,
+        results: usize, to: fi_addr_t, at: u64, key: u64, datatype: c_uint, op: c_uint, context: Context
+    ) {
+        let request = Request::new((to, at, key), (datatype, op), context, ep.send_flags());
+        let arrays = Arrays::base(list::<P, _>(iov, count)?, descs);
+        let arrays = arrays.fetch(list::<P, _>(result, results)?, result_descs);
+        ep.atomic(request, arrays.compare(list::<P, _>(compare, compares)?, compare_descs))
     }
     compwritemsg: fn fi_compare_atomicmsg(
-        ep, msg: *const fi_msg_atomic, compare: *const fi_ioc, _: Descriptors, compares: usize,
-        result: *mut fi_ioc, _: Descriptors, results: usize, flags: u64
+        ep, msg: *const fi_msg_atomic, compare: *const fi_ioc, compare_descs: Descriptors, compares: usize,
+        result: *mut fi_ioc, result_descs: Descriptors, results: usize, flags: u64
     ) {
         let (request, arrays) = unpack::<P>(required(msg, "msg")?, flags)?;
-        let arrays = arrays.fetch(list::<P, _>(result, results)?);
-        ep.atomic(request, arrays.compare(list::<P, _>(compare, compares)?))
+        let arrays = arrays.fetch(list::<P, _>(result, results)?, result_descs);
+        ep.atomic(request, arrays.compare(list::<P, _>(compare, compares)?, compare_descs))
     }
 }
 
@@ -132,19 +138,44 @@ pub(super) struct Arrays<'a> {
     form: Form,
     inputs: [&'a [fi_ioc]; 2],
     result: &'a [fi_ioc],
+    /// The descriptors of both inputs, and of the result.
+    descs: [*const Context; 3],
 }
 
 impl<'a> Arrays<'a> {
-    fn base(operands: &'a [fi_ioc]) -> Self {
-        Self { form: Form::Base, inputs: [operands, &[]], result: &[] }
+    fn base(operands: &'a [fi_ioc], descs: *const Context) -> Self {
+        let descs = [descs, ptr::null(), ptr::null()];
+        Self { form: Form::Base, inputs: [operands, &[]], result: &[], descs }
     }
 
-    pub(super) fn fetch(self, result: &'a [fi_ioc]) -> Self {
-        Self { form: Form::Fetch, result, ..self }
+    pub(super) fn fetch(mut self, result: &'a [fi_ioc], descs: *const Context) -> Self {
+        (self.form, self.result, self.descs[2]) = (Form::Fetch, result, descs);
+        self
     }
 
-    pub(super) fn compare(self, compare: &'a [fi_ioc]) -> Self {
-        Self { form: Form::Compare, inputs: [self.inputs[0], compare], ..self }
+    pub(super) fn compare(mut self, compare: &'a [fi_ioc], descs: *const Context) -> Self {
+        (self.form, self.inputs[1], self.descs[1]) = (Form::Compare, compare, descs);
+        self
+    }
+
+    /// Refuses device memory. Only with `FI_HMEM` may the descriptors be read.
+    ///
+    /// # Safety
+    ///
+    /// Each list of descriptors is null, or has one for each piece of its array.
+    #[cold]
+    unsafe fn ensure_host(&self) -> Result<()> {
+        for (array, descs) in [self.inputs[0], self.inputs[1], self.result].iter().zip(self.descs) {
+            // SAFETY: the list is not null, so it has that many.
+            let on_device = |n| unsafe { *descs.add(n) }.addr() >= DEVICE;
+            let in_host = descs.is_null() || !(0..array.len()).any(on_device);
+            ensure!(
+                in_host,
+                OPNOTSUPP,
+                "the arrays of an atomic operation cannot be in device memory"
+            );
+        }
+        Ok(())
     }
 }
 
@@ -172,7 +203,7 @@ pub(super) unsafe fn unpack<P: Provider>(
     let several = if targets.len() > 1 { targets } else { &[] };
     let request =
         Request { peer, target, several, datatype, op, context, flags, data, inject: false };
-    Ok((request, Arrays::base(operands)))
+    Ok((request, Arrays::base(operands, msg.desc)))
 }
 
 /// Converts the `fi_ioc`s of `arrays` to iovecs in `room`. Each array must have `count` elements.
@@ -190,7 +221,7 @@ fn in_bytes<'a>(
             used += 1;
         }
     }
-    Ok(Iov::Many(&room[..used]))
+    Ok(Iov::Many(&room[..used], ptr::null_mut()))
 }
 
 fn elements(array: &[fi_ioc]) -> usize {
@@ -218,9 +249,13 @@ impl<P: Provider> Ep<P> {
     pub(super) unsafe fn atomic_when(
         &self,
         request: Request<'_>,
-        Arrays { form, inputs, result }: Arrays<'_>,
+        arrays @ Arrays { form, inputs, result, .. }: Arrays<'_>,
         after: Option<Condition<'_, P>>,
     ) -> Result<()> {
+        if self.domain.devices().is_some() {
+            // SAFETY: under `FI_MR_HMEM`, the program passes a descriptor for each piece, or no list.
+            unsafe { arrays.ensure_host() }?;
+        }
         let Request { peer, target, several, datatype, op, context, flags, data, inject } = request;
         let atomic = Atomic::new(form, datatype, op).ok_or_else(|| {
             error!(OPNOTSUPP, "there is no {form:?} atomic operation {op} on datatype {datatype}")

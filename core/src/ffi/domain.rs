@@ -18,6 +18,7 @@ use super::standby::StandbyThread;
 use super::{Out, atomic, av, cntr, cq, endpoint, mr, required, scalable, shared, status, table};
 use crate::endpoint::state::BOTH;
 use crate::error::{ensure, ensure_flags, error};
+use crate::hmem::table::Devices;
 use crate::info::select::{Choice, select};
 use crate::worker::domain::Workers;
 use crate::worker::endpoint::EndpointHandle;
@@ -112,8 +113,15 @@ impl<P: Provider> Domain<P> {
         ..fi_ops_domain::ENOSYS
     };
 
+    /// Its devices, if it has `FI_HMEM`.
+    pub(super) fn devices(&self) -> Option<&Devices> {
+        self.workers.regions.devices.get().map(|devices| &**devices)
+    }
+
     /// Where an endpoint that is opened with `info` is to listen, and its authorization key.
     pub(super) fn place(&self, info: &Info) -> Result<(SocketAddr, Option<Vec<u8>>)> {
+        let served = info.attrs.caps & FI_HMEM == 0 || self.devices().is_some();
+        ensure!(served, INVAL, "the endpoint asks for FI_HMEM, but its domain did not");
         let address =
             info.request.source.first().copied().unwrap_or(SocketAddr::new(self.address, 0));
         Ok((self.format.check(address)?, info.ep_key.clone().or_else(|| self.auth_key.clone())))
@@ -164,6 +172,10 @@ pub(super) unsafe extern "C" fn open2<P: Provider>(
             (fabric, Info::accept(info, fabric)?, Out::for_object(out, "domain")?)
         };
         let (workers, choice) = open_workers::<P>(&info)?;
+        if info.attrs.caps & FI_HMEM != 0 {
+            let drivers = P::drivers(&host().params::<P>());
+            workers.regions.devices.get_or_init(|| Devices::new(drivers).into());
+        }
         let address = choice.interface.address;
         let format = Format::new(choice.format, address.is_ipv4());
         // Negotiation drops the `mr_mode` bits, since none is required. A program that opens the

@@ -18,7 +18,7 @@ use crate::error::ensure;
 use crate::info::negotiate::{Attrs, negotiate, settle};
 use crate::info::nic::Nic;
 use crate::info::select::{Choice, Request, select};
-use crate::{Errno, Error, Provider, Result};
+use crate::{Capabilities, Caps, Errno, Error, Provider, Result};
 
 /// The host's flag for a query from a utility provider, which looks for one to layer itself on.
 const FROM_UTILITY: u64 = 1 << 59;
@@ -118,9 +118,20 @@ impl Info {
         let version = fabric.api_version();
         // SAFETY: `info` is null or a valid `fi_info` of the API version that opened `fabric`.
         let mut info = unsafe { Self::read::<P>(required(info, "info")?, version) }?;
-        info.attrs = settle(&P::CAPABILITIES, &info.attrs, version).map_err(invalid)?;
+        info.attrs =
+            settle(&capabilities::<P>(&info.attrs), &info.attrs, version).map_err(invalid)?;
         Ok(info)
     }
+}
+
+/// What the provider has now. Its drivers are looked for only if `FI_HMEM` is `wanted`.
+fn capabilities<P: Provider>(wanted: &Attrs) -> Capabilities {
+    let mut provider = P::CAPABILITIES;
+    let asked = (wanted.caps | wanted.tx.caps | wanted.rx.caps) & FI_HMEM != 0;
+    if !asked || P::drivers(&host().params::<P>()).is_empty() {
+        provider.caps.remove(Caps::HMEM);
+    }
+    provider
 }
 
 /// A mismatch is `-FI_ENODATA` in `fi_getinfo`, but `-FI_EINVAL` in any other call.
@@ -206,12 +217,9 @@ fn results(mut info: Info, offers: &[Attrs], choices: Vec<Choice>) -> Result<*mu
 
 /// The answer for each type of endpoint that meets `hints`, or why the first does not.
 fn offers<P: Provider>(hints: Attrs, version: u32) -> Result<Vec<Attrs>> {
+    let provider = capabilities::<P>(&hints);
     let ask = |r#type| {
-        negotiate(
-            &P::CAPABILITIES,
-            &Attrs { ep: fi_ep_attr { r#type, ..hints.ep }, ..hints },
-            version,
-        )
+        negotiate(&provider, &Attrs { ep: fi_ep_attr { r#type, ..hints.ep }, ..hints }, version)
     };
     let wanted = |&kind: &u32| [FI_EP_UNSPEC, kind].contains(&hints.ep.r#type);
     let met: Vec<_> = P::CAPABILITIES.types().filter(wanted).flat_map(ask).collect();

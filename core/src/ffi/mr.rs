@@ -15,6 +15,7 @@ use super::object::{Class, Object, unknown_command};
 use super::{Out, array, give, required, status};
 use crate::domain::mr::region::{REMOTE, Region};
 use crate::error::{ensure, ensure_flags, error};
+use crate::hmem::table::DEVICE;
 use crate::{Errno, MAX_IOV, Provider, Result};
 
 /// Programs pass capability bits along with access rights, so these are accepted and ignored.
@@ -48,6 +49,9 @@ impl<P: Provider> Class for Mr<P> {
         this.domain.workers.regions.leases.remove(this.desc);
         if this.remote {
             this.domain.workers.regions.remove(this.key);
+        }
+        if let desc @ DEVICE.. = this.desc.get() as usize {
+            this.domain.workers.regions.remove_device(desc);
         }
     }
 
@@ -236,7 +240,9 @@ impl<P: Provider> Mr<P> {
                 let (domain, out) = (Object::<Domain<P>>::of(domain), Out::for_object(out, "mr")?);
                 (domain, out, iov, (*attr).access, (*attr).requested_key, (*attr).context)
             };
-            ensure_flags(flags, FI_RMA_EVENT)?;
+            // The driver is asked what the memory is, whatever these say.
+            let hints = domain.devices().map_or(0, |_| FI_HMEM_DEVICE_ONLY | FI_HMEM_HOST_ALLOC);
+            ensure_flags(flags, FI_RMA_EVENT | hints)?;
             let unknown = access & !(FI_SEND | FI_RECV | FI_READ | FI_WRITE | REMOTE | KINDS);
             ensure!(unknown == 0, INVAL, "{unknown:#x} is no kind of access");
 
@@ -244,9 +250,18 @@ impl<P: Provider> Mr<P> {
             let (auth_key, base) =
                 unsafe { (Self::auth_key(domain, attr)?, Self::base(domain, attr, iov)?) };
 
+            let on_device = match domain.devices() {
+                Some(it) => {
+                    // SAFETY: an API version that has `FI_HMEM` has this field.
+                    it.examine(unsafe { (*attr).iface }, iov.iter().map(addresses).collect())?
+                }
+                None => None,
+            };
+
             domain.reserve_user()?;
-            let desc =
-                NonZeroU64::MIN.saturating_add(domain.registered.fetch_add(1, Relaxed) as u64);
+            let number = domain.registered.fetch_add(1, Relaxed) as u64;
+            let kind = if on_device.is_some() { DEVICE as u64 } else { 0 };
+            let desc = NonZeroU64::MIN.saturating_add(number) | kind;
             let (remote, mut key) = (access & REMOTE != 0, requested);
             if remote {
                 let mode = |bit| has_mode(domain, bit);
@@ -254,12 +269,16 @@ impl<P: Provider> Mr<P> {
                 // `Regions::remove` then waits until no endpoint uses it.
                 let mut region = unsafe { Region::new(iov, access, mode(FI_MR_VIRT_ADDR)) }?;
                 (region.id, region.auth_key) = (Some(desc), auth_key);
+                on_device.iter().for_each(|it| region.set_device(it.device.clone()));
                 let chosen = (!mode(FI_MR_PROV_KEY)).then_some(requested);
                 key = domain.workers.regions.insert(region, chosen)?;
                 domain.standby.on_region(&domain.workers);
             }
-            // SAFETY: registered memory stays the program's until the region closes.
-            unsafe { domain.workers.regions.leases.insert(desc, iov) };
+            match domain.devices().zip(on_device) {
+                Some((devices, region)) => devices.insert(desc.get() as usize, region),
+                // SAFETY: it is the host's, and stays the program's until the region closes.
+                None => unsafe { domain.workers.regions.leases.insert(desc, iov) },
+            }
             let segments = std::array::from_fn(|n| iov.get(n).map_or(0..0, addresses));
             let mr = Object::open(Self { domain, key, desc, remote, segments }, context, out);
             mr.uses(domain);

@@ -13,7 +13,7 @@ use crate::error::{ensure, error};
 use crate::{Errno, Result};
 
 pub(super) trait Configurable: Class {
-    /// The value of an option, all of which are sizes.
+    /// The value of an option, as a size.
     fn option(&self, name: c_int) -> Option<usize>;
 
     /// Sets an option that it has.
@@ -30,6 +30,15 @@ pub(super) trait Configurable: Class {
 
     fn rename(&self, _address: SocketAddr) -> Result<()> {
         Err(error!(NOSYS, "the {} keeps the address that it was opened with", Self::NAME))
+    }
+}
+
+/// The size and the name of an option's C type.
+fn type_of(name: c_int) -> (usize, &'static str) {
+    match name {
+        FI_OPT_CUDA_API_PERMITTED => (size_of::<bool>(), "a bool"),
+        FI_OPT_FI_HMEM_P2P => (size_of::<c_int>(), "an int"),
+        _ => (size_of::<usize>(), "a size_t"),
     }
 }
 
@@ -65,11 +74,13 @@ impl<T: Configurable> Options<T> {
         status("fi_getopt", || unsafe {
             let size = Self::option(Object::of(ep), level, name)?;
             ensure!(!value.is_null(), INVAL, "optval is null");
-            ensure!(
-                give(&size.to_ne_bytes(), value.cast(), len)?,
-                TOOSMALL,
-                "option {name} is a size_t"
-            );
+            let (width, kind) = type_of(name);
+            let mut bytes = size.to_le_bytes();
+            let bytes = &mut bytes[..width];
+            if cfg!(target_endian = "big") {
+                bytes.reverse();
+            }
+            ensure!(give(bytes, value.cast(), len)?, TOOSMALL, "option {name} is {kind}");
             Ok(())
         })
     }
@@ -81,13 +92,18 @@ impl<T: Configurable> Options<T> {
         value: *const c_void,
         len: usize,
     ) -> c_int {
-        // SAFETY: `ep` is an open `T`, and `value` is null or has `len` bytes, which are one `size_t`
-        // by the time it is read.
+        // SAFETY: `ep` is an open `T`, and `value` is null or has `len` bytes, which are one of the
+        // option's type by the time it is read.
         status("fi_setopt", || unsafe {
             let ep = Object::<T>::of(ep);
             Self::option(ep, level, name)?;
-            ensure!(len == size_of::<usize>(), INVAL, "option {name} is a size_t, not {len} bytes");
-            let value = *required(value.cast(), "optval")?;
+            let (width, kind) = type_of(name);
+            ensure!(len == width, INVAL, "option {name} is {kind}, not {len} bytes");
+            let value = match name {
+                FI_OPT_CUDA_API_PERMITTED => usize::from(*required::<u8>(value.cast(), "optval")?),
+                FI_OPT_FI_HMEM_P2P => *required::<c_int>(value.cast(), "optval")? as usize,
+                _ => *required(value.cast(), "optval")?,
+            };
             ep.set_option(name, value)
         })
     }

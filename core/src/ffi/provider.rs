@@ -9,7 +9,8 @@ use weft_sys::*;
 
 use super::host::{Host, c_string};
 use super::{fabric, info, log};
-use crate::{MAX_IOV, Provider};
+use crate::hmem::piece::PIECE;
+use crate::{Caps, MAX_IOV, Provider};
 
 /// The API that a provider declares to a host of release `version`.
 ///
@@ -43,6 +44,10 @@ pub fn initialize<P: Provider>() -> *mut c_void {
         assert!(matches!(limits.iov_limit, 1..=MAX_IOV), "iov_limit must be from 1 to MAX_IOV");
         assert!(limits.cq_data_size <= 8, "cq_data_size must be at most 8");
         assert!(limits.inject_size <= limits.max_msg_size, "inject_size exceeds max_msg_size");
+        assert!(
+            limits.inject_size <= PIECE || !limits.caps.contains(Caps::HMEM),
+            "too long an inject"
+        );
     }
     catch_unwind(register::<P>).ok().flatten().unwrap_or(ptr::null_mut()).cast()
 }

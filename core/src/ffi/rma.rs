@@ -25,10 +25,10 @@ entry_points! {
         ep.rma(call(one(buf, len, desc), from, context, ep.send_flags()), remote(RmaKind::Read, at, key))
     }
     readv: fn fi_readv(
-        ep, iov: *const iovec, _: Descriptors, count: usize, from: fi_addr_t, at: u64, key: u64,
+        ep, iov: *const iovec, descs: Descriptors, count: usize, from: fi_addr_t, at: u64, key: u64,
         context: Context
     ) {
-        let buffers = many::<P>(iov, count)?;
+        let buffers = many::<P>(iov, descs, count)?;
         ep.rma(call(buffers, from, context, ep.send_flags()), remote(RmaKind::Read, at, key))
     }
     readmsg: fn fi_readmsg(ep, msg: *const fi_msg_rma, flags: u64) {
@@ -42,10 +42,10 @@ entry_points! {
         ep.rma(call(one(buf, len, desc), to, context, ep.send_flags()), remote(RmaKind::Write, at, key))
     }
     writev: fn fi_writev(
-        ep, iov: *const iovec, _: Descriptors, count: usize, to: fi_addr_t, at: u64, key: u64,
+        ep, iov: *const iovec, descs: Descriptors, count: usize, to: fi_addr_t, at: u64, key: u64,
         context: Context
     ) {
-        let buffers = many::<P>(iov, count)?;
+        let buffers = many::<P>(iov, descs, count)?;
         ep.rma(call(buffers, to, context, ep.send_flags()), remote(RmaKind::Write, at, key))
     }
     writemsg: fn fi_writemsg(ep, msg: *const fi_msg_rma, flags: u64) {
@@ -96,7 +96,12 @@ impl<P: Provider> Ep<P> {
         // SAFETY: each list in `msg` is null or has its count of elements, and the buffers stay
         // valid until the operation completes.
         let (call, list) = unsafe {
-            let call = call(many::<P>(msg.msg_iov, msg.iov_count)?, msg.addr, msg.context, flags);
+            let call = call(
+                many::<P>(msg.msg_iov, msg.desc, msg.iov_count)?,
+                msg.addr,
+                msg.context,
+                flags,
+            );
             (call, segments(msg.rma_iov, msg.rma_iov_count)?)
         };
         let room = list.iter().fold(0, |sum, it| it.len.saturating_add(sum));

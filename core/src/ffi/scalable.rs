@@ -230,6 +230,7 @@ impl<P: Provider> Object<Sep<P>> {
         tx.msg_order = or(tx.msg_order, inherited.tx.msg_order);
         let classes = [tx.tclass, inherited.tx.tclass, self.domain.attr.tclass];
         tx.tclass = classes.into_iter().find(|&it| it != FI_TC_UNSPEC).unwrap_or(FI_TC_UNSPEC);
+        wanted.domain.mr_mode |= inherited.domain.mr_mode & FI_MR_HMEM;
         let version = self.domain.fabric.api_version();
         let mut given = settle(&P::CAPABILITIES, &wanted, version).map_err(invalid)?;
         (given.tx.op_flags, given.rx.op_flags) = flags;

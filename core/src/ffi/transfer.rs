@@ -12,7 +12,7 @@ use super::{array, required, table};
 use crate::endpoint::call::Call;
 use crate::endpoint::limits::ensure_injectable;
 use crate::error::{cold, ensure};
-use crate::op::buffers::{Iov, UserIov};
+use crate::op::iov::{Iov, UserIov};
 use crate::{Filter, Header, Provider, Result};
 
 pub(super) type Context = *mut c_void;
@@ -74,13 +74,13 @@ entry_points! {
     recv: fn fi_recv(ep, buf: *mut c_void, len: usize, desc: Context, from: fi_addr_t, context: Context) {
         ep.recv(call(one(buf, len, desc), from, context, ep.recv_flags() & MSG_FLAGS), ANY_UNTAGGED)
     }
-    recvv: fn fi_recvv(ep, iov: *const iovec, _: Descriptors, count: usize, from: fi_addr_t, context: Context) {
-        let buffers = many::<T::Provider>(iov, count)?;
+    recvv: fn fi_recvv(ep, iov: *const iovec, descs: Descriptors, count: usize, from: fi_addr_t, context: Context) {
+        let buffers = many::<T::Provider>(iov, descs, count)?;
         ep.recv(call(buffers, from, context, ep.recv_flags() & MSG_FLAGS), ANY_UNTAGGED)
     }
     recvmsg: fn fi_recvmsg(ep, msg: *const fi_msg, flags: u64) {
         let msg = required(msg, "msg")?;
-        let buffers = many::<T::Provider>(msg.msg_iov, msg.iov_count)?;
+        let buffers = many::<T::Provider>(msg.msg_iov, msg.desc, msg.iov_count)?;
         ep.recv(call(buffers, msg.addr, msg.context, flags), ANY_UNTAGGED)
     }
 }
@@ -96,17 +96,17 @@ entry_points! {
         ep.recv(call(one(buf, len, desc), from, context, flags), matching(tag, ignore))
     }
     recvv: fn fi_trecvv(
-        ep, iov: *const iovec, _: Descriptors, count: usize, from: fi_addr_t, tag: u64, ignore: u64,
+        ep, iov: *const iovec, descs: Descriptors, count: usize, from: fi_addr_t, tag: u64, ignore: u64,
         context: Context
     ) {
-        let buffers = many::<T::Provider>(iov, count)?;
+        let buffers = many::<T::Provider>(iov, descs, count)?;
         ep.recv(call(buffers, from, context, ep.recv_flags() & TAGGED_FLAGS), matching(tag, ignore))
     }
     recvmsg: fn fi_trecvmsg(ep, msg: *const fi_msg_tagged, flags: u64) {
         let msg = required(msg, "msg")?;
         // A peek or a discard receives no data, so its buffers are ignored and may be invalid.
         let count = if flags & (FI_PEEK | FI_DISCARD) == 0 { msg.iov_count } else { 0 };
-        let buffers = many::<T::Provider>(msg.msg_iov, count)?;
+        let buffers = many::<T::Provider>(msg.msg_iov, msg.desc, count)?;
         ep.recv(call(buffers, msg.addr, msg.context, flags), matching(msg.tag, msg.ignore))
     }
 }
@@ -117,12 +117,12 @@ entry_points! {
     send: fn fi_send(ep, buf: *const c_void, len: usize, desc: Context, to: fi_addr_t, context: Context) {
         ep.send(call(one(buf, len, desc), to, context, ep.send_flags()), untagged(None))
     }
-    sendv: fn fi_sendv(ep, iov: *const iovec, _: Descriptors, count: usize, to: fi_addr_t, context: Context) {
-        ep.send(call(many::<P>(iov, count)?, to, context, ep.send_flags()), untagged(None))
+    sendv: fn fi_sendv(ep, iov: *const iovec, descs: Descriptors, count: usize, to: fi_addr_t, context: Context) {
+        ep.send(call(many::<P>(iov, descs, count)?, to, context, ep.send_flags()), untagged(None))
     }
     sendmsg: fn fi_sendmsg(ep, msg: *const fi_msg, flags: u64) {
         let msg = required(msg, "msg")?;
-        let buffers = many::<P>(msg.msg_iov, msg.iov_count)?;
+        let buffers = many::<P>(msg.msg_iov, msg.desc, msg.iov_count)?;
         let header = untagged(cq_data(flags, msg.data));
         ep.send(call(buffers, msg.addr, msg.context, flags), header)
     }
@@ -148,13 +148,13 @@ entry_points! {
         ep.send(call(one(buf, len, desc), to, context, ep.send_flags()), tagged(tag, None))
     }
     sendv: fn fi_tsendv(
-        ep, iov: *const iovec, _: Descriptors, count: usize, to: fi_addr_t, tag: u64, context: Context
+        ep, iov: *const iovec, descs: Descriptors, count: usize, to: fi_addr_t, tag: u64, context: Context
     ) {
-        ep.send(call(many::<P>(iov, count)?, to, context, ep.send_flags()), tagged(tag, None))
+        ep.send(call(many::<P>(iov, descs, count)?, to, context, ep.send_flags()), tagged(tag, None))
     }
     sendmsg: fn fi_tsendmsg(ep, msg: *const fi_msg_tagged, flags: u64) {
         let msg = required(msg, "msg")?;
-        let buffers = many::<P>(msg.msg_iov, msg.iov_count)?;
+        let buffers = many::<P>(msg.msg_iov, msg.desc, msg.iov_count)?;
         let header = tagged(msg.tag, cq_data(flags, msg.data));
         ep.send(call(buffers, msg.addr, msg.context, flags), header)
     }
@@ -261,9 +261,13 @@ pub(super) unsafe fn list<'a, P: Provider, T>(iov: *const T, count: usize) -> Re
 ///
 /// `iov` is null, or has `count` elements if that is within the limit.
 #[inline(always)]
-pub(super) unsafe fn many<'a, P: Provider>(iov: *const iovec, count: usize) -> Result<Iov<'a>> {
+pub(super) unsafe fn many<'a, P: Provider>(
+    iov: *const iovec,
+    descs: Descriptors,
+    count: usize,
+) -> Result<Iov<'a>> {
     // SAFETY: `iov` is null, or has `count` elements if that is within the limit.
-    unsafe { list::<P, _>(iov, count) }.map(Iov::Many)
+    unsafe { list::<P, _>(iov, count) }.map(|iov| Iov::Many(iov, descs))
 }
 
 /// # Safety

@@ -120,8 +120,12 @@ impl<P: Provider> Object<Domain<P>> {
             match op_type {
                 FI_OP_SEND | FI_OP_RECV => {
                     let &fi_op_msg { ep, msg, flags } = op!(fi_op_msg);
-                    let call =
-                        call(many::<P>(msg.msg_iov, msg.iov_count)?, msg.addr, msg.context, flags);
+                    let call = call(
+                        many::<P>(msg.msg_iov, msg.desc, msg.iov_count)?,
+                        msg.addr,
+                        msg.context,
+                        flags,
+                    );
                     let ep = &self.endpoint(ep)?.handle;
                     match op_type {
                         FI_OP_SEND => {
@@ -132,8 +136,12 @@ impl<P: Provider> Object<Domain<P>> {
                 }
                 FI_OP_TSEND | FI_OP_TRECV => {
                     let &fi_op_tagged { ep, msg, flags } = op!(fi_op_tagged);
-                    let call =
-                        call(many::<P>(msg.msg_iov, msg.iov_count)?, msg.addr, msg.context, flags);
+                    let call = call(
+                        many::<P>(msg.msg_iov, msg.desc, msg.iov_count)?,
+                        msg.addr,
+                        msg.context,
+                        flags,
+                    );
                     let ep = &self.endpoint(ep)?.handle;
                     match op_type {
                         FI_OP_TSEND => {
@@ -155,15 +163,18 @@ impl<P: Provider> Object<Domain<P>> {
                 FI_OP_FETCH_ATOMIC => {
                     let fi_op_fetch_atomic { ep, msg, fetch, flags } = op!(fi_op_fetch_atomic);
                     let (request, arrays) = atomic::unpack::<P>(msg, *flags)?;
-                    let arrays = arrays.fetch(list::<P, _>(fetch.msg_iov, fetch.iov_count)?);
+                    let arrays =
+                        arrays.fetch(list::<P, _>(fetch.msg_iov, fetch.iov_count)?, fetch.desc);
                     self.endpoint(*ep)?.atomic_when(request, arrays, Some(after))
                 }
                 FI_OP_COMPARE_ATOMIC => {
                     let fi_op_compare_atomic { ep, msg, fetch, compare, flags } =
                         op!(fi_op_compare_atomic);
                     let (request, arrays) = atomic::unpack::<P>(msg, *flags)?;
-                    let arrays = arrays.fetch(list::<P, _>(fetch.msg_iov, fetch.iov_count)?);
-                    let arrays = arrays.compare(list::<P, _>(compare.msg_iov, compare.iov_count)?);
+                    let arrays =
+                        arrays.fetch(list::<P, _>(fetch.msg_iov, fetch.iov_count)?, fetch.desc);
+                    let arrays = arrays
+                        .compare(list::<P, _>(compare.msg_iov, compare.iov_count)?, compare.desc);
                     self.endpoint(*ep)?.atomic_when(request, arrays, Some(after))
                 }
                 FI_OP_CNTR_SET | FI_OP_CNTR_ADD => {

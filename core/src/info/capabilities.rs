@@ -25,6 +25,10 @@ bitflags::bitflags! {
         const MULTI_RECV = FI_MULTI_RECV;
         /// [`Envelope::source`](crate::Envelope::source) is the sender's own address.
         const SOURCE = FI_SOURCE;
+        /// Buffers may be in device memory: see [`SendOp::stage`](crate::SendOp::stage) and
+        /// [`Completions::place`](crate::Completions::place). It is offered while the provider has
+        /// [drivers](crate::Provider::drivers), to programs that accept `FI_MR_HMEM`.
+        const HMEM = FI_HMEM;
         /// Peers on this host can be reached.
         const LOCAL_COMM = FI_LOCAL_COMM;
         /// Peers on other hosts can be reached.

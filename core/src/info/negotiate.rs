@@ -75,6 +75,12 @@ pub(crate) fn negotiate(provider: &Capabilities, hints: &Attrs, version: u32) ->
     given.rx.total_buffered_recv = hints.rx.total_buffered_recv;
     given.domain.av_type = hints.domain.av_type;
     given.domain.mr_mode = mr_mode(hints.domain.mr_mode, version);
+    if given.caps & FI_HMEM != 0 {
+        let accepted = hints.domain.mr_mode & FI_MR_HMEM != 0;
+        ensure!(accepted, NODATA, "domain_attr.mr_mode lacks FI_MR_HMEM, which FI_HMEM needs");
+        // MPICH registers all its device buffers for remote access under one key, unless we choose.
+        given.domain.mr_mode |= hints.domain.mr_mode & (FI_MR_HMEM | FI_MR_PROV_KEY);
+    }
 
     /// Takes the hint where there is one, since every value of these can be served.
     macro_rules! echo {
@@ -263,7 +269,7 @@ fn type_name(kind: u32) -> &'static str {
 /// free. `FI_SOURCE` is not, and MPICH asks for whatever it is shown.
 fn grant(all: u64, wanted: u64) -> u64 {
     if wanted == 0 {
-        return all & !SOURCES & !FI_AV_USER_ID;
+        return all & !SOURCES & !FI_AV_USER_ID & !FI_HMEM;
     }
     let unless_named = |group: u64| if wanted & group == 0 { all & group } else { 0 };
     let mut caps = wanted | unless_named(PRIMARY) & (MESSAGES | MEMORY) | all & REACH;
@@ -284,7 +290,7 @@ fn narrow(caps: u64, wanted: u64) -> u64 {
     caps & kept
 }
 
-/// No mode bit is needed, but the two modes from before API 1.5 are choices, and must be echoed.
+/// Host memory needs no mode bit, but the two modes from before API 1.5 are choices, and must be echoed.
 fn mr_mode(wanted: i32, version: u32) -> i32 {
     match wanted & !FI_MR_LOCAL {
         legacy @ (FI_MR_BASIC | FI_MR_SCALABLE) => legacy,

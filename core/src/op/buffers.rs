@@ -16,17 +16,10 @@ use weft_sys::*;
 use super::loan::{Loan, Loans, Span};
 use crate::counter::Counter;
 use crate::error::{Result, ensure, error};
+use crate::hmem::staging::Staging;
 
 /// The most buffers that one operation can have.
 pub const MAX_IOV: usize = 4;
-
-/// Where the bytes of a buffer are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum MemoryKind {
-    /// Memory that the processor can read and write.
-    Host,
-}
 
 /// The memory region that a program says a buffer lies in: the `desc` of its call.
 ///
@@ -39,56 +32,6 @@ impl Registration {
     /// The region's number. A domain gives no two regions the same.
     pub fn id(self) -> NonZeroU64 {
         self.0
-    }
-}
-
-/// The buffers of a call, as the program passed them.
-#[derive(Clone, Copy)]
-pub(crate) enum Iov<'a> {
-    One {
-        base: *const u8,
-        len: usize,
-        desc: usize,
-    },
-    /// It has no registration: a program may leave the array of descriptors uninitialised.
-    Many(&'a [iovec]),
-}
-
-/// An [`Iov`] whose memory is known to be valid.
-#[derive(Clone, Copy)]
-pub(crate) struct UserIov<'a>(Iov<'a>);
-
-impl<'a> UserIov<'a> {
-    /// # Safety
-    ///
-    /// Each buffer that is not null must be readable until its operation ends or its endpoint has closed,
-    /// or with `FI_INJECT` until it is [copied](Buffers::copied). That of a receive must be writable
-    /// too, and left alone by everyone else.
-    #[inline(always)]
-    pub(crate) unsafe fn new(iov: Iov<'a>) -> Self {
-        Self(iov)
-    }
-
-    /// The common case: one buffer, which is not null.
-    #[inline(always)]
-    pub(crate) fn contiguous(self) -> Option<Buffers> {
-        let (base, len, desc) = match self.0 {
-            Iov::One { base, len, desc } => (base.cast_mut(), len, desc),
-            Iov::Many([one]) => (one.iov_base.cast(), one.iov_len, 0),
-            Iov::Many(_) => return None,
-        };
-        Some(Buffers::new(NonNull::new(base)?, len, desc, None))
-    }
-
-    pub(crate) fn check(self, pool: &mut Pool) -> Result<Buffers> {
-        match (self.contiguous(), self.0) {
-            (Some(buffers), _) => Ok(buffers),
-            (None, Iov::Many(iov)) => Buffers::scattered(iov, pool),
-            (None, Iov::One { base, len, .. }) => Buffers::scattered(
-                &[iovec { iov_base: base.cast_mut().cast(), iov_len: len }],
-                pool,
-            ),
-        }
     }
 }
 
@@ -111,7 +54,9 @@ impl Drop for Buffers {
     #[inline(always)]
     fn drop(&mut self) {
         #[inline(never)]
-        fn release(memory: Span, _extra: Option<Box<Extra>>, loan: Option<Loan>) {
+        fn release(memory: Span, extra: Option<Box<Extra>>, loan: Option<Loan>) {
+            // That waits for a device's copies.
+            drop(extra);
             loan.into_iter().for_each(|loan| loan.dropped(memory));
         }
         // SAFETY: neither field is used again, or has a drop of its own.
@@ -130,10 +75,13 @@ struct Extra {
     /// The payload of a send with `FI_INJECT`.
     copy: Vec<u8>,
     /// For a multi-receive buffer: the least room that keeps it posted, and the pieces carved so far.
+    /// A piece has 0 for both.
     min_room: usize,
     carved: u64,
     /// The completion counter of deferred work.
     counter: Option<Arc<Counter>>,
+    /// Set if any segment is in device memory. No reference is then made to any of them.
+    staging: Option<Box<Staging>>,
 }
 
 /// Spare [`Extra`]s, so that no kind of operation allocates in the steady state.
@@ -160,7 +108,7 @@ impl Pool {
     fn put(&mut self, mut extra: Box<Extra>) {
         if self.0.len() < Self::KEEP {
             extra.segments.clear();
-            extra.counter = None;
+            (extra.counter, extra.staging) = (None, None);
             self.0.push(extra);
         }
     }
@@ -171,6 +119,11 @@ impl Pool {
 }
 
 impl Buffers {
+    #[inline(always)]
+    pub(super) fn single(base: NonNull<u8>, len: usize, desc: usize) -> Self {
+        Self::new(base, len, desc, None)
+    }
+
     #[inline(always)]
     fn new(base: NonNull<u8>, len: usize, desc: usize, extra: Option<Box<Extra>>) -> Self {
         Self { base, len, desc, extra: ManuallyDrop::new(extra), loan: None }
@@ -188,7 +141,7 @@ impl Buffers {
         Self::new(NonNull::dangling(), 0, 0, None)
     }
 
-    fn scattered(iov: &[iovec], pool: &mut Pool) -> Result<Self> {
+    pub(super) fn scattered(iov: &[iovec], pool: &mut Pool) -> Result<Self> {
         debug_assert!(iov.len() <= 2 * MAX_IOV);
         weft_limits::memory::ensure()?;
         let (mut extra, mut total) = (pool.take(), 0usize);
@@ -261,6 +214,46 @@ impl Buffers {
         self.extra.as_ref().is_none_or(|extra| extra.segments.is_empty())
     }
 
+    /// The addresses of its segments.
+    pub(crate) fn segments(&self) -> Vec<Range<usize>> {
+        let span = |it: &NonNull<[u8]>| {
+            let start = it.as_ptr().expose_provenance();
+            start..start.saturating_add(it.len())
+        };
+        match &*self.extra {
+            Some(extra) if !extra.segments.is_empty() => extra.segments.iter().map(span).collect(),
+            _ => vec![span(&self.locate(0))],
+        }
+    }
+
+    /// Has its bytes pass through `staging`, which is that of its [segments](Self::segments).
+    pub(super) fn set_staging(&mut self, staging: Box<Staging>, pool: &mut Pool) {
+        self.desc = 0;
+        self.extra.get_or_insert_with(|| pool.take()).staging = Some(staging);
+    }
+
+    #[inline(always)]
+    pub(crate) fn staging(&self) -> Option<&Staging> {
+        self.extra.as_ref()?.staging.as_deref()
+    }
+
+    #[inline(always)]
+    pub(crate) fn staging_mut(&mut self) -> Option<&mut Staging> {
+        self.extra.as_mut()?.staging.as_deref_mut()
+    }
+
+    /// Has [`chunk`](Self::chunk) give the bytes at `offset`, wherever they are.
+    #[inline(always)]
+    pub(crate) fn stage(&mut self, offset: usize) -> Result<()> {
+        self.staging_mut().map_or(Ok(()), |staging| staging.stage(offset))
+    }
+
+    /// Sees that a device has the first `len` bytes that were [written](Self::chunk_mut).
+    #[inline(always)]
+    pub(crate) fn finish(&mut self, len: usize) -> Result<()> {
+        self.staging_mut().map_or(Ok(()), |staging| staging.finish(len))
+    }
+
     /// Names the completion counter of deferred work.
     pub(crate) fn set_counter(&mut self, counter: Option<Arc<Counter>>, pool: &mut Pool) {
         self.extra.get_or_insert_with(|| pool.take()).counter = counter;
@@ -270,7 +263,8 @@ impl Buffers {
         self.extra.as_ref()?.counter.as_ref()
     }
 
-    /// The same bytes in memory of our own, so that the program can reuse its buffers at once.
+    /// The same bytes in memory of our own, so that the program can reuse its buffers at once. Those of
+    /// a device must all be [staged](Self::stage).
     #[inline(never)]
     pub(crate) fn copied(self, pool: &mut Pool) -> Self {
         let mut extra = pool.take();
@@ -298,7 +292,11 @@ impl Buffers {
             }
         }
         let base = extra.segments.first().map_or(NonNull::dangling(), |first| first.cast());
-        let part = Self::new(base, len, 0, Some(extra));
+        let mut part = Self::new(base, len, 0, Some(extra));
+        if let Some(whole) = self.staging() {
+            // SAFETY: the part takes those bytes over.
+            part.set_staging(unsafe { whole.part(part.segments()) }, pool);
+        }
         // The part may outlive a copy that `self` owns.
         let owned = self.extra.as_ref().is_some_and(|it| it.copy.as_ptr() == self.base.as_ptr());
         if owned { part.copied(pool) } else { part }
@@ -307,6 +305,9 @@ impl Buffers {
     /// The contiguous bytes that start at `offset`, which are none from the end on.
     #[inline(always)]
     pub(super) fn chunk(&self, offset: usize) -> &[u8] {
+        if let Some(staging) = self.staging() {
+            return staging.bytes(offset);
+        }
         // SAFETY: the bytes are our own copy, or the program is not told that it has them back
         // while their loan lasts.
         unsafe { self.locate(offset).as_ref() }
@@ -315,8 +316,12 @@ impl Buffers {
     /// The same, to be written. Only a receive's buffers may be.
     #[inline(always)]
     pub(super) fn chunk_mut(&mut self, offset: usize) -> &mut [u8] {
-        // SAFETY: a receive has its memory to itself while it lives, and carved pieces do not overlap.
-        unsafe { self.locate(offset).as_mut() }
+        let mut run = self.locate(offset);
+        match self.staging_mut() {
+            Some(staging) => staging.room(offset),
+            // SAFETY: a receive has its memory to itself while it lives, and carved pieces do not overlap.
+            None => unsafe { run.as_mut() },
+        }
     }
 
     #[inline(always)]
@@ -330,30 +335,35 @@ impl Buffers {
     /// Makes it a multi-receive buffer, which can be carved while `min_room` bytes would be left.
     pub(super) fn make_carvable(&mut self, min_room: usize, pool: &mut Pool) {
         assert!(self.is_contiguous());
-        let extra = self.extra.insert(pool.take());
+        let extra = self.extra.get_or_insert_with(|| pool.take());
         (extra.min_room, extra.carved) = (min_room.max(1), 0);
     }
 
     /// Splits the first `len` bytes off a multi-receive buffer.
     #[inline(always)]
     pub(super) fn carve(&mut self, len: usize) -> Option<Self> {
-        let extra = self.extra.as_mut()?;
+        let extra = self.extra.as_mut().filter(|extra| extra.min_room > 0)?;
         self.len = self.len.checked_sub(len).filter(|&left| left >= extra.min_room)?;
         extra.carved += 1;
-        let mut piece = Self::new(self.base, len, self.desc, None);
+        let staged = extra.staging.as_mut().map(|whole| Extra::carved_from(whole, len));
+        let mut piece = Self::new(self.base, len, self.desc, staged);
         piece.loan = self.loan.as_ref().map(Loan::split);
-        // SAFETY: a multi-receive buffer is contiguous, and this one had room for `len` bytes.
-        self.base = unsafe { self.base.add(len) };
+        self.base = self.base.map_addr(|base| base.saturating_add(len));
         Some(piece)
     }
 
     /// How many pieces were carved from a multi-receive buffer, or `None` for such a piece.
     pub(crate) fn carved(&self) -> Option<u64> {
-        self.extra.as_ref().map(|extra| extra.carved)
+        self.extra.as_ref().filter(|extra| extra.min_room > 0).map(|extra| extra.carved)
     }
 }
 
 impl Extra {
+    #[cold]
+    fn carved_from(whole: &mut Staging, len: usize) -> Box<Self> {
+        Box::new(Self { staging: Some(whole.carve(len)), ..Self::default() })
+    }
+
     #[inline(never)]
     fn locate(&self, mut offset: usize) -> NonNull<[u8]> {
         for &segment in &self.segments {

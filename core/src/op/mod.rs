@@ -2,6 +2,7 @@
 
 pub(crate) mod buffers;
 pub(crate) mod cm;
+pub(crate) mod iov;
 pub(crate) mod loan;
 pub(crate) mod message;
 pub(crate) mod rma;

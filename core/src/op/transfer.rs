@@ -5,7 +5,11 @@
 
 use weft_sys::*;
 
-use super::buffers::{Buffers, MemoryKind, Pool, Registration};
+use super::buffers::{Buffers, Pool, Registration};
+use crate::error::Result;
+use crate::hmem::driver::MemoryKind;
+use crate::hmem::ipc::Allocation;
+use crate::hmem::staging::Staging;
 
 /// A send, or the input of an [`Rma`](crate::Rma). Its bytes stay where they are when it is moved.
 ///
@@ -77,7 +81,8 @@ impl SendOp {
         self.flags & FI_MORE != 0 && self.flags != FI_MORE
     }
 
-    /// The contiguous bytes that start at `offset`: at least one, if `offset` is before the end.
+    /// The contiguous bytes that start at `offset`: at least one, if `offset` is before the end. Those
+    /// of a device must have been [staged](Self::stage).
     #[inline(always)]
     pub fn chunk(&self, offset: usize) -> &[u8] {
         self.buffers.chunk(offset)
@@ -90,10 +95,28 @@ impl SendOp {
         self.buffers.has_no_extra().then(|| self.chunk(0))
     }
 
-    /// The kind of memory that its bytes are in.
+    /// The kind of memory that its bytes are in. That is the host's once all are [staged](Self::stage).
     #[inline(always)]
     pub fn memory(&self) -> MemoryKind {
-        MemoryKind::Host
+        self.buffers.staging().map_or(MemoryKind::Host, Staging::kind)
+    }
+
+    /// Copies up to 512 KiB of a device's bytes, from `offset` on, to where [`chunk`](Self::chunk) finds
+    /// them, unless they are there. They take the place of the earlier ones, and the next are fetched
+    /// in the background. Once it has failed, it always does.
+    #[inline(always)]
+    pub fn stage(&mut self, offset: usize) -> Result<()> {
+        self.buffers.stage(offset)
+    }
+
+    /// Where its bytes start, if they are one run of device memory that a local peer may map.
+    pub fn device_address(&self) -> Option<usize> {
+        self.buffers.staging()?.address()
+    }
+
+    /// The allocation that has its byte at `address`, if a local peer could map that.
+    pub fn allocation(&self, address: usize) -> Option<Allocation> {
+        Allocation::at(self.buffers.staging()?, address)
     }
 
     /// The region that the program named for its buffer. Only calls that take one buffer name one.
@@ -150,6 +173,9 @@ impl RecvOp {
     }
 
     /// The contiguous room that starts at `offset`: at least a byte, if `offset` is before the end.
+    ///
+    /// For device memory it is a piece of the host's, which goes to the device when the room behind it
+    /// is asked for, or the operation ends. So that must be written in order.
     #[inline(always)]
     pub fn chunk_mut(&mut self, offset: usize) -> &mut [u8] {
         self.buffers.chunk_mut(offset)
@@ -165,7 +191,7 @@ impl RecvOp {
     /// The kind of memory that its room is in.
     #[inline(always)]
     pub fn memory(&self) -> MemoryKind {
-        MemoryKind::Host
+        self.buffers.staging().map_or(MemoryKind::Host, |it| it.device().kind)
     }
 
     /// The region that the program named for its buffer. Only calls that take one buffer name one.

@@ -22,7 +22,10 @@ pub(crate) struct SrxHandle<P: Provider> {
 
 impl<P: Provider> SrxHandle<P> {
     pub(crate) fn new(domain: &Workers<P>) -> Self {
-        Self { lock: domain.new_worker(), srx: Mutex::new(SharedRx::new()).into() }
+        Self {
+            lock: domain.new_worker(),
+            srx: Mutex::new(SharedRx::new(domain.regions.hmem())).into(),
+        }
     }
 
     pub(crate) fn recv(&self, call: Call<'_>, filter: Filter<'static>) -> Result<()> {

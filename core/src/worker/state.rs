@@ -197,6 +197,15 @@ impl<P: Provider> Subscriber for Task<Worker<P>> {
         });
     }
 
+    fn review_exports(&self) {
+        self.worker.with(|worker| {
+            if worker.slots.contains(self.id) {
+                let (provider, mut done) = worker.unpark(self.id).endpoint.split();
+                provider.review_exports(&mut done);
+            }
+        });
+    }
+
     fn forget_region(&self, key: u64) {
         self.worker.with(|worker| {
             if let Some(slot) = worker.slots.get(self.id) {

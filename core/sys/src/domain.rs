@@ -10,6 +10,12 @@ constants! {
         FI_SYNC_ERR = 1 << 58,
         FI_SYMMETRIC = 1 << 59,
     }
+    // Kinds of memory.
+    c_uint {
+        FI_HMEM_SYSTEM = 0,
+        FI_HMEM_CUDA = 1,
+        FI_HMEM_ROCR = 2,
+    }
 }
 
 structs! {

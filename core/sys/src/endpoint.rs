@@ -12,6 +12,7 @@ constants! {
         FI_OPT_CM_DATA_SIZE = 1,
         FI_OPT_TX_SIZE = 6,
         FI_OPT_RX_SIZE = 7,
+        FI_OPT_FI_HMEM_P2P = 8,
         FI_OPT_CUDA_API_PERMITTED[1, 18] = 10,
         FI_OPT_SHARED_MEMORY_PERMITTED[1, 20] = 11,
         FI_OPT_MAX_MSG_SIZE[2, 0] = 12,
@@ -22,6 +23,13 @@ constants! {
         FI_OPT_INJECT_TAGGED_SIZE[2, 0] = 17,
         FI_OPT_INJECT_RMA_SIZE[2, 0] = 18,
         FI_OPT_INJECT_ATOMIC_SIZE[2, 0] = 19,
+    }
+    // The values of `FI_OPT_FI_HMEM_P2P`.
+    c_int {
+        FI_HMEM_P2P_ENABLED = 0,
+        FI_HMEM_P2P_REQUIRED = 1,
+        FI_HMEM_P2P_PREFERRED = 2,
+        FI_HMEM_P2P_DISABLED = 3,
     }
 }
 

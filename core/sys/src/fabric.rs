@@ -39,6 +39,8 @@ constants! {
         FI_MATCH_COMPLETE = 1 << 31,
         FI_AV_USER_ID = 1 << 41,
         FI_PEER = 1 << 43,
+        FI_HMEM_HOST_ALLOC = 1 << 45,
+        FI_HMEM_DEVICE_ONLY = 1 << 46,
         FI_HMEM = 1 << 47,
         FI_RMA_PMEM = 1 << 49,
         FI_SOURCE_ERR = 1 << 50,

@@ -30,6 +30,7 @@ constants! {
         FI_MR_VIRT_ADDR = 1 << 4,
         FI_MR_ALLOCATED = 1 << 5,
         FI_MR_PROV_KEY = 1 << 6,
+        FI_MR_HMEM = 1 << 10,
     }
 
     c_uint {

@@ -174,6 +174,8 @@ mod tests {
             fn forget_region(&self, _: u64) {}
 
             fn end_lease(&self, _: std::num::NonZeroU64) {}
+
+            fn review_exports(&self) {}
         }
 
         let av = with_one(0);

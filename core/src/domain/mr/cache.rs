@@ -10,7 +10,9 @@ use super::lease::Lease;
 use super::region::Region;
 use super::table::Regions;
 use crate::domain::subscriber::Subscriber;
+use crate::hmem::table::Hmem;
 use crate::op::rma::Target;
+use crate::sync::lock;
 
 /// A provider names a region by a handle: its slot here, under a serial number. So a handle that
 /// outlives its region does not reach the next one in that slot.
@@ -33,7 +35,14 @@ fn slot(handle: u64) -> usize {
 impl RegionCache {
     pub(crate) fn new(table: Arc<Regions>, subscriber: Arc<dyn Subscriber>) -> Self {
         let (handles, slots, serial, leases, auth_key) = Default::default();
+        if table.devices.get().is_some() {
+            lock(&table.exporters).add(&subscriber);
+        }
         Self { handles, slots, serial, leases, auth_key, table, subscriber }
+    }
+
+    pub(crate) fn hmem(&self) -> Option<Hmem> {
+        self.table.hmem()
     }
 
     /// The handle of the region that allows this access, or the reason why none does.
@@ -104,6 +113,7 @@ impl RegionCache {
 
 impl Drop for RegionCache {
     fn drop(&mut self) {
+        lock(&self.table.exporters).remove(&self.subscriber);
         self.handles.keys().for_each(|&key| self.table.unsubscribe(key, &self.subscriber));
         self.leases.keys().for_each(|&id| self.table.leases.unsubscribe(id, &self.subscriber));
     }

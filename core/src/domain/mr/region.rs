@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::num::NonZeroU64;
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
@@ -13,10 +14,15 @@ use weft_sys::*;
 use crate::atomic::MAX_ELEMENT;
 use crate::counter::Counter;
 use crate::error::{Result, error};
+use crate::hmem::bounce::Bounce;
+use crate::hmem::piece::OpenDevice;
 use crate::sync::lock;
 
 /// All that a peer may be allowed to do.
 pub(crate) const REMOTE: u64 = FI_REMOTE_READ | FI_REMOTE_WRITE;
+
+/// Among the rights of a region, says that the processor can reach it. Atomic operations ask for that.
+pub(crate) const IN_HOST: u64 = FI_ATOMIC;
 
 #[derive(Debug)]
 pub(crate) struct Region {
@@ -28,6 +34,7 @@ pub(crate) struct Region {
     pub(crate) access: u64,
     /// The number that it is leased by.
     pub(crate) id: Option<NonZeroU64>,
+    device: Option<Arc<OpenDevice>>,
     /// With one, only endpoints that have the same authorization key serve it.
     pub(crate) auth_key: Option<Vec<u8>>,
     /// The counter of remote writes.
@@ -48,21 +55,27 @@ impl Region {
         });
         let len = len.ok_or_else(|| error!(INVAL, "the region runs past the address space"))?;
         let origin = segments.first().filter(|_| by_address).map_or(0, |first| first.0 as u64);
-        Ok(Self {
-            segments,
-            origin,
-            len,
-            access,
-            id: None,
-            auth_key: None,
-            counter: OnceLock::new(),
-        })
+        let (access, (id, device, auth_key, counter)) = (access | IN_HOST, Default::default());
+        Ok(Self { segments, origin, len, access, id, device, auth_key, counter })
+    }
+
+    /// Says that only `device` can reach its memory.
+    pub(crate) fn set_device(&mut self, device: Arc<OpenDevice>) {
+        (self.access, self.device) = (self.access & !IN_HOST, Some(device));
+    }
+
+    /// Whether it has that right, and the processor can reach it.
+    fn allows(&self, right: u64) -> bool {
+        self.access & (right | IN_HOST) == right | IN_HOST
     }
 
     /// Checks an access of `len` bytes at `offset`, and gives the reason if it is denied.
     pub(super) fn check(&self, offset: u64, len: usize, rights: u64) -> Result<(), &'static str> {
         if rights & !self.access != 0 {
-            return Err("the region was not registered for that access");
+            return Err(match rights & !self.access {
+                IN_HOST => "the region is in device memory, which takes no atomic operations",
+                _ => "the region was not registered for that access",
+            });
         }
         let end = offset.checked_sub(self.origin).and_then(|it| it.checked_add(len as u64));
         end.filter(|&end| end <= self.len).map(drop).ok_or("the range is outside the region")
@@ -82,21 +95,62 @@ impl Region {
     }
 
     pub(crate) fn readable(&self, offset: u64, len: usize) -> Option<&[u8]> {
-        let run = self.run(offset, len).filter(|_| self.access & FI_REMOTE_READ != 0)?;
+        let run = self.run(offset, len).filter(|_| self.allows(FI_REMOTE_READ))?;
         // SAFETY: the bytes lie in a segment, and are registered for reading.
         Some(unsafe { run.as_ref() })
     }
 
     pub(crate) fn room(&self, offset: u64, len: usize) -> Option<&[AtomicU8]> {
-        let run = self.run(offset, len).filter(|_| self.access & FI_REMOTE_WRITE != 0)?;
+        let run = self.run(offset, len).filter(|_| self.allows(FI_REMOTE_WRITE))?;
         // SAFETY: the bytes lie in a segment, and are registered for writing. An `AtomicU8` has the
         // layout of a byte, and lets others read and write it meanwhile.
         Some(unsafe { std::slice::from_raw_parts(run.as_ptr().cast(), run.len()) })
     }
 
+    /// Its device, and the addresses of up to `len` contiguous bytes at `offset`, if it has that right.
+    fn on_device(
+        &self,
+        offset: u64,
+        len: usize,
+        right: u64,
+    ) -> Option<(&Arc<OpenDevice>, Range<usize>)> {
+        let device = self.device.as_ref().filter(|_| self.access & right != 0)?;
+        self.run(offset, len).map(|run| (device, run.addr().get()..run.addr().get() + run.len()))
+    }
+
+    #[cold]
+    pub(crate) fn read_device<'a>(
+        &self,
+        offset: u64,
+        len: usize,
+        by: &'a mut Bounce,
+    ) -> Option<&'a [u8]> {
+        let (device, run) = self.on_device(offset, len, FI_REMOTE_READ)?;
+        // SAFETY: the bytes lie in a segment, and are registered for reading.
+        unsafe { by.read(device, run) }
+    }
+
+    /// Room for the bytes that [`write_device`](Self::write_device) is to take.
+    #[cold]
+    pub(crate) fn stage_write<'a>(
+        &self,
+        offset: u64,
+        len: usize,
+        by: &'a mut Bounce,
+    ) -> Option<&'a mut [u8]> {
+        let (device, run) = self.on_device(offset, len, FI_REMOTE_WRITE)?;
+        by.room(device, run.len())
+    }
+
+    pub(crate) fn write_device(&self, offset: u64, len: usize, by: &mut Bounce) -> Option<()> {
+        let (device, run) = self.on_device(offset, len, FI_REMOTE_WRITE)?;
+        // SAFETY: the bytes lie in a segment, and are registered for writing.
+        unsafe { by.write(device, run) }
+    }
+
     /// It takes the endpoint's own reference, so that an endpoint has one such slice at a time.
     pub(crate) fn writable(this: &mut Arc<Self>, offset: u64, len: usize) -> Option<&mut [u8]> {
-        let mut run = this.run(offset, len).filter(|_| this.access & FI_REMOTE_WRITE != 0)?;
+        let mut run = this.run(offset, len).filter(|_| this.allows(FI_REMOTE_WRITE))?;
         // SAFETY: the bytes lie in a segment, and are registered for writing. As with any RDMA, it
         // is for the program to keep other accesses to them apart.
         Some(unsafe { run.as_mut() })

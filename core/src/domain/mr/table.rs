@@ -1,6 +1,6 @@
 //! A domain's regions, by key. Any thread may open and close one while others serve peers.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use hashbrown::HashMap;
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -11,6 +11,7 @@ use super::lease::Leases;
 use super::region::Region;
 use crate::domain::subscriber::{Subscriber, Subscribers};
 use crate::error::{Result, ensure};
+use crate::hmem::table::{Devices, Hmem};
 use crate::sync::lock;
 
 #[derive(Debug, Default)]
@@ -19,6 +20,10 @@ pub(crate) struct Regions {
     pub(crate) leases: Leases,
     /// Serialises the atomic operations that the processor has no instruction for.
     pub(super) wide_atomics: Mutex<()>,
+    /// Set if the domain has `FI_HMEM`, before it has any endpoint.
+    pub(crate) devices: OnceLock<Arc<Devices>>,
+    /// The endpoints of such a domain.
+    pub(super) exporters: Mutex<Subscribers>,
 }
 
 #[derive(Debug)]
@@ -61,6 +66,18 @@ impl Regions {
         subscribers.iter().flatten().for_each(|subscriber| subscriber.forget_region(key));
         // Only now, or another thread could register under a key that a cache still has.
         lock(&self.entries).remove(&key);
+    }
+
+    pub(crate) fn hmem(&self) -> Option<Hmem> {
+        self.devices.get().cloned().map(Hmem::new)
+    }
+
+    /// Closes the descriptor of a region in device memory, and has peers told to unmap that.
+    pub(crate) fn remove_device(&self, desc: usize) {
+        if self.devices.get().is_some_and(|devices| devices.remove(desc)) {
+            let exporters = lock(&self.exporters).to_vec();
+            exporters.iter().for_each(|endpoint| endpoint.review_exports());
+        }
     }
 
     /// Looks up a region for `subscriber` to cache.

@@ -3,7 +3,7 @@ use crate::{Caps, EndpointType, Errno, Level};
 
 const PROVIDER: Capabilities = Capabilities {
     endpoint_type: EndpointType::Rdm,
-    caps: Caps::all(),
+    caps: Caps::all().difference(Caps::HMEM),
     ordered: true,
     level: Level::Delivery,
     inject_size: 64,

@@ -14,7 +14,7 @@ use crate::domain::av::vector::AddressVector;
 use crate::endpoint::call::Call;
 use crate::endpoint::state::BOTH;
 use crate::error::Errno;
-use crate::op::buffers::{Iov, UserIov};
+use crate::op::iov::{Iov, UserIov};
 use crate::op::message::{Envelope, Filter, Header};
 use crate::op::transfer::RecvOp;
 use crate::worker::counter::CounterHandle;
@@ -85,7 +85,7 @@ impl Rig {
             |&(start, iov_len)| iovec { iov_base: base.wrapping_add(start).cast(), iov_len };
         let iov: Vec<_> = pieces.iter().map(piece).collect();
         // SAFETY: the pieces lie in the memory, which outlives the endpoint.
-        let buffers = unsafe { UserIov::new(Iov::Many(&iov)) };
+        let buffers = unsafe { UserIov::new(Iov::Many(&iov, std::ptr::null_mut())) };
         let (call, ep) = (Call { buffers, peer: 0, context: 1, flags }, self.endpoint());
         let posted = match (flags & FI_SEND, &self.srx) {
             (0, Some(srx)) => srx.recv(call, FILTER),
