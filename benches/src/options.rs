@@ -118,6 +118,8 @@ pub(crate) enum Measurement {
     Duplex,
     /// A transfer whose sender computes and does not poll
     Overlap,
+    /// Half a round trip between buffers in a GPU's memory, mapped and staged; only if it is named
+    Gpu,
     /// A match in a deep queue
     Matching,
     /// Remote writes, reads and atomics
@@ -162,7 +164,7 @@ impl Measurement {
         use Measurement::*;
         matches!(
             self,
-            Latency | Rate | Bandwidth | Fresh | Cold | Duplex | Overlap | Matching | Rma
+            Latency | Rate | Bandwidth | Fresh | Cold | Duplex | Overlap | Gpu | Matching | Rma
         )
     }
 }

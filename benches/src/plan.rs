@@ -21,6 +21,7 @@ pub(crate) fn benchmarks(options: &Options) -> Vec<Benchmark<'_>> {
     all.retain(|measurement| options.remote.is_none() || measurement.works_between_hosts());
     // Calls do not go through libfabric, so they are no measure of a chosen provider.
     all.retain(|&measurement| options.providers.is_empty() || measurement != Measurement::Rpc);
+    all.retain(|&measurement| measurement != Measurement::Gpu);
     for measurement in chosen_or(&options.measurements, &all) {
         for (link, comparison) in comparisons(options, measurement) {
             let (title, trials) = trials(options, measurement);
@@ -79,6 +80,12 @@ fn default_comparison(measurement: Measurement, link: Link) -> Comparison {
         Link::Tcp => Provider::new("weft").with("FI_WEFT_LINKS", "tcp"),
     };
     let subjects = match measurement {
+        Gpu => {
+            let weft = weft.with("FI_WEFT_HMEM", "yes");
+            let with = |least| weft.clone().with("FI_WEFT_HMEM_DIRECT_MIN", least);
+            // On one host, each path by itself shows where the default should change between them.
+            if link == Link::Shm { vec![weft.clone(), with("0"), with("16G")] } else { vec![weft] }
+        }
         Close | Finalize => {
             ["notify", "force"].map(|mode| weft.clone().with("FI_WEFT_DISCONNECT", mode)).into()
         }
@@ -86,7 +93,7 @@ fn default_comparison(measurement: Measurement, link: Link) -> Comparison {
     };
     let baselines: &[&str] = match (measurement, link) {
         // These compare weft with itself.
-        (Idle | Growth, _) => &[],
+        (Idle | Growth | Gpu, _) => &[],
         // Stock shm has no connected endpoints.
         (Connections, _) => &["tcp"],
         // Stock tcp hangs with thousands of unexpected messages.
@@ -139,6 +146,10 @@ fn trials(options: &Options, measurement: Measurement) -> (&'static str, Vec<Tri
                 "A sender that computes for 2 ms",
                 trials.chain([transfer::last_burst(options)]).collect(),
             )
+        }
+        Measurement::Gpu => {
+            let sizes = sizes(&[8, 64 * K, 256 * K, M, 16 * M, 256 * M]);
+            ("Buffers on a GPU", sizes.map(|size| transfer::on_gpu(options, size)).collect())
         }
         Measurement::Matching => {
             ("Matching", [false, true].map(|kind| scaling::matching(options, kind)).into())

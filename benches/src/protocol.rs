@@ -122,6 +122,8 @@ pub(crate) enum Request {
 pub(crate) enum Pattern {
     /// An iteration is a round trip.
     PingPong { size: usize },
+    /// The same between buffers in a GPU's memory.
+    OnGpu { size: usize },
     /// The same with 8 bytes, on the first connection of [`Request::Connect`].
     Connected,
     /// An iteration is a window of messages, one way or both, and its reply.

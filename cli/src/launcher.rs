@@ -43,6 +43,16 @@ impl Launcher {
             && magic == *b"\x7fELF"
     }
 
+    /// Whether it is that of an Open MPI which was built with CUDA.
+    pub(crate) fn is_open_mpi_with_cuda(&self) -> bool {
+        let Some(file) = self.file.as_ref().filter(|_| self.is_open_mpi()) else { return false };
+        let asked = ["--parsable", "--param", "mpi", "all", "--level", "9"];
+        let info = Command::new(file.with_file_name("ompi_info")).args(asked).output();
+        info.is_ok_and(|it| {
+            String::from_utf8_lossy(&it.stdout).contains("built_with_cuda_support:value:true")
+        })
+    }
+
     pub(crate) fn asks_for_ulfm(&self) -> bool {
         let variables = env::vars_os().map(|(name, value)| [name, value].join("=".as_ref()));
         let variables = variables.filter_map(|it| it.into_string().ok());

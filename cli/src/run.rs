@@ -26,6 +26,7 @@ const NOTES: &str = "\
 It sets what libfabric, Open MPI 4 and 5, MPICH and Intel MPI need, and has the launcher pass every
 FI_ variable to remote ranks. The command may be a script that calls the launcher. Your own settings
 are kept, with a warning for any that may take the job off weft. The exit status is the command's.
+With FI_WEFT_HMEM=yes and a CUDA driver, it has the MPI hand its GPU buffers to weft.
 The soft limit on descriptors is raised to the hard one, or to 65,536.
 
 MPI ranks get your key, from ~/.config/weft/key, which is made on first use. FI_WEFT_UUID overrides it.

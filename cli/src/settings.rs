@@ -44,6 +44,16 @@ const EITHER_PML: &[Setting] =
 
 const NOLOCAL: Setting = ("MPIR_CVAR_NOLOCAL", "1");
 
+pub(crate) const HMEM: &str = "FI_WEFT_HMEM";
+
+/// For a job with `FI_HMEM`. MPICH would inject short device buffers, which then have no descriptor,
+/// so it is to copy those itself.
+const MPICH_HMEM: &[Setting] =
+    &[("MPIR_CVAR_CH4_OFI_ENABLE_HMEM", "1"), ("MPIR_CVAR_CH4_OFI_GPU_RDMA_THRESHOLD", "4097")];
+
+/// Some packages of Open MPI have this off. One that was built without CUDA aborts if it is on.
+const OPEN_MPI_CUDA: Setting = ("OMPI_MCA_opal_cuda_support", "1");
+
 /// Open MPI 4 passes these names to remote ranks. Unlike `mca_base_env_list`, it may go with `-x`.
 const FORWARD_4: &str = "OMPI_MCA_mca_base_env_list_internal";
 
@@ -89,6 +99,11 @@ impl Additions {
         let mut wanted =
             [&flags.selectors()[..], ONE_SIDED, if cm { &[PML] } else { EITHER_PML }].concat();
         wanted.extend(flags.mpich_nolocal.then_some(NOLOCAL));
+        // MPICH fails if it asks for `FI_HMEM`, and is not offered it.
+        if is_on(HMEM) && weft_cuda::driver().is_ok() {
+            wanted.extend(MPICH_HMEM);
+            wanted.extend(launcher.is_open_mpi_with_cuda().then_some(OPEN_MPI_CUDA));
+        }
         wanted.retain(|(name, _)| own(name).is_none());
         wanted.extend(extra);
 
@@ -130,6 +145,11 @@ impl Additions {
 /// A variable of the user's, unless it is blank.
 pub(crate) fn own(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.trim().is_empty())
+}
+
+/// Whether one of weft's variables says yes.
+pub(crate) fn is_on(name: &str) -> bool {
+    own(name).is_some_and(|it| ["1", "yes", "on", "true"].contains(&&*it.trim().to_lowercase()))
 }
 
 fn theirs(launcher: &Launcher, name: &str) -> Option<String> {

@@ -1,7 +1,7 @@
 //! Messages between two processes.
 
 use anyhow::Result;
-use weft_client::sys::{FI_ATOMIC, FI_RMA};
+use weft_client::sys::{FI_ATOMIC, FI_HMEM, FI_RMA};
 
 use super::{run_pattern, time_pattern};
 use crate::Options;
@@ -22,6 +22,17 @@ pub(crate) fn latency(options: &Options, size: usize) -> Trial<'_> {
     Trial::new(Scale::Bytes(size), [metric], move |provider| {
         Ok(vec![time(options, provider, Pattern::PingPong { size })? / 2.0])
     })
+}
+
+pub(crate) fn on_gpu(options: &Options, size: usize) -> Trial<'_> {
+    Trial::new(Scale::Bytes(size), [Metric::new("one way", Unit::Microseconds)], move |provider| {
+        let setup = Setup { caps: FI_HMEM, ..Setup::PLAIN };
+        let mut workers = Workers::new(options, provider).with(setup).start(1)?;
+        let seconds = time_pattern(options, &mut workers, Pattern::OnGpu { size })?;
+        workers.finish().map(|()| vec![seconds / 2.0])
+    })
+    // Each run makes two CUDA contexts.
+    .max_rounds(3)
 }
 
 pub(crate) fn rate(options: &Options, size: usize) -> Trial<'_> {

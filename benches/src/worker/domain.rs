@@ -39,6 +39,9 @@ fn negotiate(provider: &str, setup: Setup) -> Result<Info> {
     hints.tx_mut().msg_order = FI_ORDER_SAS;
     hints.rx_mut().msg_order = FI_ORDER_SAS;
     hints.domain_mut().threading = setup.threading;
+    if setup.caps & FI_HMEM != 0 {
+        hints.domain_mut().mr_mode = FI_MR_HMEM;
+    }
     for directed in [FI_DIRECTED_RECV, 0] {
         hints.caps = FI_TAGGED | directed | setup.caps;
         match hints.query().get() {

@@ -4,6 +4,7 @@ mod buffer;
 mod connections;
 mod domain;
 mod endpoint;
+mod gpu;
 mod jobs;
 mod patterns;
 mod probes;

@@ -8,6 +8,7 @@ use weft_client::sys::fi_addr_t;
 use super::buffer::Buffer;
 use super::connections::Connections;
 use super::endpoint::Endpoint;
+use super::gpu::DeviceBuffers;
 use crate::protocol::{Access, Buffers, MATCH_BATCH, Pattern, window};
 
 // Tags. Those of `Pattern::Match` count up from `FIRST_MATCH`.
@@ -70,6 +71,7 @@ impl Pool {
 pub(super) struct Runner {
     pools: Option<(Pattern, Pool, Pool)>,
     pub(super) connections: Option<Connections>,
+    on_gpu: Option<(usize, DeviceBuffers)>,
 }
 
 impl Runner {
@@ -84,6 +86,15 @@ impl Runner {
             Pattern::Connected => {
                 let connections = self.connections.as_ref().context("there is no connection")?;
                 return connections.ping_pong(iterations, measures);
+            }
+            Pattern::OnGpu { size } => {
+                let known = self.on_gpu.take().filter(|it| it.0 == size).map(|it| it.1);
+                let buffers = known.map_or_else(|| DeviceBuffers::new(endpoint, size), Ok)?;
+                return self
+                    .on_gpu
+                    .insert((size, buffers))
+                    .1
+                    .ping_pong(endpoint, size, iterations, measures);
             }
             Pattern::PingPong { size } => (size, Buffers::Reused, true),
             Pattern::Stream { size, buffers, duplex } => (size, buffers, duplex || !measures),
@@ -106,7 +117,9 @@ impl Runner {
         let mut side =
             Side { peer: endpoint.peers[0], endpoint, outgoing, incoming, measures, iterations };
         let time = match pattern {
-            Pattern::PingPong { .. } | Pattern::Connected => side.ping_pong(),
+            Pattern::PingPong { .. } | Pattern::OnGpu { .. } | Pattern::Connected => {
+                side.ping_pong()
+            }
             Pattern::Stream { duplex, .. } => side.stream(size, buffers, duplex),
             Pattern::Overlap { count, .. } => side.overlap(count),
             Pattern::Match { depth, unexpected: false } => side.match_posted(depth),

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod finding;
+mod gpu;
 mod launch;
 mod limits;
 mod mpi;
@@ -47,6 +48,10 @@ pub(crate) struct Options {
     #[arg(long)]
     json: bool,
 
+    /// Checks only that messages travel between buffers on a GPU, even without FI_WEFT_HMEM
+    #[arg(long, conflicts_with = "launcher")]
+    gpu: bool,
+
     #[command(flatten)]
     flags: Flags,
 
@@ -57,7 +62,7 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     let findings = match options.launcher.as_slice() {
-        [] => examine()?,
+        [] => examine(options.gpu)?,
         launcher => cluster::examine(launcher, &options.flags)?,
     };
     let ok = findings.iter().all(|finding| finding.status != Status::Failed);
@@ -70,12 +75,15 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     Ok(if ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn examine() -> Result<Vec<Finding>> {
+fn examine(only_gpu: bool) -> Result<Vec<Finding>> {
     if let Err(cause) = weft_client::load() {
         return Ok(vec![Finding::failed("libfabric", cause, INSTALL_LIBFABRIC)]);
     }
     let mut environment = Environment::new();
     let (loading, opened) = provider(&mut environment)?;
+    if only_gpu && opened.report.library.is_some() {
+        return Ok(vec![gpu::check(&environment, true)]);
+    }
     let mut findings = vec![libfabric(), loading];
     if opened.report.library.is_some() {
         findings.extend(variables(&opened));
@@ -85,6 +93,7 @@ fn examine() -> Result<Vec<Finding>> {
         findings.push(interface(&opened.report.interfaces));
         findings.extend(links(&environment));
         findings.extend(rails::check(&environment));
+        findings.push(gpu::check(&environment, false));
     }
     findings.extend(limits::check());
     findings.extend(works.then(|| exchange(&environment)));

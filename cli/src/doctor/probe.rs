@@ -6,13 +6,15 @@
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::ptr::slice_from_raw_parts_mut;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use weft_client::sys::*;
-use weft_client::{Error, Info, Stack};
+use weft_client::{Error, Info, Mr, Stack};
+use weft_cuda::tool::{Allocator, Gpu};
 
 use crate::library;
 
@@ -40,6 +42,10 @@ pub(crate) struct Options {
     /// Receives so many calls
     #[arg(long)]
     listen: Option<usize>,
+
+    /// Trades a long message between buffers on a GPU
+    #[arg(long)]
+    gpu: bool,
 }
 
 #[derive(Debug, Default, Deserialize, Serialize)]
@@ -58,13 +64,14 @@ pub(crate) fn serve(options: &Options) -> Result<()> {
     let mut rooms = SIZES.map(|size| vec![0; size]);
 
     let mut report = Report::default();
-    let stack = open(&mut report);
+    let stack = open(&mut report, options.gpu);
     println!("{}", serde_json::to_string(&report)?);
     let stack = stack?;
     // Each takes the endpoint, so that it closes before the buffers go.
     match (options.call, options.listen) {
         (Some(peer), _) => call(stack, peer, &messages[1]),
         (_, Some(calls)) => listen(stack, calls, &mut rooms[1]),
+        _ if options.gpu => trade_on_gpu(stack, &messages[1]),
         _ => trade(stack, &messages, &mut rooms),
     }
 }
@@ -84,6 +91,32 @@ fn trade(stack: Stack, messages: &[Vec<u8>], rooms: &mut [Vec<u8>]) -> Result<()
     (0..2 * messages.len()).try_for_each(|_| complete(&stack, deadline))?;
     stack.close().context("fi_close")?;
     ensure!(rooms == messages, "a message arrived damaged");
+    Ok(())
+}
+
+#[allow(unsafe_code, reason = "libfabric borrows the buffer")]
+fn trade_on_gpu(stack: Stack, message: &[u8]) -> Result<()> {
+    let Some(line) = io::stdin().lines().next() else { return Ok(()) };
+    let (peer, len) = (insert(&stack, line?.parse()?)?, message.len());
+    let memory = Box::leak(Box::new(Gpu::open()?.allocate(2 * len, Allocator::Plain)?));
+    memory.write(0, message)?;
+    let iov = iovec { iov_base: memory.raw().cast(), iov_len: 2 * len };
+    let (access, iface) = (FI_SEND | FI_RECV, FI_HMEM_CUDA);
+    let attr = fi_mr_attr { mr_iov: &iov, iov_count: 1, access, iface, ..Default::default() };
+    let half = |n| slice_from_raw_parts_mut(memory.raw().cast::<u8>().wrapping_add(n * len), len);
+    // SAFETY: the memory is never freed.
+    let region = unsafe {
+        let region = Mr::register_attr(&stack.domain, &attr, 0).context("fi_mr_regattr")?;
+        let endpoint = stack.endpoint.described(region.descriptor());
+        endpoint.recv(half(1), FI_ADDR_UNSPEC, 0).context("fi_recv")?;
+        endpoint.send(half(0), peer, 0).context("fi_send")?;
+        region
+    };
+    let deadline = Instant::now() + PATIENCE;
+    (0..2).try_for_each(|_| complete(&stack, deadline))?;
+    drop(region);
+    stack.close().context("fi_close")?;
+    ensure!(memory.read(len..2 * len)? == message, "a message arrived damaged");
     Ok(())
 }
 
@@ -124,9 +157,13 @@ fn insert(stack: &Stack, peer: SocketAddr) -> Result<fi_addr_t> {
     stack.av.insert_service(&node, &service).with_context(|| format!("cannot insert {peer}"))
 }
 
-fn open(report: &mut Report) -> Result<Stack> {
+fn open(report: &mut Report, gpu: bool) -> Result<Stack> {
     let mut hints = Info::hints("weft");
     hints.caps = FI_MSG;
+    if gpu {
+        hints.caps |= FI_HMEM;
+        hints.domain_mut().mr_mode = FI_MR_HMEM;
+    }
     hints.ep_mut().r#type = FI_EP_RDM;
     hints.tx_mut().op_flags = FI_DELIVERY_COMPLETE;
     let offers = hints.query().all();

@@ -23,6 +23,8 @@ pub(super) struct Outcome {
     link: Option<String>,
     /// How many rails brought it pieces.
     pub(super) rails: usize,
+    /// Whether it mapped its peer's device memory.
+    pub(super) mapped: bool,
 }
 
 impl Outcome {
@@ -74,7 +76,8 @@ impl Probe {
             remarks.push(format!("the process ended with {}", output.status));
         }
         let (succeeded, rails) = (output.status.success(), traffic.rails().count());
-        Ok(Outcome { report: self.report, succeeded, remarks, link, rails })
+        let mapped = stderr.contains(" mapped_bytes=");
+        Ok(Outcome { report: self.report, succeeded, remarks, link, rails, mapped })
     }
 }
 
@@ -99,7 +102,13 @@ pub(super) fn exchange(environment: &Environment) -> Result<String> {
 
 /// Has two processes trade messages. If one of them fails, the outcome is that one's.
 pub(super) fn trade(environment: &Environment) -> Result<Outcome> {
-    let (mut one, mut other) = (Probe::start(environment, &[])?, Probe::start(environment, &[])?);
+    trade_with(environment, &[])
+}
+
+/// The same for probes with these options.
+pub(super) fn trade_with(environment: &Environment, options: &[&str]) -> Result<Outcome> {
+    let start = || Probe::start(environment, options);
+    let (mut one, mut other) = (start()?, start()?);
     if let (Some(first), Some(second)) = (one.report.address, other.report.address) {
         one.introduce(second);
         other.introduce(first);

@@ -1,6 +1,7 @@
 //! The command, as a user runs it, on the provider that `make` built.
 
 mod doctor;
+mod gpu;
 mod inspect;
 mod key;
 mod run;

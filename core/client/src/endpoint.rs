@@ -14,7 +14,27 @@ object! {
     Endpoint(fid_ep)
 }
 
+/// An endpoint whose calls say which region their buffers lie in.
+pub struct Described<'a> {
+    pub(crate) endpoint: &'a Endpoint,
+    /// As many as any provider takes buffers.
+    pub(crate) descs: [*mut c_void; 16],
+}
+
+impl Described<'_> {
+    #[inline]
+    pub(crate) fn list(&self) -> *mut *mut c_void {
+        if self.descs[0].is_null() { null_mut() } else { self.descs.as_ptr().cast_mut() }
+    }
+}
+
 impl Endpoint {
+    /// Has a call pass `desc`, from [`Mr::descriptor`](crate::Mr::descriptor), for each of up to 16 buffers.
+    #[inline]
+    pub fn described(&self, desc: *mut c_void) -> Described<'_> {
+        Described { endpoint: self, descs: [desc; 16] }
+    }
+
     /// `fi_endpoint`.
     pub fn open(domain: &Domain, info: &Info) -> Result<Self> {
         // SAFETY: the domain is open, and the info valid.
@@ -56,7 +76,21 @@ impl Endpoint {
 
     /// `fi_setopt`, for an option that is a size.
     pub fn set_option(&self, name: c_int, value: usize) -> Result {
-        let (value, len) = ((&raw const value).cast(), size_of::<usize>());
+        self.set_typed_option(name, value)
+    }
+
+    /// `fi_getopt`, for an option that is an integer of another type.
+    pub fn typed_option<T: Default + Into<i64>>(&self, name: c_int) -> Result<T> {
+        let (mut value, mut len) = (T::default(), size_of::<T>());
+        let out = (&raw mut value).cast();
+        // SAFETY: `out` has room for `len` bytes, and the provider writes a value of the option's type.
+        unsafe { call!(self.as_raw() => ops.getopt(FI_OPT_ENDPOINT, name, out, &mut len)) }?;
+        Ok(value)
+    }
+
+    /// `fi_setopt`, for an option of any type.
+    pub fn set_typed_option<T: Copy>(&self, name: c_int, value: T) -> Result {
+        let (value, len) = ((&raw const value).cast(), size_of::<T>());
         // SAFETY: `value` has `len` bytes.
         unsafe { call!(self.as_raw() => ops.setopt(FI_OPT_ENDPOINT, name, value, len)) }.map(drop)
     }

@@ -54,7 +54,7 @@ pub use context::{SharedTx, rx_addr};
 pub use counter::Counter;
 pub use cq::{Cq, Entry};
 pub use domain::{Domain, Fabric};
-pub use endpoint::Endpoint;
+pub use endpoint::{Described, Endpoint};
 pub use eq::{Event, EventQueue};
 pub use error::{Error, Result};
 pub use info::{Info, Query};

@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 
 use weft_sys::*;
 
-use crate::transfer::{injects, posts};
+use crate::transfer::{described_posts, injects};
 use crate::{Endpoint, Object, Result, call};
 
 /// The argument of the `*msg` calls. Untagged calls ignore `tag` and `ignore`.
@@ -49,36 +49,38 @@ impl Endpoint {
         tinject(dest: fi_addr_t, tag: u64) => tagged.inject(dest, tag);
         tinjectdata(data: u64, dest: fi_addr_t, tag: u64) => tagged.injectdata(data, dest, tag);
     }
+}
 
-    posts! {
-        send(buf: *const [u8], dest: fi_addr_t, context: usize)
-            => msg.send(buf.cast(), buf.len(), null_mut(), dest, context as _);
-        sendv(iov: &[iovec], dest: fi_addr_t, context: usize)
-            => msg.sendv(iov.as_ptr(), null_mut(), iov.len(), dest, context as _);
-        sendmsg(message: &Message, flags: u64)
-            => msg.sendmsg(&message.untagged(), flags);
-        senddata(buf: *const [u8], data: u64, dest: fi_addr_t, context: usize)
-            => msg.senddata(buf.cast(), buf.len(), null_mut(), data, dest, context as _);
-        recv(buf: *mut [u8], src: fi_addr_t, context: usize)
-            => msg.recv(buf.cast(), buf.len(), null_mut(), src, context as _);
-        recvv(iov: &[iovec], src: fi_addr_t, context: usize)
-            => msg.recvv(iov.as_ptr(), null_mut(), iov.len(), src, context as _);
-        recvmsg(message: &Message, flags: u64)
-            => msg.recvmsg(&message.untagged(), flags);
+described_posts! {
+    |desc, descs|
 
-        tsend(buf: *const [u8], dest: fi_addr_t, tag: u64, context: usize)
-            => tagged.send(buf.cast(), buf.len(), null_mut(), dest, tag, context as _);
-        tsendv(iov: &[iovec], dest: fi_addr_t, tag: u64, context: usize)
-            => tagged.sendv(iov.as_ptr(), null_mut(), iov.len(), dest, tag, context as _);
-        tsendmsg(message: &Message, flags: u64)
-            => tagged.sendmsg(&message.tagged(), flags);
-        tsenddata(buf: *const [u8], data: u64, dest: fi_addr_t, tag: u64, context: usize)
-            => tagged.senddata(buf.cast(), buf.len(), null_mut(), data, dest, tag, context as _);
-        trecv(buf: *mut [u8], src: fi_addr_t, tag: u64, ignore: u64, context: usize)
-            => tagged.recv(buf.cast(), buf.len(), null_mut(), src, tag, ignore, context as _);
-        trecvv(iov: &[iovec], src: fi_addr_t, tag: u64, ignore: u64, context: usize)
-            => tagged.recvv(iov.as_ptr(), null_mut(), iov.len(), src, tag, ignore, context as _);
-        trecvmsg(message: &Message, flags: u64)
-            => tagged.recvmsg(&message.tagged(), flags);
-    }
+    send(buf: *const [u8], dest: fi_addr_t, context: usize)
+        => msg.send(buf.cast(), buf.len(), desc, dest, context as _);
+    sendv(iov: &[iovec], dest: fi_addr_t, context: usize)
+        => msg.sendv(iov.as_ptr(), descs, iov.len(), dest, context as _);
+    sendmsg(message: &Message, flags: u64)
+        => msg.sendmsg(&fi_msg { desc: descs, ..message.untagged() }, flags);
+    senddata(buf: *const [u8], data: u64, dest: fi_addr_t, context: usize)
+        => msg.senddata(buf.cast(), buf.len(), desc, data, dest, context as _);
+    recv(buf: *mut [u8], src: fi_addr_t, context: usize)
+        => msg.recv(buf.cast(), buf.len(), desc, src, context as _);
+    recvv(iov: &[iovec], src: fi_addr_t, context: usize)
+        => msg.recvv(iov.as_ptr(), descs, iov.len(), src, context as _);
+    recvmsg(message: &Message, flags: u64)
+        => msg.recvmsg(&fi_msg { desc: descs, ..message.untagged() }, flags);
+
+    tsend(buf: *const [u8], dest: fi_addr_t, tag: u64, context: usize)
+        => tagged.send(buf.cast(), buf.len(), desc, dest, tag, context as _);
+    tsendv(iov: &[iovec], dest: fi_addr_t, tag: u64, context: usize)
+        => tagged.sendv(iov.as_ptr(), descs, iov.len(), dest, tag, context as _);
+    tsendmsg(message: &Message, flags: u64)
+        => tagged.sendmsg(&fi_msg_tagged { desc: descs, ..message.tagged() }, flags);
+    tsenddata(buf: *const [u8], data: u64, dest: fi_addr_t, tag: u64, context: usize)
+        => tagged.senddata(buf.cast(), buf.len(), desc, data, dest, tag, context as _);
+    trecv(buf: *mut [u8], src: fi_addr_t, tag: u64, ignore: u64, context: usize)
+        => tagged.recv(buf.cast(), buf.len(), desc, src, tag, ignore, context as _);
+    trecvv(iov: &[iovec], src: fi_addr_t, tag: u64, ignore: u64, context: usize)
+        => tagged.recvv(iov.as_ptr(), descs, iov.len(), src, tag, ignore, context as _);
+    trecvmsg(message: &Message, flags: u64)
+        => tagged.recvmsg(&fi_msg_tagged { desc: descs, ..message.tagged() }, flags);
 }

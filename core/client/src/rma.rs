@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 
 use weft_sys::*;
 
-use crate::transfer::{injects, posts};
+use crate::transfer::{described_posts, injects};
 use crate::{Endpoint, Object, Result, call};
 
 /// A place in a peer's memory region.
@@ -51,25 +51,27 @@ impl Endpoint {
         inject_write(to: Remote) => rma.inject(to.peer, to.addr, to.key);
         inject_writedata(data: u64, to: Remote) => rma.injectdata(data, to.peer, to.addr, to.key);
     }
+}
 
-    posts! {
-        read(buf: *mut [u8], from: Remote, context: usize) => rma.read(
-            buf.cast(), buf.len(), null_mut(), from.peer, from.addr, from.key, context as _
-        );
-        readv(iov: &[iovec], from: Remote, context: usize) => rma.readv(
-            iov.as_ptr(), null_mut(), iov.len(), from.peer, from.addr, from.key, context as _
-        );
-        readmsg(message: &RmaMessage, flags: u64) => rma.readmsg(&message.raw(), flags);
+described_posts! {
+    |desc, descs|
 
-        write(buf: *const [u8], to: Remote, context: usize) => rma.write(
-            buf.cast(), buf.len(), null_mut(), to.peer, to.addr, to.key, context as _
-        );
-        writev(iov: &[iovec], to: Remote, context: usize) => rma.writev(
-            iov.as_ptr(), null_mut(), iov.len(), to.peer, to.addr, to.key, context as _
-        );
-        writemsg(message: &RmaMessage, flags: u64) => rma.writemsg(&message.raw(), flags);
-        writedata(buf: *const [u8], data: u64, to: Remote, context: usize) => rma.writedata(
-            buf.cast(), buf.len(), null_mut(), data, to.peer, to.addr, to.key, context as _
-        );
-    }
+    read(buf: *mut [u8], from: Remote, context: usize) => rma.read(
+        buf.cast(), buf.len(), desc, from.peer, from.addr, from.key, context as _
+    );
+    readv(iov: &[iovec], from: Remote, context: usize) => rma.readv(
+        iov.as_ptr(), descs, iov.len(), from.peer, from.addr, from.key, context as _
+    );
+    readmsg(message: &RmaMessage, flags: u64) => rma.readmsg(&fi_msg_rma { desc: descs, ..message.raw() }, flags);
+
+    write(buf: *const [u8], to: Remote, context: usize) => rma.write(
+        buf.cast(), buf.len(), desc, to.peer, to.addr, to.key, context as _
+    );
+    writev(iov: &[iovec], to: Remote, context: usize) => rma.writev(
+        iov.as_ptr(), descs, iov.len(), to.peer, to.addr, to.key, context as _
+    );
+    writemsg(message: &RmaMessage, flags: u64) => rma.writemsg(&fi_msg_rma { desc: descs, ..message.raw() }, flags);
+    writedata(buf: *const [u8], data: u64, to: Remote, context: usize) => rma.writedata(
+        buf.cast(), buf.len(), desc, data, to.peer, to.addr, to.key, context as _
+    );
 }

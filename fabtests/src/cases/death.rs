@@ -84,10 +84,12 @@ fn sends_end_once_in_every_phase() {
 }
 
 fn receives_end_once_in_every_phase() {
-    // A cross-memory copy is over in the call that matches it, so only a stream can be cut short.
+    // A direct copy is over in the call that matches it, so only a stream can be cut short.
     sandbox::set_variable("FI_WEFT_CMA", "no");
+    sandbox::set_variable("FI_WEFT_HMEM_DIRECT_MIN", "1G");
     receives_end_once(FI_ECONNRESET);
-    if target().link == "shm" {
+    // Cross-memory calls do not reach a device.
+    if target().link == "shm" && !target().meets(Gpu) {
         sandbox::unset_variable("FI_WEFT_CMA");
         receives_end_once(0);
     }

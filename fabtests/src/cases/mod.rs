@@ -29,6 +29,9 @@ mod cross_memory;
 mod crowds;
 mod datagrams;
 mod death;
+mod device;
+mod device_faults;
+mod device_mappings;
 mod disconnect;
 mod domain_progress;
 mod events;
@@ -114,5 +117,8 @@ modules!(
     connected_servers,
     scalable,
     shared_contexts,
+    device,
+    device_mappings,
+    device_faults,
     heavy
 );

@@ -2,9 +2,12 @@
 
 #![allow(unsafe_code)]
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use weft_client::sys::iovec;
+
+use super::gpu::{Allocator, OnGpu};
 
 /// What a byte holds until it is written.
 const UNTOUCHED: u8 = 0xee;
@@ -19,6 +22,8 @@ pub(super) struct Buffer {
     /// Raw, since the provider writes to it while this is borrowed.
     memory: *mut [u8],
     pieces: Vec<Range<usize>>,
+    /// What `memory` points to, if that is not the host's.
+    pub(super) on_gpu: Option<OnGpu>,
 }
 
 impl Buffer {
@@ -28,7 +33,15 @@ impl Buffer {
         let guarded =
             |index| edge(index) + (index + 1) * GUARD..edge(index + 1) + (index + 1) * GUARD;
         let memory = Box::into_raw(vec![UNTOUCHED; len + (count + 1) * GUARD].into_boxed_slice());
-        Self { memory, pieces: (0..count).map(guarded).collect() }
+        Self { memory, pieces: (0..count).map(guarded).collect(), on_gpu: None }
+    }
+
+    /// Moves a new buffer to a GPU's memory of that kind, if any, and if this process can have that.
+    pub(super) fn moved(self, to: Option<Allocator>) -> Self {
+        let on_gpu = to.and_then(|allocator| OnGpu::allocate(self.memory.len(), allocator));
+        let Some(on_gpu) = on_gpu else { return self };
+        on_gpu.memory.write(0, &self.bytes(0..self.memory.len())).expect("writing device memory");
+        Self { memory: on_gpu.memory.raw(), pieces: self.pieces.clone(), on_gpu: Some(on_gpu) }
     }
 
     pub(super) fn holding(mut payload: &[u8], count: usize, unit: usize) -> Self {
@@ -56,6 +69,9 @@ impl Buffer {
     }
 
     pub(super) fn fill(&self, byte: u8) {
+        if let Some(OnGpu { memory, .. }) = &self.on_gpu {
+            return memory.write(0, &vec![byte; self.memory.len()]).expect("writing device memory");
+        }
         // SAFETY: the memory is ours, and no reference to it is live.
         std::hint::black_box(unsafe { &mut *self.memory }).fill(byte);
     }
@@ -67,7 +83,7 @@ impl Buffer {
         for piece in &self.pieces {
             let end = piece.end.min(piece.start + len - bytes.len());
             assert!(self.is_untouched(gap_start..piece.start), "written outside the message");
-            bytes.extend_from_slice(self.bytes(piece.start..end));
+            bytes.extend_from_slice(&self.bytes(piece.start..end));
             gap_start = end;
         }
         assert!(self.is_untouched(gap_start..self.memory.len()), "written beyond the message");
@@ -86,6 +102,12 @@ impl Buffer {
     pub(super) fn first_word(&self) -> u64 {
         let piece = self.range(self.pieces[0].clone());
         assert!(piece.len() >= size_of::<u64>());
+        if self.on_gpu.is_some() {
+            let start = self.pieces[0].start;
+            return u64::from_ne_bytes(
+                self.bytes(start..start + 8)[..].try_into().expect("a word"),
+            );
+        }
         // SAFETY: the piece has these bytes, any value of them is valid, and no reference is made.
         u64::from_ne_bytes(unsafe { piece.cast::<[u8; 8]>().read_volatile() })
     }
@@ -103,7 +125,7 @@ impl Buffer {
     pub(super) fn snapshot_from_the_end(&self) -> Vec<u8> {
         let mut copy = vec![0; self.memory.len()];
         for (index, part) in copy.chunks_mut(4096).enumerate().rev() {
-            part.copy_from_slice(self.bytes(index * 4096..index * 4096 + part.len()));
+            part.copy_from_slice(&self.bytes(index * 4096..index * 4096 + part.len()));
         }
         copy
     }
@@ -112,9 +134,12 @@ impl Buffer {
         self.bytes(range).iter().fold(0, |changed, byte| changed | (byte ^ UNTOUCHED)) == 0
     }
 
-    fn bytes(&self, range: Range<usize>) -> &[u8] {
+    fn bytes(&self, range: Range<usize>) -> Cow<'_, [u8]> {
+        if let Some(OnGpu { memory, .. }) = &self.on_gpu {
+            return memory.read(range).expect("reading device memory").into();
+        }
         // SAFETY: the provider writes only within a call, or to what a case has yet to await.
-        unsafe { &*self.range(range) }
+        unsafe { &*self.range(range) }.into()
     }
 
     fn range(&self, range: Range<usize>) -> *mut [u8] {
@@ -126,7 +151,9 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        // SAFETY: the memory came from a box, and its operation has ended or its endpoint closed.
-        drop(unsafe { Box::from_raw(self.memory) });
+        if self.on_gpu.is_none() {
+            // SAFETY: the memory came from a box, and its operation has ended or its endpoint closed.
+            drop(unsafe { Box::from_raw(self.memory) });
+        }
     }
 }

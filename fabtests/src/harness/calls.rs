@@ -3,13 +3,14 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
-use std::ffi::c_uint;
+use std::ffi::{c_uint, c_void};
 use std::ptr::null_mut;
 
 use weft_client::sys::*;
 use weft_client::{Atomic, AtomicMessage, Counter, Message, Object, Result, RmaMessage};
 
 use super::buffer::{Buffer, piece};
+use super::gpu::OnGpu;
 use super::operation::{Start, Verb};
 use super::{Form, Post, Ticket};
 
@@ -55,7 +56,9 @@ impl Post<'_> {
                 };
             }
         }
-        let buf = ticket.buffer().pieces().next().expect("a piece");
+        let buffer = ticket.buffer();
+        let desc = buffer.on_gpu.as_ref().map_or(null_mut(), OnGpu::desc);
+        let buf = self.lent.unwrap_or((buffer.pieces().next().expect("a piece"), desc));
         // SAFETY: the node keeps the buffers until the operation ends or the endpoint closes.
         unsafe {
             match self.verb {
@@ -67,7 +70,8 @@ impl Post<'_> {
     }
 
     fn lists(&self, ticket: &Ticket) -> Lists {
-        let (one, unit) = ([(self.remote, ticket.buffer().len())], self.unit());
+        let len = self.lent.map_or(ticket.buffer().len(), |(memory, _)| memory.len());
+        let (one, unit) = ([(self.remote, len)], self.unit());
         let segments = if self.segments.is_empty() { &one } else { self.segments };
         let segments = || segments.iter().map(|&(at, len)| (at.addr, len, at.key));
         let elements = |buffer: Option<&Buffer>| {
@@ -75,7 +79,10 @@ impl Post<'_> {
             pieces.map(|piece| fi_ioc { addr: piece.cast(), count: piece.len() / unit }).collect()
         };
         Lists {
-            iov: ticket.buffer().pieces().map(|memory| piece(memory)).collect(),
+            iov: match self.lent {
+                Some((memory, _)) => vec![piece(memory)],
+                None => ticket.buffer().pieces().map(|memory| piece(memory)).collect(),
+            },
             rma_iov: segments().map(|(addr, len, key)| fi_rma_iov { addr, len, key }).collect(),
             operands: elements(ticket.0.inputs.first()),
             compared: elements(ticket.0.inputs.get(1)),
@@ -141,12 +148,12 @@ impl Post<'_> {
     /// The buffers last until the operation ends or the endpoint closes.
     unsafe fn call_message(
         &self,
-        buf: *mut [u8],
+        (buf, desc): (*mut [u8], *mut c_void),
         lists: &Lists,
         context: usize,
         flags: u64,
     ) -> Result {
-        let (ep, message) = (self.endpoint, self.message(lists, context));
+        let (ep, message) = (self.endpoint.described(desc), self.message(lists, context));
         let Message { iov, addr: peer, tag, ignore, data, .. } = message;
         let (tagged, with_data) = (self.tag.is_some(), self.data.is_some());
         // SAFETY: the buffers last until the operation ends or the endpoint closes.
@@ -172,18 +179,25 @@ impl Post<'_> {
                 (Form::Vector, _, true) => panic!("no vector call takes data"),
                 (Form::Msg, false, _) => ep.sendmsg(&message, flags),
                 (Form::Msg, true, _) => ep.tsendmsg(&message, flags),
-                (Form::Inject, false, false) => ep.inject(&*buf, peer),
-                (Form::Inject, false, true) => ep.injectdata(&*buf, data, peer),
-                (Form::Inject, true, false) => ep.tinject(&*buf, peer, tag),
-                (Form::Inject, true, true) => ep.tinjectdata(&*buf, data, peer, tag),
+                (Form::Inject, false, false) => self.endpoint.inject(&*buf, peer),
+                (Form::Inject, false, true) => self.endpoint.injectdata(&*buf, data, peer),
+                (Form::Inject, true, false) => self.endpoint.tinject(&*buf, peer, tag),
+                (Form::Inject, true, true) => self.endpoint.tinjectdata(&*buf, data, peer, tag),
             }
         }
     }
 
     /// # Safety
     /// The buffers last until the operation ends or the endpoint closes.
-    unsafe fn call_rma(&self, buf: *mut [u8], lists: &Lists, context: usize, flags: u64) -> Result {
-        let (ep, at, message) = (self.endpoint, self.remote, self.rma_message(lists, context));
+    unsafe fn call_rma(
+        &self,
+        (buf, desc): (*mut [u8], *mut c_void),
+        lists: &Lists,
+        context: usize,
+        flags: u64,
+    ) -> Result {
+        let (ep, at, message) =
+            (self.endpoint.described(desc), self.remote, self.rma_message(lists, context));
         // SAFETY: the buffers last until the operation ends or the endpoint closes.
         unsafe {
             match (self.verb, self.form, self.data) {
@@ -194,8 +208,10 @@ impl Post<'_> {
                 (Verb::Write(_), Form::Plain, Some(data)) => ep.writedata(buf, data, at, context),
                 (Verb::Write(_), Form::Vector, None) => ep.writev(&lists.iov, at, context),
                 (Verb::Write(_), Form::Msg, _) => ep.writemsg(&message, flags),
-                (Verb::Write(_), Form::Inject, None) => ep.inject_write(&*buf, at),
-                (Verb::Write(_), Form::Inject, Some(data)) => ep.inject_writedata(&*buf, data, at),
+                (Verb::Write(_), Form::Inject, None) => self.endpoint.inject_write(&*buf, at),
+                (Verb::Write(_), Form::Inject, Some(data)) => {
+                    self.endpoint.inject_writedata(&*buf, data, at)
+                }
                 _ => panic!("there is no such call"),
             }
         }

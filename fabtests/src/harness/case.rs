@@ -25,6 +25,10 @@ pub(crate) enum Need {
     Shm,
     /// The provider is weft, and reaches local peers by TCP.
     Tcp,
+    /// The provider is weft, and `FABTESTS_MEMORY` says that there is a GPU.
+    Gpu,
+    /// That GPU is the stand-in, which can be made to fail.
+    StandIn,
     /// libfabric is of version 2 or later.
     Libfabric2,
     /// The suite may become another user.

@@ -6,6 +6,7 @@ mod case;
 mod connection;
 mod element;
 pub(crate) mod fault;
+pub(crate) mod gpu;
 mod group;
 mod hold;
 mod host;

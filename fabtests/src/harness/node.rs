@@ -7,10 +7,11 @@ use std::collections::{HashMap, VecDeque};
 use std::ffi::c_int;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Deref;
+use std::rc::Weak;
 use std::time::Duration;
 
 use weft_client::sys::*;
-use weft_client::{Counter, Endpoint, Error, EventQueue, Object, Result, Stack, Waitable};
+use weft_client::{Counter, Endpoint, Error, EventQueue, Mr, Object, Result, Stack, Waitable};
 
 use super::{Deadline, Done, Log, Pipe, Setup, Ticket, assert_sleeps, patience, readable, until};
 
@@ -44,12 +45,13 @@ pub(crate) struct Node {
     pub(super) pending: RefCell<HashMap<usize, Ticket>>,
     /// Entries of RMA and atomics that have no context: a peer's data, or a failed inject.
     unsolicited: RefCell<VecDeque<Done>>,
+    pub(super) device_regions: RefCell<Vec<Weak<RefCell<Option<Mr>>>>>,
 }
 
 impl Node {
     pub(super) fn new(stack: Stack, setup: Setup) -> Self {
-        let (pending, unsolicited) = Default::default();
-        Self { stack: Some(stack), counters: Vec::new(), eq: None, setup, pending, unsolicited }
+        let (counters, eq, pending, unsolicited, device_regions) = Default::default();
+        Self { stack: Some(stack), counters, eq, setup, pending, unsolicited, device_regions }
     }
 
     /// Binds an endpoint of this domain as the node's own is bound, and enables it.
@@ -280,6 +282,7 @@ impl Node {
             return Ok(());
         };
         endpoint.close()?;
+        self.device_regions.take().iter().filter_map(Weak::upgrade).for_each(|it| _ = it.take());
         self.counters.drain(..).try_for_each(Counter::close)?;
         self.eq.take().map(EventQueue::close).transpose()?;
         cq.close()?;

@@ -1,13 +1,14 @@
 //! How an operation is described and posted.
 
 use std::cell::RefCell;
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::rc::Rc;
 
 use weft_client::sys::*;
 use weft_client::{Atomic, Counter, Endpoint, Error, Remote, Result};
 
 use super::buffer::Buffer;
+use super::gpu::{self, OnGpu};
 use super::ticket::{Context, Operation};
 use super::{Done, Node, Ticket, element_size};
 
@@ -52,6 +53,8 @@ pub(crate) struct Post<'a> {
     pub(super) form: Form,
     pub(super) flags: u64,
     pub(super) start: Start<'a>,
+    /// Memory of the case's own and its descriptor, in place of a buffer of the operation's.
+    pub(super) lent: Option<(*mut [u8], *mut c_void)>,
     context: Context,
 }
 
@@ -120,6 +123,7 @@ impl<'a> Post<'a> {
             form: Form::Plain,
             flags: 0,
             start: Start::Now,
+            lent: None,
             context: Rc::default(),
         }
     }
@@ -127,6 +131,16 @@ impl<'a> Post<'a> {
     /// Posts to another endpoint or context, which reports to the node's queue.
     pub(crate) fn via(self, endpoint: &'a Endpoint) -> Self {
         Self { endpoint, ..self }
+    }
+
+    /// Has a message or an access take all of `buffer`, which the case keeps until the operation ends.
+    pub(crate) fn using(self, buffer: &OnGpu) -> Self {
+        self.lending(buffer.memory.raw(), buffer.desc())
+    }
+
+    /// The same for any memory and descriptor.
+    pub(crate) fn lending(self, memory: *mut [u8], desc: *mut c_void) -> Self {
+        Self { lent: Some((memory, desc)), ..self }
     }
 
     /// Makes it a triggered operation.
@@ -236,11 +250,20 @@ impl<'a> Post<'a> {
                 ([Some(operands), compared], fetches.then_some(operands.len()))
             }
         };
-        let holding = |input| Buffer::holding(input, pieces, unit);
+        // The other calls are not given descriptors.
+        let may_move = self.node.setup.memory
+            && self.form != Form::Inject
+            && !matches!((self.verb, self.start), (Verb::Atomic(..), _) | (_, Start::Deferred(..)));
+        let placed = |buffer: Buffer| {
+            let buffer = buffer.moved(may_move.then(|| gpu::next_kind(output.is_some())).flatten());
+            buffer.on_gpu.iter().for_each(|on_gpu| on_gpu.register(self.node));
+            buffer
+        };
+        let holding = |input| placed(Buffer::holding(input, pieces, unit));
         Ticket(Rc::new(Operation {
             context: Rc::clone(&self.context),
             inputs: inputs.into_iter().flatten().map(holding).collect(),
-            output: output.map(|len| Buffer::new(len, pieces, unit)),
+            output: output.map(|len| placed(Buffer::new(len, pieces, unit))),
             fetched: output.filter(|_| !receives),
             flags: self.flags,
             entries: RefCell::default(),

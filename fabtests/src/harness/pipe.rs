@@ -13,7 +13,7 @@ use super::wait::case_limit;
 pub(crate) struct Pipe(UnixStream);
 
 impl Pipe {
-    pub(super) fn pair() -> (Self, Self) {
+    pub(crate) fn pair() -> (Self, Self) {
         let (one, other) = UnixStream::pair().expect("making a socket pair");
         (Self(one), Self(other))
     }

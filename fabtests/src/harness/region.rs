@@ -6,7 +6,7 @@ use weft_client::sys::*;
 use weft_client::{Domain, Mr, Object, Remote};
 
 use super::buffer::{Buffer, piece};
-use super::{Node, Peer};
+use super::{Node, Peer, gpu};
 
 /// The key of most cases' regions. Its top bit is set, as in MPICH's.
 pub(crate) const KEY: u64 = 1 << 63 | 0x6b_6579;
@@ -33,7 +33,18 @@ impl Node {
         access: u64,
         segments: usize,
     ) -> Region {
-        Region::register(&self.domain, contents, key, access, segments)
+        // Device memory takes no atomic operations.
+        let may_move = self.setup.memory && self.setup.caps & FI_ATOMIC == 0;
+        let kind = may_move.then(|| gpu::next_kind(true)).flatten();
+        Region::of(&self.domain, Buffer::holding(contents, segments, 1).moved(kind), key, access)
+    }
+
+    /// As [`register`](Self::register), in device memory.
+    #[track_caller]
+    pub(crate) fn register_on_gpu(&self, contents: &[u8]) -> Region {
+        let buffer = Buffer::holding(contents, 1, 1).moved(Some(gpu::Allocator::Plain));
+        assert!(buffer.on_gpu.is_some(), "fork before the first use of a GPU");
+        Region::of(&self.domain, buffer, KEY, FI_REMOTE_READ | FI_REMOTE_WRITE)
     }
 }
 
@@ -47,11 +58,18 @@ impl Region {
         access: u64,
         segments: usize,
     ) -> Self {
-        let buffer = Buffer::holding(contents, segments, 1);
+        Self::of(domain, Buffer::holding(contents, segments, 1), key, access)
+    }
+
+    #[track_caller]
+    fn of(domain: &Domain, buffer: Buffer, key: u64, access: u64) -> Self {
         let iov: Vec<_> = buffer.pieces().map(|memory| piece(memory)).collect();
-        // SAFETY: the region closes before its buffer goes.
-        let mr = unsafe { Mr::register_vector(domain, &iov, access, key) };
-        Self { mr: Some(mr.expect("fi_mr_regv")), buffer }
+        let mr = match buffer.on_gpu {
+            Some(_) => gpu::register(domain, &iov, FI_HMEM_CUDA, access, key),
+            // SAFETY: the region closes before its buffer goes.
+            None => unsafe { Mr::register_vector(domain, &iov, access, key) },
+        };
+        Self { mr: Some(mr.expect("registering")), buffer }
     }
 
     pub(crate) fn mr(&self) -> &Mr {

@@ -20,6 +20,8 @@ pub(crate) struct Setup {
     pub(crate) threading: c_uint,
     pub(crate) progress: c_uint,
     pub(crate) mr_mode: c_int,
+    /// Whether its buffers are in the memory that `FABTESTS_MEMORY` names.
+    pub(crate) memory: bool,
     pub(crate) av_type: c_uint,
     /// The vector's attributes, but for its type.
     pub(crate) av: fi_av_attr,
@@ -45,6 +47,7 @@ impl Default for Setup {
             threading: FI_THREAD_DOMAIN,
             progress: FI_PROGRESS_UNSPEC,
             mr_mode: 0,
+            memory: !target().memory.is_empty(),
             av_type: FI_AV_TABLE,
             av: fi_av_attr::default(),
             counters: &[],
@@ -71,11 +74,12 @@ impl Setup {
 
     #[track_caller]
     pub(crate) fn info(self) -> Info {
-        let mut hints = target().hints(self.caps);
+        let mut hints = target().hints(self.caps | if self.memory { FI_HMEM } else { 0 });
         hints.domain_mut().threading = self.threading;
         hints.ep_mut().r#type = self.ep_type;
         hints.domain_mut().data_progress = self.progress;
-        hints.domain_mut().mr_mode = self.mr_mode;
+        hints.domain_mut().mr_mode =
+            self.mr_mode | if hints.caps & FI_HMEM != 0 { FI_MR_HMEM } else { 0 };
         hints.domain_mut().av_type = self.av_type;
         hints.tx_mut().msg_order = self.order;
         hints.rx_mut().msg_order = self.order;

@@ -9,7 +9,7 @@ use weft_client::Info;
 use weft_client::sys::*;
 
 use super::case::Need;
-use super::{Child, sandbox};
+use super::{Child, gpu, sandbox};
 
 const LIBRARY: &str = "libweft_fi.so";
 
@@ -33,6 +33,8 @@ pub(crate) struct Target {
     extras: u64,
     /// The link by which weft reaches a process on this host.
     pub(crate) link: String,
+    /// The kinds of memory that buffers take turns in, or none if there is no GPU.
+    pub(super) memory: Vec<Option<gpu::Allocator>>,
     mounts: bool,
 }
 
@@ -42,7 +44,11 @@ impl Target {
         let provider = env::var("FABTESTS_PROVIDER").unwrap_or_else(|_| "weft".into());
         let links = env::var("FI_WEFT_LINKS").unwrap_or_else(|_| "shm".into());
         let link = links.split(',').next().unwrap_or_default().trim().to_lowercase();
-        let mut target = Self { provider, caps: 0, extras: 0, link, mounts: false };
+        let memory = gpu::kinds();
+        if !memory.is_empty() {
+            default_variable("FI_WEFT_HMEM", "yes");
+        }
+        let mut target = Self { provider, caps: 0, extras: 0, link, memory, mounts: false };
         prepare_environment(&target.provider);
 
         if target.is_weft() {
@@ -88,6 +94,8 @@ impl Target {
             Need::Weft => self.is_weft(),
             Need::Shm => self.is_weft() && self.link == "shm",
             Need::Tcp => self.is_weft() && self.link == "tcp",
+            Need::Gpu => self.is_weft() && !self.memory.is_empty(),
+            Need::StandIn => self.meets(Need::Gpu) && env::var_os("CUDA_STAND_IN").is_some(),
             Need::Libfabric2 => FI_MAJOR(weft_client::version()) >= 2,
             Need::Root => geteuid().is_root(),
             Need::Mounts => self.mounts,

@@ -1,16 +1,17 @@
 //! The framework's types in the transport's terms, and back.
 
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::sync::mpsc::Sender;
 
 use weft_core::{self as core, RecvOp, SendOp};
 use weft_transport::{
-    self as transport, Access, Address, Label, MemoryKind, Queue, Registration, RmaRequest,
+    self as transport, Access, Address, Import, Label, MemoryKind, Queue, Registration, RmaRequest,
     Selector,
 };
 
 use crate::event::Event;
-use crate::{errno, mpi};
+use crate::{errno, hmem, mpi};
 
 pub(crate) type Context = transport::Context<SendBuf, RecvBuf>;
 
@@ -41,6 +42,19 @@ impl transport::SendBuffer for SendBuf {
     #[inline(always)]
     fn registration(&self) -> Option<Registration> {
         self.0.registration().map(|it| Registration(it.id()))
+    }
+
+    #[inline(always)]
+    fn stage(&mut self, offset: usize) -> Result<(), transport::Error> {
+        self.0.stage(offset).map_err(hmem::failed)
+    }
+
+    fn device_address(&self) -> Option<u64> {
+        self.0.device_address().map(|address| address as u64)
+    }
+
+    fn allocation(&self, address: u64) -> Option<Box<dyn transport::Allocation>> {
+        Some(Box::new(hmem::Allocation(self.0.allocation(address as usize)?)))
     }
 }
 
@@ -90,7 +104,7 @@ impl transport::RecvBuffer for RecvBuf {
 fn memory(kind: core::MemoryKind) -> MemoryKind {
     match kind {
         core::MemoryKind::Host => MemoryKind::Host,
-        _ => unreachable!("weft does not offer FI_HMEM"),
+        _ => MemoryKind::Device,
     }
 }
 
@@ -155,6 +169,15 @@ impl transport::Completions<SendBuf, RecvBuf> for Done<'_, '_> {
         }
     }
 
+    fn import(&mut self, handle: &[u8], len: usize, process: u32) -> Option<Import> {
+        Some(Box::new(self.0.import(handle, len, process)?))
+    }
+
+    fn pull(&mut self, RecvBuf(op): &mut RecvBuf, parts: Vec<(&mut Import, Range<usize>)>) -> bool {
+        let ours = "every import is from the method above";
+        self.0.pull(op, parts.into_iter().map(|(it, part)| (it.downcast_mut().expect(ours), part)))
+    }
+
     fn memory(&mut self) -> &mut dyn transport::Memory {
         self
     }
@@ -170,7 +193,14 @@ impl transport::Memory for Done<'_, '_> {
     }
 
     fn room(&mut self, region: u64, offset: u64, len: usize) -> Option<transport::Room<'_>> {
-        self.0.room(region, offset, len).map(transport::Room::Shared)
+        Some(match self.0.place(region, offset, len)? {
+            core::Place::Shared(room) => transport::Room::Shared(room),
+            core::Place::Staged(room) => transport::Room::Exclusive(room),
+        })
+    }
+
+    fn filled(&mut self, region: u64, offset: u64, len: usize) -> bool {
+        self.0.filled(region, offset, len)
     }
 
     fn copied(&mut self, region: u64, request: &RmaRequest, way: Access, len: usize) {

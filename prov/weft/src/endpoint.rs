@@ -5,8 +5,8 @@ use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use weft_core::{
-    CmStep, Completions, Envelope, Errno, Filter, Header, Level, Peer, Purpose, RecvOp, Result,
-    Rma, SendOp, Service, Target, Wait, WaitOn,
+    CmStep, Completions, Envelope, Errno, Filter, Header, Level, MemoryKind, Peer, Purpose, RecvOp,
+    Result, Rma, SendOp, Service, Target, Wait, WaitOn,
 };
 use weft_transport::{self as transport, Claim, EpAddr};
 
@@ -248,10 +248,16 @@ impl weft_core::Endpoint for Endpoint {
         &mut self,
         to: Peer<'_>,
         target: Target,
-        rma: Rma,
+        mut rma: Rma,
         inject: bool,
         done: &mut Completions<'_>,
     ) -> Result<()> {
+        if let Rma::Write { op, .. } = &mut rma
+            && op.memory() != MemoryKind::Host
+            && op.len() <= transport::MAX_EAGER
+        {
+            op.stage(0)?;
+        }
         let (target, rma) = (convert::target(target), convert::rma(rma));
         if to.context != 0 {
             return match inject {
@@ -312,6 +318,10 @@ impl weft_core::Endpoint for Endpoint {
 
     fn forget_region(&mut self, id: NonZeroU64, done: &mut Completions<'_>) {
         self.context.forget_region(transport::Registration(id), &mut Done::new(done));
+    }
+
+    fn review_exports(&mut self, done: &mut Completions<'_>) {
+        self.context.review_exports(&mut Done::new(done));
     }
 
     #[inline(always)]

@@ -20,6 +20,7 @@ pub(crate) fn code(error: Error) -> Errno {
         Error::TimedOut => Errno::TIMEDOUT,
         Error::Version | Error::Protocol => Errno::CONNABORTED,
         Error::NoRequest => Errno::INVAL,
+        Error::Device => Errno::IO,
         Error::Os(errno) => Errno::from_raw(errno),
         _ => Errno::OTHER,
     }

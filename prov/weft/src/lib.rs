@@ -10,11 +10,12 @@ mod domain;
 mod endpoint;
 mod errno;
 mod event;
+mod hmem;
 mod mpi;
 mod settings;
 
 use weft_core::{
-    Capabilities, Caps, EndpointType, Interface, Level, Param, Params, Provider, Result,
+    Capabilities, Caps, Driver, EndpointType, Interface, Level, Param, Params, Provider, Result,
 };
 
 use crate::settings::Settings;
@@ -42,6 +43,7 @@ impl Provider for Weft {
             .union(Caps::DIRECTED_RECV)
             .union(Caps::MULTI_RECV)
             .union(Caps::SOURCE)
+            .union(Caps::HMEM)
             .union(Caps::LOCAL_COMM)
             .union(Caps::REMOTE_COMM),
         protocol: 1 << 31 | 0x3ef,
@@ -65,6 +67,10 @@ impl Provider for Weft {
     fn interfaces(params: &Params) -> Result<Vec<Interface>> {
         Settings::read(params)?;
         settings::interfaces(params)
+    }
+
+    fn drivers(params: &Params) -> Vec<&'static dyn Driver> {
+        hmem::drivers(params)
     }
 }
 

@@ -51,7 +51,8 @@ pub trait SendBuffer {
 
     /// Copies the bytes of a device's from `offset` on to where [`run`](Self::run) finds them, unless
     /// they are there. If that was all of them, its [memory](Self::memory) is now the host's. Once it
-    /// has failed, it always does.
+    /// has failed, it always does. A remote write of up to [`MAX_EAGER`](crate::MAX_EAGER) bytes must
+    /// have been staged before it is posted.
     #[inline(always)]
     fn stage(&mut self, offset: usize) -> Result<(), Error> {
         let _ = offset;
