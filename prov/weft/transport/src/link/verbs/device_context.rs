@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use rustix::event::{PollFd, PollFlags};
@@ -52,6 +52,8 @@ struct QpEntry {
     completions: VecDeque<WorkCompletion>,
     is_wide: bool,
     parked: bool,
+    /// Whether no send has completed since it was [awaited](DeviceContext::await_answer).
+    unanswered: bool,
 }
 
 pub(super) struct DeviceContext {
@@ -67,6 +69,8 @@ pub(super) struct DeviceContext {
     wide_peers: usize,
     /// The parked channels that have work again.
     pub(super) woken: Vec<Key>,
+    /// The QPs whose channels are woken at that time, unless they are answered by then.
+    awaited: VecDeque<(Instant, u32)>,
     /// The sockets that channels have left, for the link to close.
     pub(super) spent_sockets: Vec<TcpChannel>,
     /// When a peer that is only silent may next get a [knock](super::knock).
@@ -103,6 +107,7 @@ impl DeviceContext {
             qps: HashMap::new(),
             wide_peers: 0,
             woken: Vec::new(),
+            awaited: VecDeque::new(),
             spent_sockets: Vec::new(),
             next_knock: Instant::now(),
             send_buffers,
@@ -168,7 +173,13 @@ impl DeviceContext {
         self.obstacle.clone().map_or(Ok(()), Err)?;
         let qp = self.queues.create_qp(&self.pd, &self.port, depth, widest)?;
         self.wide_peers += usize::from(is_wide);
-        let entry = QpEntry { key, completions: VecDeque::new(), is_wide, parked: false };
+        let entry = QpEntry {
+            key,
+            completions: VecDeque::new(),
+            is_wide,
+            parked: false,
+            unanswered: false,
+        };
         self.qps.insert(qp.qp_num, entry);
         Ok(qp)
     }
@@ -222,6 +233,25 @@ impl DeviceContext {
         self.poll();
         self.manager.receive(&mut self.woken);
         self.manager.transmit(&mut self.woken);
+        while let Some(&(due, qp_num)) = self.awaited.front() {
+            match self.qps.get(&qp_num).filter(|entry| entry.unanswered) {
+                Some(_) if Instant::now() < due => break,
+                entry => self.woken.extend(entry.map(|entry| entry.key)),
+            }
+            self.awaited.pop_front();
+        }
+    }
+
+    /// How soon [`progress`](Self::progress) has work that no completion will signal.
+    pub(super) fn timeout(&self) -> Option<Duration> {
+        let awaited = self.awaited.front().map(|&(due, _)| due - Instant::now());
+        awaited.into_iter().chain(self.manager.timeout()).min()
+    }
+
+    /// Wakes the channel of a QP at `due`, unless one of its sends completes first.
+    pub(super) fn await_answer(&mut self, qp_num: u32, due: Instant) {
+        self.qps.get_mut(&qp_num).into_iter().for_each(|entry| entry.unanswered = true);
+        self.awaited.push_back((due, qp_num));
     }
 
     /// Polls the CQ of a QP, and swaps `completions`, which must be empty, for its own.
@@ -327,6 +357,7 @@ impl QpEntry {
     fn deliver(&mut self, completion: WorkCompletion, woken: &mut Vec<Key>) {
         // Only the next probe looks for a ping's answer. A wake-up would pass for traffic.
         let is_news = !matches!(&completion, WorkCompletion::Sent(sent) if sent.is_ping());
+        self.unanswered &= !matches!(completion, WorkCompletion::Sent(_));
         self.completions.push_back(completion);
         if is_news && mem::take(&mut self.parked) {
             woken.push(self.key);

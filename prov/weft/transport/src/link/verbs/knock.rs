@@ -22,7 +22,7 @@ use crate::table::Key;
 use crate::{Address, Error};
 
 /// The stall before the first knock. Each wakes a peer that lives, so the pauses double.
-const FIRST_PAUSE: Duration = Duration::from_millis(10);
+pub(super) const FIRST_PAUSE: Duration = Duration::from_millis(10);
 
 /// The same for silence. Those knocks fill the listen queue of a peer that computes, so they are rare.
 const SILENCE: Duration = Duration::from_secs(1);

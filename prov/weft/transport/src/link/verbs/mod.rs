@@ -197,7 +197,7 @@ impl VerbsLink {
         let is_idle = context.woken.is_empty()
             && context.spent_sockets.is_empty()
             && !self.admission.has_work(&self.poller);
-        if is_idle { context.manager.timeout() } else { Some(Duration::ZERO) }
+        if is_idle { context.timeout() } else { Some(Duration::ZERO) }
     }
 
     /// The channel may linger. Returns whether the device could reach a buffer of its operations,

@@ -26,7 +26,12 @@ impl VerbsChannel {
         self.socket_is_ready = self.socket.is_some();
         self.socket.iter_mut().for_each(|socket| socket.service());
         self.handle_events();
-        self.has_ended();
+        // A probe has found a request unanswered.
+        if !self.has_ended() && self.next_knock().is_some() {
+            self.rc.iter_mut().for_each(RcEndpoint::process_completions);
+            self.watch(Instant::now());
+            self.has_ended();
+        }
     }
 
     pub(in crate::link) fn probe(&mut self) -> bool {
@@ -36,8 +41,10 @@ impl VerbsChannel {
             return alive;
         }
         let now = Instant::now();
-        self.rc.iter_mut().for_each(|rc| rc.rest(now));
-        self.rc.iter_mut().for_each(RcEndpoint::ping);
+        if let Some(rc) = &mut self.rc {
+            rc.rest(now);
+            rc.check_on_peer(now);
+        }
         self.watch(now);
         if let (Some(knocker), Some(rc)) = (&mut self.knocker, &self.rc) {
             knocker.listen(rc.arrived(), now, &mut rc.context.lock().next_knock);

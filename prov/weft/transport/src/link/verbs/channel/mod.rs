@@ -268,8 +268,4 @@ impl Channel for VerbsChannel {
     fn unpark(&mut self) {
         self.rc.iter_mut().for_each(RcEndpoint::unpark);
     }
-
-    fn needs_probe(&self) -> bool {
-        self.socket.is_none()
-    }
 }

@@ -12,6 +12,7 @@ use super::VerbsError;
 use super::credit::{Credits, FILLER, Purpose};
 use super::device_context::{DeviceContext, SPARE_REQUESTS, SharedDeviceContext};
 use super::ibv::{BUFFER_SIZE, Port, QueuePair, WorkCompletion};
+use super::knock::FIRST_PAUSE;
 use super::manager::Manager;
 use super::qp_info::QpInfo;
 use super::rdma::OneSided;
@@ -24,6 +25,9 @@ use crate::table::Key;
 
 /// How long a device may take to flush a QP. That does not depend on the peer.
 const FLUSH_LIMIT: Duration = Duration::from_secs(1);
+
+/// The least time between pings. Each answer wakes a process that sleeps.
+const PING_INTERVAL: Duration = Duration::from_millis(200);
 
 /// How long a sender is idle before it gives back a widened window.
 const IDLE: Duration = Duration::from_secs(1);
@@ -58,6 +62,7 @@ pub(super) struct RcEndpoint {
     last_needed: (u64, u64),
     /// The fragments that had been sent when the peer was last probed, and since when that is so.
     idle: (u64, Instant),
+    next_ping: Instant,
     pub(super) fault: Option<RcFault>,
     /// Whether it is connected, and not yet flushed.
     live: bool,
@@ -87,6 +92,7 @@ impl RcEndpoint {
             last_message: 0,
             last_needed: (0, 0),
             idle: (0, Instant::now()),
+            next_ping: Instant::now(),
             fault: None,
             live: false,
             blocked: false,
@@ -203,11 +209,24 @@ impl RcEndpoint {
 /// A silent peer.
 impl RcEndpoint {
     /// Gives the peer's device a work request to acknowledge, unless it has one.
-    pub(super) fn ping(&mut self) {
+    fn ping(&mut self) {
         self.process_completions();
         if self.live && self.qp.awaited().is_none() && self.qp.room() > SPARE_REQUESTS {
             let posted = self.qp.ping();
             self.check_posted(posted);
+        }
+    }
+
+    /// The same for a probe, which may come often. If no answer comes, the channel is woken in time
+    /// for the first [knock](super::knock).
+    pub(super) fn check_on_peer(&mut self, now: Instant) {
+        self.process_completions();
+        if now >= self.next_ping {
+            self.next_ping = now + PING_INTERVAL;
+            self.ping();
+            if self.qp.awaited().is_some() {
+                self.context.lock().await_answer(self.qp.qp_num, now + FIRST_PAUSE);
+            }
         }
     }
 
