@@ -18,7 +18,7 @@ workspace := --locked --workspace $(features)
 suite := cargo test $(workspace) --bin fabtests
 transport := cargo test --locked --package weft-transport
 scripts := .ci/run $(wildcard scripts/* fabtests/hosts/* fabtests/net/*.sh) fabtests/mpi/run fabtests/net/run fabtests/net/slow
-scripts += $(addprefix fabtests/verbs/,boot checks init install) fabtests/release/run benches/rails
+scripts += $(addprefix fabtests/verbs/,boot checks init install) fabtests/release/run fabtests/gpu/run benches/rails
 # Not "possible": the test harness itself leaves one such block.
 leaks := definite,indirect
 valgrind := valgrind -q --error-exitcode=1 --leak-check=full --show-leak-kinds=$(leaks) --errors-for-leak-kinds=$(leaks)
@@ -31,6 +31,7 @@ export FI_WEFT_IFACE := lo
 .NOTPARALLEL:
 .PHONY: build demo bench simulate lint clean help toolchain system hosts
 .PHONY: test test-links test-net test-models test-leaks test-hosts test-verbs test-release test-packages
+.PHONY: test-gpu test-gpu-stand-in
 
 build: toolchain ## Build weft, spool and the weft command, into target/release
 	@scripts/require libfabric
@@ -91,6 +92,12 @@ test-verbs: system build ## Run the verbs link on Soft-RoCE, in an emulated mach
 	@fabtests/verbs/install $(GUEST)
 	fabtests/verbs/boot $(GUEST) fabtests/verbs/checks $(VERBS)
 
+test-gpu: build ## Run the suite with buffers on a GPU
+	fabtests/gpu/run gpu $(suite) --
+
+test-gpu-stand-in: build ## Run the same on a stand-in for the CUDA driver
+	fabtests/gpu/run stand-in $(suite) --
+
 test-release: ## Run the released providers and example on today's libraries
 	@scripts/require rust libfabric
 	fabtests/release/run
@@ -115,7 +122,7 @@ clean: ## Remove what was built or fetched
 	rm -rf .hosts .guest
 
 help: ## Show this list
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-17s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 	@echo
 	@echo '  FI_WEFT_LINKS=tcp make test        tests another link'
 	@echo '  make FEATURES=                     builds without the verbs link'

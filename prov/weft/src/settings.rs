@@ -215,7 +215,6 @@ pub(crate) struct Settings {
     pub(crate) standby: Standby,
     pub(crate) stats: bool,
     pub(crate) quiet: bool,
-    #[allow(dead_code)]
     pub(crate) hmem: bool,
     /// For every endpoint, but for its address and its own key.
     pub(crate) config: Config,
