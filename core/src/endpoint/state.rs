@@ -1,6 +1,7 @@
 //! A provider's endpoint, with what the program has bound to it and set on it. A scalable endpoint
 //! has one of these for each index, whose two sides are that index's contexts.
 
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
@@ -262,6 +263,18 @@ impl<P: Provider> EndpointState<P> {
         free
     }
 
+    /// Has the provider keep its device from a region. Only then may that region's close skip us.
+    pub(crate) fn end_lease(&mut self, id: NonZeroU64) {
+        let (provider, mut done) = self.split();
+        provider.forget_region(id, &mut done);
+        self.bindings.regions.end_lease(id);
+    }
+
+    /// The same for all, when it stops serving peers.
+    pub(crate) fn end_leases(&mut self) {
+        self.bindings.regions.leased().into_iter().for_each(|id| self.end_lease(id));
+    }
+
     /// Closes one side. The other goes on with the provider's endpoint, so this side's operations
     /// cannot be dropped with that: they are ended here, with no queue or counter to report to.
     pub(crate) fn close_side(&mut self, side: u64) {
@@ -269,10 +282,13 @@ impl<P: Provider> EndpointState<P> {
         self.open_fast_paths(self.fast.send.is_open() || self.fast.recv.is_open());
         self.bindings.side(side).cq = None;
         self.bindings.counters.unbind(events_of(side));
+        if side == FI_RECV {
+            self.bindings.remote_access = 0;
+            self.end_leases();
+        }
         let Self { provider, bindings, claims, .. } = self;
         let done = &mut Completions { bindings };
         if side == FI_RECV {
-            done.bindings.remote_access = 0;
             claims.drain().for_each(|(_, (claim, _))| provider.discard(claim, done));
             while let Some(op) = provider.cancel(|_| true) {
                 done.recv_failed(op, Errno::CANCELED.into());

@@ -115,6 +115,7 @@ impl<P: Provider> Worker<P> {
             self.scheduler.remove(key, slot.endpoint.provider.wait_on());
         }
         slot.leave_srx();
+        slot.endpoint.end_leases();
         self.triggers.changed.append(&mut slot.endpoint.bindings.counters.changed);
         self.fire();
         slot.into_provider()
@@ -217,10 +218,7 @@ impl<P: Provider> Subscriber for Task<Worker<P>> {
     fn end_lease(&self, id: NonZeroU64) {
         self.worker.with(|worker| {
             if worker.slots.get(self.id).is_some() {
-                let endpoint = &mut worker.unpark(self.id).endpoint;
-                endpoint.bindings.regions.end_lease(id);
-                let (provider, mut done) = endpoint.split();
-                provider.forget_region(id, &mut done);
+                worker.unpark(self.id).endpoint.end_lease(id);
                 worker.collect_counters(self.id);
                 worker.fire();
             }

@@ -16,6 +16,7 @@ cases! {
     a_wrong_key_or_range_fails_alone,
     a_closed_region_is_not_reached_by_its_old_window,
     a_region_closes_under_the_device,
+    a_refresh_fails_no_access,
     a_closed_endpoint_is_not_reached,
     a_registered_buffer_is_registered_once,
     a_variable_says_which_other_buffers_are,
@@ -171,6 +172,26 @@ fn a_region_closes_under_the_device() {
     target.join();
 }
 
+/// It comes once the first of the device's pieces is complete, or else before the report is read.
+fn a_refresh_fails_no_access() {
+    const LONG: usize = 3 * MIB;
+    sandbox::set_variable("FI_WEFT_STANDBY", "no");
+    let node = open_rma();
+    let target = spawn_target(&node, LONG, |node, parent, region| {
+        let later = ptr::with_exposed_provenance::<u8>(region.address() as usize + MIB + LEN);
+        // SAFETY: the byte is in the region, which lives.
+        until("the second piece", || unsafe { later.read_volatile() } != 0);
+        // SAFETY: weft does not read the argument.
+        unsafe { region.mr().control(FI_REFRESH, null_mut()) }.unwrap();
+        assert_eq!(node.unsolicited().data, 7);
+        assert!(region.contents() == vec![1; LONG]);
+        node.listen(&parent);
+    });
+    node.write(target.at(0), &vec![1; LONG]).data(7).done();
+    target.send(&[]);
+    target.join();
+}
+
 fn a_closed_endpoint_is_not_reached() {
     let node = open_rma();
     for mode in Disconnect::BOTH {
@@ -260,10 +281,11 @@ fn a_registered_buffer_is_registered_once() {
     peer.send(&[]);
     let before = resources("mr");
     outbox.close();
-    assert_eq!(resources("mr"), before - 1);
+    assert_eq!(resources("mr"), before - 2);
     peer.send(&[]);
     peer.join();
-    assert_counted(node, &[("registrations", 1), ("rdma_bytes", SIZE)]);
+    // One is for all the sends, and one for the write.
+    assert_counted(node, &[("registrations", 2), ("rdma_bytes", SIZE)]);
 }
 
 fn a_variable_says_which_other_buffers_are() {

@@ -69,8 +69,13 @@ impl RegionCache {
         self.leases.get(&id).cloned()
     }
 
+    pub(crate) fn leased(&self) -> Vec<NonZeroU64> {
+        self.leases.keys().copied().collect()
+    }
+
     pub(crate) fn end_lease(&mut self, id: NonZeroU64) {
         self.leases.remove(&id);
+        self.table.leases.unsubscribe(id, &self.subscriber);
     }
 
     #[cold]

@@ -192,7 +192,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     }
 
     pub(crate) fn forget_region(&mut self, region: Registration, cq: &mut impl Completions<S, R>) {
-        self.connections.forget_region(region, cq);
+        self.connections.forget_region(region, &mut self.rx, cq);
     }
 
     pub(crate) fn fence(&mut self, to: Address) -> Result<(), Error> {

@@ -115,6 +115,7 @@ impl Closer {
                     users.remove();
                 }
             }
+            connection.windows().for_each(|region| rx.grantees.remove(region, key));
             rx.matcher.arriving -= connection.long_eager.reserved();
             let (channel, unfinished) = connection.finish(cq);
             connections.link.detach(channel);

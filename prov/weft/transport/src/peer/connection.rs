@@ -49,6 +49,7 @@ pub(crate) struct RxState<R> {
     pub(crate) ended: Vec<(Key, End)>,
     /// The connections that have rails to join, or to leave.
     pub(crate) rails_to_review: Vec<Key>,
+    pub(crate) grantees: rma::Grantees,
     /// How many connections use each alias.
     pub(super) aliases: HashMap<Address, usize>,
 }
@@ -65,6 +66,7 @@ impl<R: RecvBuffer> RxState<R> {
             pressure_fell,
             ended,
             rails_to_review,
+            grantees: rma::Grantees::default(),
             aliases,
         }
     }
@@ -184,9 +186,14 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         started
     }
 
-    /// Tells the peer that a region's window has gone. Returns whether it had one.
-    pub(crate) fn revoke(&mut self, region: Registration, cq: &mut impl Completions<S, R>) -> bool {
-        self.rma.revoke(&mut self.io, region, cq)
+    /// Tells the peer that a region's window has gone.
+    pub(super) fn revoke(&mut self, region: Registration, cq: &mut impl Completions<S, R>) {
+        self.rma.revoke(&mut self.io, region, cq);
+    }
+
+    /// The regions of which the peer has windows.
+    pub(super) fn windows(&self) -> impl Iterator<Item = Registration> {
+        self.rma.windows()
     }
 
     /// Adds an operation to the backlog.
@@ -328,7 +335,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             paused = next == Next::Pause;
         }
         if frames > 0 {
-            self.rma.end_batch(&mut self.io, cq);
+            self.rma.end_batch(&mut self.io);
             self.io.channel.release();
         } else if !took_inline {
             return Ok(false);
@@ -386,7 +393,11 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         self.sends.complete_rdma(io, cq);
         io.complete_sends(cq);
         // Credit goes after responses, so that a peer that does not read cannot make them pile up.
-        let responded = io.write_responses(cq).and_then(|()| io.write_grant(pressure)).is_ok();
+        let responded = io
+            .write_responses(cq)
+            .and_then(|()| io.write_grant(pressure))
+            .and_then(|()| self.rma.write_progress(io))
+            .is_ok();
         if pressure != Pressure::Free && !mem::replace(&mut self.listed_as_throttled, true) {
             rx.throttled.push(io.key);
         }

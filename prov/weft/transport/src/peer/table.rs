@@ -69,12 +69,15 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Connections<L, S, R> {
     }
 
     /// Keeps peers' devices from a region, and tells those that had a window of it.
-    pub(crate) fn forget_region(&mut self, region: Registration, cq: &mut impl Completions<S, R>) {
+    pub(crate) fn forget_region(
+        &mut self,
+        region: Registration,
+        rx: &mut RxState<R>,
+        cq: &mut impl Completions<S, R>,
+    ) {
         self.links().for_each(|link| link.forget_region(region));
-        for (key, connection) in self.table.iter_mut() {
-            if connection.revoke(region, cq) && connection.wake() {
-                self.active.push(key);
-            }
+        for key in rx.grantees.take(region) {
+            self.wake(key).into_iter().for_each(|connection| connection.revoke(region, cq));
         }
     }
 

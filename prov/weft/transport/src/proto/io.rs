@@ -354,10 +354,15 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
     /// Writes the disconnect message. It acknowledges the writes whose `Ack` found no room: our
     /// program may have seen them, so their initiator must not think them lost.
     pub(crate) fn write_disconnect(&mut self, duplicate: bool) -> Result<(), Full> {
-        let acked = match self.responses.front() {
-            Some(&Response::Ack { count, status: Status::Done }) => count,
-            _ => 0,
-        };
+        let done = self.responses.iter().map_while(|response| match response {
+            &Response::Ack { count, status } => (status == Status::Done).then_some(count),
+            Response::Read(_) => None,
+            // Of the other frames, only `Data` answers a request.
+            Response::Frame(header, _) | Response::Done(header, ..) => {
+                (!header.is(Opcode::Data)).then_some(0)
+            }
+        });
+        let acked = done.sum();
         self.channel.write_last(Header::new(Opcode::Disconnect, 0, [acked, duplicate.into()], 0))
     }
 

@@ -117,7 +117,12 @@ impl Net {
             false if self.one_in(2) => Outcome::CutShort,
             _ => return Outcome::Failed,
         };
-        assert!(self.routes[id].replace((socket, opcode)).is_none(), "access {id} was made twice");
+        if outcome == Outcome::Done {
+            assert!(
+                self.routes[id].replace((socket, opcode)).is_none(),
+                "access {id} was made twice"
+            );
+        }
         self.devices.begun.insert(id, (window, outcome == Outcome::Done));
         outcome
     }

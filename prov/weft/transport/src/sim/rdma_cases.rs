@@ -78,3 +78,30 @@ fn an_access_needs_no_step_of_a_target_that_has_seen_the_messages() {
     assert!(worlds(true) > 0);
     assert_eq!(worlds(false), 0, "an access overtook a message");
 }
+
+/// The target's pipe is full, so its acknowledgements wait among its other frames.
+#[test]
+fn a_close_acknowledges_the_writes_that_were_served_between_revocations() {
+    let post = |kind, len| Action::Post { to: 1, kind, tag: STAY, len };
+    for seed in 0..16 {
+        let mut world = world(8, seed);
+        world.step(0, post(Kind::Write, LONGEST - 1));
+        world.settle(0..2);
+        for kind in [Kind::Write, Kind::Inject, Kind::Write] {
+            world.step(0, post(kind, 8));
+        }
+        world.settle(0..1);
+        (0..16).for_each(|_| {
+            world.step(1, Action::Post { to: 0, kind: Kind::Inject, tag: STAY, len: 8 })
+        });
+        world.step(1, Action::Revoke);
+        (0..4).for_each(|_| world.step(1, Action::Progress));
+        world.step(1, Action::Close(Disconnect::Notify));
+        world.settle(0..1);
+        // The disconnect message has one count, so a denial ends it.
+        let writes = world.oracle.messages[1..].iter().filter(|it| it.kind == Kind::Write);
+        let mut served = writes.take_while(|it| !it.denied);
+        assert!(served.all(|it| it.state == State::Succeeded), "seed {seed}");
+        world.conclude();
+    }
+}

@@ -82,9 +82,13 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             Opcode::Write => self.rma.on_write(io, header, cq.memory())?,
             Opcode::Read => self.rma.on_read(io, header, &mut matcher.pool, cq)?,
             Opcode::Atomic => self.rma.on_atomic(io, header, &mut matcher.pool, cq)?,
-            Opcode::OneSided => {
-                rma::on_one_sided(io, header, (&mut self.sends.rma, &mut self.rma), cq)?
-            }
+            Opcode::OneSided => rma::on_one_sided(
+                io,
+                header,
+                (&mut self.sends.rma, &mut self.rma),
+                &mut rx.grantees,
+                cq,
+            )?,
             Opcode::Ack => self.on_ack(header.args(), cq)?,
             Opcode::Request | Opcode::Reply => {
                 rx.handlers.run(io, header, self.peer, &mut matcher.pool, cq)?;

@@ -18,7 +18,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 pub(crate) use self::initiator::{Initiator, complete};
-pub(crate) use self::one_sided::on_frame as on_one_sided;
+pub(crate) use self::one_sided::{Grantees, on_frame as on_one_sided};
 pub(crate) use self::request::Request;
 pub(crate) use self::responder::Responder;
 use crate::wire::{Location, MAX_EAGER};

@@ -47,7 +47,7 @@ impl<S: SendBuffer, R: RecvBuffer> Request<S, R> {
 
     /// Whether its bytes may go straight between its buffer and the target's region.
     pub(super) fn may_skip_frames(&self) -> bool {
-        self.rma.len() > MAX_EAGER && !self.needs_frames && self.attr().memory == MemoryKind::Host
+        self.rma.len() > MAX_EAGER && !self.is_begun() && self.attr().memory == MemoryKind::Host
     }
 
     /// The bytes from `offset` on of a read's or a write's buffer.

@@ -4,10 +4,10 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::one_sided::Grants;
 use super::{AtomicRequest, CopyRequest, ExposedRequest, unstreamed};
-use crate::link::api::{Channel, CmaError, Local, Violation};
+use crate::link::api::{Channel, CmaError, Full, Local, Violation};
 use crate::matching::Pool;
 use crate::proto::cma::{Owner, PeerBuffer};
-use crate::proto::io::{FrameIo, Next};
+use crate::proto::io::{FrameIo, Next, Output};
 use crate::proto::region::RegionCopy;
 use crate::wire::{DataKind, Header, MAX_EAGER, Status};
 use crate::{Access, Completions, MAX_ATOMIC, Memory, RecvBuffer, Registration, SendBuffer};
@@ -24,24 +24,34 @@ pub(crate) struct Responder {
 impl Responder {
     /// Call this after each batch of frames, for the sake of a peer that has windows.
     #[inline(always)]
-    pub(crate) fn end_batch<C: Channel, S: SendBuffer, R: RecvBuffer>(
-        &mut self,
-        io: &mut FrameIo<C, S, R>,
-        cq: &mut impl Completions<S, R>,
-    ) {
-        if let Some(grants) = &mut self.grants {
-            grants.tell_progress(io, cq);
+    pub(crate) fn end_batch<C, S, R>(&self, io: &mut FrameIo<C, S, R>) {
+        if self.grants.as_ref().is_some_and(|grants| grants.owes_progress(io)) {
+            io.output = Output::Ready;
         }
     }
 
-    /// Tells the peer that the window of a region has gone. Returns whether it had one.
+    /// Tells such a peer how many of its messages were handled, if that is news.
+    #[inline]
+    pub(crate) fn write_progress<C: Channel, S: SendBuffer, R: RecvBuffer>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+    ) -> Result<(), Full> {
+        self.grants.as_mut().map_or(Ok(()), |grants| grants.write_progress(io))
+    }
+
+    /// The regions of which the peer has windows.
+    pub(crate) fn windows(&self) -> impl Iterator<Item = Registration> {
+        self.grants.iter().flat_map(|grants| grants.regions())
+    }
+
+    /// Tells the peer that the window of a region has gone.
     pub(crate) fn revoke<C: Channel, S: SendBuffer, R: RecvBuffer>(
         &mut self,
         io: &mut FrameIo<C, S, R>,
         region: Registration,
         cq: &mut impl Completions<S, R>,
-    ) -> bool {
-        self.grants.as_mut().is_some_and(|grants| grants.revoke(io, region, cq))
+    ) {
+        self.grants.iter_mut().for_each(|grants| grants.revoke(io, region, cq));
     }
 
     /// Reads the request at the start of a payload, and says how many bytes follow it.

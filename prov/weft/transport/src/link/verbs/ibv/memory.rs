@@ -73,7 +73,8 @@ impl ProtectionDomain {
         let access = flag(read, Flags::IBV_ACCESS_REMOTE_READ)
             | flag(write, Flags::IBV_ACCESS_REMOTE_WRITE | Flags::IBV_ACCESS_LOCAL_WRITE);
         let (library, lease) = (self.device.library, Arc::new(lease.clone()));
-        let (start, len) = (lease.cells().as_ptr().cast_mut().cast(), lease.cells().len());
+        let cells = lease.cells();
+        let (start, len) = (cells.as_ptr().cast_mut().cast(), cells.len());
         // SAFETY: the PD is alive, and the kernel checks the range and pins its pages. The bytes are
         // atomic, so they may be written at any time, and the MR holds their lease. It has no other
         // owner, and depends on nothing else but the PD.

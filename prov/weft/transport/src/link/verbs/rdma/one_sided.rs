@@ -19,6 +19,10 @@ use crate::{Access, Lease, Window};
 /// The work requests that the QP for our accesses takes.
 const DEPTH: usize = 32;
 
+/// A stale key is refused once, and then asked for anew. A device that refuses this many in a row
+/// does not serve windows.
+const MAX_FAILURES: u8 = 8;
+
 /// QP numbers and packet sequence numbers have 24 bits.
 const NUMBER: u32 = (1 << 24) - 1;
 
@@ -63,6 +67,8 @@ pub(crate) struct OneSided {
     allowed: bool,
     /// Whether our accesses have failed for a cause that would recur.
     given_up: bool,
+    /// The QPs that have failed since an access was last done.
+    failures: u8,
     /// Empty between calls, and kept for its allocation.
     completions: VecDeque<WorkCompletion>,
     context: SharedDeviceContext,
@@ -77,6 +83,7 @@ impl OneSided {
             route: None,
             allowed: false,
             given_up: false,
+            failures: 0,
             completions: VecDeque::new(),
             context: context.clone(),
             key,
@@ -243,10 +250,16 @@ impl Rdma for OneSided {
         }
         let outgoing = self.outgoing.as_mut()?;
         if outgoing.ended < outgoing.transfers.completed {
-            outgoing.ended += 1;
+            (outgoing.ended, self.failures) = (outgoing.ended + 1, 0);
             return Some(Outcome::Done);
         }
-        outgoing.failure.inspect(|_| self.close_outgoing())
+        let failure = outgoing.failure?;
+        self.close_outgoing();
+        self.failures = self.failures.saturating_add(1);
+        if self.failures == MAX_FAILURES {
+            self.give_up(&VerbsError::NoPath("it refuses every key"));
+        }
+        Some(failure)
     }
 
     fn close(&mut self) {

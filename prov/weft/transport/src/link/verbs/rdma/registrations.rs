@@ -46,10 +46,11 @@ impl Registered {
 
 /// Each registration is tried once, when it is first needed.
 struct Region {
-    /// For the program's own operations. Those under way keep it alive.
-    local: OnceCell<Option<Arc<MemoryRegion>>>,
+    /// For the program's own operations, by [`Use`]. Those under way keep it alive.
+    local: [OnceCell<Option<Arc<MemoryRegion>>>; 2],
     /// For peers' accesses. It is not shared, so that dropping it revokes them.
     window: OnceCell<Option<MemoryRegion>>,
+    addresses: Range<u64>,
     lease: Lease,
 }
 
@@ -88,10 +89,6 @@ fn addresses(local: &mut Local<'_>) -> Range<u64> {
     start..start + local.len() as u64
 }
 
-fn addresses_of(lease: &Lease) -> Range<u64> {
-    addresses(&mut Local::IntoShared(lease.cells()))
-}
-
 impl Registrations {
     pub(crate) fn new(pd: &Arc<ProtectionDomain>, min_len: usize) -> Self {
         let (regions, on_demand, tally) = Default::default();
@@ -105,10 +102,16 @@ impl Registrations {
 
     pub(crate) fn adopt(&mut self, lease: Lease) {
         let (local, window) = Default::default();
-        self.regions.entry(lease.registration).or_insert(Region { local, window, lease });
+        let addresses = addresses(&mut Local::IntoShared(lease.cells()));
+        self.regions.entry(lease.registration).or_insert(Region {
+            local,
+            window,
+            addresses,
+            lease,
+        });
     }
 
-    /// Once this returns, no peer's access reaches the region.
+    /// Once this returns, no peer's access reaches the region. A send that is under way can still be read.
     pub(crate) fn forget(&mut self, region: Registration) {
         self.regions.remove(&region);
     }
@@ -148,7 +151,7 @@ impl Registrations {
         attr: BufferAttr,
         by: Use,
     ) -> Option<Arc<MemoryRegion>> {
-        let named = attr.registration.and_then(|name| self.of_region(local, name));
+        let named = attr.registration.and_then(|name| self.of_region(local, name, by));
         named.or_else(|| {
             let whole = || {
                 let whole = self.pd.register_on_demand().ok()?;
@@ -164,20 +167,23 @@ impl Registrations {
         &mut self,
         local: &mut Local<'_>,
         name: Registration,
+        by: Use,
     ) -> Option<Arc<MemoryRegion>> {
         let region = self.regions.get(&name)?;
-        let (part, whole) = (addresses(local), addresses_of(&region.lease));
+        let (part, whole) = (addresses(local), &region.addresses);
         if part.start < whole.start || whole.end < part.end {
             return None;
         }
         let register = || {
-            // Memory that is mapped for reading alone can still be sent.
-            let with = |local_write| {
-                self.pd.register(whole.clone(), Rights { local_write, remote_read: true })
-            };
-            self.tally.note(with(true).or_else(|_| with(false))).map(Arc::new)
+            let remote_read = by == Use::Peers;
+            let with =
+                |local_write| self.pd.register(whole.clone(), Rights { local_write, remote_read });
+            // Memory that is mapped for reading alone can still be the source of a write.
+            let registered =
+                if remote_read { with(false) } else { with(true).or_else(|_| with(false)) };
+            self.tally.note(registered).map(Arc::new)
         };
-        let registered = region.local.get_or_init(register).clone()?;
+        let registered = region.local[by as usize].get_or_init(register).clone()?;
         (registered.is_writable || matches!(local, Local::From(_))).then_some(registered)
     }
 
@@ -185,7 +191,7 @@ impl Registrations {
         self.adopt(window.lease.clone());
         let region = self.regions.get(&window.lease.registration)?;
         let register = || {
-            let whole = addresses_of(&region.lease);
+            let whole = &region.addresses;
             let address = self.next_window + whole.start % HUGE_PAGE;
             let end = address.checked_add(whole.end - whole.start)?;
             let next = end.checked_next_multiple_of(HUGE_PAGE)?;

@@ -64,8 +64,8 @@ struct Transfer<S, R> {
     request: Box<Request<S, R>>,
     kind: Kind,
     region: u64,
-    /// Whether the device is done, and only the report is left to write.
-    done: bool,
+    /// Set once the device has ended it.
+    outcome: Option<Outcome>,
 }
 
 pub(crate) struct Accesses<S, R> {
@@ -99,7 +99,7 @@ impl<S: SendBuffer, R: RecvBuffer> Accesses<S, R> {
         if !io.channel.rdma().is_some_and(|rdma| rdma.start(request.run(0), attr, remote)) {
             return Err(Declined::Never(*request));
         }
-        self.transfers.push_back(Transfer { request, kind, region, done: false });
+        self.transfers.push_back(Transfer { request, kind, region, outcome: None });
         io.output = Output::Ready;
         Ok(())
     }
@@ -143,24 +143,37 @@ impl<S: SendBuffer, R: RecvBuffer> Accesses<S, R> {
         (ahead == Ahead::Nothing || ahead == Ahead::Reports && kind.reported)
             && self.windows.has_seen(sent)
             && self.transfers.back().is_none_or(|latest| latest.kind == kind)
+            && self.transfers.front().is_none_or(|it| it.outcome != Some(Outcome::CutShort))
             && self.transfers.len() < MAX_ACCESSES
     }
 
     /// The oldest access, if the device has ended it, and any report of it could be written.
     pub(crate) fn next<C: Channel>(&mut self, io: &mut FrameIo<C, S, R>) -> Option<Ended<S, R>> {
         let oldest = self.transfers.front_mut()?;
-        match oldest.poll(io)? {
+        let is_news = oldest.outcome.is_none();
+        let outcome = oldest.poll(io)?;
+        if is_news && outcome != Outcome::Done {
+            self.windows.clear();
+        }
+        // A window also ends when its region is refreshed. Only a close denies the access.
+        let is_closed = outcome == Outcome::CutShort
+            && match self.windows.find(io, oldest.request.target.key) {
+                Ok(grant) => grant.region.get() != oldest.region,
+                Err(Unavailable::ForNow) => return None,
+                Err(Unavailable::ForGood) => true,
+            };
+        match outcome {
             Outcome::Done if oldest.kind.reported => {
                 oldest.write_report(io)?;
                 self.pop().map(Ended::Reported)
             }
             Outcome::Done => self.pop().map(Ended::Done),
-            Outcome::CutShort => {
+            _ if is_closed => {
                 let denied = self.pop();
                 Some(Ended::Failed { denied, again: self.take_all() })
             }
             // As frames it gets the target's own verdict, and cannot fail in this way again.
-            Outcome::Failed => {
+            Outcome::CutShort | Outcome::Failed => {
                 oldest.request.needs_frames = true;
                 Some(Ended::Failed { denied: None, again: self.take_all() })
             }
@@ -181,7 +194,6 @@ impl<S: SendBuffer, R: RecvBuffer> Accesses<S, R> {
     }
 
     fn take_all(&mut self) -> Vec<Request<S, R>> {
-        self.windows.clear();
         self.transfers.drain(..).map(|transfer| *transfer.request).collect()
     }
 
@@ -193,12 +205,11 @@ impl<S: SendBuffer, R: RecvBuffer> Accesses<S, R> {
 
 impl<S: SendBuffer, R: RecvBuffer> Transfer<S, R> {
     fn poll<C: Channel>(&mut self, io: &mut FrameIo<C, S, R>) -> Option<Outcome> {
-        if self.done {
-            return Some(Outcome::Done);
+        if self.outcome.is_some() {
+            return self.outcome;
         }
-        let outcome = io.channel.rdma()?.poll()?;
+        let outcome = *self.outcome.insert(io.channel.rdma()?.poll()?);
         if outcome == Outcome::Done {
-            self.done = true;
             io.counters.rma_sent += 1;
             io.counters.rdma_bytes += self.request.rma.len() as u64;
         }

@@ -19,6 +19,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 pub(super) use self::accesses::{Accesses, Ahead, Declined, Ended};
+pub(crate) use self::grants::Grantees;
 pub(super) use self::grants::Grants;
 use super::{Initiator, Responder};
 use crate::link::api::{Channel, Violation};
@@ -95,6 +96,7 @@ pub(crate) fn on_frame<C: Channel, S: SendBuffer, R: RecvBuffer>(
     io: &mut FrameIo<C, S, R>,
     header: &Header,
     (initiator, responder): (&mut Initiator<S, R>, &mut Responder),
+    grantees: &mut Grantees,
     cq: &mut impl Completions<S, R>,
 ) -> Result<(), Violation> {
     const UNASKED: Violation = Violation("it spoke of a window that was not asked for");
@@ -102,7 +104,9 @@ pub(crate) fn on_frame<C: Channel, S: SendBuffer, R: RecvBuffer>(
     let windows = initiator.one_sided.as_mut().map(|it| &mut it.windows).ok_or(UNASKED);
     let [first, second] = header.args();
     match step {
-        Step::Ask => responder.grants.get_or_insert_default().on_ask(io, first, second, cq)?,
+        Step::Ask => {
+            responder.grants.get_or_insert_default().on_ask(io, [first, second], grantees, cq)?
+        }
         Step::Grant => {
             let grant = io.read_payload(header)?;
             windows?.on_grant(&mut io.channel, first, grant).ok_or(UNASKED)?;
@@ -114,8 +118,7 @@ pub(crate) fn on_frame<C: Channel, S: SendBuffer, R: RecvBuffer>(
             let (report, 0) = responder.read_request(io, header)? else {
                 return Err(Violation("a request has the wrong length"));
             };
-            let grants = responder.grants.as_ref().ok_or(UNASKED)?;
-            grants.on_report(io, step, header.args(), report, cq.memory())?;
+            grants::on_report(io, step, header.args(), report, cq.memory())?;
         }
     }
     Ok(())
