@@ -11,6 +11,7 @@ use weft_transport::{
 };
 
 use crate::event::Event;
+use crate::lease::lease;
 use crate::{errno, hmem, mpi};
 
 pub(crate) type Context = transport::Context<SendBuf, RecvBuf>;
@@ -235,10 +236,6 @@ impl transport::Memory for Done<'_, '_> {
     fn lease(&mut self, Registration(id): Registration) -> Option<transport::Lease> {
         self.0.lease(id).map(lease)
     }
-}
-
-fn lease(core::Lease { id, bytes, .. }: core::Lease) -> transport::Lease {
-    transport::Lease { registration: Registration(id), bytes }
 }
 
 fn visit(&RmaRequest { source, target, data }: &RmaRequest) -> core::Visit<Address> {

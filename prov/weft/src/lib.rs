@@ -1,7 +1,5 @@
 //! The weft provider: libfabric's objects, mapped onto the transport's contexts.
 
-#![forbid(unsafe_code)]
-
 mod cm;
 mod control;
 mod convert;
@@ -11,6 +9,7 @@ mod endpoint;
 mod errno;
 mod event;
 mod hmem;
+mod lease;
 mod mpi;
 mod settings;
 

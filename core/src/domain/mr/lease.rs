@@ -17,15 +17,32 @@ use weft_sys::iovec;
 use crate::domain::subscriber::{Subscriber, Subscribers};
 use crate::sync::lock;
 
-/// A contiguous region of host memory. A provider must drop it, and keep its device from the bytes,
-/// in [`Endpoint::forget_region`](crate::Endpoint::forget_region).
+/// A contiguous region of host memory, for a device to reach. Safe code gets no further than its number:
+///
+/// ```compile_fail,E0133
+/// fn peek(lease: weft_core::Lease) {
+///     drop(lease.into_bytes());
+/// }
+/// ```
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Lease {
     /// The region's number, as in [`Registration::id`](crate::Registration::id).
     pub id: NonZeroU64,
-    /// Its bytes. They are for their address: the program need not have mapped them all.
-    pub bytes: Arc<dyn AsRef<[AtomicU8]> + Send + Sync>,
+    bytes: Bytes,
+}
+
+impl Lease {
+    /// Its bytes.
+    ///
+    /// # Safety
+    ///
+    /// They are for their address alone, since the program need not have mapped them all. No device
+    /// may reach them once [`Endpoint::forget_region`](crate::Endpoint::forget_region) has returned
+    /// for this region, or the endpoint has closed.
+    pub unsafe fn into_bytes(self) -> Arc<dyn AsRef<[AtomicU8]> + Send + Sync> {
+        Arc::new(self.bytes)
+    }
 }
 
 impl fmt::Debug for Lease {
@@ -60,8 +77,8 @@ struct Bytes {
 
 impl AsRef<[AtomicU8]> for Bytes {
     fn as_ref(&self) -> &[AtomicU8] {
-        // SAFETY: the range is not null, fits a slice, and is the program's until its region closes,
-        // which ends the lease. An `AtomicU8` lets others read and write it meanwhile.
+        // SAFETY: the range is not null, and fits a slice. Only `Lease::into_bytes` gives this out, to
+        // a caller that takes its address while the region is open. Others may write an `AtomicU8`.
         unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(self.start), self.len) }
     }
 }
@@ -105,7 +122,7 @@ impl Leases {
         let mut entries = lock(&self.0);
         let (bytes, subscribers) = entries.get_mut(&id)?;
         subscribers.add(subscriber);
-        Some(Lease { id, bytes: Arc::new(*bytes) })
+        Some(Lease { id, bytes: *bytes })
     }
 
     pub(super) fn unsubscribe(&self, id: NonZeroU64, subscriber: &Arc<dyn Subscriber>) {
