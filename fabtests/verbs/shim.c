@@ -3,6 +3,7 @@
  * in FABTESTS_DEVICE. A case may change them at any time.
  *
  *   no-srq   the device has no shared receive queue, and cannot resize a CQ
+ *   cramped  its shared receive queue holds 150 buffers
  *   lossy    a fifth of the datagrams is lost
  *   mute     all of them are
  *   garbled  a process's first three are cut short, altered and too long, in turn
@@ -71,6 +72,14 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
         context->ops.post_send = post_send;
     }
     return context;
+}
+
+int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *limits)
+{
+    int status = REAL(ibv_query_device)(context, limits);
+    if (is("cramped"))
+        limits->max_srq_wr = 150;
+    return status;
 }
 
 struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *attributes)

@@ -3,6 +3,7 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
+use rustix::process::Resource;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use crate::harness::*;
@@ -10,6 +11,7 @@ use crate::machine::*;
 
 cases! {
     it_needs_no_shared_receive_queue_and_resizes_no_cq,
+    no_credit_is_given_without_a_buffer,
     receive_buffers_follow_the_traffic,
     routes_have_the_service_level_and_traffic_class,
     each_rank_takes_the_nearest_adapter,
@@ -53,7 +55,21 @@ fn it_needs_no_shared_receive_queue_and_resizes_no_cq() {
     take_flood(&node, &next);
 }
 
-/// The first 16 peers have 64 buffers each. Later ones have 4, and share those for a flood.
+/// The shared queue holds the first peer and the 17th, whose window cannot then widen all the way.
+/// The 18th has its own queue, for which no more buffers can be registered.
+fn no_credit_is_given_without_a_buffer() {
+    sandbox::drop_root();
+    pretend("cramped");
+    let (node, before) = (Node::open(), counter("send_rnr_err"));
+    let _first = Crowd::meet(&node, 16, |_members, pipe| pipe.await_death());
+    let last = Crowd::meet(&node, 2, flood_in_turn);
+    take_flood(&node, &last);
+    sandbox::limit(Resource::Memlock, Some(KIB));
+    take_flood(&node, &last);
+    assert_eq!(counter("send_rnr_err"), before);
+}
+
+/// The first 16 peers have 64 buffers each. Later ones have 8, and share those for a flood.
 fn receive_buffers_follow_the_traffic() {
     sandbox::set_variable("FI_WEFT_STATS", "1");
     let (node, before) = (Node::open(), counter("send_rnr_err"));
@@ -66,8 +82,8 @@ fn receive_buffers_follow_the_traffic() {
     take_flood(&node, &busy);
     assert_eq!(counter("send_rnr_err"), before);
 
-    let for_floods = count(&node.close_logged(), "receive_buffers") - (16 * 64 + 10 * 4);
-    assert!((12..128 + 16).contains(&for_floods), "{for_floods}");
+    let for_floods = count(&node.close_logged(), "receive_buffers") - (16 * 64 + 10 * 8);
+    assert!((8..128 + 16).contains(&for_floods), "{for_floods}");
 }
 
 fn routes_have_the_service_level_and_traffic_class() {

@@ -17,10 +17,11 @@ use crate::link::api::Violation;
 pub(super) const MAX_FRAGMENTS: usize = 5;
 
 /// The sizes that a window goes through.
-pub(super) const WINDOWS: [u16; 4] = [4, 16, 64, 128];
+pub(super) const WINDOWS: [u16; 4] = [8, 16, 64, 128];
+const _: () = assert!(MAX_FRAGMENTS + Purpose::Frame as usize <= WINDOWS[0] as usize);
 
-/// Credit returns half a window at a time, so the other half must hold a frame. This is the first
-/// window where that holds for any, and a sender that asks for it always gets it.
+/// Credit returns half a window at a time. From this window up, the other half holds any frame. In
+/// a narrower one, a long frame must ask for the rest of the credit.
 pub(super) const ANY_FRAME: u16 = WINDOWS[1];
 const _: () = assert!(MAX_FRAGMENTS + Purpose::Frame as usize <= ANY_FRAME as usize / 2);
 
@@ -104,7 +105,7 @@ impl Credits {
     }
 
     /// Notes that a frame lacked credit, so that the next fragment asks for more. Returns whether
-    /// an empty one should be sent for that, since the frame might never fit.
+    /// an empty one should be sent for that: even a refusal returns the credit that the frame needs.
     pub(super) fn ask_for_more(&mut self) -> bool {
         let may_ask = self.asked <= self.delivered && self.theirs.wider().is_some();
         if may_ask {
@@ -170,7 +171,7 @@ impl Credits {
             resize(self.ours.size);
         } else if immediate & WIDEN != 0
             && let Some(size) = self.ours.wider()
-            && (resize(size) || size <= ANY_FRAME)
+            && resize(size)
         {
             self.ours.size = size;
             self.flags |= WIDENED;
@@ -256,8 +257,8 @@ mod tests {
     proptest! {
         #[test]
         fn any_traffic_fits_the_buffers_and_comes_to_rest_with_room(
-            windows in prop::array::uniform2(prop::sample::select(&[4, 4, 16, 64][..])),
-            most in prop::sample::select(&WINDOWS[1..]),
+            windows in prop::array::uniform2(prop::sample::select(&[8, 8, 16, 64][..])),
+            most in prop::sample::select(&WINDOWS[..]),
             steps in prop::collection::vec(
                 (any::<[bool; 2]>(), 0..9, 1..=MAX_FRAGMENTS, 0..6_usize),
                 0..600,
@@ -290,28 +291,28 @@ mod tests {
 
     #[test]
     fn a_window_follows_the_traffic() {
-        let (a, b) = (&mut side(4, 4, 128), &mut side(4, 4, 128));
+        let (a, b) = (&mut side(8, 8, 128), &mut side(8, 8, 128));
         for _ in 0..100 {
             assert!(a.write(b, 1, false));
             settle(a, b);
         }
-        assert_eq!(b.buffers, 4);
+        assert_eq!(b.buffers, 8);
         for _ in 0..8 {
             while a.write(b, 1, false) {}
             settle(a, b);
         }
-        assert_eq!((a.buffers, b.buffers), (4, 128));
+        assert_eq!((a.buffers, b.buffers), (8, 128));
         b.coming.extend(a.credits.narrow());
         settle(a, b);
-        assert_eq!(b.buffers, 4);
+        assert_eq!(b.buffers, 8);
     }
 
     #[test]
     fn impossible_counts_are_violations() {
-        let mut credits = Credits::new(4);
+        let mut credits = Credits::new(8);
         assert!(credits.arrive(1).is_err());
         assert!(credits.arrive(WIDENED).is_err());
-        (0..4).for_each(|_| credits.arrive(0).unwrap());
+        (0..8).for_each(|_| credits.arrive(0).unwrap());
         assert!(credits.arrive(0).is_err());
     }
 }

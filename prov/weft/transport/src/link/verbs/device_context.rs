@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::mem;
+use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -140,7 +141,8 @@ impl DeviceContext {
     pub(super) fn create_qp(&mut self, key: Key) -> Result<(QueuePair, Port, u16), VerbsError> {
         let is_wide = self.wide_peers < WIDE_PEERS;
         let window = if is_wide { WIDE_WINDOW } else { WINDOWS[0] };
-        let qp = self.add_qp(key, DEPTH, WINDOWS[WINDOWS.len() - 1].into(), is_wide)?;
+        let qp =
+            self.add_qp(key, DEPTH, window.into()..=WINDOWS[WINDOWS.len() - 1].into(), is_wide)?;
         let ready = match qp.depth < usize::from(ANY_FRAME) + MAX_READS + SPARE_REQUESTS {
             true => Err(VerbsError::TooManyPeers),
             false => self.set_window(&qp, window),
@@ -160,18 +162,18 @@ impl DeviceContext {
         key: Key,
         depth: usize,
     ) -> Result<QueuePair, VerbsError> {
-        self.add_qp(key, depth, 0, false)
+        self.add_qp(key, depth, 0..=0, false)
     }
 
     fn add_qp(
         &mut self,
         key: Key,
         depth: usize,
-        widest: usize,
+        windows: RangeInclusive<usize>,
         is_wide: bool,
     ) -> Result<QueuePair, VerbsError> {
         self.obstacle.clone().map_or(Ok(()), Err)?;
-        let qp = self.queues.create_qp(&self.pd, &self.port, depth, widest)?;
+        let qp = self.queues.create_qp(&self.pd, &self.port, depth, windows)?;
         self.wide_peers += usize::from(is_wide);
         let entry = QpEntry {
             key,
@@ -192,8 +194,7 @@ impl DeviceContext {
 
     /// Changes the window of a QP. Returns whether it has the buffers for that.
     pub(super) fn resize_window(&mut self, qp: &QueuePair, window: u16) -> bool {
-        (window <= ANY_FRAME || self.queues.can_spare(qp.qp_num, window.into()))
-            && self.set_window(qp, window).is_ok()
+        self.set_window(qp, window).is_ok()
     }
 
     /// Destroys a QP that has been flushed, or that receives nothing.

@@ -2,7 +2,9 @@
 //!
 //! An overrun of a CQ would fail all its QPs, and not every device can resize one. So a QP reserves
 //! its entries, and when no CQ has room a larger one is added. Receives go to one shared receive
-//! queue (SRQ). On a device that has none, each QP has its own, and they share only the free buffers.
+//! queue (SRQ). Where that is missing or crowded, a QP has its own, and shares only the free buffers.
+
+use std::ops::RangeInclusive;
 
 use hashbrown::HashMap;
 use tracing::info;
@@ -36,18 +38,17 @@ struct Share {
     window: usize,
 }
 
-enum Receiving {
+struct Receiving {
     /// With its capacity.
-    Shared(Srq, ReceiveBuffers, usize),
-    Own(HashMap<u32, ReceiveBuffers>),
+    shared: Option<(Srq, ReceiveBuffers, usize)>,
+    own: HashMap<u32, ReceiveBuffers>,
 }
 
 impl Receiving {
-    fn of(&mut self, qp_num: u32) -> Option<&mut ReceiveBuffers> {
-        match self {
-            Self::Shared(_, buffers, _) => Some(buffers),
-            Self::Own(queues) => queues.get_mut(&qp_num),
-        }
+    /// The queue that serves a QP, and its capacity.
+    fn of(&mut self, qp_num: u32) -> Option<(&mut ReceiveBuffers, usize)> {
+        let own = self.own.get_mut(&qp_num).map(|buffers| (buffers, MAX_OWN));
+        own.or(self.shared.as_mut().map(|(_, buffers, capacity)| (buffers, *capacity)))
     }
 }
 
@@ -67,42 +68,46 @@ pub(crate) struct SharedQueues {
 impl SharedQueues {
     pub(crate) fn new(pd: &ProtectionDomain) -> Result<Self, VerbsError> {
         let capacity = MAX_SHARED.min(pd.device.limits.max_srq_wr as usize);
-        let receiving = match (capacity > 0).then(|| Srq::new(pd, capacity)) {
-            Some(Ok(srq)) => Receiving::Shared(srq, ReceiveBuffers::default(), capacity),
-            _ => {
-                info!("{} gives no shared receive queue, so each peer has its own", pd.device.name);
-                Receiving::Own(HashMap::new())
-            }
-        };
+        let srq = (capacity > 0).then(|| Srq::new(pd, capacity).ok()).flatten();
+        if srq.is_none() {
+            info!("{} gives no shared receive queue, so each peer has its own", pd.device.name);
+        }
+        let shared = srq.map(|srq| (srq, ReceiveBuffers::default(), capacity));
         Ok(Self {
             channel: CompletionChannel::new(&pd.device)?,
             cqs: Vec::new(),
             next_entries: FIRST_ENTRIES,
             shares: HashMap::new(),
-            receiving,
+            receiving: Receiving { shared, own: HashMap::new() },
             free: Vec::new(),
             registered: 0,
         })
     }
 
-    /// Creates a QP for up to `depth` work requests, whose window will be at most `widest`. It has
+    /// Creates a QP for up to `depth` work requests, whose window will be within `windows`. It has
     /// no receive buffers until it gets a [window](Self::set_window).
     pub(crate) fn create_qp(
         &mut self,
         pd: &ProtectionDomain,
         port: &Port,
         depth: usize,
-        widest: usize,
+        windows: RangeInclusive<usize>,
     ) -> Result<QueuePair, VerbsError> {
+        let (first, widest) = windows.into_inner();
         let entries = depth + widest;
         let cq = self.cq_with_room(pd, entries)?;
-        let receives = match &self.receiving {
-            Receiving::Shared(srq, ..) if widest > 0 => Receives::Shared(srq),
+        let receives = match &self.receiving.shared {
+            // Half of it is kept for windows to widen into.
+            Some((srq, buffers, capacity))
+                if first > 0 && buffers.promised + first <= capacity / 2 =>
+            {
+                Receives::Shared(srq)
+            }
             _ => Receives::Own(widest.clamp(1, MAX_OWN)),
         };
         let qp = QueuePair::new(pd, &self.cqs[cq].0, receives, port, depth)?;
-        if let Receiving::Own(queues) = &mut self.receiving {
-            queues.insert(qp.qp_num, ReceiveBuffers::default());
+        if let Receives::Own(_) = receives {
+            self.receiving.own.insert(qp.qp_num, ReceiveBuffers::default());
         }
         self.cqs[cq].1 -= entries;
         self.shares.insert(qp.qp_num, Share { cq, entries, window: 0 });
@@ -128,15 +133,11 @@ impl SharedQueues {
     pub(crate) fn release(&mut self, qp_num: u32) {
         let Some(share) = self.shares.remove(&qp_num) else { return };
         self.cqs[share.cq].1 += share.entries;
-        match &mut self.receiving {
-            Receiving::Shared(srq, buffers, _) => {
-                buffers.promised -= share.window;
-                buffers.replenish(srq);
-            }
-            Receiving::Own(queues) => {
-                let queue = queues.remove(&qp_num).into_iter();
-                self.free.extend(queue.flat_map(ReceiveBuffers::into_buffers));
-            }
+        if let Some(buffers) = self.receiving.own.remove(&qp_num) {
+            self.free.extend(buffers.into_buffers());
+        } else if let Some((srq, buffers, _)) = &mut self.receiving.shared {
+            buffers.promised -= share.window;
+            buffers.replenish(srq);
         }
     }
 
@@ -161,7 +162,7 @@ impl SharedQueues {
                     return drop(deliver(qp_num, WorkCompletion::Failed(Some(finished), why)));
                 }
             };
-            let Some(buffers) = self.receiving.of(qp_num) else { return };
+            let Some((buffers, _)) = self.receiving.of(qp_num) else { return };
             let completion = match (buffers.complete(id), arrived) {
                 (Some(buffer), Ok((len, immediate))) => {
                     WorkCompletion::Received { buffer, len: len.min(BUFFER_SIZE), immediate }
@@ -185,33 +186,22 @@ impl SharedQueues {
 
 /// Receive buffers.
 impl SharedQueues {
-    /// Whether there is room to spare for a QP's window to become `window`. Half of the SRQ is kept
-    /// for the peers that are yet to come.
-    pub(crate) fn can_spare(&self, qp_num: u32, window: usize) -> bool {
-        let narrows = self.shares.get(&qp_num).is_some_and(|share| window <= share.window);
-        match &self.receiving {
-            _ if narrows => true,
-            Receiving::Shared(_, buffers, capacity) => buffers.promised + window <= capacity / 2,
-            Receiving::Own(_) => window <= MAX_OWN,
-        }
-    }
-
-    /// Sets the number of fragments that `qp` may receive at once, and posts buffers for them.
-    /// Once the SRQ is at its limit, the windows overlap, and the devices retry if none is left.
+    /// Sets the number of fragments that `qp` may receive at once. It fails unless a buffer can be
+    /// posted for each.
     pub(crate) fn set_window(
         &mut self,
         pd: &ProtectionDomain,
         qp: &QueuePair,
         window: usize,
     ) -> Result<(), VerbsError> {
-        let capacity = match self.receiving {
-            Receiving::Shared(.., capacity) => capacity,
-            Receiving::Own(_) => MAX_OWN,
-        };
-        let share = self.shares.get_mut(&qp.qp_num);
-        let Some((share, buffers)) = share.zip(self.receiving.of(qp.qp_num)) else { return Ok(()) };
+        let share = self.shares.get_mut(&qp.qp_num).zip(self.receiving.of(qp.qp_num));
+        let (share, (buffers, capacity)) = share.ok_or(VerbsError::TooManyPeers)?;
         let promised = buffers.promised - share.window + window;
-        let missing = capacity.min(promised + buffers.overtaken()).saturating_sub(buffers.owned);
+        let needed = if window > share.window { promised + buffers.overtaken() } else { 0 };
+        if needed > capacity {
+            return Err(VerbsError::TooManyPeers);
+        }
+        let missing = needed.saturating_sub(buffers.owned);
         if missing > self.free.len() {
             let mut more = pd.buffers(MIN_REGISTERED.max(missing - self.free.len()))?;
             self.registered += more.len();
@@ -226,25 +216,22 @@ impl SharedQueues {
 
     /// Takes back a buffer that a QP has received into, for [`replenish`](Self::replenish).
     pub(crate) fn recycle(&mut self, qp_num: u32, buffer: RegisteredBuffer) {
-        let is_shared = matches!(self.receiving, Receiving::Shared(..));
-        match self.receiving.of(qp_num) {
-            Some(buffers) if is_shared || buffers.owned <= buffers.promised => {
-                buffers.spare.push(buffer);
-            }
-            surplus => {
-                surplus.into_iter().for_each(|buffers| buffers.owned -= 1);
+        match (self.receiving.own.get_mut(&qp_num), &mut self.receiving.shared) {
+            (Some(buffers), _) if buffers.owned > buffers.promised => {
+                buffers.owned -= 1;
                 self.free.push(buffer);
             }
+            (Some(buffers), _) | (None, Some((_, buffers, _))) => buffers.spare.push(buffer),
+            (None, None) => self.free.push(buffer),
         }
     }
 
     /// Posts the recycled buffers of the queue that serves `qp`.
     pub(crate) fn replenish(&mut self, qp: &QueuePair) {
-        match &mut self.receiving {
-            Receiving::Shared(srq, buffers, _) => buffers.replenish(srq),
-            Receiving::Own(queues) => {
-                queues.get_mut(&qp.qp_num).into_iter().for_each(|buffers| buffers.replenish(qp));
-            }
+        match (self.receiving.own.get_mut(&qp.qp_num), &mut self.receiving.shared) {
+            (Some(buffers), _) => buffers.replenish(qp),
+            (None, Some((srq, buffers, _))) => buffers.replenish(srq),
+            (None, None) => {}
         }
     }
 }
