@@ -66,6 +66,7 @@ static struct {
     long calls, opened;
     const char *failing;
     int spared;
+    void (*hook)(void *), *argument;
 } state;
 #define CONTEXT ((CUcontext)&state)
 
@@ -110,6 +111,13 @@ void stand_in_fail(const char *function, int spared) {
     LOCK;
     state.failing = function;
     state.spared = spared;
+}
+
+/* For tests: runs `hook` once, when the next copies have been started and have yet to run. */
+void stand_in_amid_copy(void (*hook)(void *), void *argument) {
+    LOCK;
+    state.hook = hook;
+    state.argument = argument;
 }
 
 /* For tests: how many calls this process has made, and how many mappings of others' memory. */
@@ -312,6 +320,8 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t len, CUstream st
 CUresult cuStreamSynchronize(CUstream stream) {
     LOCK;
     state.broken |= enter(__func__, true) != CUDA_SUCCESS;
+    if (state.hook) state.hook(state.argument);
+    state.hook = NULL;
     for (struct copy *copy; (copy = stream->first); free(copy)) {
         for (size_t done = 0, len; !state.broken && (len = copy->len - done); done += len) {
             char *to = reach(copy->to + done, &len, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);

@@ -14,6 +14,7 @@ cases! {
     the_cache_is_bounded_by_number [Gpu, Shm],
     a_loop_never_runs_out_of_memory [Gpu],
     the_importer_outlives_a_killed_exporter [Gpu, Shm],
+    a_copy_that_outlasts_its_senders_close_is_not_delivered [StandIn, Shm],
 }
 
 const LEN: usize = 4 * MIB;
@@ -285,5 +286,31 @@ fn the_importer_outlives_a_killed_exporter() {
                 error => assert_eq!(error, FI_ECONNRESET),
             }
         }
+    }
+}
+
+fn a_copy_that_outlasts_its_senders_close_is_not_delivered() {
+    let node = Setup::for_gpu(0).open();
+    for mode in Disconnect::BOTH {
+        let receiver = node.spawn(|node, sender| {
+            let (room, sender) =
+                (node.on_gpu(Allocator::Plain, LEN, &[]), Box::leak(Box::new(sender)));
+            sender.send(&node.name());
+            stand_in::pause_next_copy(sender);
+            assert_eq!(node.recv(0).using(&room).error(), FI_ECONNRESET);
+            assert!(room.contents() == pattern(1, LEN), "the copy was over before the close");
+        });
+        let sender = Setup::for_gpu(0).open();
+        sender.set_disconnect(mode);
+        let (to, buffer) = (
+            sender.insert(&receiver.recv()),
+            sender.on_gpu(Allocator::Plain, LEN, &pattern(0, LEN)),
+        );
+        sender.send(to, &[]).using(&buffer).post();
+        sender.barrier(&receiver);
+        sender.close_promptly();
+        buffer.memory.write(0, &pattern(1, LEN)).unwrap();
+        receiver.barrier();
+        receiver.join();
     }
 }

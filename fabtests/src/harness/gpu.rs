@@ -14,7 +14,7 @@ pub(crate) use weft_cuda::tool::Allocator;
 use weft_cuda::tool::{self, Memory};
 
 use super::buffer::piece;
-use super::{KIB, Node, Random, Setup, sandbox};
+use super::{KIB, Node, Pipe, Random, Setup, sandbox};
 
 thread_local! {
     /// With the process that opened it.
@@ -166,6 +166,18 @@ pub(crate) mod stand_in {
         // SAFETY: that is its type.
         let fail: extern "C" fn(*const c_char, c_int) = unsafe { function(c"stand_in_fail") };
         fail(name.as_ptr(), spared);
+    }
+
+    /// Has this process meet the other end of `pipe` twice, amid its next copy.
+    pub(crate) fn pause_next_copy(pipe: &'static Pipe) {
+        extern "C" fn pause(pipe: &Pipe) {
+            pipe.barrier();
+            pipe.barrier();
+        }
+        // SAFETY: that is its type.
+        let set: extern "C" fn(extern "C" fn(&Pipe), &Pipe) =
+            unsafe { function(c"stand_in_amid_copy") };
+        set(pause, pipe);
     }
 
     /// How many calls this process has made to the driver.
