@@ -68,6 +68,7 @@ pub(crate) const POINTER_MEMPOOL_HANDLE: c_int = 17;
 
 pub(crate) const MEMORYTYPE_HOST: u64 = 1;
 pub(crate) const STREAM_NON_BLOCKING: c_uint = 1;
+pub(crate) const STREAM_CAPTURE_MODE_RELAXED: c_int = 2;
 pub(crate) const MEMHOSTREGISTER_PORTABLE: c_uint = 1;
 pub(crate) const IPC_MEM_LAZY_ENABLE_PEER_ACCESS: c_uint = 1;
 pub(crate) const MEM_ATTACH_GLOBAL: c_uint = 1;
@@ -102,11 +103,13 @@ macro_rules! functions {
 functions! {
     cuGetErrorName(Status, *mut *const c_char);
     cuDeviceGet(*mut c_int, c_int);
+    cuDevicePrimaryCtxGetState(c_int, *mut c_uint, *mut c_int);
     cuDevicePrimaryCtxRetain(*mut Handle, c_int);
     cuDevicePrimaryCtxRelease_v2(c_int);
     cuCtxGetId(Handle, *mut u64);
     cuCtxPushCurrent_v2(Handle);
     cuCtxPopCurrent_v2(*mut Handle);
+    cuThreadExchangeStreamCaptureMode(*mut c_int);
     cuPointerGetAttributes(c_uint, *const c_int, *const *mut c_void, Address);
     cuPointerSetAttribute(*const c_void, c_int, Address);
     cuMemGetAddressRange_v2(*mut Address, *mut usize, Address);

@@ -18,35 +18,51 @@ pub(crate) struct Context {
 
 impl Context {
     /// The context `handle` on the device `ordinal`, or if that is null, the device's primary one.
+    ///
+    /// The driver cannot be asked whether a handle is still valid. So a primary context is retained,
+    /// and any other is the program's to keep for as long as its domain.
     pub(crate) fn new(api: &'static Api, handle: Handle, ordinal: c_int) -> Result<Self> {
         let mut context = Self { api, handle, id: 0, ordinal, retained: None };
-        let mut device = 0;
-        // SAFETY: each call writes one value of its type.
+        let (mut device, mut active, mut primary) = (0, 0, Handle::default());
+        // SAFETY: each call writes values of their types, and a retain is undone once.
         unsafe {
-            if handle == Handle::default() {
-                call!(api, cuDeviceGet(&mut device, ordinal))?;
-                call!(api, cuDevicePrimaryCtxRetain(&mut context.handle, device))?;
-                context.retained = Some(device);
+            call!(api, cuDeviceGet(&mut device, ordinal))?;
+            call!(api, cuDevicePrimaryCtxGetState(device, &mut 0, &mut active))?;
+            if handle == Handle::default() || active != 0 {
+                call!(api, cuDevicePrimaryCtxRetain(&mut primary, device))?;
+                match [Handle::default(), primary].contains(&handle) {
+                    true => (context.handle, context.retained) = (primary, Some(device)),
+                    false => _ = (api.cuDevicePrimaryCtxRelease_v2)(device),
+                }
             }
             call!(api, cuCtxGetId(context.handle, &mut context.id))?;
         }
         Ok(context)
     }
 
-    /// Runs `work` in the context. That fails if the program has destroyed it, and with it all that was
-    /// made there.
+    /// Runs `work` in the context. That fails if the program has reset it, and so destroyed all that
+    /// was made there.
     pub(crate) fn enter<T>(&self, work: impl FnOnce(&'static Api) -> Result<T>) -> Result<T> {
-        let mut id = 0;
-        // SAFETY: the driver checks the handle, and writes one number.
-        unsafe { call!(self.api, cuCtxGetId(self.handle, &mut id)) }?;
+        // While any thread captures a graph, the default mode would refuse a wait, and spoil the graph.
+        let (api, mut id, mut mode) = (self.api, 0, STREAM_CAPTURE_MODE_RELAXED);
+        // SAFETY: the handle is retained or kept by the program, and the call writes one number.
+        unsafe { call!(api, cuCtxGetId(self.handle, &mut id)) }?;
         if id != self.id {
             return Err(Errno::IO.because("the program has reset the CUDA context"));
         }
-        // SAFETY: the context exists.
-        unsafe { call!(self.api, cuCtxPushCurrent_v2(self.handle)) }?;
-        let result = work(self.api);
-        // SAFETY: it was pushed, and the call writes one handle.
-        unsafe { (self.api.cuCtxPopCurrent_v2)(&mut Handle::default()) };
+        // SAFETY: the context exists, and the second call swaps one value.
+        let relaxed = unsafe {
+            call!(api, cuCtxPushCurrent_v2(self.handle))?;
+            (api.cuThreadExchangeStreamCaptureMode)(&mut mode) == 0
+        };
+        let result = work(api);
+        // SAFETY: this undoes those two calls, and each writes one value.
+        unsafe {
+            if relaxed {
+                (api.cuThreadExchangeStreamCaptureMode)(&mut mode);
+            }
+            (api.cuCtxPopCurrent_v2)(&mut Handle::default());
+        }
         result
     }
 }

@@ -17,7 +17,8 @@ fn context_of(pointer: &Pointer) -> Result<Context> {
     Context::new(load()?, pointer.context, pointer.ordinal)
 }
 
-impl Driver for Api {
+// SAFETY: only what the driver reports as the host's, and as not managed, is called that.
+unsafe impl Driver for Api {
     fn kind(&self) -> MemoryKind {
         MemoryKind::Cuda
     }

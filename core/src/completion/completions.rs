@@ -13,6 +13,7 @@ use super::joins::PART;
 use super::multi_recv::{self, MultiRecv};
 use crate::counter::Counter;
 use crate::error::{Errno, Error, Result, cold};
+use crate::hmem::staging::Staging;
 use crate::op::buffers::Buffers;
 use crate::op::cm::CmEvent;
 use crate::op::loan::{KEPT_IN_PANIC, Loans, Span};
@@ -108,6 +109,8 @@ impl Completions<'_> {
         flags: u64,
         result: Result<()>,
     ) {
+        // A device may be fetching bytes that the peer turned out not to want.
+        _ = buffers.staging_mut().map(Staging::wait);
         // The operands of a fetching atomic have no flags: the operation ends with its result.
         if flags != 0 && self.take_back(FI_TRANSMIT, &mut buffers) {
             match result {

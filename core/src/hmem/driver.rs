@@ -19,7 +19,11 @@ pub enum MemoryKind {
 
 /// One maker's driver. A provider names it in [`Provider::drivers`](crate::Provider::drivers), and
 /// the framework first calls it when the program registers memory of its kind.
-pub trait Driver: Sync {
+///
+/// # Safety
+///
+/// The processor can reach whatever [`identify`](Self::identify) calls host memory.
+pub unsafe trait Driver: Sync {
     /// The kind of memory that it serves.
     fn kind(&self) -> MemoryKind;
 
@@ -32,7 +36,7 @@ pub trait Driver: Sync {
 }
 
 /// An allocation of device memory.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Extent {
     /// Its addresses.
     pub range: Range<usize>,
@@ -46,6 +50,7 @@ pub struct Extent {
 /// # Safety
 ///
 /// A copy touches only the bytes that it names, and none once a later [`wait`](Self::wait) has returned.
+/// What [`map`](Self::map) gives can be copied from, to its whole length, until it is unmapped.
 pub unsafe trait Device: Send + Sync {
     /// Starts a copy, behind the earlier ones. Either address may be the host's.
     ///

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::driver::Extent;
+use super::handle::Handle;
 use super::piece::OpenDevice;
 use super::staging::{Staging, runs};
 use super::table::{DeviceRegion, Devices};
@@ -16,18 +17,20 @@ use crate::error::Result;
 /// An allocation that a send's bytes lie in. It may outlive the send.
 pub struct Allocation {
     extent: Extent,
-    kept: Option<Box<dyn Any + Send>>,
+    handle: Arc<Handle>,
     region: Arc<DeviceRegion>,
     devices: Arc<Devices>,
 }
 
 impl Allocation {
     /// The driver is asked each time, since a program may free memory and leave its region open.
-    pub(crate) fn at(staging: &Staging, address: usize) -> Option<Self> {
+    pub(crate) fn at(staging: &mut Staging, address: usize) -> Option<Self> {
         let (region, devices) = (staging.region.clone(), staging.shared.clone()?);
         let extent =
             region.device.device.extent(address).filter(|it| it.range.contains(&address))?;
-        Some(Self { extent, kept: None, region, devices })
+        let handle = region.device.handles.of(&extent);
+        staging.hold(&handle);
+        Some(Self { extent, handle, region, devices })
     }
 
     /// Its addresses and its number.
@@ -35,7 +38,8 @@ impl Allocation {
         &self.extent
     }
 
-    /// What a local peer can [import](crate::Completions::import), for as long as `self` lives.
+    /// What a local peer can [import](crate::Completions::import), for as long as `self` lives,
+    /// or any send that has been asked for this allocation.
     ///
     /// From now on, the close of its region calls [`review_exports`](crate::Endpoint::review_exports).
     pub fn export(&mut self) -> Option<Vec<u8>> {
@@ -44,10 +48,8 @@ impl Allocation {
         if self.region.closed.load(SeqCst) {
             return None;
         }
-        let exported = self.region.device.device.export(&self.extent);
-        let (handle, kept) = exported.inspect_err(|error| self.devices.fall_back(error)).ok()?;
-        self.kept = Some(kept);
-        Some(handle)
+        let exported = self.handle.get_or_export(|| self.region.device.device.export(&self.extent));
+        exported.inspect_err(|error| self.devices.fall_back(error)).ok()
     }
 
     /// Whether its region is open, and it has not been freed. If not, peers should drop their imports,

@@ -5,6 +5,7 @@
 
 pub(crate) mod bounce;
 pub(crate) mod driver;
+mod handle;
 pub(crate) mod ipc;
 pub(crate) mod piece;
 pub(crate) mod staging;

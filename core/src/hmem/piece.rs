@@ -9,6 +9,7 @@ use std::{fmt, mem};
 use weft_limits::memory;
 
 use super::driver::{Device, MemoryKind};
+use super::handle::Handles;
 use crate::error::Result;
 use crate::sync::lock;
 
@@ -25,6 +26,7 @@ const PAGE: usize = 64 << 10;
 pub(crate) struct OpenDevice {
     pub(crate) kind: MemoryKind,
     pub(super) device: Box<dyn Device>,
+    pub(super) handles: Handles,
     pinned: Mutex<Pinned>,
 }
 
@@ -56,7 +58,7 @@ fn pages(bytes: &[u8]) -> Range<usize> {
 
 impl OpenDevice {
     pub(super) fn new(kind: MemoryKind, device: Box<dyn Device>) -> Arc<Self> {
-        Arc::new(Self { kind, device, pinned: Mutex::default() })
+        Arc::new(Self { kind, device, handles: Handles::default(), pinned: Mutex::default() })
     }
 
     /// A piece of at least `wanted` bytes, or else of [`PIECE`].

@@ -10,6 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::driver::MemoryKind;
+use super::handle::Handle;
 use super::piece::{OpenDevice, Piece};
 use super::table::{DeviceRegion, Devices};
 use crate::error::{Error, Result};
@@ -39,6 +40,7 @@ pub(crate) struct Staging {
     failure: Option<Error>,
     /// Takes the rest of a message whose receive has failed.
     sink: Vec<u8>,
+    handles: Vec<Arc<Handle>>,
 }
 
 impl Staging {
@@ -51,8 +53,8 @@ impl Staging {
         segments: Vec<Range<usize>>,
     ) -> Box<Self> {
         let len = segments.iter().map(Range::len).sum();
-        let (near, far, busy, failure, sink) = Default::default();
-        Box::new(Self { region, shared, segments, len, near, far, busy, failure, sink })
+        let (near, far, busy, failure, sink, handles) = Default::default();
+        Box::new(Self { region, shared, segments, len, near, far, busy, failure, sink, handles })
     }
 
     /// The same for some of its segments' bytes.
@@ -87,6 +89,13 @@ impl Staging {
     /// Where its bytes start, if peers may map them.
     pub(crate) fn address(&self) -> Option<usize> {
         (self.shared.is_some() && self.segments.len() == 1).then(|| self.segments[0].start)
+    }
+
+    /// Keeps the handle of one of its allocations until the operation ends.
+    pub(super) fn hold(&mut self, handle: &Arc<Handle>) {
+        if !self.handles.iter().any(|held| Arc::ptr_eq(held, handle)) {
+            self.handles.push(handle.clone());
+        }
     }
 
     /// The bytes from `offset` on, as far as they are staged.
@@ -186,7 +195,7 @@ impl Staging {
         Ok(())
     }
 
-    fn wait(&mut self) -> Result<()> {
+    pub(crate) fn wait(&mut self) -> Result<()> {
         if mem::take(&mut self.busy) { self.region.device.device.wait() } else { Ok(()) }
     }
 

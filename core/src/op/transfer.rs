@@ -115,8 +115,8 @@ impl SendOp {
     }
 
     /// The allocation that has its byte at `address`, if a local peer could map that.
-    pub fn allocation(&self, address: usize) -> Option<Allocation> {
-        Allocation::at(self.buffers.staging()?, address)
+    pub fn allocation(&mut self, address: usize) -> Option<Allocation> {
+        Allocation::at(self.buffers.staging_mut()?, address)
     }
 
     /// The region that the program named for its buffer. Only calls that take one buffer name one.

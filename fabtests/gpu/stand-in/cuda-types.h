@@ -2,6 +2,7 @@
 #include <stddef.h>
 
 typedef int CUresult, CUdevice, CUpointer_attribute, CUmemAllocationHandleType, CUmemAllocationGranularity_flags;
+typedef int CUstreamCaptureMode;
 typedef unsigned long long CUdeviceptr, CUmemGenericAllocationHandle;
 typedef struct CUctx_st *CUcontext;
 typedef struct CUstream_st *CUstream;
@@ -32,6 +33,7 @@ enum {
     CU_MEMORYTYPE_HOST = 1,
     CU_MEMORYTYPE_DEVICE = 2,
     CU_STREAM_NON_BLOCKING = 1,
+    CU_STREAM_CAPTURE_MODE_RELAXED = 2,
     CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1,
     CU_MEM_ALLOCATION_TYPE_PINNED = 1,
     CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR = 1,

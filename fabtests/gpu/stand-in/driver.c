@@ -6,7 +6,7 @@
  *   of the capacity for as long as any process has it, and no longer.
  * - Most calls need a current context, and a process cannot open its own IPC handle.
  *
- * Unlike the driver, it starts afresh in a forked child. */
+ * Unlike the driver, it starts afresh in a forked child, and it promises that a mapping outlives its exporter's cuMemFree. */
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <fcntl.h>
@@ -59,6 +59,7 @@ struct handle {
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static __thread int pushed;
+static __thread CUstreamCaptureMode capture_mode;
 static struct {
     bool initialised, broken;
     unsigned long long serial;
@@ -256,6 +257,14 @@ CUresult cuDeviceGetName(char *name, int len, CUdevice device) {
     return CUDA_SUCCESS;
 }
 
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
+    ENTER(false);
+    REQUIRE(device == 0);
+    *flags = 0;
+    *active = 1;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     ENTER(false);
     REQUIRE(device == 0);
@@ -285,12 +294,20 @@ CUresult cuCtxPushCurrent_v2(CUcontext context) {
 
 CUresult cuCtxPopCurrent_v2(CUcontext *context) {
     ENTER(true);
+    if (capture_mode) die("the thread is left in another capture mode");
     pushed--;
     *context = CONTEXT;
     return CUDA_SUCCESS;
 }
 
 /* Copies. */
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    CUstreamCaptureMode before = capture_mode;
+    capture_mode = *mode;
+    *mode = before;
+    return CUDA_SUCCESS;
+}
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
     ENTER(true);
@@ -320,6 +337,7 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t len, CUstream st
 CUresult cuStreamSynchronize(CUstream stream) {
     LOCK;
     state.broken |= enter(__func__, true) != CUDA_SUCCESS;
+    if (capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) die("this wait would spoil another thread's graph");
     if (state.hook) state.hook(state.argument);
     state.hook = NULL;
     for (struct copy *copy; (copy = stream->first); free(copy)) {

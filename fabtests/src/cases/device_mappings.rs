@@ -12,6 +12,7 @@ cases! {
     every_ending_frees_the_memory [Gpu, Shm],
     the_cache_is_bounded_by_bytes [Gpu, Shm],
     the_cache_is_bounded_by_number [Gpu, Shm],
+    a_message_outlives_the_eviction_of_its_allocation [Gpu, Shm],
     a_loop_never_runs_out_of_memory [Gpu],
     the_importer_outlives_a_killed_exporter [Gpu, Shm],
     a_copy_that_outlasts_its_senders_close_is_not_delivered [StandIn, Shm],
@@ -234,6 +235,34 @@ fn the_cache_is_bounded_by_bytes() {
 
 fn the_cache_is_bounded_by_number() {
     assert_kept(80, 16 * MIB, 64 * 16 * MIB);
+}
+
+/// Each send evicts the one before, while the receiver has read nothing. A descriptor that was closed
+/// then would be the next allocation's by the time that the receiver takes it.
+fn a_message_outlives_the_eviction_of_its_allocation() {
+    sandbox::set_variable("FI_WEFT_HMEM_CACHE", "4M");
+    let buffers = |node: &Node, seeds: [usize; 4]| {
+        seeds.map(|seed| node.on_gpu(Allocator::Virtual(LEN), LEN, &pattern(seed, LEN)))
+    };
+    pair(
+        Setup::for_gpu(0),
+        |node, peer| {
+            let from = buffers(node, [0, 1, 2, 3]);
+            node.mark(peer.addr);
+            node.listen(peer);
+            let sends = from.each_ref().map(|it| node.send(peer.addr, &[]).using(it).post());
+            peer.send(&[]);
+            node.wait_all(&sends);
+        },
+        |node, peer| {
+            let to = buffers(node, [9; 4]);
+            node.await_mark();
+            let receives = to.each_ref().map(|it| node.recv(0).using(it).post());
+            peer.barrier();
+            node.wait_all(&receives);
+            assert!(to.iter().zip(0..).all(|(it, seed)| it.contents() == pattern(seed, LEN)));
+        },
+    );
 }
 
 /// The stand-in has room for two of these allocations. It copies too slowly to send all of each.

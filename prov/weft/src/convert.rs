@@ -54,7 +54,7 @@ impl transport::SendBuffer for SendBuf {
         self.0.device_address().map(|address| address as u64)
     }
 
-    fn allocation(&self, address: u64) -> Option<Box<dyn transport::Allocation>> {
+    fn allocation(&mut self, address: u64) -> Option<Box<dyn transport::Allocation>> {
         Some(Box::new(hmem::Allocation(self.0.allocation(address as usize)?)))
     }
 }

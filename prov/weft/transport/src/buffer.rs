@@ -64,8 +64,9 @@ pub trait SendBuffer {
         None
     }
 
-    /// The allocation that has its byte at `address`, if a local peer could map that.
-    fn allocation(&self, address: u64) -> Option<Box<dyn Allocation>> {
+    /// The allocation that has its byte at `address`, if a local peer could map that. Its handle must
+    /// stay valid until this buffer is given back, even if the allocation is dropped before.
+    fn allocation(&mut self, address: u64) -> Option<Box<dyn Allocation>> {
         let _ = address;
         None
     }

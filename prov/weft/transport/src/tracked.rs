@@ -41,7 +41,7 @@ impl<B: SendBuffer, T> SendBuffer for Tracked<B, T> {
         self.buffer.device_address()
     }
 
-    fn allocation(&self, address: u64) -> Option<Box<dyn Allocation>> {
+    fn allocation(&mut self, address: u64) -> Option<Box<dyn Allocation>> {
         self.buffer.allocation(address)
     }
 }

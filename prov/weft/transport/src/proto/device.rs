@@ -75,7 +75,7 @@ impl Exports {
     fn expose<C: Channel, S: SendBuffer, R: RecvBuffer>(
         &mut self,
         io: &mut FrameIo<C, S, R>,
-        buffer: &S,
+        buffer: &mut S,
         cq: &mut impl Completions<S, R>,
     ) -> Option<u64> {
         let start = buffer.device_address()?;
