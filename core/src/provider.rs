@@ -52,6 +52,13 @@ pub trait Provider: 'static {
         let _ = params;
         Vec::new()
     }
+
+    /// Whether it has a device that would take a [`Lease`](crate::Lease). That pins a region's pages, so
+    /// `FI_MR_ALLOCATED` is then asked of the programs that offer it. No other program's are leased.
+    fn pins_regions(params: &Params) -> bool {
+        let _ = params;
+        false
+    }
 }
 
 /// The parent of endpoints.

@@ -222,9 +222,16 @@ fn offers<P: Provider>(hints: Attrs, version: u32) -> Result<Vec<Attrs>> {
         negotiate(&provider, &Attrs { ep: fi_ep_attr { r#type, ..hints.ep }, ..hints }, version)
     };
     let wanted = |&kind: &u32| [FI_EP_UNSPEC, kind].contains(&hints.ep.r#type);
-    let met: Vec<_> = P::CAPABILITIES.types().filter(wanted).flat_map(ask).collect();
+    let mut met: Vec<_> = P::CAPABILITIES.types().filter(wanted).flat_map(ask).collect();
     if met.is_empty() {
         ask(hints.ep.r#type)?;
+    }
+    let offered = hints.domain.mr_mode;
+    if offered & FI_MR_ALLOCATED != 0 && P::pins_regions(&host().params::<P>()) {
+        // GASNet takes these three together, or not at all.
+        let modes = offered & (FI_MR_ALLOCATED | FI_MR_VIRT_ADDR | FI_MR_PROV_KEY);
+        let modern = met.iter_mut().filter(|it| it.domain.mr_mode != FI_MR_SCALABLE);
+        modern.for_each(|it| it.domain.mr_mode |= modes);
     }
     Ok(met)
 }

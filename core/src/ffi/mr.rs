@@ -276,6 +276,8 @@ impl<P: Provider> Mr<P> {
             }
             match domain.devices().zip(on_device) {
                 Some((devices, region)) => devices.insert(desc.get() as usize, region),
+                // The program may map other pages there, which a device would not follow.
+                None if !has_mode(domain, FI_MR_ALLOCATED) => {}
                 // SAFETY: it is the host's, and stays the program's until the region closes.
                 None => unsafe { domain.workers.regions.leases.insert(desc, iov) },
             }

@@ -46,7 +46,8 @@ impl Default for Setup {
             tclass: FI_TC_UNSPEC,
             threading: FI_THREAD_DOMAIN,
             progress: FI_PROGRESS_UNSPEC,
-            mr_mode: 0,
+            // Only such regions are reached by RDMA.
+            mr_mode: if target().link == "verbs" { FI_MR_ALLOCATED } else { 0 },
             memory: !target().memory.is_empty(),
             av_type: FI_AV_TABLE,
             av: fi_av_attr::default(),

@@ -17,6 +17,7 @@ cases! {
     a_closed_region_is_not_reached_by_its_old_window,
     a_region_closes_under_the_device,
     a_refresh_fails_no_access,
+    regions_are_pinned_only_if_their_program_allows_it,
     a_closed_endpoint_is_not_reached,
     a_registered_buffer_is_registered_once,
     a_variable_says_which_other_buffers_are,
@@ -173,6 +174,18 @@ fn a_region_closes_under_the_device() {
 }
 
 /// It comes once the first of the device's pieces is complete, or else before the report is read.
+fn regions_are_pinned_only_if_their_program_allows_it() {
+    for (mr_mode, by_rdma) in [(0, 0), (FI_MR_ALLOCATED, 2 * LEN)] {
+        let setup = Setup { mr_mode, ..Setup::with(FI_RMA) };
+        assert_eq!(setup.info().domain().mr_mode, mr_mode);
+        let node = open(setup);
+        let target = spawn_target(&node, LEN, |node, parent, _region| _ = node.listen(&parent));
+        assert_counted(node, &[("rdma_bytes", by_rdma)]);
+        target.send(&[]);
+        target.join();
+    }
+}
+
 fn a_refresh_fails_no_access() {
     const LONG: usize = 3 * MIB;
     sandbox::set_variable("FI_WEFT_STANDBY", "no");

@@ -71,6 +71,10 @@ impl Provider for Weft {
     fn drivers(params: &Params) -> Vec<&'static dyn Driver> {
         hmem::drivers(params)
     }
+
+    fn pins_regions(params: &Params) -> bool {
+        Settings::read(params).is_ok_and(|settings| settings.config.may_use_rdma())
+    }
 }
 
 weft_core::export_provider!(Weft);

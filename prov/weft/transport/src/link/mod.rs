@@ -179,6 +179,14 @@ impl Links {
     }
 }
 
+impl Config {
+    /// Whether the verbs link comes before TCP, and the machine has a device for it.
+    pub fn may_use_rdma(&self) -> bool {
+        let network = self.links.iter().find(|&&kind| kind != LinkKind::Shm);
+        network == Some(&LinkKind::Verbs) && verbs::has_devices()
+    }
+}
+
 /// Opens the verbs link if it comes before TCP; behind TCP it would never be chosen. A failure is
 /// an error only if no other link is enabled.
 fn open_verbs(

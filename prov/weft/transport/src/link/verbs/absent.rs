@@ -17,6 +17,10 @@ const CAUSE: &str = "this library was built without it";
 
 pub(super) type VerbsChannel = TcpChannel;
 
+pub(super) fn has_devices() -> bool {
+    false
+}
+
 /// It has no values, so its methods are never called.
 pub(super) enum VerbsLink {}
 

@@ -35,6 +35,7 @@ pub(super) use self::channel::VerbsChannel;
 use self::device_context::{DeviceContext, SharedDeviceContext};
 use self::error::VerbsError;
 use self::ibv::CompletionChannel;
+pub(super) use self::ibv::has_devices;
 use self::knock::Knocker;
 use self::linger::LingeringChannels;
 use self::rc::RcEndpoint;
@@ -78,7 +79,7 @@ impl VerbsLink {
         poller: &Arc<Poller>,
     ) -> Result<Option<Self>, Error> {
         let required = wanted == VerbsMode::Required;
-        if !required && !ibv::has_devices() {
+        if !required && !has_devices() {
             info!("not using verbs: {}", VerbsError::NoDevice);
             return Ok(None);
         }

@@ -26,7 +26,7 @@ use tracing::warn;
 pub(super) use self::cq::{CompletionChannel, Failure, WorkCompletion};
 pub(super) use self::datagram::{DatagramQp, MAX_DATAGRAM};
 pub(super) use self::device::{AsyncEvent, Destination, Device, Fabric, Partition, Port};
-pub(super) use self::library::has_devices;
+pub(in crate::link) use self::library::has_devices;
 pub(super) use self::memory::{
     BUFFER_SIZE, MemoryRegion, ProtectionDomain, RegisteredBuffer, Rights,
 };
