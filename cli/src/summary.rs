@@ -61,13 +61,12 @@ impl Supervisor {
 
     pub(crate) fn start(&self, mut command: Command) -> io::Result<Job> {
         let (reader, writer) = io::pipe()?;
-        let asked = settings::own(STATS_ON.0).unwrap_or_default().trim().to_lowercase();
         Ok(Job {
             process: command.stderr(writer).spawn()?,
             stderr: Some(reader),
             held: Vec::new(),
             traffic: Traffic::default(),
-            show_lines: ["1", "yes", "on", "true"].contains(&asked.as_str()),
+            show_lines: settings::is_on(STATS_ON.0),
             amid_line: false,
         })
     }

@@ -11,8 +11,7 @@ const DESCRIPTORS: u64 = 4096;
 
 pub(super) fn check() -> [Finding; 3] {
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
-    let consents = std::env::var("FI_WEFT_PTRACER")
-        .is_ok_and(|it| ["1", "yes", "on", "true"].contains(&&*it.trim().to_lowercase()));
+    let consents = crate::settings::is_on("FI_WEFT_PTRACER");
     [
         descriptors(getrlimit(Resource::Nofile)),
         locked_memory(getrlimit(Resource::Memlock).current, has_rdma_device()),
