@@ -33,11 +33,8 @@ unsafe impl Driver for Api {
             )));
         }
         if (last.memory_type, last.context) != (first.memory_type, first.context) {
-            let cause = format_args!(
-                "the {} bytes at {:#x} run past CUDA's memory",
-                range.len(),
-                range.start
-            );
+            let cause =
+                format!("the {} bytes at {:#x} run past CUDA's memory", range.len(), range.start);
             return Err(Errno::INVAL.because(cause));
         }
         if first.memory_type == MEMORYTYPE_HOST && !first.is_managed {
