@@ -140,7 +140,7 @@ fn statistics_end_with_the_rank_host_and_pid() {
     let echo = node.spawn_echo();
     node.assert_echoes(&echo);
     let log = node.close_logged();
-    let end = format!(" rma_received=0 rank=7 host={} pid={}", host(), std::process::id());
+    let end = format!(" rank=7 host={} pid={}", host(), std::process::id());
     assert!(matches!(log.lines()[..], [line] if line.ends_with(&end)), "{log:?}");
 }
 

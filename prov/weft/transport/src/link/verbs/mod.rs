@@ -23,10 +23,12 @@ mod reassembly;
 mod select;
 mod token;
 
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
+use rustix::io::fcntl_dupfd_cloexec;
 use spin::mutex::SpinMutex;
 use tracing::{error, info};
 
@@ -113,6 +115,10 @@ impl VerbsLink {
     }
 
     fn open_context(&mut self) -> Result<SharedDeviceContext, VerbsError> {
+        // libibverbs takes the lowest free descriptors. If the program has closed its standard
+        // streams, it may still print to those, so they are held meanwhile.
+        let hold = || fcntl_dupfd_cloexec(&self.poller, 0).ok().filter(|fd| fd.as_raw_fd() <= 2);
+        let _streams: Vec<_> = std::iter::from_fn(hold).collect();
         let context = DeviceContext::open(self.criteria.clone(), &self.key, self.min_registered)?;
         for fd in context.descriptors() {
             let watched = self.poller.watch(fd, Owner::link(LinkKind::Verbs, fd));
