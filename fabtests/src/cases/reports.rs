@@ -140,7 +140,9 @@ fn statistics_end_with_the_rank_host_and_pid() {
     let echo = node.spawn_echo();
     node.assert_echoes(&echo);
     let log = node.close_logged();
-    let end = format!(" rank=7 host={} pid={}", host(), std::process::id());
+    // Only a device's counters come between the fields that every line has and these.
+    let last = if target().link == "verbs" { "" } else { " rma_received=0" };
+    let end = format!("{last} rank=7 host={} pid={}", host(), std::process::id());
     assert!(matches!(log.lines()[..], [line] if line.ends_with(&end)), "{log:?}");
 }
 
