@@ -16,6 +16,7 @@ features := $(addprefix --features weft-provider/,$(FEATURES))
 # With one set of packages and features, the checks share what they compile.
 workspace := --locked --workspace $(features)
 suite := cargo test $(workspace) --bin fabtests
+railed := FI_WEFT_LINKS=tcp FI_WEFT_RAILS=127.0.0.1,::1 FI_WEFT_STRIPE_MIN=64K
 transport := cargo test --locked --package weft-transport
 scripts := .ci/run $(wildcard scripts/* fabtests/hosts/* fabtests/net/*.sh) fabtests/mpi/run fabtests/net/run fabtests/net/slow
 scripts += $(addprefix fabtests/verbs/,boot checks init install) fabtests/release/run fabtests/gpu/run benches/rails
@@ -49,7 +50,8 @@ test: system build ## Run every test on the system's libfabric and Open MPI
 # The two cases left out of the mix count all their peers on one link.
 test-links: system hosts build ## Run the suite and the three MPIs over TCP, and the suite over a mix
 	FI_WEFT_LINKS=tcp $(suite) -- $(SKIP:%=--skip %)
-	FI_WEFT_LINKS=tcp FI_WEFT_RAILS=127.0.0.1,::1 FI_WEFT_STRIPE_MIN=64K $(suite) -- rma:: rma_denied:: order::
+	$(railed) $(suite) -- rma
+	$(railed) $(suite) -- order::
 	FI_WEFT_LINKS=tcp fabtests/hosts/run /usr
 	FI_WEFT_LINKS=tcp fabtests/mpi/run /usr 4
 	FI_WEFT_LINKS=tcp fabtests/mpi/run $(hosts)/mpich 4
