@@ -31,6 +31,7 @@ fn open_objects_are_named_until_they_close() {
         (info.fabric().fabric, info.domain().domain)
     };
     let (mut hints, [first, second]) = (target().hints(FI_MSG), [Node::open(), Node::open()]);
+    hints.domain_mut().mr_mode = Setup::default().mr_mode;
     let objects = |node: &Node| (node.fabric.as_raw(), node.domain.as_raw());
     assert_eq!(named(&hints), objects(&first));
     // SAFETY: the provider only compares the pointer.
