@@ -43,6 +43,7 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         for (number, link) in self.links().open_rails(config) {
             let address = link.address();
             self.engine.rails().add(number, link, address);
+            self.throttle.expect_long_polls();
         }
     }
 

@@ -37,6 +37,7 @@ pub(crate) struct PollThrottle {
     /// The latest reading of the clock.
     now: Nanos,
     stride: u32,
+    max_stride: u32,
     countdown: u32,
     /// Whether the polls before the latest reading were slow.
     slow: bool,
@@ -59,6 +60,7 @@ impl PollThrottle {
             origin: (Instant::now(), now),
             now,
             stride: 1,
+            max_stride: STRIDE,
             countdown: 1,
             slow: false,
             tick: read(ClockId::MonotonicCoarse),
@@ -82,6 +84,12 @@ impl PollThrottle {
         (self.countdown == 0 || !moved && (self.slow || self.has_ticked())) && self.read_clock()
     }
 
+    /// Has every poll read the clock. One that moves the pieces of a striped transfer can take
+    /// milliseconds, so the transfer could end within a stride, before its rails were joined.
+    pub(crate) fn expect_long_polls(&mut self) {
+        self.max_stride = 1;
+    }
+
     /// Makes housekeeping due at the next poll.
     pub(crate) fn expire(&mut self) {
         (self.countdown, self.last_housekeeping) = (1, None);
@@ -100,11 +108,10 @@ impl PollThrottle {
         let slow = now - self.now > SLOW_POLL * Nanos::from(polls);
         // While messages flow, a few readings in each interval are enough, however slow the polls.
         self.stride = match (slow, self.worked) {
-            (false, _) => STRIDE,
+            (false, _) => self.max_stride,
             (true, false) => 1,
-            (true, true) => {
-                (BUSY / 4 * Nanos::from(polls) / (now - self.now)).clamp(1, STRIDE.into()) as u32
-            }
+            (true, true) => (BUSY / 4 * Nanos::from(polls) / (now - self.now))
+                .clamp(1, self.max_stride.into()) as u32,
         };
         self.slow = slow;
         (self.now, self.countdown) = (now, self.stride);

@@ -243,9 +243,9 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Stripes<C, S, R> {
         is_due && !mem::replace(&mut self.in_review, true)
     }
 
-    /// The peer's rails, once there is something to pull.
+    /// The peer's rails. The transfer that asked for them may be over by now, but the next gains.
     pub(crate) fn take_offer(&mut self) -> Option<Offer> {
-        self.offer.take_if(|_| !self.sink.is_idle())
+        self.offer.take()
     }
 
     /// Has `detach` close the rails that are `unwanted`. Only then, when no device can write their
