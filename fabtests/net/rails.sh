@@ -9,7 +9,7 @@ rail_cases=(
 
 # railed: gives h1 and h2 their second link, until the case ends.
 railed() {
-    trap 'ip -n h1 link delete rail; shape 1 eth0' EXIT
+    trap 'ip -n h1 link delete rail; ip -n h2 route flush type unreachable; shape 1 eth0' EXIT
     make_rail 1 2
     shape 1 eth0 400mbit
     shape 1 rail 400mbit

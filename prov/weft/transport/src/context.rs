@@ -295,7 +295,8 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
     #[inline(always)]
     pub fn progress(&mut self, cq: &mut impl Completions<S, R>) -> bool {
         let moved = self.engine.poll(&|| self.throttle.now(), cq);
-        if self.throttle.is_due(moved) { self.housekeep(cq) | moved } else { moved }
+        let is_due = self.throttle.is_due(moved, || self.engine.has_rails_to_review());
+        if is_due { self.housekeep(cq) | moved } else { moved }
     }
 
     #[inline(never)]

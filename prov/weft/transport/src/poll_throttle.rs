@@ -76,12 +76,13 @@ impl PollThrottle {
         self.origin.0 + Duration::from_nanos(self.now - self.origin.1)
     }
 
-    /// Counts a poll, and says whether housekeeping is due.
+    /// Counts a poll, and says whether housekeeping is due. `urgent` is asked along with the clock.
     #[inline(always)]
-    pub(crate) fn is_due(&mut self, moved: bool) -> bool {
+    pub(crate) fn is_due(&mut self, moved: bool, urgent: impl FnOnce() -> bool) -> bool {
         self.worked |= moved;
         self.countdown -= 1;
-        (self.countdown == 0 || !moved && (self.slow || self.has_ticked())) && self.read_clock()
+        (self.countdown == 0 || !moved && (self.slow || self.has_ticked()))
+            && (self.read_clock() || urgent())
     }
 
     /// Has every poll read the clock. One that moves the pieces of a striped transfer can take

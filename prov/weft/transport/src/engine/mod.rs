@@ -62,6 +62,11 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         &mut self.connections.rails
     }
 
+    #[inline(always)]
+    pub(crate) fn has_rails_to_review(&self) -> bool {
+        !self.rx.rails_to_review.is_empty()
+    }
+
     /// Its own link, and those of its further rails.
     pub(crate) fn links(&mut self) -> impl Iterator<Item = &mut L> {
         self.connections.links()
