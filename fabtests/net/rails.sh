@@ -9,11 +9,19 @@ rail_cases=(
 
 # railed: gives h1 and h2 their second link, until the case ends.
 railed() {
-    trap 'ip -n h1 link delete rail; ip -n h2 route flush type unreachable; shape 1 eth0' EXIT
+    trap unrail EXIT
     make_rail 1 2
     shape 1 eth0 400mbit
     shape 1 rail 400mbit
     export FI_WEFT_RAILS=eth0,rail FI_WEFT_STATS=1
+}
+
+# A filter would come back with the next device of that name.
+unrail() {
+    ip netns exec h1 nft flush ruleset netdev
+    ip -n h1 link delete rail
+    ip -n h2 route flush type unreachable
+    shape 1 eth0
 }
 
 # carried RAIL: the bytes that it brought h2.
