@@ -160,10 +160,12 @@ a_stranger_is_refused() {
 }
 
 # fails_with PATTERN JOB SETUP: each rank runs the setup, then the job, which must end in failure. A
-# rank that fails lingers, or the launcher could kill the others before they have seen it.
+# rank that fails waits for the line, or the launcher could kill the rank that is to write it.
 fails_with() {
     local status=0
-    run job run -- "${launch[@]}" -n 2 sh -c "$3; $job $2 || { sleep 1; exit 1; }" || status=$?
+    printf '%s\n' "$1" >expected
+    local linger="timeout 20 sh -c 'until grep -aEqf $PWD/expected $PWD/job.log; do sleep 0.05; done'"
+    run job run -- "${launch[@]}" -n 2 sh -c "$3; $job $2 || { $linger; exit 1; }" || status=$?
     ((status != 0 && status != 124)) || die "the job ended with status $status"
     has job.log "$1"
 }

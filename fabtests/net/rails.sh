@@ -42,12 +42,16 @@ two_rails_share_a_long_message() {
 a_message_outlives_the_cut_of_the_second_rail() {
     railed
     export FI_WEFT_PEER_TIMEOUT=3s
+    # Until the cut the links are slow, so that it may come seconds late.
+    shape 1 eth0 24mbit
+    shape 1 rail 24mbit
     node 2 recv "$h1" 1 40000000 expect "$h1" ok say whole hear over
     node 1 send "$h2" 1 40000000 expect "$h2" ok hear over
     timeout 30 ip netns exec h1 sh -c \
         "until [ \$(cat /sys/class/net/rail/statistics/tx_bytes) -gt 2000000 ]; do :; done"
     ip netns exec h1 nft 'add table netdev cut; add chain netdev cut in { type filter hook ingress device rail priority 0; policy drop; }'
     [[ ! -e whole ]] || die "the cut came too late"
+    shape 1 eth0 400mbit
     timeout 30 sh -c 'until [ -e whole ] && grep -q "leaving out rail 1 (10.88.0.2) to 10.77.0.1" h2.log; do sleep 0.05; done'
     touch over
     join

@@ -55,10 +55,11 @@ fn a_blocked_process_shows_its_peer_and_its_send_on_each_link() {
         let mut caller = Target::start(weft(&["probe", "--call", &peer]).envs(settings));
         let address = caller.address();
 
-        // It gives its address before it sends, and can answer in between.
+        // It gives its address before it sends, and can answer in between. While it is
+        // descheduled it cannot answer at all.
         let look = |_| {
-            let (_, stdout, stderr) = caller.inspect(&["--json"]);
-            serde_json::from_str::<Value>(&stdout).expect(&stderr)["endpoints"][0].take()
+            let all = serde_json::from_str::<Value>(&caller.inspect(&["--json"]).1);
+            all.map_or(Value::Null, |mut all| all["endpoints"][0].take())
         };
         let has_sent = |endpoint: &Value| endpoint["operations"][0]["state"] == "sending";
         let endpoint = (0..100).map(look).find(has_sent).expect("its send shows");
@@ -69,7 +70,9 @@ fn a_blocked_process_shows_its_peer_and_its_send_on_each_link() {
         );
         let send = json!([{ "state": "sending", "peer": peer, "bytes": 1 << 20 }]);
         assert_eq!(endpoint["operations"], send);
-        assert!(caller.inspect(&[]).1.contains(&format!("  sending  {peer}  ")));
+        let (_, table, _) =
+            (0..100).map(|_| caller.inspect(&[])).find(|it| !it.1.is_empty()).unwrap();
+        assert!(table.contains(&format!("  sending  {peer}  ")));
     }
 }
 

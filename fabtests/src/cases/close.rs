@@ -133,7 +133,7 @@ fn it_does_not_wait_for_a_stopped_peer_and_loses_nothing() {
     peer.stop();
     let send = |n| node.send(peer.addr, &pattern(n, 4 * KIB)).post();
     let sends: Vec<_> = (0..500).map(send).collect();
-    node.wait(&sends[0]);
+    node.until("the first send", || sends[0].is_done());
     node.settle();
     let completed = sends.iter().take_while(|send| send.is_done()).count();
     node.close_promptly();

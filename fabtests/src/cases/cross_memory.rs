@@ -95,22 +95,34 @@ fn a_stopped_helper_does_not_hold_up_a_receive_or_write_after_it() {
             }
         });
     });
-    let receive = || {
+    let ask = || {
         let receive = node.recv(LONG).post();
         node.send(sender.addr, &[1]).done();
+        receive
+    };
+    let finish = |receive: Ticket| {
         node.wait(&receive).assert_pattern(0, LONG);
         receive
     };
-    // The sender helps only if it has a core at the right moment.
-    let (deadline, mut last) = (Deadline::start(), receive());
-    while !sender.is_ready() {
+    // The sender helps only if it has a core at the right moment, and may be late to say that it
+    // is held. From then on it answers nothing.
+    let (deadline, mut last) = (Deadline::start(), finish(ask()));
+    let unanswered = loop {
         deadline.check("the sender to help");
-        last = receive();
-    }
+        let next = ask();
+        node.until("the message or the sender", || next.is_done() || sender.is_ready());
+        if sender.is_ready() {
+            node.settle();
+        }
+        if !next.is_done() {
+            break next;
+        }
+        last = finish(next);
+    };
     last.reuse();
     let reused = last.snapshot();
     sender.barrier();
-    receive();
+    finish(unanswered);
     assert!(last.snapshot() == reused, "it was written after its completion");
     node.send(sender.addr, &[0]).done();
     sender.join();

@@ -239,6 +239,9 @@ fn first_contact_needs_no_room_for_descriptors_in_flight() {
 fn a_quiet_peer_gives_its_pages_back() {
     const COUNT: usize = 30;
     let exchange = |node: &Node, peer: &Peer| {
+        // A first send makes progress, and would read what the other side had written by then.
+        node.mark(peer.addr);
+        node.await_mark();
         let before = usage::shared_memory();
         for round in 0..2 {
             // Neither side reads until both have written, so the payloads fill the data areas.

@@ -90,10 +90,12 @@ fn every_peer_gets_one_notice() {
         let watches: Vec<_> = addresses[..rank.index].iter().map(unmatched).collect();
         rank.barrier(|| node.progress());
 
-        // The ranks close in order: each once it has seen all before it go.
+        // The ranks close in order: each once the closes of all before it have returned.
+        (0..rank.index).for_each(|_| rank.barrier(|| node.progress()));
         watches.iter().for_each(|watch| assert_eq!(node.outcome(watch).error, FI_ECONNRESET));
         node.settle();
         let (log, left) = (node.close_logged(), rank.count - 1 - rank.index);
+        (rank.index..rank.count).for_each(|_| _ = rank.gather(&[]));
         log.assert_stats(&[
             ("peers", left),
             ("notices_sent", left),

@@ -48,8 +48,9 @@ fn a_flood_takes_bounded_memory_and_drains_in_order() {
             for n in 0..COUNT {
                 let (payload, start) = (payload(n), Instant::now());
                 node.until("room to inject", || {
-                    if flooding && start.elapsed() > patience() / 100 {
+                    if flooding && start.elapsed() > patience() / 100 && peer.is_ready() {
                         flooding = false;
+                        peer.recv();
                         peer.send(b"stalled");
                     }
                     node.endpoint.inject(&payload, peer.addr).is_ok()
@@ -62,8 +63,13 @@ fn a_flood_takes_bounded_memory_and_drains_in_order() {
         },
         |node, peer| {
             let before = usage::memory();
-            let ((), log) = Log::of(|| while node.listen(peer).is_empty() {});
-            log.assert_mentions(&["stalling", "FI_WEFT_UNEXPECTED_CAP"]);
+            Log::of(|| {
+                // A receiver that is merely descheduled holds its sender up too.
+                let stall = ["stalling", "FI_WEFT_UNEXPECTED_CAP"];
+                node.until("the stall", || Log::so_far().mentions(&stall));
+                peer.send(&[]);
+                while node.listen(peer).is_empty() {}
+            });
             let growth = usage::peak_memory() - before;
             assert!(growth < 192 * MIB, "grew by {} MiB", growth / MIB);
             (0..COUNT).for_each(|n| assert!(node.recv(LEN).done().bytes == payload(n), "{n}"));

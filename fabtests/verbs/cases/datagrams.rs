@@ -156,8 +156,8 @@ fn a_dead_peer_does_not_hold_up_a_close() {
     sandbox::forbid_close_timeout();
     let node = Node::open();
     let dead = spawn_met(&node, |_node, parent| parent.await_death()).kill();
-    node.endpoint.inject(b"in vain", dead).unwrap();
     let before = counter("retry_exceeded_err");
+    node.endpoint.inject(b"in vain", dead).unwrap();
     node.close_promptly();
     assert_eq!(counter("retry_exceeded_err"), before, "it waited for the device to give up");
 }

@@ -187,7 +187,7 @@ fn a_silent_peer_holds_up_a_disconnect_only_for_a_registered_buffer() {
         let (tx, rx) = (whole.tx_context(0, None).unwrap(), whole.rx_context(0, None).unwrap());
         tx.bind(&node.cq, FI_TRANSMIT).and(tx.enable()).unwrap();
         rx.bind(&node.cq, FI_RECV).and(rx.enable()).unwrap();
-        let victim = silenced(|| {
+        let (victim, pairs) = silenced(|| {
             let victim = node.spawn(|node, parent| {
                 node.listen(&parent);
                 parent.send(&[]);
@@ -199,9 +199,8 @@ fn a_silent_peer_holds_up_a_disconnect_only_for_a_registered_buffer() {
                 socket_bytes() == before
             });
             node.barrier(&victim);
-            victim
+            (victim, resources("qp"))
         });
-        let pairs = resources("qp");
         // Neither can complete, but only the longer is registered.
         node.send(victim.addr, &pattern(0, len)).via(&tx).post();
         tx.close().unwrap();
@@ -215,7 +214,6 @@ fn a_silent_peer_keeps_no_socket_from_draining() {
     sandbox::set_variable("FI_WEFT_LINKS", "verbs,tcp");
     sandbox::set_variable("FI_WEFT_DEVICE", "rxe0:1:1");
     let node = Node::open();
-    let victim = silenced(|| spawn_met(&node, |_node, parent| parent.await_death()));
     let read = |node: Node, parent: Peer| {
         node.await_mark();
         let pairs = resources("qp");
@@ -225,9 +223,14 @@ fn a_silent_peer_keeps_no_socket_from_draining() {
         (0..count).for_each(|_| _ = node.recv(4 * KIB).done());
         assert_eq!(resources("qp"), pairs, "the last bytes waited for the silent peer");
     };
-    let reader = with_variables(&[("FI_WEFT_LINKS", "tcp")], || node.spawn(read));
-    node.mark(reader.addr);
-    node.listen(&reader);
+    // The victim's queue pair lasts only seconds once it is silent, so all that is slow comes first.
+    let (victim, reader) = silenced(|| {
+        let victim = spawn_met(&node, |_node, parent| parent.await_death());
+        let reader = with_variables(&[("FI_WEFT_LINKS", "tcp")], || node.spawn(read));
+        node.mark(reader.addr);
+        node.listen(&reader);
+        (victim, reader)
+    });
     node.settle();
     let inject = |dest| node.endpoint.inject(&[0; 4 * KIB], dest);
     let count = std::iter::from_fn(|| inject(reader.addr).ok()).count();

@@ -253,13 +253,15 @@ async fn a_receiver_that_takes_nothing_holds_its_sender_back() {
 #[tokio::test]
 async fn a_call_ends_if_its_server_restarts_unseen() {
     let (client, mut driver) = Endpoint::with_driver(&config(LinkKind::Shm)).unwrap();
-    let server = Endpoint::open(&config(LinkKind::Shm)).unwrap();
+    // On an address of its own, no other test can take the port between its two lives.
+    let mut same = config(LinkKind::Shm);
+    same.listen.set_ip([127, 0, 1, 4].into());
+    let server = Endpoint::open(&same).unwrap();
     let mut call = pin!(client.call(server.address(), 0, ""));
     start(call.as_mut()).await;
     let _request = server.accept().await.unwrap();
     server.blocking_close(Disconnect::Force);
 
-    let mut same = config(LinkKind::Shm);
     same.listen = server.address().into();
     let restarted = Endpoint::open(&same).unwrap();
     restarted.send(client.address(), 0, "again").await.unwrap();
@@ -278,6 +280,7 @@ async fn a_call_ends_if_its_server_restarts_unseen() {
 async fn dropping_the_last_handle_closes_before_it_returns() {
     let (receiver, mut same) =
         (Endpoint::open(&config(LinkKind::Shm)).unwrap(), config(LinkKind::Shm));
+    same.listen.set_ip([127, 0, 1, 3].into());
     for _ in 0..50 {
         let sender = Endpoint::open(&same).unwrap();
         same.listen = sender.address().into();

@@ -25,6 +25,14 @@ fn nodes<const N: usize>(link: LinkKind) -> [Node; N] {
     std::array::from_fn(|_| Node::with(|config| config.links = vec![link]))
 }
 
+/// A node on a loopback address of its own, so that no other test can take its port once it closes.
+fn restartable(link: LinkKind, host: u8) -> Node {
+    Node::with(|config| {
+        config.links = vec![link];
+        config.listen.set_ip([127, 0, 1, host].into());
+    })
+}
+
 impl Node {
     fn peers(&self) -> Vec<Address> {
         self.context.peers().addresses()

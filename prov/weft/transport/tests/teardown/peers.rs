@@ -3,11 +3,14 @@
 use weft_transport::*;
 
 use crate::node::{Node, payload, until};
-use crate::{LINKS, MODES, nodes};
+use crate::{LINKS, MODES, nodes, restartable};
 
 /// A server that never names its client, and that client, which waits for a word from it.
 fn server_and_client(link: LinkKind) -> [Node; 2] {
-    let [mut server, mut client] = nodes(link);
+    introduce(nodes(link))
+}
+
+fn introduce([mut server, mut client]: [Node; 2]) -> [Node; 2] {
     server.recv(None, 8);
     client.send(server.address, payload(8), Level::Delivery);
     client.recv(Some(server.address), 8);
@@ -80,7 +83,8 @@ fn a_disconnect_message_from_a_stranger_follows_its_data() {
 #[test]
 fn a_late_disconnect_message_does_not_harm_the_next_incarnation() {
     for link in LINKS {
-        let [mut server, old] = server_and_client(link);
+        let [server] = nodes(link);
+        let [mut server, old] = introduce([server, restartable(link, 5)]);
         let address = old.address;
         old.close(Disconnect::Notify);
         let mut new =

@@ -3,11 +3,16 @@
 use weft_transport::*;
 
 use crate::node::{LABEL, Node, payload, until};
-use crate::nodes;
+use crate::{nodes, restartable};
 
 /// A sender whose epaddr has an open fast path, and its receiver.
 fn connected() -> (Node, EpAddr, Node) {
-    let [mut sender, mut receiver] = nodes(LinkKind::Shm);
+    let [sender] = nodes(LinkKind::Shm);
+    connect(sender)
+}
+
+fn connect(mut sender: Node) -> (Node, EpAddr, Node) {
+    let [mut receiver] = nodes(LinkKind::Shm);
     let mut to = EpAddr::new(receiver.address);
     receiver.recv(None, 0);
     sender.context.inject(&mut to, LABEL, &[]).unwrap();
@@ -57,7 +62,7 @@ fn an_epaddr_of_one_context_does_not_misdirect_another() {
 
 #[test]
 fn a_restarted_peer_does_not_overtake_what_it_sent_before() {
-    let (mut old, _, mut receiver) = connected();
+    let (mut old, _, mut receiver) = connect(restartable(LinkKind::Shm, 6));
     let address = old.address;
     (1..=3).for_each(|len| old.inject(receiver.address, &payload(len)).unwrap());
     old.close(Disconnect::Notify);
