@@ -21,6 +21,7 @@ struct Totals {
     messages: u64,
     bytes: u64,
     rma: u64,
+    has_mapped: bool,
     rail_bytes: [u64; MAX_RAILS],
 }
 
@@ -41,6 +42,7 @@ impl Traffic {
         totals.messages = totals.messages.saturating_add(messages);
         totals.bytes = totals.bytes.saturating_add(bytes);
         totals.rma = totals.rma.saturating_add(rma);
+        totals.has_mapped |= number("mapped_bytes") > Some(0);
         for (rail, total) in totals.rail_bytes.iter_mut().enumerate() {
             *total = total.saturating_add(number(&format!("rail{rail}_bytes")).unwrap_or(0));
         }
@@ -60,6 +62,11 @@ impl Traffic {
         let all =
             (0..MAX_RAILS).map(move |rail: usize| (rail, bytes(rail).fold(0, u64::saturating_add)));
         all.filter(|&(_, bytes)| bytes > 0)
+    }
+
+    /// Whether any process copied from a peer's device memory.
+    pub(crate) fn has_mapped(&self) -> bool {
+        self.links.values().any(|totals| totals.has_mapped)
     }
 
     pub(crate) fn bytes(&self) -> u64 {

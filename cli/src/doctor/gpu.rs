@@ -27,7 +27,7 @@ pub(super) fn check(environment: &Environment, insists: bool) -> Finding {
         Err(_) => return Finding::ok(CHECK, "unused: there is no CUDA driver with a GPU"),
     };
     let environment = [environment.as_slice(), &[(HMEM, "yes".into())]].concat();
-    let outcome = trial::trade_with(&environment, &["--gpu"]);
+    let outcome = trial::exchange(&environment, &["--gpu"]);
     let path = outcome.and_then(|it| Ok((it.mapped, it.remarks.join("\n"), it.link()?)));
     match path {
         Ok((true, ..)) => Finding::ok(

@@ -181,7 +181,8 @@ fn links(environment: &Environment) -> impl Iterator<Item = Finding> {
         if link == "verbs" && !limits::has_rdma_device() {
             return Finding::ok(link, "unused: there is no RDMA device");
         }
-        match trial::exchange(&[environment.as_slice(), &[(LINKS, link.into())]].concat()) {
+        let only = [environment.as_slice(), &[(LINKS, link.into())]].concat();
+        match trial::exchange(&only, &[]).and_then(Outcome::link) {
             Ok(_) => Finding::ok(link, format!("works, and can serve {peers}")),
             Err(error) => Finding::warning(link, format!("{error:#}"), remedy),
         }
@@ -191,7 +192,7 @@ fn links(environment: &Environment) -> impl Iterator<Item = Finding> {
 fn exchange(environment: &Environment) -> Finding {
     const CHECK: &str = "exchange";
     let [small, large] = probe::SIZES;
-    match trial::exchange(environment) {
+    match trial::exchange(environment, &[]).and_then(Outcome::link) {
         Ok(link) => Finding::ok(
             CHECK,
             format!("two processes traded {small} and {large} bytes over {link}"),

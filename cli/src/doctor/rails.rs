@@ -57,7 +57,7 @@ pub(super) fn check(environment: &Environment) -> Option<Finding> {
         return Some(Finding::ok(CHECK, format!("unused: {} allows no network", super::LINKS)));
     }
     let remote = [(super::LINKS, links.join(",")), fine_stripes()];
-    Some(match trial::trade(&[environment.as_slice(), &remote].concat()) {
+    Some(match trial::exchange(&[environment.as_slice(), &remote].concat(), &[]) {
         Ok(outcome) => Shares::of(outcome)?.finding("within this host"),
         Err(error) => Finding::failed(CHECK, format!("{error:#}"), super::MEND),
     })

@@ -76,7 +76,7 @@ impl Probe {
             remarks.push(format!("the process ended with {}", output.status));
         }
         let (succeeded, rails) = (output.status.success(), traffic.rails().count());
-        let mapped = stderr.contains(" mapped_bytes=");
+        let mapped = traffic.has_mapped();
         Ok(Outcome { report: self.report, succeeded, remarks, link, rails, mapped })
     }
 }
@@ -95,18 +95,8 @@ pub(super) fn open(environment: &Environment) -> Result<Outcome> {
     Probe::start(environment, &[])?.finish()
 }
 
-/// Has two processes trade messages, and names the link that carried them.
-pub(super) fn exchange(environment: &Environment) -> Result<String> {
-    trade(environment)?.link()
-}
-
-/// Has two processes trade messages. If one of them fails, the outcome is that one's.
-pub(super) fn trade(environment: &Environment) -> Result<Outcome> {
-    trade_with(environment, &[])
-}
-
-/// The same for probes with these options.
-pub(super) fn trade_with(environment: &Environment, options: &[&str]) -> Result<Outcome> {
+/// Has two probes with these options exchange messages. If one fails, the outcome is that one's.
+pub(super) fn exchange(environment: &Environment, options: &[&str]) -> Result<Outcome> {
     let start = || Probe::start(environment, options);
     let (mut one, mut other) = (start()?, start()?);
     if let (Some(first), Some(second)) = (one.report.address, other.report.address) {
