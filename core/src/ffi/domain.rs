@@ -38,6 +38,15 @@ pub(super) struct Domain<P: Provider> {
     pub(super) standby: StandbyThread<P>,
 }
 
+impl<P: Provider> Domain<P> {
+    /// Whether the list of descriptors in a call is of use, and safe to read. Only regions that may be
+    /// pinned are of use, and before libfabric 1.22 a program could leave the list uninitialised.
+    #[inline(always)]
+    pub(super) fn reads_descriptors(&self) -> bool {
+        self.attr.mr_mode & FI_MR_ALLOCATED != 0 && self.fabric.api_version() >= FI_VERSION(1, 22)
+    }
+}
+
 impl<P: Provider> Class for Domain<P> {
     type Fid = fid_domain;
     const CLASS: usize = FI_CLASS_DOMAIN;

@@ -28,7 +28,7 @@ entry_points! {
         ep, iov: *const iovec, descs: Descriptors, count: usize, from: fi_addr_t, at: u64, key: u64,
         context: Context
     ) {
-        let buffers = many::<P>(iov, descs, count)?;
+        let buffers = many(ep.domain, iov, descs, count)?;
         ep.rma(call(buffers, from, context, ep.send_flags()), remote(RmaKind::Read, at, key))
     }
     readmsg: fn fi_readmsg(ep, msg: *const fi_msg_rma, flags: u64) {
@@ -45,7 +45,7 @@ entry_points! {
         ep, iov: *const iovec, descs: Descriptors, count: usize, to: fi_addr_t, at: u64, key: u64,
         context: Context
     ) {
-        let buffers = many::<P>(iov, descs, count)?;
+        let buffers = many(ep.domain, iov, descs, count)?;
         ep.rma(call(buffers, to, context, ep.send_flags()), remote(RmaKind::Write, at, key))
     }
     writemsg: fn fi_writemsg(ep, msg: *const fi_msg_rma, flags: u64) {
@@ -97,7 +97,7 @@ impl<P: Provider> Ep<P> {
         // valid until the operation completes.
         let (call, list) = unsafe {
             let call = call(
-                many::<P>(msg.msg_iov, msg.desc, msg.iov_count)?,
+                many(self.domain, msg.msg_iov, msg.desc, msg.iov_count)?,
                 msg.addr,
                 msg.context,
                 flags,

@@ -43,6 +43,7 @@ pub(super) unsafe extern "C" fn open_tx<P: Provider>(
 }
 
 pub(super) struct Srx<P: Provider> {
+    domain: &'static Object<Domain<P>>,
     pub(super) handle: SrxHandle<P>,
     flags: u64,
 }
@@ -73,6 +74,11 @@ impl<P: Provider> Configurable for Srx<P> {
 impl<P: Provider> Receiver for Srx<P> {
     type Provider = P;
 
+    #[inline(always)]
+    fn domain(&self) -> &Domain<P> {
+        self.domain
+    }
+
     fn recv_flags(&self) -> u64 {
         self.flags
     }
@@ -101,7 +107,7 @@ pub(super) unsafe extern "C" fn open_rx<P: Provider>(
             (Object::<Domain<P>>::of(domain), flags, Out::for_object(out, "rx_ep")?)
         };
         ensure_flags(flags, P::CAPABILITIES.rx_op_flags())?;
-        Object::open(Srx { handle: SrxHandle::new(&domain.workers), flags }, context, out)
+        Object::open(Srx { domain, handle: SrxHandle::new(&domain.workers), flags }, context, out)
             .uses(domain);
         Ok(())
     })

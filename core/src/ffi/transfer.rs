@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use weft_sys::*;
 
+use super::domain::Domain;
 use super::endpoint::Ep;
 use super::object::Class;
 use super::{array, required, table};
@@ -51,6 +52,8 @@ pub(super) use entry_points;
 pub(super) trait Receiver: Class {
     type Provider: Provider;
 
+    fn domain(&self) -> &Domain<Self::Provider>;
+
     /// The default `op_flags`, for calls that have no `flags` argument.
     fn recv_flags(&self) -> u64;
 
@@ -75,12 +78,12 @@ entry_points! {
         ep.recv(call(one(buf, len, desc), from, context, ep.recv_flags() & MSG_FLAGS), ANY_UNTAGGED)
     }
     recvv: fn fi_recvv(ep, iov: *const iovec, descs: Descriptors, count: usize, from: fi_addr_t, context: Context) {
-        let buffers = many::<T::Provider>(iov, descs, count)?;
+        let buffers = many(ep.domain(), iov, descs, count)?;
         ep.recv(call(buffers, from, context, ep.recv_flags() & MSG_FLAGS), ANY_UNTAGGED)
     }
     recvmsg: fn fi_recvmsg(ep, msg: *const fi_msg, flags: u64) {
         let msg = required(msg, "msg")?;
-        let buffers = many::<T::Provider>(msg.msg_iov, msg.desc, msg.iov_count)?;
+        let buffers = many(ep.domain(), msg.msg_iov, msg.desc, msg.iov_count)?;
         ep.recv(call(buffers, msg.addr, msg.context, flags), ANY_UNTAGGED)
     }
 }
@@ -99,14 +102,14 @@ entry_points! {
         ep, iov: *const iovec, descs: Descriptors, count: usize, from: fi_addr_t, tag: u64, ignore: u64,
         context: Context
     ) {
-        let buffers = many::<T::Provider>(iov, descs, count)?;
+        let buffers = many(ep.domain(), iov, descs, count)?;
         ep.recv(call(buffers, from, context, ep.recv_flags() & TAGGED_FLAGS), matching(tag, ignore))
     }
     recvmsg: fn fi_trecvmsg(ep, msg: *const fi_msg_tagged, flags: u64) {
         let msg = required(msg, "msg")?;
         // A peek or a discard receives no data, so its buffers are ignored and may be invalid.
         let count = if flags & (FI_PEEK | FI_DISCARD) == 0 { msg.iov_count } else { 0 };
-        let buffers = many::<T::Provider>(msg.msg_iov, msg.desc, count)?;
+        let buffers = many(ep.domain(), msg.msg_iov, msg.desc, count)?;
         ep.recv(call(buffers, msg.addr, msg.context, flags), matching(msg.tag, msg.ignore))
     }
 }
@@ -118,11 +121,11 @@ entry_points! {
         ep.send(call(one(buf, len, desc), to, context, ep.send_flags()), untagged(None))
     }
     sendv: fn fi_sendv(ep, iov: *const iovec, descs: Descriptors, count: usize, to: fi_addr_t, context: Context) {
-        ep.send(call(many::<P>(iov, descs, count)?, to, context, ep.send_flags()), untagged(None))
+        ep.send(call(many(ep.domain, iov, descs, count)?, to, context, ep.send_flags()), untagged(None))
     }
     sendmsg: fn fi_sendmsg(ep, msg: *const fi_msg, flags: u64) {
         let msg = required(msg, "msg")?;
-        let buffers = many::<P>(msg.msg_iov, msg.desc, msg.iov_count)?;
+        let buffers = many(ep.domain, msg.msg_iov, msg.desc, msg.iov_count)?;
         let header = untagged(cq_data(flags, msg.data));
         ep.send(call(buffers, msg.addr, msg.context, flags), header)
     }
@@ -150,11 +153,11 @@ entry_points! {
     sendv: fn fi_tsendv(
         ep, iov: *const iovec, descs: Descriptors, count: usize, to: fi_addr_t, tag: u64, context: Context
     ) {
-        ep.send(call(many::<P>(iov, descs, count)?, to, context, ep.send_flags()), tagged(tag, None))
+        ep.send(call(many(ep.domain, iov, descs, count)?, to, context, ep.send_flags()), tagged(tag, None))
     }
     sendmsg: fn fi_tsendmsg(ep, msg: *const fi_msg_tagged, flags: u64) {
         let msg = required(msg, "msg")?;
-        let buffers = many::<P>(msg.msg_iov, msg.desc, msg.iov_count)?;
+        let buffers = many(ep.domain, msg.msg_iov, msg.desc, msg.iov_count)?;
         let header = tagged(msg.tag, cq_data(flags, msg.data));
         ep.send(call(buffers, msg.addr, msg.context, flags), header)
     }
@@ -214,6 +217,11 @@ impl<P: Provider> Receiver for Ep<P> {
     type Provider = P;
 
     #[inline(always)]
+    fn domain(&self) -> &Domain<P> {
+        self.domain
+    }
+
+    #[inline(always)]
     fn recv_flags(&self) -> u64 {
         self.rx_flags.load(Relaxed)
     }
@@ -259,15 +267,23 @@ pub(super) unsafe fn list<'a, P: Provider, T>(iov: *const T, count: usize) -> Re
 
 /// # Safety
 ///
-/// `iov` is null, or has `count` elements if that is within the limit.
+/// `iov` is null, or has `count` elements if that is within the limit. So has `descs`, if the domain
+/// [reads them](Domain::reads_descriptors).
 #[inline(always)]
 pub(super) unsafe fn many<'a, P: Provider>(
+    domain: &Domain<P>,
     iov: *const iovec,
     descs: Descriptors,
     count: usize,
 ) -> Result<Iov<'a>> {
     // SAFETY: `iov` is null, or has `count` elements if that is within the limit.
-    unsafe { list::<P, _>(iov, count) }.map(|iov| Iov::Many(iov, descs))
+    Ok(match unsafe { list::<P, _>(iov, count) }? {
+        [only] if !descs.is_null() && domain.reads_descriptors() => {
+            // SAFETY: this program's list has a descriptor for each buffer.
+            one(only.iov_base, only.iov_len, unsafe { *descs })
+        }
+        iov => Iov::Many(iov, descs),
+    })
 }
 
 /// # Safety

@@ -121,7 +121,7 @@ impl<P: Provider> Object<Domain<P>> {
                 FI_OP_SEND | FI_OP_RECV => {
                     let &fi_op_msg { ep, msg, flags } = op!(fi_op_msg);
                     let call = call(
-                        many::<P>(msg.msg_iov, msg.desc, msg.iov_count)?,
+                        many(self, msg.msg_iov, msg.desc, msg.iov_count)?,
                         msg.addr,
                         msg.context,
                         flags,
@@ -137,7 +137,7 @@ impl<P: Provider> Object<Domain<P>> {
                 FI_OP_TSEND | FI_OP_TRECV => {
                     let &fi_op_tagged { ep, msg, flags } = op!(fi_op_tagged);
                     let call = call(
-                        many::<P>(msg.msg_iov, msg.desc, msg.iov_count)?,
+                        many(self, msg.msg_iov, msg.desc, msg.iov_count)?,
                         msg.addr,
                         msg.context,
                         flags,

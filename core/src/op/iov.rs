@@ -20,7 +20,7 @@ pub(crate) enum Iov<'a> {
         len: usize,
         desc: usize,
     },
-    /// It has no registration: without `FI_HMEM`, a program may leave the descriptors uninitialised.
+    /// It has no registration. Without `FI_HMEM`, its descriptors may be uninitialised.
     Many(&'a [iovec], *mut *mut c_void),
 }
 

@@ -20,6 +20,7 @@ cases! {
     regions_are_pinned_only_if_their_program_allows_it,
     a_closed_endpoint_is_not_reached,
     a_registered_buffer_is_registered_once,
+    so_it_is_in_a_list_of_one [Libfabric2],
     a_variable_says_which_other_buffers_are,
 }
 
@@ -253,6 +254,17 @@ impl<'a> Named<'a> {
         self.run(|ep| unsafe { (*(*ep).msg).send.unwrap()(ep, start, len, desc, to, null_mut()) });
     }
 
+    /// Sends to `peer`, or else receives, by the call that takes a list.
+    fn as_list(&self, peer: Option<fi_addr_t>) {
+        let (iov, mut desc) = (iovec { iov_base: self.start, iov_len: self.len }, self.desc);
+        let (iov, desc, addr) = (&raw const iov, &raw mut desc, peer.unwrap_or(FI_ADDR_UNSPEC));
+        // SAFETY: as in `send`, and both lists have one element.
+        self.run(|ep| unsafe {
+            let call = if peer.is_some() { (*(*ep).msg).sendv } else { (*(*ep).msg).recvv };
+            call.unwrap()(ep, iov, desc, 1, addr, null_mut())
+        });
+    }
+
     fn recv(&self) {
         let (&Self { start, len, desc, .. }, any) = (self, FI_ADDR_UNSPEC);
         // SAFETY: as in `send`.
@@ -299,6 +311,26 @@ fn a_registered_buffer_is_registered_once() {
     peer.join();
     // One is for all the sends, and one for the write.
     assert_counted(node, &[("registrations", 2), ("rdma_bytes", SIZE)]);
+}
+
+/// The messages are too short to be registered for themselves.
+fn so_it_is_in_a_list_of_one() {
+    const SIZE: usize = LEN - 1;
+    let node = open_rma();
+    let peer = spawn_met(&node, |node, parent| {
+        let inbox = node.register_as(&[0; SIZE], 0, FI_RECV, 1);
+        (0..3).for_each(|_| Named::new(&node, &inbox, SIZE).as_list(None));
+        assert!(inbox.contents() == pattern(0, SIZE));
+        node.barrier(&parent);
+        drop(inbox);
+        assert_counted(node, &[("registrations", 1), ("pulled_bytes", 3 * SIZE)]);
+    });
+    let outbox = node.register_as(&pattern(0, SIZE), 0, FI_SEND, 1);
+    (0..3).for_each(|_| Named::new(&node, &outbox, SIZE).as_list(Some(peer.addr)));
+    node.barrier(&peer);
+    peer.join();
+    drop(outbox);
+    assert_counted(node, &[("registrations", 1)]);
 }
 
 fn a_variable_says_which_other_buffers_are() {
