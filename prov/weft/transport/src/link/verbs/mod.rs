@@ -27,8 +27,9 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use corosensei::stack::DefaultStack;
 use rustix::event::{PollFd, PollFlags};
-use rustix::io::fcntl_dupfd_cloexec;
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use spin::mutex::SpinMutex;
 use tracing::{error, info};
 
@@ -52,6 +53,10 @@ const REMEDY: &str = "check FI_WEFT_DEVICE and FI_WEFT_IFACE, or leave verbs out
 
 /// How long a peer's device gets to acknowledge frames on which nothing of ours relies.
 const GRACE: Duration = Duration::from_millis(100);
+
+/// Loading libibverbs and listing its devices take some 30 KiB of stack, and a user-level thread may
+/// have only 16. So the device is opened on a stack of this size.
+const OPENING_STACK: usize = 1 << 20;
 
 pub(super) struct VerbsLink {
     /// Opened for the first peer that no better link reaches. A failure is not retried.
@@ -115,6 +120,14 @@ impl VerbsLink {
     }
 
     fn open_context(&mut self) -> Result<SharedDeviceContext, VerbsError> {
+        let stack = DefaultStack::new(OPENING_STACK)
+            .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::NOMEM))
+            .map_err(|errno| VerbsError::Call("mmap", errno))?;
+        corosensei::on_stack(stack, || self.open_device())
+    }
+
+    #[inline(never)]
+    fn open_device(&mut self) -> Result<SharedDeviceContext, VerbsError> {
         // libibverbs takes the lowest free descriptors. If the program has closed its standard
         // streams, it may still print to those, so they are held meanwhile.
         let hold = || fcntl_dupfd_cloexec(&self.poller, 0).ok().filter(|fd| fd.as_raw_fd() <= 2);
