@@ -13,6 +13,7 @@ cases! {
     a_first_peer_takes_little_address_space [Weft],
     a_message_waits_until_there_is_address_space_for_its_sender [Shm],
     a_message_waits_until_there_is_a_descriptor_for_its_sender [Shm],
+    idle_connections_make_way_for_more_peers_than_descriptors [Tcp],
     receives_are_refused_without_memory [Weft],
     sends_are_refused_without_memory [Shm],
     long_sends_are_refused_without_memory [Shm],
@@ -65,6 +66,46 @@ fn a_message_waits_until_there_is_a_descriptor_for_its_sender() {
         };
         waits_out("RLIMIT_NOFILE", hoard, drop);
     }
+}
+
+/// All call at once, and none closes. Then all are answered, and the whole is repeated. Each side has
+/// receives directed at the other throughout, which must outlive the connections.
+fn idle_connections_make_way_for_more_peers_than_descriptors() {
+    const PEERS: usize = 200;
+    const ROUNDS: usize = 3;
+    let node = Node::open();
+    let crowd = node.spawn(|node, parent| {
+        let endpoints = Vec::from_iter((0..PEERS).map(|_| node.sibling(&node.cq, &node.cq)));
+        endpoints.iter().for_each(|endpoint| parent.send(&endpoint.name().unwrap()));
+        parent.recv();
+        for round in 0..ROUNDS {
+            let call = |endpoint| {
+                let send = |n| node.send(parent.addr, &pattern(round + n, 8)).via(endpoint).post();
+                (node.recv(8).from(parent.addr).via(endpoint).post(), [0, 1].map(send))
+            };
+            for (answer, sends) in Vec::from_iter(endpoints.iter().map(call)) {
+                node.wait_all(&sends);
+                node.wait(&answer).assert_pattern(round, 8);
+            }
+        }
+        node.barrier(&parent);
+    });
+    let peers = Vec::from_iter((0..PEERS).map(|_| node.insert(&crowd.recv())));
+    let ((), log) = Log::of(|| {
+        sandbox::limit_descriptors(Some(80));
+        crowd.send(&[]);
+        for round in 0..ROUNDS {
+            let expect = |&peer| [(); 2].map(|()| node.recv(8).from(peer).post());
+            for receives in Vec::from_iter(peers.iter().map(expect)) {
+                (0..2).for_each(|n| node.wait(&receives[n]).assert_pattern(round + n, 8));
+            }
+            std::fs::File::open("/dev/null").expect("the program's own open");
+            peers.iter().for_each(|&peer| _ = node.send(peer, &pattern(round, 8)).done());
+        }
+        node.barrier(&crowd);
+    });
+    log.assert_mentions(&["RLIMIT_NOFILE"]);
+    crowd.join();
 }
 
 /// Repeats `call` in little memory, until it is refused. With more memory it must work again.

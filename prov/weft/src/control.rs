@@ -3,7 +3,6 @@
 use std::sync::mpsc::{self, Receiver, Sender};
 
 use weft_core::Completions;
-use weft_transport::Error;
 
 use crate::cm::Cm;
 use crate::convert::{Context, Done};
@@ -42,7 +41,7 @@ impl Control {
                     self.directory.learn(peer, &addresses, context, done)
                 }
                 Event::Departed(peer, loss) => {
-                    self.directory.forget(peer, loss.unwrap_or(Error::Reset), done);
+                    self.directory.departed(peer, loss, done);
                     self.cm.iter_mut().for_each(|cm| cm.departed(loss));
                 }
             }

@@ -3,7 +3,7 @@
 //! Context 0 has the endpoint's address, and answers a query with the ports of all. Whoever asked stays
 //! its peer, and so learns when the endpoint closes and the answer is out of date.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::net::SocketAddr;
 
 use weft_core::{Completions, Errno, Peer, Result};
@@ -13,7 +13,7 @@ use crate::convert::{Context, Done, RecvBuf, SendBuf};
 use crate::errno;
 use crate::event::Handler;
 
-/// The most operations that wait for one answer. A new connection has room for them all.
+/// The most operations that wait for one answer.
 const MAX_WAITING: usize = 1 << 15;
 
 /// Has `context` answer queries with `ports`.
@@ -48,18 +48,23 @@ pub(crate) enum Operation {
 }
 
 impl Operation {
+    /// Starts it, or gives it back with the cause.
+    #[allow(clippy::result_large_err, reason = "a box could fail for the same want of memory")]
     fn start(
         self,
         to: &mut EpAddr,
         context: &mut Context,
         done: &mut Completions<'_>,
-    ) -> Result<(), Error> {
+    ) -> Result<(), (Error, Self)> {
+        let done = &mut Done::new(done);
         match self {
-            Self::Send(label, op, level) => {
-                context.send(to, label, op, level, &mut Done::new(done))
-            }
-            Self::Rma(target, rma) => context.rma(to, target, rma, &mut Done::new(done)),
-            Self::Fence => context.fence(to),
+            Self::Send(label, op, level) => context
+                .post_send(to, label, op, level, done)
+                .map_err(|it| (it.error, Self::Send(label, it.buffer, level))),
+            Self::Rma(target, rma) => context
+                .post_rma(to, target, rma, done)
+                .map_err(|it| (it.error, Self::Rma(target, it.buffer))),
+            Self::Fence => context.fence(to).map_err(|error| (error, Self::Fence)),
         }
     }
 
@@ -83,7 +88,7 @@ impl Operation {
 
 enum Entry {
     /// With the operations that wait for the answer, and the context of each.
-    Asked(Vec<(usize, Operation)>),
+    Asked(VecDeque<(usize, Operation)>),
     Known(Vec<EpAddr>),
     /// The query failed with nothing waiting, so the next call is told.
     Failed(Error),
@@ -119,7 +124,7 @@ impl Directory {
     fn entry(&mut self, peer: Address) -> &mut Entry {
         let entry = self.entries.entry(peer).or_insert(Entry::Failed(Error::Reset));
         if let Entry::Failed(_) = entry {
-            *entry = Entry::Asked(Vec::new());
+            *entry = Entry::Asked(VecDeque::new());
             self.unsent.insert(peer);
         }
         entry
@@ -138,10 +143,10 @@ impl Directory {
             Entry::Known(epaddrs) => {
                 let epaddr =
                     epaddrs.get_mut(to.context).ok_or_else(|| no_such(peer, to.context))?;
-                operation.start(epaddr, context, done).map_err(errno::explain)
+                operation.start(epaddr, context, done).map_err(|(error, _)| errno::explain(error))
             }
             Entry::Asked(waiting) if waiting.len() < MAX_WAITING => {
-                waiting.push((to.context, operation));
+                waiting.push_back((to.context, operation));
                 self.send_queries(context, done);
                 Ok(())
             }
@@ -182,18 +187,40 @@ impl Directory {
     ) {
         let Some(Entry::Asked(waiting)) = self.entries.get_mut(&peer) else { return };
         let mut epaddrs: Vec<_> = addresses.iter().copied().map(EpAddr::new).collect();
-        for (index, operation) in waiting.drain(..) {
-            match epaddrs.get_mut(index) {
-                // Only a full backlog refuses, which `MAX_WAITING` rules out.
-                Some(epaddr) => _ = operation.start(epaddr, context, done),
-                None => operation.fail(&no_such(peer, index), done),
+        while let Some((index, operation)) = waiting.pop_front() {
+            let Some(epaddr) = epaddrs.get_mut(index) else {
+                operation.fail(&no_such(peer, index), done);
+                continue;
+            };
+            match operation.start(epaddr, context, done) {
+                Ok(()) => {}
+                // Its call has returned, so it has to wait here. The next answer tries it again.
+                Err((Error::Busy, operation)) => {
+                    waiting.push_front((index, operation));
+                    self.unsent.insert(peer);
+                    return;
+                }
+                Err((error, operation)) => operation.fail(&errno::explain(error), done),
             }
         }
         self.entries.insert(peer, Entry::Known(epaddrs));
     }
 
+    /// An orderly departure may be that of a recycled connection, so a query that had yet to leave is
+    /// still made.
+    pub(crate) fn departed(
+        &mut self,
+        peer: Address,
+        loss: Option<Error>,
+        done: &mut Completions<'_>,
+    ) {
+        if loss.is_some() || !self.unsent.contains(&peer) {
+            self.forget(peer, loss.unwrap_or(Error::Reset), done);
+        }
+    }
+
     /// Drops what is known of a peer that has gone, and fails what waited for it.
-    pub(crate) fn forget(&mut self, peer: Address, error: Error, done: &mut Completions<'_>) {
+    fn forget(&mut self, peer: Address, error: Error, done: &mut Completions<'_>) {
         self.unsent.remove(&peer);
         if let Some(Entry::Asked(waiting)) = self.entries.remove(&peer) {
             if waiting.is_empty() {

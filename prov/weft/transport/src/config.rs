@@ -53,6 +53,9 @@ pub struct Config {
     /// Whether peers listen before their addresses are known, as an MPI job's do. One that cannot be
     /// reached then fails the receives that are directed at it.
     pub peers_are_up: bool,
+    /// Whether idle TCP connections may be closed when either end is out of descriptors. Both ends must
+    /// allow it. No message is lost, and each end sees an orderly [departure](crate::Completions::departed).
+    pub recycles: bool,
     /// How the way of a transfer is chosen.
     pub thresholds: Thresholds,
     /// Whether to lift Yama's rule that only a process's ancestors may reach its memory. That holds
@@ -130,6 +133,7 @@ impl Config {
             max_message: 1 << 30,
             expects_notice: false,
             peers_are_up: false,
+            recycles: false,
             thresholds: Thresholds::default(),
             any_ptracer: false,
             is_rail: false,

@@ -75,14 +75,17 @@ pub(crate) enum Opcode {
     Export,
     /// A step in [one-sided RDMA](crate::proto::rma), which the flags name.
     OneSided,
+    /// Asks the receiver to disconnect if it is idle, or refuses that. Argument, of a request: the
+    /// receiver's credit by the sender's count.
+    Recycle,
 }
 
 impl Opcode {
-    pub(crate) const ALL: [Self; 21] = {
+    pub(crate) const ALL: [Self; 22] = {
         use Opcode::*;
         [
             Eager, Rts, Cts, Data, Done, Credit, Disconnect, Request, Reply, Write, Read, Atomic,
-            Ack, Alias, Help, Cancel, LongEager, Merge, Stripe, Export, OneSided,
+            Ack, Alias, Help, Cancel, LongEager, Merge, Stripe, Export, OneSided, Recycle,
         ]
     };
 
@@ -98,7 +101,7 @@ impl Opcode {
             Self::Cts => LinkFlags::SOLICITS_STREAM | LinkFlags::EXPENDABLE,
             // Holding back the tails of `Data` frames measured slower than sending them.
             Self::Data | Self::LongEager => LinkFlags::STREAM | LinkFlags::NO_DELAY,
-            Self::Credit | Self::Stripe | Self::OneSided => {
+            Self::Credit | Self::Stripe | Self::OneSided | Self::Recycle => {
                 LinkFlags::EXPENDABLE | LinkFlags::NO_DELAY
             }
             Self::Ack | Self::Merge => LinkFlags::NO_DELAY,
@@ -178,6 +181,7 @@ const HAS_DATA: u8 = 1 << 1;
 const EXPOSED: u8 = 1 << 2;
 const WANTS_ANSWER: u8 = 1 << 2;
 const STRIPED: u8 = 1 << 3;
+const REFUSAL: u8 = 1 << 0;
 
 /// The protocol's reading of the fields that are opaque to links. The flags are the bits of a
 /// [`Label`], a [`DataKind`], or the index of a program's handler.
@@ -229,6 +233,18 @@ impl Header {
     pub(crate) fn merge_step(&self) -> Option<MergeStep> {
         use MergeStep::*;
         [Leave, Join, Left, Joined].get(usize::from(self.flags())).copied()
+    }
+
+    pub(crate) fn recycle(credit: u64) -> Self {
+        Self::new(Opcode::Recycle, 0, [credit, 0], 0)
+    }
+
+    pub(crate) fn refuse_recycle() -> Self {
+        Self::new(Opcode::Recycle, REFUSAL, [0; 2], 0)
+    }
+
+    pub(crate) fn is_refusal(&self) -> bool {
+        self.flags() & REFUSAL != 0
     }
 
     pub(crate) fn stripe(step: StripeStep, args: [u64; 2], len: usize) -> Self {
@@ -377,7 +393,7 @@ mod tests {
         let bytes: Vec<_> = (0..=u8::MAX).filter(|&byte| known(byte).is_some()).collect();
         assert_eq!(
             bytes,
-            [1, 2, 3, 5, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 19, 20, 21, 0x47, 0x84, 0x91]
+            [1, 2, 3, 5, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 19, 20, 21, 22, 0x47, 0x84, 0x91]
         );
         assert_eq!([known(0x47), known(0x84)], [Some(Opcode::Disconnect), Some(Opcode::Data)]);
     }

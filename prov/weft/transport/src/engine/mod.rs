@@ -126,6 +126,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
             Some(connection) => connection,
             None => match self.connector.resolve(&mut self.connections, to, more) {
                 Ok(connection) => connection,
+                Err(Error::Busy) => return Err(Error::Busy),
                 Err(error) => {
                     cq.sent(buffer, Err(error));
                     return Ok(());
@@ -176,6 +177,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
                 let refused = connection.try_rma(request, cq.memory());
                 refused.or_else(|request| connection.enqueue(Operation::Rma(request)))
             }
+            Err(Error::Busy) => Err(Error::Busy),
             Err(error) => {
                 rma::complete(request.rma, Err(error), cq);
                 Ok(())
@@ -252,6 +254,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         self.rx.matcher.trim(now);
         self.connector.prober.run(&mut self.connections, &self.rx.matcher, now);
         self.connector.poll_link(&mut self.connections);
+        self.connector.recycler.run(&mut self.connections, now);
         rails::review(&mut self.connections, &mut self.rx.rails_to_review);
         rails::poll_links(&mut self.connections);
         self.rx.merger.run(&mut self.connections, &mut self.connector.guests);

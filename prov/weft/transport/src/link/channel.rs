@@ -64,6 +64,10 @@ impl Channel for AnyChannel {
         forward!(self.hosts_merge())
     }
 
+    fn holds_descriptor(&self) -> bool {
+        self.kind() == LinkKind::Tcp
+    }
+
     #[inline(always)]
     fn chunk(&mut self) -> usize {
         forward!(self.chunk())

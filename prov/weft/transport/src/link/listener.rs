@@ -72,6 +72,10 @@ pub(super) struct Listener<S: ListenSocket> {
     paused_until: Option<Instant>,
     /// The latest pause of the present shortage.
     pause: Option<Duration>,
+    /// Whether a pause has begun for want of a descriptor, since this was last taken.
+    pub(super) lacked_descriptor: bool,
+    /// Whether its context is closing, so that nobody who waits now will be accepted.
+    closing: bool,
     throttle: Throttle,
     /// The addresses in the handshakes that were refused for their key.
     pub(super) wrong_keys: Vec<Address>,
@@ -89,6 +93,8 @@ impl<S: ListenSocket> Listener<S> {
             readable,
             paused_until,
             pause,
+            lacked_descriptor: false,
+            closing: false,
             throttle,
             wrong_keys,
         }
@@ -113,7 +119,7 @@ impl<S: ListenSocket> Listener<S> {
         while let Some(entry) = self.waiting.pop_earliest() {
             self.make_ready(entry, poller);
         }
-        (self.readable, self.paused_until) = (true, None);
+        (self.readable, self.paused_until, self.closing) = (true, None, true);
     }
 
     /// The same, but it empties the accept queue now, so that the socket can be shut down.
@@ -220,7 +226,11 @@ impl<S: ListenSocket> Listener<S> {
     fn accept(&mut self, poller: &Poller) -> Option<(Instant, S::Pending)> {
         while self.readable {
             match self.accept_within_limit() {
-                Ok(pending) => return Some((Instant::now(), pending)),
+                Ok(pending) => {
+                    // Descriptors are coming free, so the next pause is short again.
+                    self.pause = self.pause.and(Some(MIN_PAUSE));
+                    return Some((Instant::now(), pending));
+                }
                 Err(Errno::AGAIN | Errno::INVAL) => (self.readable, self.pause) = (false, None),
                 // Strangers must not keep a peer out.
                 Err(Errno::MFILE) if self.waiting.len() > 0 => {
@@ -275,7 +285,8 @@ impl<S: ListenSocket> Listener<S> {
     /// A socket that cannot accept stays readable, and would make the poller spin, so it leaves the
     /// poller for a while. Peers keep their place in the accept queue, and their messages.
     fn pause(&mut self, error: Error, poller: &Poller) {
-        if self.pause.is_none() {
+        self.lacked_descriptor |= error == Errno::MFILE.into();
+        if self.pause.is_none() && !self.closing {
             error!("peers must wait to be accepted over {}: {error}", S::KIND);
         }
         self.socket.iter().for_each(|it| poller.unwatch(it));

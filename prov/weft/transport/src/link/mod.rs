@@ -182,23 +182,29 @@ impl Links {
 impl Config {
     /// Whether the verbs link comes before TCP, and the machine has a device for it.
     pub fn may_use_rdma(&self) -> bool {
-        let network = self.links.iter().find(|&&kind| kind != LinkKind::Shm);
-        network == Some(&LinkKind::Verbs) && verbs::has_devices()
+        self.verbs_mode() != VerbsMode::Off && verbs::has_devices()
+    }
+
+    /// Behind TCP, verbs would never be chosen.
+    fn verbs_mode(&self) -> VerbsMode {
+        let mut network = self.links.iter().filter(|&&kind| kind != LinkKind::Shm);
+        match (network.next(), network.next()) {
+            (Some(LinkKind::Verbs), Some(_)) => VerbsMode::Preferred,
+            (Some(LinkKind::Verbs), None) => VerbsMode::Required,
+            _ => VerbsMode::Off,
+        }
     }
 }
 
-/// Opens the verbs link if it comes before TCP; behind TCP it would never be chosen. A failure is
-/// an error only if no other link is enabled.
+/// Opens the verbs link if it is wanted. A failure is an error only if no other link is enabled.
 fn open_verbs(
     config: &Config,
     poller: &Arc<Poller>,
 ) -> Result<(VerbsMode, Option<VerbsLink>), Error> {
-    let mut network = config.links.iter().filter(|&&kind| kind != LinkKind::Shm);
-    let wanted = match (network.next(), network.next()) {
-        (Some(LinkKind::Verbs), Some(_)) => VerbsMode::Preferred,
-        (Some(LinkKind::Verbs), None) => VerbsMode::Required,
-        _ => return Ok((VerbsMode::Off, None)),
-    };
+    let wanted = config.verbs_mode();
+    if wanted == VerbsMode::Off {
+        return Ok((wanted, None));
+    }
     match VerbsLink::open(wanted, config, poller) {
         Ok(Some(link)) => Ok((wanted, Some(link))),
         Err(error) if config.links == [LinkKind::Verbs] => Err(error),
@@ -272,6 +278,10 @@ impl Link for Links {
         shm.or_else(|| {
             self.tcp.accept(key).map(|(channel, peer)| (self.upgrade(channel, peer, key), peer))
         })
+    }
+
+    fn lacked_descriptor(&mut self) -> bool {
+        self.tcp.lacked_descriptor()
     }
 
     fn service(&mut self, channel: &mut AnyChannel, key: Key) {

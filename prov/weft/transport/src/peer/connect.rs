@@ -7,8 +7,9 @@ use hashbrown::HashMap;
 use tracing::{debug, error};
 use weft_limits::memory;
 
-use super::connection::Connection;
+use super::connection::{Connection, Recycling};
 use super::probe::Prober;
+use super::recycle::Recycler;
 use super::table::{ConnectionOf, Connections};
 use super::unreachable::Unreachable;
 use crate::config::Thresholds;
@@ -21,6 +22,7 @@ pub(crate) struct Connector {
     /// What new peers are told to take for the source of our messages.
     pub(crate) alias: Option<Address>,
     pub(crate) prober: Prober,
+    pub(crate) recycler: Recycler,
     pub(crate) unreachable: Unreachable,
     /// Connects that failed with no operation to report it. The next operation does.
     pub(super) unreported: HashMap<Address, Error>,
@@ -29,6 +31,7 @@ pub(crate) struct Connector {
     /// Room for the link's list of channels with events.
     ready: Vec<Key>,
     thresholds: Thresholds,
+    recycling: Recycling,
     /// Whether there was no memory for another connection.
     full: bool,
 }
@@ -43,17 +46,20 @@ impl Connector {
         Self {
             alias: None,
             prober,
+            recycler: Recycler::new(now),
             unreachable,
             unreported,
             guests: Vec::new(),
             ready,
             thresholds,
+            recycling: if config.recycles { Recycling::Allowed } else { Recycling::Off },
             full: false,
         }
     }
 
     /// The connection that carries our messages to `to`, made if need be, and awake for the answer.
     /// It is cached in `to` for the [fast path](Connections::fast_path). With `more`, a batch goes on.
+    /// It gives [`Error::Busy`] while connections are being [recycled](super::recycle).
     #[inline(never)]
     pub(crate) fn resolve<'a, L: Link, S: SendBuffer, R: RecvBuffer>(
         &mut self,
@@ -70,6 +76,9 @@ impl Connector {
         let in_batch = connections.in_batch;
         let key = known.map_or_else(|| self.connect(connections, to.address), Ok)?;
         let connection = connections.wake(key).ok_or(Error::Reset)?;
+        if connection.is_leaving() {
+            return Err(Error::Busy);
+        }
         (to.index, to.connection) = (key.index, connection.id);
         if !in_batch {
             connection.try_open_fast_path();
@@ -94,11 +103,15 @@ impl Connector {
         let room = memory::ensure().and_then(|()| connections.table.reserve());
         let key = room.map(|()| connections.table.next_key()).map_err(Error::from);
         let channel = key.and_then(|key| connections.link.connect(peer, key));
-        let channel = channel.inspect_err(|&error| {
-            error!("cannot reach {peer}: {}", error.advice());
-            self.unreachable.note(peer, error);
-        })?;
-        Ok(self.register(connections, peer, channel, true))
+        match channel {
+            Ok(channel) => Ok(self.register(connections, peer, channel, true)),
+            Err(error) if self.recycler.can_mend(error, connections) => Err(Error::Busy),
+            Err(error) => {
+                error!("cannot reach {peer}: {}", error.advice());
+                self.unreachable.note(peer, error);
+                Err(error)
+            }
+        }
     }
 
     /// Wakes the connections for which the link has events, and accepts the pending ones.
@@ -184,6 +197,7 @@ impl Connector {
         debug!("connected with {peer} over {}", channel.kind());
         let key = connections.table.next_key();
         let mut connection = Connection::new(channel, key, peer, primary, self.thresholds);
+        connection.recycling = self.recycling;
         if let Some(alias) = self.alias {
             connection.sends.send_alias(&mut connection.io, alias);
         }

@@ -5,6 +5,7 @@
 //! list.
 
 mod dispatch;
+mod recycling;
 mod striping;
 mod unfinished;
 
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 
+pub(super) use self::recycling::Recycling;
 pub(crate) use self::unfinished::Unfinished;
 use super::merge::{Merge, Merger};
 use crate::config::Thresholds;
@@ -99,6 +101,7 @@ pub(crate) struct Connection<C, S, R> {
     /// Whether it carries our messages to the peer.
     primary: bool,
     pub(super) merge: Merge,
+    pub(super) recycling: Recycling,
     superseded: bool,
     watch: Watch,
     /// The sweeps since the last frame in either direction.
@@ -133,6 +136,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
             fast_id: 0,
             primary,
             merge: None,
+            recycling: Recycling::Off,
             superseded: false,
             watch: Watch::Polled,
             quiet: 0,

@@ -118,9 +118,9 @@ fn advance<L: Link, S: SendBuffer, R: RecvBuffer>(
     let connection = connections.get(guest)?;
     let (peer, incarnation) = (connection.peer, connection.io.channel.incarnation());
     match (connection.merge, connection.is_primary()) {
-        (None, false) => {
+        (None, false) if !connection.is_leaving() => {
             let own = connections.peers.primary(peer)?;
-            let host = connections.get(own).filter(|it| it.merge.is_none())?;
+            let host = connections.get(own).filter(|it| it.merge.is_none() && !it.is_leaving())?;
             let Some(known) = host.io.channel.incarnation() else { return Some(false) };
             (Some(known) == incarnation).then_some(())?;
             let secret = RandomState::new().hash_one(guest.to_bits());

@@ -13,5 +13,6 @@ pub(crate) mod list;
 pub(crate) mod merge;
 pub(crate) mod probe;
 pub(crate) mod rails;
+pub(crate) mod recycle;
 pub(crate) mod table;
 pub(crate) mod unreachable;

@@ -87,7 +87,9 @@ pub(crate) fn check<L: Link, S: SendBuffer, R: RecvBuffer>(
     }
     for peer in suspects.awaited(matcher) {
         connector.unreported.remove(&peer);
-        if let Err(cause) = connector.connect(connections, peer) {
+        if let Err(cause) = connector.connect(connections, peer)
+            && cause != Error::Busy
+        {
             let error = connector.unreachable.note(peer, cause).unwrap_or(cause);
             while let Some(buffer) = matcher.remove_directed(peer) {
                 cq.received(buffer, Err(error));

@@ -59,6 +59,10 @@ impl TxCredit {
         self.credit -= credit_cost(payload);
     }
 
+    pub(crate) fn balance(&self) -> u64 {
+        self.credit as u64
+    }
+
     pub(crate) fn accept(&mut self, grant: Grant) -> Result<(), Violation> {
         if grant.credit > CREDIT_WINDOW - self.credit {
             return Err(Violation("it granted more credit than was spent"));
@@ -100,6 +104,11 @@ impl RxCredit {
     #[inline]
     pub(crate) fn check(&self) -> Result<(), Violation> {
         if self.credit < 0 { Err(Violation("it sent beyond its credit")) } else { Ok(()) }
+    }
+
+    /// It is the sender's [balance](TxCredit::balance), unless frames are in flight.
+    pub(crate) fn balance(&self) -> u64 {
+        self.credit as u64
     }
 
     #[inline]

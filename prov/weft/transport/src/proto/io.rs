@@ -181,7 +181,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
 
     /// The same for a frame that costs credit. The backlog must be empty, or it would be overtaken.
     #[inline]
-    pub(super) fn inject(&mut self, header: Header, payload: &[u8]) -> Result<(), Error> {
+    pub(crate) fn inject(&mut self, header: Header, payload: &[u8]) -> Result<(), Error> {
         if !self.tx_credit.covers(payload.len()) || self.write(header, payload).is_err() {
             return Err(Error::Busy);
         }

@@ -50,7 +50,9 @@ impl World {
             let evicted = net[socket].exit == Some(Exit::Evicted);
             assert!(asked || !evicted, "node {source} was dropped for no reason");
 
+            // A side that disconnects, of itself or when asked, does not learn of a death.
             let vanished = !evicted
+                && !net[socket].disconnected
                 && far.exit == Some(Exit::Abrupt)
                 && !far.disconnected
                 && far.handshake_done;

@@ -43,6 +43,8 @@ pub(super) struct SimChannel {
     serviced: bool,
     /// Whether the engine has been shown a reason to let go of it.
     ended: bool,
+    /// Whether the frame that is shown asks it to disconnect.
+    asked: bool,
     /// The pipe's [`progress`](Self::progress) when a write or a token first had to wait.
     starved_at: Option<u32>,
     grace_ends: Option<Instant>,
@@ -51,8 +53,8 @@ pub(super) struct SimChannel {
 impl SimChannel {
     fn new(net: &Shared, socket: Socket) -> Self {
         let (net, local) = (Rc::clone(net), net.borrow().is_local(socket));
-        let (offset, ended, starved_at, grace_ends) = Default::default();
-        Self { net, socket, local, offset, serviced: !local, ended, starved_at, grace_ends }
+        let (offset, ended, asked, starved_at, grace_ends) = Default::default();
+        Self { net, socket, local, offset, serviced: !local, ended, asked, starved_at, grace_ends }
     }
 
     /// Grows with all that a writer can wait for.
@@ -152,6 +154,10 @@ impl Channel for SimChannel {
         !self.local && net[self.socket].pid() < net[self.socket.far()].pid()
     }
 
+    fn holds_descriptor(&self) -> bool {
+        !self.local && !self.has_device()
+    }
+
     fn takes_at_once(&mut self, _: usize) -> bool {
         !self.local && self.net.borrow_mut().one_in(2)
     }
@@ -183,6 +189,9 @@ impl Channel for SimChannel {
         if self.net.borrow().is_connecting(self.socket) {
             return Err(Full);
         }
+        // It then counts as following its peer, which excuses no loss and no error.
+        self.ended |= self.asked;
+        self.net.borrow_mut().recycled += usize::from(self.asked);
         self.push(header, Box::default());
         Ok(())
     }
@@ -212,6 +221,7 @@ impl Channel for SimChannel {
         };
         let opcode = header.opcode().expect("engines write known opcodes");
         self.ended |= opcode == Opcode::Disconnect;
+        self.asked = opcode == Opcode::Recycle;
         Ok(Some(header.with_len(header.len() - self.offset)))
     }
 
@@ -231,7 +241,7 @@ impl Channel for SimChannel {
         assert!(far.consumed < far.arrived, "a frame was consumed before it had arrived");
         far.frames.pop_front();
         far.consumed += 1;
-        self.offset = 0;
+        (self.offset, self.asked) = (0, false);
     }
 
     fn release(&mut self) {
@@ -353,13 +363,21 @@ pub(super) struct SimLink {
     pid: Pid,
     /// Whether a poll has seen the listener since it was last found empty.
     readable: bool,
+    pub(super) lacked_descriptor: bool,
     listening: bool,
     closed: bool,
 }
 
 impl SimLink {
     pub(super) fn new(net: &Shared, pid: Pid) -> Self {
-        Self { net: Rc::clone(net), pid, readable: false, listening: true, closed: false }
+        Self {
+            net: Rc::clone(net),
+            pid,
+            readable: false,
+            lacked_descriptor: false,
+            listening: true,
+            closed: false,
+        }
     }
 }
 
@@ -394,6 +412,10 @@ impl Link for SimLink {
         let peer = net::address(net[socket.far()].node.into());
         drop(net);
         Some((SimChannel::new(&self.net, socket), peer))
+    }
+
+    fn lacked_descriptor(&mut self) -> bool {
+        mem::take(&mut self.lacked_descriptor)
     }
 
     fn service(&mut self, channel: &mut SimChannel, _: Key) {

@@ -138,6 +138,8 @@ pub(super) struct Net {
     pub(super) rng: Rng,
     pub(super) now: Instant,
     pub(super) memory: Memory,
+    /// The channels that were closed at their peer's request.
+    pub(super) recycled: usize,
     pub(super) devices: Devices,
     pub(super) processes: Vec<Process>,
     pub(super) listeners: Vec<Option<Pid>>,
@@ -168,9 +170,22 @@ impl std::ops::IndexMut<Socket> for Net {
 impl Net {
     /// The nodes are dealt round the hosts.
     pub(super) fn new(rng: Rng, nodes: usize, hosts: usize, room: u32) -> Self {
-        let (memory, devices, processes, routes, sides, moving) = Default::default();
+        let (memory, recycled, devices, processes, routes, sides, moving) = Default::default();
         let (now, listeners) = (Instant::now(), vec![None; nodes]);
-        Self { rng, now, memory, devices, processes, listeners, routes, room, hosts, sides, moving }
+        Self {
+            rng,
+            now,
+            memory,
+            recycled,
+            devices,
+            processes,
+            listeners,
+            routes,
+            room,
+            hosts,
+            sides,
+            moving,
+        }
     }
 
     pub(super) fn one_in(&mut self, odds: u32) -> bool {

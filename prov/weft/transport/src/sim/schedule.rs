@@ -64,6 +64,7 @@ const ACTIONS: &[(u32, Maker)] = &[
     (1, |_, _| Action::Discard),
     (1, |_, _| Action::Cancel),
     (1, |_, peer| Action::Evict(peer)),
+    (6, |_, _| Action::Recycle),
     (2, |_, _| Action::Close(Disconnect::Notify)),
     (1, |_, _| Action::Close(Disconnect::Force)),
     (2, |rng, _| Action::Kill { child_lingers: rng.u8(..4) == 0 }),
@@ -127,7 +128,7 @@ fn random_schedules_keep_the_promises() {
     }
     let (mut delivered, mut failed, mut ways) = (0, 0, [0; 4]);
     let schedules = setting("WEFT_SIM_SCHEDULES").unwrap_or(10_000);
-    let (mut faults, mut striped) = (0, 0);
+    let (mut faults, mut striped, mut recycled) = (0, 0, 0);
     for seed in 0..schedules {
         let Ok(world) = panic::catch_unwind(|| run(seed, false)) else {
             eprintln!("replay: WEFT_SIM_SEED={seed} cargo test -p weft-transport --lib schedules");
@@ -139,16 +140,17 @@ fn random_schedules_keep_the_promises() {
         failed += messages.iter().filter(|message| message.state == State::Failed).count();
         let counters = world.reports.iter().flat_map(|stats| stats.values());
         striped += counters.filter(|counters| counters.rail_bytes[1] > 0).count();
+        recycled += world.net.borrow().recycled;
         let memory = &world.net.borrow().memory;
         let taken = [memory.cma_reads, memory.cma_writes, memory.helped, memory.rdma_reads];
         ways.iter_mut().zip(taken).for_each(|(sum, count)| *sum += count);
     }
     assert_eq!(faults, 0, "schedules broke a promise");
     println!(
-        "{schedules} schedules: {delivered} delivered, {failed} failed, {striped} used a second rail, CMA reads, CMA writes, helps and RDMA reads {ways:?}"
+        "{schedules} schedules: {delivered} delivered, {failed} failed, {striped} used a second rail, {recycled} connections recycled, CMA reads, CMA writes, helps and RDMA reads {ways:?}"
     );
     assert!(
-        delivered > failed && failed > 0 && striped > 0 && !ways.contains(&0),
+        delivered > failed && failed > 0 && striped > 0 && recycled > 0 && !ways.contains(&0),
         "the schedules are too tame"
     );
 }

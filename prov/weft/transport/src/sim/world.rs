@@ -53,6 +53,8 @@ pub(super) enum Action {
     Progress,
     Sleep,
     Evict(Node),
+    /// Finds no descriptor for an accept, and so asks idle peers to disconnect.
+    Recycle,
     Close(Disconnect),
     Kill {
         child_lingers: bool,
@@ -133,6 +135,7 @@ impl World {
         self.oracle.ended.push(false);
         let mut config = Config::new(Ipv4Addr::LOCALHOST.into());
         config.unexpected_budget = self.plan.budget;
+        config.recycles = true;
         config.thresholds.min_split = 0;
         config.thresholds.min_cma = MAX_EAGER + 1;
         config.thresholds.min_stripe = 0;
@@ -262,6 +265,10 @@ impl Endpoint {
                 if self.engine.peers().disconnect(net::address(peer)) {
                     self.note_eviction(peer, oracle);
                 }
+            }
+            Action::Recycle => {
+                self.engine.link_mut().lacked_descriptor = true;
+                self.engine.housekeep(now, oracle);
             }
             Action::Poll => _ = self.engine.poll(&|| now, oracle),
             Action::Progress | Action::Sleep => {

@@ -161,6 +161,11 @@ pub(crate) trait Channel {
         false
     }
 
+    /// Whether it takes one of the process's descriptors for as long as it lives.
+    fn holds_descriptor(&self) -> bool {
+        false
+    }
+
     /// The best payload size for the next [`STREAM`](LinkFlags::STREAM) frame. Unlike
     /// [`Capabilities::max_chunk`], it may follow the free room, and cost a system call.
     fn chunk(&mut self) -> usize {
@@ -360,6 +365,11 @@ pub(crate) trait Link {
 
     /// The next channel that a peer has opened, with the address that its handshake gave.
     fn accept(&mut self, key: Key) -> Option<(Self::Channel, Address)>;
+
+    /// Whether a peer has had to wait to be accepted for want of a descriptor, since this was last asked.
+    fn lacked_descriptor(&mut self) -> bool {
+        false
+    }
 
     /// Handles a channel's events: doorbells, hang-ups, and retries of its connect.
     fn service(&mut self, channel: &mut Self::Channel, key: Key);

@@ -148,6 +148,10 @@ impl TcpLink {
         }
     }
 
+    pub(super) fn lacked_descriptor(&mut self) -> bool {
+        std::mem::take(&mut self.listener.lacked_descriptor)
+    }
+
     pub(super) fn next_wrong_key(&mut self) -> Option<Address> {
         self.listener.wrong_keys.pop()
     }

@@ -94,6 +94,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
                 rx.handlers.run(io, header, self.peer, &mut matcher.pool, cq)?;
             }
             Opcode::Merge => return Ok(rx.merger.on_frame(header, io.key, &mut self.merge)?),
+            Opcode::Recycle => self.on_recycle(header, cq)?,
             Opcode::Export => self.imports.on_export(&mut io.channel, header, cq)?,
             Opcode::Alias => self.on_alias(header, rx)?,
             Opcode::Disconnect => {
