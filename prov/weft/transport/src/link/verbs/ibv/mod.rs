@@ -21,7 +21,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use rustix::io::Errno;
-use tracing::warn;
+use tracing::error;
 
 pub(super) use self::cq::{CompletionChannel, Failure, WorkCompletion};
 pub(super) use self::datagram::{DatagramQp, MAX_DATAGRAM};
@@ -79,10 +79,14 @@ impl<T> Drop for Handle<T> {
         if self.owner != process::id() {
             return;
         }
-        // SAFETY: this handle is the only owner, and `destroy` matches the object. Every child
-        // holds the handle alive, so none is left, and the parents are dropped only after this.
-        if let Err(why) = check("its destruction", unsafe { (self.destroy)(self.as_ptr()) }) {
-            warn!("an {} is left: {why}", std::any::type_name::<T>());
+        // SAFETY: this handle is the only owner, and `destroy` matches the object, which it leaves
+        // whole if it fails. Every child holds the handle alive, so none is left, and the parents are
+        // dropped only after this.
+        let destroy = || check("its destruction", unsafe { (self.destroy)(self.as_ptr()) });
+        // The kernel allocates even for this, so it can fail for a moment. A queue pair or a
+        // registration that stayed would still let peers reach the program's memory.
+        if let Err(why) = destroy().or_else(|_| destroy()).or_else(|_| destroy()) {
+            error!("an {} is left: {why}", std::any::type_name::<T>());
         }
     }
 }
