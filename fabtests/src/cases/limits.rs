@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 
 use rustix::process::Resource;
@@ -14,6 +15,7 @@ cases! {
     a_message_waits_until_there_is_address_space_for_its_sender [Shm],
     a_message_waits_until_there_is_a_descriptor_for_its_sender [Shm],
     idle_connections_make_way_for_more_peers_than_descriptors [Tcp],
+    sends_past_the_limit_fail_if_no_peer_makes_way [Tcp],
     receives_are_refused_without_memory [Weft],
     sends_are_refused_without_memory [Shm],
     long_sends_are_refused_without_memory [Shm],
@@ -68,7 +70,7 @@ fn a_message_waits_until_there_is_a_descriptor_for_its_sender() {
     }
 }
 
-/// All call at once, and none closes. Then all are answered, and the whole is repeated. Each side has
+/// All call at once, and none closes. Then all are answered at once, and the whole is repeated. Each side has
 /// receives directed at the other throughout, which must outlive the connections.
 fn idle_connections_make_way_for_more_peers_than_descriptors() {
     const PEERS: usize = 200;
@@ -100,11 +102,35 @@ fn idle_connections_make_way_for_more_peers_than_descriptors() {
                 (0..2).for_each(|n| node.wait(&receives[n]).assert_pattern(round + n, 8));
             }
             std::fs::File::open("/dev/null").expect("the program's own open");
-            peers.iter().for_each(|&peer| _ = node.send(peer, &pattern(round, 8)).done());
+            let answer = |&peer| node.send(peer, &pattern(round, 8)).post();
+            node.wait_all(&Vec::from_iter(peers.iter().map(answer)));
         }
         node.barrier(&crowd);
     });
     log.assert_mentions(&["RLIMIT_NOFILE"]);
+    crowd.join();
+}
+
+/// The peers accept nobody until the sends have ended, so none can be asked to disconnect.
+fn sends_past_the_limit_fail_if_no_peer_makes_way() {
+    const PEERS: usize = 100;
+    sandbox::set_variable("FI_WEFT_CONN_TIMEOUT", "1");
+    let node = Node::open();
+    let crowd = node.spawn(|node, parent| {
+        let endpoints = Vec::from_iter((0..PEERS).map(|_| node.sibling(&node.cq, &node.cq)));
+        endpoints.iter().for_each(|endpoint| parent.send(&endpoint.name().unwrap()));
+        let completed = parent.recv();
+        completed.iter().for_each(|&n| _ = node.recv(0).via(&endpoints[usize::from(n)]).done());
+    });
+    let peers = Vec::from_iter((0..PEERS).map(|_| node.insert(&crowd.recv())));
+    sandbox::limit_descriptors(Some(80));
+    let (errors, log) = Log::of(|| {
+        let sends = Vec::from_iter(peers.iter().map(|&peer| node.send(peer, &[]).post()));
+        Vec::from_iter(sends.iter().map(|send| node.outcome(send).error))
+    });
+    log.assert_mentions(&["RLIMIT_NOFILE"]);
+    assert_eq!(BTreeSet::from_iter(&errors), BTreeSet::from([&0, &FI_EMFILE]));
+    crowd.send(&Vec::from_iter((0..PEERS as u8).filter(|&n| errors[usize::from(n)] == 0)));
     crowd.join();
 }
 

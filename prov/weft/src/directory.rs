@@ -3,7 +3,7 @@
 //! Context 0 has the endpoint's address, and answers a query with the ports of all. Whoever asked stays
 //! its peer, and so learns when the endpoint closes and the answer is out of date.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 
 use weft_core::{Completions, Errno, Peer, Result};
@@ -13,7 +13,7 @@ use crate::convert::{Context, Done, RecvBuf, SendBuf};
 use crate::errno;
 use crate::event::Handler;
 
-/// The most operations that wait for one answer.
+/// The most operations that wait for one answer. A new connection has room for them all.
 const MAX_WAITING: usize = 1 << 15;
 
 /// Has `context` answer queries with `ports`.
@@ -48,23 +48,18 @@ pub(crate) enum Operation {
 }
 
 impl Operation {
-    /// Starts it, or gives it back with the cause.
-    #[allow(clippy::result_large_err, reason = "a box could fail for the same want of memory")]
     fn start(
         self,
         to: &mut EpAddr,
         context: &mut Context,
         done: &mut Completions<'_>,
-    ) -> Result<(), (Error, Self)> {
-        let done = &mut Done::new(done);
+    ) -> Result<(), Error> {
         match self {
-            Self::Send(label, op, level) => context
-                .post_send(to, label, op, level, done)
-                .map_err(|it| (it.error, Self::Send(label, it.buffer, level))),
-            Self::Rma(target, rma) => context
-                .post_rma(to, target, rma, done)
-                .map_err(|it| (it.error, Self::Rma(target, it.buffer))),
-            Self::Fence => context.fence(to).map_err(|error| (error, Self::Fence)),
+            Self::Send(label, op, level) => {
+                context.send(to, label, op, level, &mut Done::new(done))
+            }
+            Self::Rma(target, rma) => context.rma(to, target, rma, &mut Done::new(done)),
+            Self::Fence => context.fence(to),
         }
     }
 
@@ -88,7 +83,7 @@ impl Operation {
 
 enum Entry {
     /// With the operations that wait for the answer, and the context of each.
-    Asked(VecDeque<(usize, Operation)>),
+    Asked(Vec<(usize, Operation)>),
     Known(Vec<EpAddr>),
     /// The query failed with nothing waiting, so the next call is told.
     Failed(Error),
@@ -124,7 +119,7 @@ impl Directory {
     fn entry(&mut self, peer: Address) -> &mut Entry {
         let entry = self.entries.entry(peer).or_insert(Entry::Failed(Error::Reset));
         if let Entry::Failed(_) = entry {
-            *entry = Entry::Asked(VecDeque::new());
+            *entry = Entry::Asked(Vec::new());
             self.unsent.insert(peer);
         }
         entry
@@ -143,10 +138,10 @@ impl Directory {
             Entry::Known(epaddrs) => {
                 let epaddr =
                     epaddrs.get_mut(to.context).ok_or_else(|| no_such(peer, to.context))?;
-                operation.start(epaddr, context, done).map_err(|(error, _)| errno::explain(error))
+                operation.start(epaddr, context, done).map_err(errno::explain)
             }
             Entry::Asked(waiting) if waiting.len() < MAX_WAITING => {
-                waiting.push_back((to.context, operation));
+                waiting.push((to.context, operation));
                 self.send_queries(context, done);
                 Ok(())
             }
@@ -187,20 +182,11 @@ impl Directory {
     ) {
         let Some(Entry::Asked(waiting)) = self.entries.get_mut(&peer) else { return };
         let mut epaddrs: Vec<_> = addresses.iter().copied().map(EpAddr::new).collect();
-        while let Some((index, operation)) = waiting.pop_front() {
-            let Some(epaddr) = epaddrs.get_mut(index) else {
-                operation.fail(&no_such(peer, index), done);
-                continue;
-            };
-            match operation.start(epaddr, context, done) {
-                Ok(()) => {}
-                // Its call has returned, so it has to wait here. The next answer tries it again.
-                Err((Error::Busy, operation)) => {
-                    waiting.push_front((index, operation));
-                    self.unsent.insert(peer);
-                    return;
-                }
-                Err((error, operation)) => operation.fail(&errno::explain(error), done),
+        for (index, operation) in waiting.drain(..) {
+            match epaddrs.get_mut(index) {
+                // Only a full backlog refuses, which `MAX_WAITING` rules out.
+                Some(epaddr) => _ = operation.start(epaddr, context, done),
+                None => operation.fail(&no_such(peer, index), done),
             }
         }
         self.entries.insert(peer, Entry::Known(epaddrs));

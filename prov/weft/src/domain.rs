@@ -23,7 +23,7 @@ impl Domain {
     fn listen(&self, wanted: &EndpointConfig<'_>, address: SocketAddr) -> Result<Context> {
         let mut config = self.settings.config.clone();
         config.listen = address;
-        config.recycles = matches!(wanted.purpose, weft_core::Purpose::Unconnected);
+        config.recycles &= matches!(wanted.purpose, weft_core::Purpose::Unconnected);
         if let Some(key) = wanted.auth_key {
             config.key = JobKey::new(key);
         }

@@ -190,6 +190,12 @@ pub(crate) const PARAMS: &[Param] = &[
         default: "no",
     },
     Param {
+        name: "recycle",
+        help: "Whether idle TCP peers are disconnected when descriptors run out",
+        accepts: BOOLEAN,
+        default: "yes",
+    },
+    Param {
         name: "standby",
         help: "When a thread makes progress while the program makes no call",
         accepts: "rma (once peers may reach a region), yes (or on, true, 1) and no (or off, false, 0)",
@@ -253,6 +259,7 @@ impl Settings {
         set(&mut config.thresholds.min_stripe, params.parse("stripe_min", size)?);
         set(&mut config.thresholds.max_mapped, params.parse("hmem_cache", size)?);
         set(&mut config.any_ptracer, params.parse("ptracer", boolean)?);
+        config.recycles = params.parse("recycle", boolean)?.unwrap_or(true);
         config.rdma_device = params.parse("device", RdmaDevice::parse)?;
         config.nearest_device = params.get("iface").is_none();
         // The high bit says only whether the port is a full member.

@@ -94,8 +94,7 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
     }
 
     /// Starts a send, which completes at `level`. A failure to reach the peer is a completion too.
-    /// It is rejected only for want of memory, or as [`Error::Busy`] if tens of thousands already wait,
-    /// or connections are being [recycled](Config::recycles).
+    /// It is rejected only for want of memory, or as [`Error::Busy`] if tens of thousands already wait.
     ///
     /// A [`Tracked`](crate::Tracked) buffer tells the completions of several sends apart.
     #[inline(always)]
@@ -107,9 +106,9 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         level: Level,
         cq: &mut impl Completions<S, R>,
     ) -> Result<(), Rejected<S>> {
-        match self.engine.resolve(to).map(|it| it.sends.reserve()) {
-            Err(error @ Error::Busy) | Ok(Err(error)) => return Err(Rejected { error, buffer }),
+        match self.engine.reserve(to) {
             Err(unreached) => cq.sent(buffer, Err(unreached)),
+            Ok(Err(error)) => return Err(Rejected { error, buffer }),
             Ok(Ok(())) => self.send(to, label, buffer, level, cq).expect("it has room"),
         }
         Ok(())
@@ -127,11 +126,9 @@ impl<S: SendBuffer, R: RecvBuffer> Context<S, R> {
         if let Err(error) = rma.check(usize::MAX) {
             return Err(Rejected { error, buffer: rma });
         }
-        match self.engine.resolve(to).map(|it| it.sends.reserve()) {
-            Err(error @ Error::Busy) | Ok(Err(error)) => {
-                return Err(Rejected { error, buffer: rma });
-            }
+        match self.engine.reserve(to) {
             Err(unreached) => proto::rma::complete(rma, Err(unreached), cq),
+            Ok(Err(error)) => return Err(Rejected { error, buffer: rma }),
             Ok(Ok(())) => self.rma(to, target, rma, cq).expect("it was checked, and has room"),
         }
         Ok(())

@@ -18,7 +18,7 @@ use crate::peer::connect::Connector;
 use crate::peer::connection::RxState;
 use crate::peer::rails::Rails;
 use crate::peer::table::{ConnectionOf, Connections};
-use crate::peer::{probe, rails, unreachable};
+use crate::peer::{deferred, probe, rails, unreachable};
 use crate::proto::am::Handler;
 use crate::proto::send::Operation;
 use crate::proto::{eager, rma};
@@ -88,6 +88,16 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         self.connector.resolve(&mut self.connections, to, false)
     }
 
+    /// Makes sure that the next operation for `to` is accepted. The outer error is that of a peer
+    /// which cannot be reached.
+    #[inline(always)]
+    pub(crate) fn reserve(&mut self, to: &mut EpAddr) -> Result<Result<(), Error>, Error> {
+        match self.resolve(to) {
+            Err(Error::Busy) => Ok(self.connections.deferred.reserve(to.address).map(drop)),
+            connection => Ok(connection?.sends.reserve()),
+        }
+    }
+
     /// The fast path of [`inject`](Self::inject), which it may decline.
     #[inline(always)]
     pub(crate) fn try_inject(&mut self, to: &EpAddr, label: Label, payload: &[u8]) -> bool {
@@ -126,7 +136,10 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
             Some(connection) => connection,
             None => match self.connector.resolve(&mut self.connections, to, more) {
                 Ok(connection) => connection,
-                Err(Error::Busy) => return Err(Error::Busy),
+                Err(Error::Busy) => {
+                    let send = Operation::Send { label, buffer, level };
+                    return self.connections.deferred.push(to.address, send);
+                }
                 Err(error) => {
                     cq.sent(buffer, Err(error));
                     return Ok(());
@@ -177,7 +190,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
                 let refused = connection.try_rma(request, cq.memory());
                 refused.or_else(|request| connection.enqueue(Operation::Rma(request)))
             }
-            Err(Error::Busy) => Err(Error::Busy),
+            Err(Error::Busy) => self.connections.deferred.push(to.address, Operation::Rma(request)),
             Err(error) => {
                 rma::complete(request.rma, Err(error), cq);
                 Ok(())
@@ -200,6 +213,9 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     }
 
     pub(crate) fn fence(&mut self, to: Address) -> Result<(), Error> {
+        if self.connections.deferred.contains(to) {
+            return self.connections.deferred.push(to, Operation::Fence);
+        }
         let Some(key) = self.peers().primary(to) else { return Ok(()) };
         if !self.connections.get(key).is_some_and(|it| it.sends.needs_fence(&it.io)) {
             return Ok(());
@@ -214,6 +230,7 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     ) -> bool {
         let found = self.connections.find(|it| it.sends.cancel(&mut it.io, &wanted, cq));
         found.and_then(|key| self.connections.wake(key)).is_some()
+            || self.connections.deferred.cancel(&wanted, cq)
     }
 
     pub(crate) fn review_exports(&mut self, cq: &mut impl Completions<S, R>) {
@@ -254,7 +271,9 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         self.rx.matcher.trim(now);
         self.connector.prober.run(&mut self.connections, &self.rx.matcher, now);
         self.connector.poll_link(&mut self.connections);
-        self.connector.recycler.run(&mut self.connections, now);
+        if self.connector.recycler.run(&mut self.connections, now) {
+            deferred::resume(&mut self.connections, &mut self.connector, cq);
+        }
         rails::review(&mut self.connections, &mut self.rx.rails_to_review);
         rails::poll_links(&mut self.connections);
         self.rx.merger.run(&mut self.connections, &mut self.connector.guests);
@@ -283,9 +302,10 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         rails::review(&mut self.connections, &mut self.rx.rails_to_review);
         self.connector.prober.note_activity(&mut self.connections, now);
         self.connector.prober.note_receives(&mut self.connections, &self.rx.matcher, now);
-        let Connector { prober, unreachable, .. } = &*self.connector;
+        let Connector { prober, recycler, unreachable, .. } = &*self.connector;
         let timeouts = [
             prober.timeout(now).filter(|_| !self.connections.are_at_rest()),
+            recycler.timeout(&self.connections, now),
             unreachable.timeout(&self.rx.matcher),
             self.rx.matcher.trim_timeout(now),
         ];

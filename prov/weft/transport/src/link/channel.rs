@@ -65,7 +65,7 @@ impl Channel for AnyChannel {
     }
 
     fn holds_descriptor(&self) -> bool {
-        self.kind() == LinkKind::Tcp
+        forward!(self.holds_descriptor())
     }
 
     #[inline(always)]

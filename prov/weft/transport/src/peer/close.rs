@@ -8,6 +8,7 @@ use tracing::{debug, error, info};
 
 use super::connect::Connector;
 use super::connection::{RxState, Unfinished};
+use super::deferred::Deferred;
 use super::table::Connections;
 use crate::link::api::{Channel, End, Link};
 use crate::table::Key;
@@ -70,6 +71,7 @@ impl Closer {
         how: Disconnect,
     ) -> Vec<Unfinished<S, R>> {
         connections.active.clear();
+        *connections.deferred = Deferred::new();
         connections.rails.close(&mut connections.table);
         let all = connections.table.drain().inspect(|connection| {
             *self.stats.entry(connection.io.channel.kind()).or_default() += connection.io.counters;

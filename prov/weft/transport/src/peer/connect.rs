@@ -46,7 +46,7 @@ impl Connector {
         Self {
             alias: None,
             prober,
-            recycler: Recycler::new(now),
+            recycler: Recycler::new(config.connect_timeout, now),
             unreachable,
             unreported,
             guests: Vec::new(),
@@ -59,7 +59,7 @@ impl Connector {
 
     /// The connection that carries our messages to `to`, made if need be, and awake for the answer.
     /// It is cached in `to` for the [fast path](Connections::fast_path). With `more`, a batch goes on.
-    /// It gives [`Error::Busy`] while connections are being [recycled](super::recycle).
+    /// It gives [`Error::Busy`] if operations for `to` must be [deferred](super::deferred).
     #[inline(never)]
     pub(crate) fn resolve<'a, L: Link, S: SendBuffer, R: RecvBuffer>(
         &mut self,
@@ -67,6 +67,9 @@ impl Connector {
         to: &mut EpAddr,
         more: bool,
     ) -> Result<&'a mut ConnectionOf<L, S, R>, Error> {
+        if !connections.deferred.is_empty() && connections.deferred.contains(to.address) {
+            return Err(Error::Busy);
+        }
         let cached = connections.table.at(to.index);
         let cached = cached.filter(|it| it.id == to.connection && it.is_primary());
         let known = cached.map(|it| it.io.key).or_else(|| connections.peers.primary(to.address));

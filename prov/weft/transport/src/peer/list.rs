@@ -16,11 +16,11 @@ use crate::table::Key;
 use crate::{Address, Error};
 
 #[cfg(not(test))]
-type Hasher = hashbrown::DefaultHashBuilder;
+pub(super) type Hasher = hashbrown::DefaultHashBuilder;
 
 /// Peers are visited in the same order whenever a simulated schedule is replayed.
 #[cfg(test)]
-type Hasher = std::hash::BuildHasherDefault<std::hash::DefaultHasher>;
+pub(super) type Hasher = std::hash::BuildHasherDefault<std::hash::DefaultHasher>;
 
 /// What a context knows of one peer.
 #[derive(Debug, Default)]

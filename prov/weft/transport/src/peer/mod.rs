@@ -9,6 +9,7 @@
 pub(crate) mod close;
 pub(crate) mod connect;
 pub(crate) mod connection;
+pub(crate) mod deferred;
 pub(crate) mod list;
 pub(crate) mod merge;
 pub(crate) mod probe;

@@ -5,6 +5,7 @@ use std::mem;
 use std::time::{Duration, Instant};
 
 use super::connection::{Connection, RxState};
+use super::deferred::Deferred;
 use super::list::PeerList;
 use super::rails::Rails;
 use crate::link::api::{Channel, Link, Parked};
@@ -27,6 +28,7 @@ pub(crate) struct Connections<L: Link, S, R> {
     pub(crate) link: Box<L>,
     pub(crate) rails: Box<Rails<L>>,
     pub(crate) peers: PeerList,
+    pub(crate) deferred: Box<Deferred<S, R>>,
     pub(super) table: Table<ConnectionOf<L, S, R>>,
     /// The connections that are polled, in the order in which they woke.
     pub(super) active: Vec<Key>,
@@ -40,7 +42,8 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Connections<L, S, R> {
     pub(crate) fn new(link: L, now: Instant) -> Self {
         let (peers, table, active) = Default::default();
         let (link, rails) = (Box::new(link), Box::new(Rails::new()));
-        Self { link, rails, peers, table, active, next_sweep: now, in_batch: false }
+        let deferred = Box::new(Deferred::new());
+        Self { link, rails, peers, deferred, table, active, next_sweep: now, in_batch: false }
     }
 
     /// The link of each rail.

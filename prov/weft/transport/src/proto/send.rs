@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// The most operations that wait for one peer.
-const MAX_BACKLOG: usize = 1 << 16;
+pub(crate) const MAX_BACKLOG: usize = 1 << 16;
 
 /// What can wait in the backlog.
 pub(crate) enum Operation<S, R> {
@@ -297,6 +297,16 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         self.backlog.push_back(operation);
         io.output = Output::Ready;
         Ok(())
+    }
+
+    /// Adds operations that were accepted before the connection could take them.
+    pub(crate) fn append<C>(
+        &mut self,
+        io: &mut FrameIo<C, S, R>,
+        more: &mut VecDeque<Operation<S, R>>,
+    ) {
+        self.backlog.append(more);
+        io.output = Output::Ready;
     }
 
     /// Gives back the memory of a backlog that has drained.

@@ -1,8 +1,11 @@
 //! A connection's part in [recycling](crate::peer::recycle).
 
+use std::collections::VecDeque;
+
 use super::Connection;
 use crate::link::api::{Channel, End};
 use crate::proto::io::Output;
+use crate::proto::send::Operation;
 use crate::wire::Header;
 use crate::{Completions, RecvBuffer, SendBuffer};
 
@@ -16,11 +19,15 @@ pub(in crate::peer) enum Recycling {
 }
 
 impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
-    /// Whether its end would free a descriptor, and cost this side nothing but another connect. A
-    /// sender that is held back stays, since a new connection would give it new credit.
+    /// Whether its end is allowed, and would free a descriptor.
+    pub(in crate::peer) fn may_be_recycled(&self) -> bool {
+        self.recycling != Recycling::Off && self.io.channel.holds_descriptor()
+    }
+
+    /// Whether that would now cost this side nothing but another connect. A sender that is held back
+    /// stays, since a new connection would give it new credit.
     pub(in crate::peer) fn is_recyclable(&self) -> bool {
-        self.recycling != Recycling::Off
-            && self.io.channel.holds_descriptor()
+        self.may_be_recycled()
             && self.io.channel.incarnation().is_some()
             && self.io.output == Output::Idle
             && !self.awaits_peer()
@@ -37,6 +44,12 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         if self.io.inject(Header::recycle(self.io.rx_credit.balance()), &[]).is_ok() {
             (self.recycling, self.fast_id) = (Recycling::Asked, 0);
         }
+    }
+
+    /// Takes over the operations that were deferred.
+    pub(in crate::peer) fn append(&mut self, deferred: &mut VecDeque<Operation<S, R>>) {
+        self.fast_id = 0;
+        self.sends.append(&mut self.io, deferred);
     }
 
     /// Handles a `Recycle` frame: the peer's request, or its refusal of ours.

@@ -256,6 +256,10 @@ impl Channel for TcpChannel {
         self.incarnation
     }
 
+    fn holds_descriptor(&self) -> bool {
+        true
+    }
+
     fn hosts_merge(&self) -> bool {
         self.incarnation.is_some_and(|theirs| self.readiness.shared.local.incarnation < theirs)
     }

@@ -116,6 +116,10 @@ impl Channel for VerbsChannel {
         }
     }
 
+    fn holds_descriptor(&self) -> bool {
+        self.socket.is_some() && matches!(self.state, State::Declined)
+    }
+
     fn incarnation(&self) -> Option<Incarnation> {
         self.socket.as_ref().map_or(self.incarnation, |socket| socket.incarnation())
     }
