@@ -76,6 +76,11 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
         &self.connections.peers
     }
 
+    #[cfg(test)]
+    pub(crate) fn has_deferred(&self) -> bool {
+        !self.connections.deferred.is_empty()
+    }
+
     pub(crate) fn set_alias(&mut self, alias: Address) {
         self.connector.alias = Some(alias);
     }

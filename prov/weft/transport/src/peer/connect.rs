@@ -107,7 +107,10 @@ impl Connector {
         let key = room.map(|()| connections.table.next_key()).map_err(Error::from);
         let channel = key.and_then(|key| connections.link.connect(peer, key));
         match channel {
-            Ok(channel) => Ok(self.register(connections, peer, channel, true)),
+            Ok(channel) => {
+                self.recycler.connected();
+                Ok(self.register(connections, peer, channel, true))
+            }
             Err(error) if self.recycler.can_mend(error, connections) => Err(Error::Busy),
             Err(error) => {
                 error!("cannot reach {peer}: {}", error.advice());

@@ -26,6 +26,10 @@ const INTERVAL: Duration = Duration::from_millis(10);
 /// are asked only this often.
 const PATIENCE: Duration = Duration::from_secs(1);
 
+/// If no more connections than this have a descriptor, it is the program that holds them. The
+/// simulator's worlds are smaller than that.
+const FEW: usize = if cfg!(test) { 0 } else { 16 };
+
 pub(crate) struct Recycler {
     /// Whether a connect or an accept has found no descriptor since the last round.
     wanted: bool,
@@ -43,9 +47,8 @@ pub(crate) struct Recycler {
     reported: bool,
 }
 
-/// If only a few connections have a descriptor, it is the program that holds them.
 fn holds_many<L: Link, S: SendBuffer, R: RecvBuffer>(connections: &Connections<L, S, R>) -> bool {
-    connections.table.values().filter(|it| it.may_be_recycled()).nth(BATCH).is_some()
+    connections.table.values().filter(|it| it.may_be_recycled()).nth(FEW).is_some()
 }
 
 impl Recycler {
@@ -77,6 +80,11 @@ impl Recycler {
         }
         self.wanted = true;
         !self.is_stuck
+    }
+
+    /// Notes that a connect has had its descriptor.
+    pub(super) fn connected(&mut self) {
+        (self.busy_since, self.is_stuck) = (None, false);
     }
 
     /// The time until the next round, if descriptors are short or operations are deferred.

@@ -126,12 +126,12 @@ impl World {
             // A dead peer whose child keeps the channel open is found only by the long alarm.
             let net = &mut *self.net.borrow_mut();
             let alarms = nodes.clone().filter_map(|node| {
-                let Endpoint { pid, asleep, .. } = self.endpoints[node].as_ref()?;
+                let Endpoint { pid, asleep, engine, .. } = self.endpoints[node].as_ref()?;
                 let alarm = (*asleep)??;
                 let waits =
                     |socket: Socket| !net[socket].parked || net[socket.far()].exit.is_some();
-                (!net.processes[*pid].stopped && open_sockets(net, *pid).any(waits))
-                    .then_some(alarm)
+                let is_due = engine.has_deferred() || open_sockets(net, *pid).any(waits);
+                (!net.processes[*pid].stopped && is_due).then_some(alarm)
             });
             let Some(alarm) = alarms.min() else { return };
             net.now = alarm;

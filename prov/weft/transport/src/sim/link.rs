@@ -363,18 +363,27 @@ pub(super) struct SimLink {
     pid: Pid,
     /// Whether a poll has seen the listener since it was last found empty.
     readable: bool,
+    /// Whether an accept has found no descriptor, and whether the next connect will find none.
     pub(super) lacked_descriptor: bool,
+    pub(super) lacks_descriptor: bool,
     listening: bool,
     closed: bool,
 }
 
 impl SimLink {
+    fn holds_descriptors(&self) -> bool {
+        let net = self.net.borrow();
+        let is_held = |&socket: &Socket| net[socket].key.is_some() && !net.is_local(socket);
+        net.room == PLAIN_ROOM && net.processes[self.pid].sockets.iter().any(is_held)
+    }
+
     pub(super) fn new(net: &Shared, pid: Pid) -> Self {
         Self {
             net: Rc::clone(net),
             pid,
             readable: false,
             lacked_descriptor: false,
+            lacks_descriptor: false,
             listening: true,
             closed: false,
         }
@@ -385,6 +394,9 @@ impl Link for SimLink {
     type Channel = SimChannel;
 
     fn connect(&mut self, to: Address, key: Key) -> Result<SimChannel, Error> {
+        if mem::take(&mut self.lacks_descriptor) && self.holds_descriptors() {
+            return Err(Error::Os(libc::EMFILE));
+        }
         let socket = self.net.borrow_mut().connect(self.pid, net::node(to), key)?;
         Ok(SimChannel::new(&self.net, socket))
     }

@@ -53,7 +53,7 @@ pub(super) enum Action {
     Progress,
     Sleep,
     Evict(Node),
-    /// Finds no descriptor for an accept, and so asks idle peers to disconnect.
+    /// Finds no descriptor for an accept, nor for its next connect, and so asks idle peers to disconnect.
     Recycle,
     Close(Disconnect),
     Kill {
@@ -135,7 +135,7 @@ impl World {
         self.oracle.ended.push(false);
         let mut config = Config::new(Ipv4Addr::LOCALHOST.into());
         config.unexpected_budget = self.plan.budget;
-        config.recycles = true;
+        (config.recycles, config.connect_timeout) = (true, Duration::MAX);
         config.thresholds.min_split = 0;
         config.thresholds.min_cma = MAX_EAGER + 1;
         config.thresholds.min_stripe = 0;
@@ -267,7 +267,8 @@ impl Endpoint {
                 }
             }
             Action::Recycle => {
-                self.engine.link_mut().lacked_descriptor = true;
+                let link = self.engine.link_mut();
+                (link.lacked_descriptor, link.lacks_descriptor) = (true, true);
                 self.engine.housekeep(now, oracle);
             }
             Action::Poll => _ = self.engine.poll(&|| now, oracle),
