@@ -5,6 +5,7 @@ use crate::machine::*;
 
 cases! {
     both_devices_carry_a_share_by_rdma,
+    so_they_do_of_accesses_to_memory_that_may_not_be_pinned,
 }
 
 const LEN: usize = 4 * MIB;
@@ -32,4 +33,32 @@ fn both_devices_carry_a_share_by_rdma() {
     );
     assert!(stats["pulled_bytes"] > shares[0], "the second rail copied its pieces");
     drop(peer);
+}
+
+fn so_they_do_of_accesses_to_memory_that_may_not_be_pinned() {
+    const COUNT: usize = 4;
+    let _port = SecondPort::add();
+    sandbox::set_variable("FI_WEFT_RAILS", "rxe0,rxe2");
+    sandbox::set_variable("FI_WEFT_STATS", "1");
+    let assert_shared = |node: Node| {
+        let log = node.close_logged();
+        let stats = log.stats().expect("a line of statistics");
+        assert_eq!(stats["rail0_bytes"] + stats["rail1_bytes"], COUNT * LEN);
+    };
+    let node = Setup { mr_mode: 0, ..Setup::with(FI_RMA) }.open();
+    let target = spawn_met(&node, |node, parent| {
+        let region = node.register(&vec![0; LEN]);
+        node.barrier(&parent);
+        node.barrier(&parent);
+        drop(region);
+        assert_shared(node);
+    });
+    node.barrier(&target);
+    for n in 0..COUNT {
+        node.write(target.at(0), &pattern(n, LEN)).done();
+        node.read(target.at(0), LEN).done().assert_pattern(n, LEN);
+    }
+    node.barrier(&target);
+    assert_shared(node);
+    target.join();
 }

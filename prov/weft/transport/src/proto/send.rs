@@ -123,11 +123,7 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         request: Request<S, R>,
         memory: &mut dyn Memory,
     ) -> Result<(), Request<S, R>> {
-        if stripe::suits_rma(io, &request) {
-            Err(request)
-        } else {
-            self.rma.start(io, request, memory)
-        }
+        self.rma.start(io, request, memory, stripe::suits_rma)
     }
 
     /// Takes the next operation if it is to be striped, and no other RMA is under way. Nothing more

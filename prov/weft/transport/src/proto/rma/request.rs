@@ -13,9 +13,9 @@ pub(crate) struct Request<S, R> {
     pub(super) target: Target,
     pub(crate) rma: Rma<S, R>,
     /// For a long write whose first frame is written, the bytes that have followed it.
-    pub(super) streamed: Option<usize>,
+    pub(crate) streamed: Option<usize>,
     /// Whether it has turned out not to suit CMA or RDMA.
-    pub(super) needs_frames: bool,
+    pub(crate) needs_frames: bool,
 }
 
 impl<S: SendBuffer, R: RecvBuffer> Request<S, R> {
@@ -27,11 +27,6 @@ impl<S: SendBuffer, R: RecvBuffer> Request<S, R> {
 
     pub(crate) fn into_parts(self) -> (Target, Rma<S, R>) {
         (self.target, self.rma)
-    }
-
-    /// Whether it is partly written, or bound to go as frames.
-    pub(crate) fn is_begun(&self) -> bool {
-        self.streamed.is_some() || self.needs_frames
     }
 
     /// What the program has said about the buffer of a read or a write.
@@ -47,7 +42,10 @@ impl<S: SendBuffer, R: RecvBuffer> Request<S, R> {
 
     /// Whether its bytes may go straight between its buffer and the target's region.
     pub(super) fn may_skip_frames(&self) -> bool {
-        self.rma.len() > MAX_EAGER && !self.is_begun() && self.attr().memory == MemoryKind::Host
+        self.rma.len() > MAX_EAGER
+            && self.streamed.is_none()
+            && !self.needs_frames
+            && self.attr().memory == MemoryKind::Host
     }
 
     /// The bytes from `offset` on of a read's or a write's buffer.

@@ -26,7 +26,7 @@ use self::source::Sources;
 use super::io::{FrameIo, Next, Output};
 use super::rma::Request;
 use super::rndv::{self, Match};
-use crate::link::api::{Channel, Parked, Violation};
+use crate::link::api::{Channel, Parked, RemoteAccess, Violation};
 use crate::wire::{Header, Location, MAX_EAGER, StripeStep};
 use crate::{
     Access, Completions, Counters, Error, MemoryKind, RecvBuffer, Rma, SendBuffer, Target,
@@ -41,7 +41,7 @@ pub(super) fn suits<C, S, R>(io: &FrameIo<C, S, R>, len: usize, memory: MemoryKi
     io.stripes && len >= io.thresholds.min_stripe && len > MAX_EAGER && memory == MemoryKind::Host
 }
 
-/// The same for RMA. Where the device makes it, that spares the target's program, and is better.
+/// The same for RMA. One that the device makes alone spares the target's program, so that is tried first.
 pub(super) fn suits_rma<C: Channel, S: SendBuffer, R: RecvBuffer>(
     io: &FrameIo<C, S, R>,
     request: &Request<S, R>,
@@ -53,8 +53,12 @@ pub(super) fn suits_rma<C: Channel, S: SendBuffer, R: RecvBuffer>(
         Rma::Atomic { .. } => return false,
     };
     suits(io, rma.len(), memory)
-        && !request.is_begun()
-        && io.channel.capabilities().remote_read.is_none()
+        && request.streamed.is_none()
+        && match io.channel.capabilities().remote_read {
+            None => true,
+            Some(RemoteAccess::Rdma) => request.needs_frames,
+            Some(RemoteAccess::Cma) => false,
+        }
 }
 
 /// Tells the peer of a new connection about our further rails.
