@@ -111,10 +111,11 @@ fn idle_connections_make_way_for_more_peers_than_descriptors() {
     crowd.join();
 }
 
-/// The peers accept nobody until the sends have ended, so none can be asked to disconnect.
+/// The peers accept nobody until the sends have ended, so none can be asked to disconnect. The
+/// last send is cancelled while it waits.
 fn sends_past_the_limit_fail_if_no_peer_makes_way() {
     const PEERS: usize = 100;
-    sandbox::set_variable("FI_WEFT_CONN_TIMEOUT", "1");
+    sandbox::set_variable("FI_WEFT_CONN_TIMEOUT", "4");
     let node = Node::open();
     let crowd = node.spawn(|node, parent| {
         let endpoints = Vec::from_iter((0..PEERS).map(|_| node.sibling(&node.cq, &node.cq)));
@@ -126,10 +127,11 @@ fn sends_past_the_limit_fail_if_no_peer_makes_way() {
     sandbox::limit_descriptors(Some(80));
     let (errors, log) = Log::of(|| {
         let sends = Vec::from_iter(peers.iter().map(|&peer| node.send(peer, &[]).post()));
+        node.endpoint.cancel(sends[PEERS - 1].context()).unwrap();
         Vec::from_iter(sends.iter().map(|send| node.outcome(send).error))
     });
     log.assert_mentions(&["RLIMIT_NOFILE"]);
-    assert_eq!(BTreeSet::from_iter(&errors), BTreeSet::from([&0, &FI_EMFILE]));
+    assert_eq!(BTreeSet::from_iter(&errors), BTreeSet::from([&0, &FI_EMFILE, &FI_ECANCELED]));
     crowd.send(&Vec::from_iter((0..PEERS as u8).filter(|&n| errors[usize::from(n)] == 0)));
     crowd.join();
 }
