@@ -3,6 +3,7 @@
 use crate::harness::*;
 
 cases! {
+    an_answer_to_a_peer_that_has_gone_is_no_loss [Weft],
     an_orderly_job_prints_nothing [Weft],
     a_killed_peer_is_named_with_the_rank_and_host [Weft],
     a_peer_that_leaves_a_message_unread_is_named [Weft],
@@ -57,6 +58,24 @@ fn an_orderly_job_prints_nothing() {
         })
         .join();
     }
+}
+
+/// The peer asks for an acknowledgement, and has closed by the time that is written.
+fn an_answer_to_a_peer_that_has_gone_is_no_loss() {
+    sandbox::set_variable("FI_WEFT_DISCONNECT", "force");
+    let node = open_as_rank_7();
+    let peer = node.spawn(|node, parent| {
+        node.send(parent.addr, &[]).tag(1).flags(FI_DELIVERY_COMPLETE).done();
+        node.barrier(&parent);
+        parent.recv();
+        node.send(parent.addr, &[]).flags(FI_DELIVERY_COMPLETE).post();
+        node.close();
+    });
+    node.barrier(&peer);
+    peer.send(&[]);
+    peer.join();
+    let ((), log) = Log::of(|| (node.settle(), node.close()).1);
+    assert_eq!(log.lines(), [""; 0]);
 }
 
 fn a_killed_peer_is_named_with_the_rank_and_host() {

@@ -18,13 +18,15 @@ pub(super) struct ByteStream {
     /// The stream offset up to which a close must flush, because operations rely on those bytes.
     /// They are all within the window.
     flush_to: u64,
+    /// The same without the link's own frames at the end, whose loss loses nothing of the program's.
+    report_to: u64,
     fin_sent: bool,
 }
 
 impl ByteStream {
     pub(super) fn new(socket: TcpSocket, peer: Address) -> Self {
         let (send_queue, window) = (SendQueue::default(), Window::new());
-        Self { socket, peer, send_queue, window, flush_to: 0, fin_sent: false }
+        Self { socket, peer, send_queue, window, flush_to: 0, report_to: 0, fin_sent: false }
     }
 
     /// Sends what is queued.
@@ -53,6 +55,12 @@ impl ByteStream {
 
     /// Has a close wait for the bytes before `offset`.
     pub(super) fn commit(&mut self, offset: u64) {
+        self.report_to = self.report_to.max(offset);
+        self.commit_control(offset);
+    }
+
+    /// The same for a cursor or another control frame.
+    pub(super) fn commit_control(&mut self, offset: u64) {
         self.flush_to = self.flush_to.max(offset);
     }
 
@@ -93,7 +101,7 @@ impl ByteStream {
 
     /// Closes the socket, and logs what may be lost by that.
     pub(super) fn abandon(self, why: &str) {
-        let bytes = self.at_risk();
+        let bytes = self.at_risk().saturating_sub(self.flush_to - self.report_to);
         if bytes > 0 {
             error!(
                 "giving up on {bytes} unsent bytes for {}: {why}; if the peer is alive, check the network, or raise FI_WEFT_TIMEOUT",

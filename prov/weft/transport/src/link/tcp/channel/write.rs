@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 
 use super::TcpChannel;
 use crate::link::api::{CompletionToken, Full, Header, LinkFlags};
-use crate::link::tcp::frame::cursor;
+use crate::link::tcp::frame::{Control, cursor};
 use crate::{Level, SendBuffer};
 
 /// The bounds of a streamed payload. It is sized to the socket's room, so that little has to be
@@ -91,7 +91,10 @@ impl TcpChannel {
             self.last_message = offset;
         }
         if is_admitted && !header.has(LinkFlags::EXPENDABLE) {
-            self.stream.commit(offset);
+            match Control::of(&header) {
+                None => self.stream.commit(offset),
+                Some(_) => self.stream.commit_control(offset),
+            }
         }
         // Queued bytes leave only if we are polled again, so their send must not complete yet.
         let pending = wants_cursor || !is_admitted || self.stream.send_queue.unsent_len() > 0;
@@ -163,7 +166,7 @@ impl TcpChannel {
             let is_admitted = self.stream.admits(Header::SIZE);
             self.stream.send_queue.push(cursor(self.parser.offset).as_bytes());
             if is_admitted {
-                self.stream.commit(self.stream.send_queue.offset());
+                self.stream.commit_control(self.stream.send_queue.offset());
             }
         }
     }
