@@ -65,6 +65,8 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
         cq: &mut impl Completions<S, R>,
     ) -> Result<bool, Violation> {
         let Some(stripes) = &mut self.stripes else { return Ok(false) };
+        // Pieces keep a slow channel full, so the responses go first. One may be our offer of rails.
+        _ = self.io.write_responses(cq);
         let moved = stripes.poll(&mut self.io, &mut self.sends.rndv, cq)?;
         if stripes.asks_for_review() {
             rx.rails_to_review.push(self.io.key);
