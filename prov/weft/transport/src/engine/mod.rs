@@ -20,7 +20,7 @@ use crate::peer::rails::Rails;
 use crate::peer::table::{ConnectionOf, Connections};
 use crate::peer::{deferred, probe, rails, unreachable};
 use crate::proto::am::Handler;
-use crate::proto::send::Operation;
+use crate::proto::backlog::{Backlog, Operation};
 use crate::proto::{eager, rma};
 use crate::{
     ActiveMessage, Address, Completions, Config, Disconnect, EpAddr, Error, Label, Level,
@@ -98,7 +98,9 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
     #[inline(always)]
     pub(crate) fn reserve(&mut self, to: &mut EpAddr) -> Result<Result<(), Error>, Error> {
         match self.resolve(to) {
-            Err(Error::Busy) => Ok(self.connections.deferred.reserve(to.address).map(drop)),
+            Err(Error::Busy) => {
+                Ok(self.connections.deferred.backlog(to.address).and_then(Backlog::reserve))
+            }
             connection => Ok(connection?.sends.reserve()),
         }
     }

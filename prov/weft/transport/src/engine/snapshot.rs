@@ -5,7 +5,7 @@ use std::fmt::{Result, Write};
 
 use super::Engine;
 use crate::link::api::{Channel, Link};
-use crate::proto::send::Operation;
+use crate::proto::backlog::{Backlog, Operation};
 use crate::{Address, Label, Queue, RecvBuffer, SendBuffer};
 
 /// How many operations of each queue are shown.
@@ -47,24 +47,28 @@ impl<L: Link, S: SendBuffer, R: RecvBuffer> Engine<L, S, R> {
             let (link, rendezvous) = (io.channel.kind(), sends.rndv.lengths());
             write!(out, "peer address={peer} link={link}")?;
             write!(out, " sent={} received={}", io.counters.sent, io.counters.received)?;
-            writeln!(out, " sending={} backlog={}", rendezvous.len(), sends.backlog_len())?;
+            writeln!(out, " sending={} backlog={}", rendezvous.len(), sends.backlog().len())?;
             for len in rendezvous.into_iter().take(OLDEST) {
                 writeln!(out, "sending peer={peer} bytes={len}")?;
             }
-            for operation in sends.backlog().take(OLDEST) {
-                match operation {
-                    Operation::Send { label, buffer, .. } => writeln!(
-                        out,
-                        "backlog peer={peer} bytes={}{}",
-                        buffer.size(),
-                        fields(*label)
-                    )?,
-                    _ => writeln!(out, "backlog peer={peer}")?,
-                }
-            }
+            write_backlog(peer, sends.backlog(), out)?;
         }
-        Ok(())
+        let mut deferred = self.connections.deferred.iter();
+        deferred.try_for_each(|(peer, backlog)| write_backlog(peer, backlog, out))
     }
+}
+
+fn write_backlog<S: SendBuffer, R>(
+    peer: Address,
+    backlog: &Backlog<S, R>,
+    out: &mut String,
+) -> Result {
+    backlog.iter().take(OLDEST).try_for_each(|operation| match operation {
+        Operation::Send { label, buffer, .. } => {
+            writeln!(out, "backlog peer={peer} bytes={}{}", buffer.size(), fields(*label))
+        }
+        _ => writeln!(out, "backlog peer={peer}"),
+    })
 }
 
 fn fields(Label { queue, tag, data }: Label) -> String {

@@ -23,9 +23,10 @@ use crate::config::Thresholds;
 use crate::link::api::{Channel, End, Full, Parked, Violation};
 use crate::matching::{Matcher, Pressure};
 use crate::proto::am::Handlers;
+use crate::proto::backlog::Operation;
 use crate::proto::device::Imports;
 use crate::proto::io::{FrameIo, Next, Output};
-use crate::proto::send::{Operation, SendQueue};
+use crate::proto::send::SendQueue;
 use crate::proto::stripe::{self, Stripes};
 use crate::proto::{eager, long_eager, rma, rndv};
 use crate::table::Key;
@@ -426,7 +427,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
 
     fn waiting(&self) -> usize {
         let by_rdma = self.rndv.rdma_reads() + self.sends.rma.rdma_accesses();
-        self.io.waiting() + self.sends.backlog_len() + by_rdma
+        self.io.waiting() + self.sends.backlog().len() + by_rdma
     }
 
     /// Writes the disconnect message, behind whatever can still go without waiting.

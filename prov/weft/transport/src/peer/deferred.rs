@@ -1,8 +1,6 @@
 //! Operations that have no connection to wait on, because theirs is being [recycled](super::recycle),
 //! or there is no descriptor for it yet.
 
-use std::collections::VecDeque;
-
 use hashbrown::HashMap;
 use weft_limits::memory;
 
@@ -10,12 +8,12 @@ use super::connect::Connector;
 use super::list::Hasher;
 use super::table::Connections;
 use crate::link::api::Link;
+use crate::proto::backlog::{Backlog, Operation};
 use crate::proto::rma;
-use crate::proto::send::{MAX_BACKLOG, Operation};
 use crate::{Address, Completions, Error, RecvBuffer, SendBuffer};
 
 /// A backlog for each peer. While a peer has one, all its operations join that, which keeps their order.
-pub(crate) struct Deferred<S, R>(HashMap<Address, VecDeque<Operation<S, R>>, Hasher>);
+pub(crate) struct Deferred<S, R>(HashMap<Address, Backlog<S, R>, Hasher>);
 
 impl<S: SendBuffer, R: RecvBuffer> Deferred<S, R> {
     pub(crate) fn new() -> Self {
@@ -30,24 +28,20 @@ impl<S: SendBuffer, R: RecvBuffer> Deferred<S, R> {
         self.0.contains_key(&peer)
     }
 
-    /// The backlog of `peer`, with room for one more.
-    pub(crate) fn reserve(
-        &mut self,
-        peer: Address,
-    ) -> Result<&mut VecDeque<Operation<S, R>>, Error> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (Address, &Backlog<S, R>)> {
+        self.0.iter().map(|(&peer, backlog)| (peer, backlog))
+    }
+
+    /// The backlog of `peer`, which is made if it has none.
+    pub(crate) fn backlog(&mut self, peer: Address) -> Result<&mut Backlog<S, R>, Error> {
         memory::ensure()?;
-        let backlog = self.0.entry(peer).or_default();
-        if backlog.len() >= MAX_BACKLOG {
-            return Err(Error::Busy);
-        }
-        memory::grow(|| backlog.try_reserve(1))?;
-        Ok(backlog)
+        Ok(self.0.entry(peer).or_insert_with(Backlog::new))
     }
 
     #[cold]
     #[inline(never)]
     pub(crate) fn push(&mut self, peer: Address, operation: Operation<S, R>) -> Result<(), Error> {
-        self.reserve(peer).map(|backlog| backlog.push_back(operation))
+        self.backlog(peer)?.push(operation)
     }
 
     /// Cancels a send that is `wanted`. Returns whether there was one.
@@ -56,9 +50,8 @@ impl<S: SendBuffer, R: RecvBuffer> Deferred<S, R> {
         wanted: &impl Fn(&S) -> bool,
         cq: &mut impl Completions<S, R>,
     ) -> bool {
-        let is_it = |it: &_| matches!(it, Operation::Send { buffer, .. } if wanted(buffer));
-        let found = self.0.values_mut().find_map(|it| it.remove(it.iter().position(is_it)?));
-        found.map(|send| fail(send, Error::Canceled, cq)).is_some()
+        let found = self.0.values_mut().find_map(|backlog| backlog.take_send(wanted));
+        found.map(|buffer| cq.sent(buffer, Err(Error::Canceled))).is_some()
     }
 }
 
@@ -77,9 +70,9 @@ pub(crate) fn resume<L: Link, S: SendBuffer, R: RecvBuffer>(
         };
         match key {
             Ok(key) => {
-                let Some(mut backlog) = connections.deferred.0.remove(&peer) else { continue };
+                let Some(backlog) = connections.deferred.0.remove(&peer) else { continue };
                 match connections.wake(key).filter(|it| !it.is_leaving()) {
-                    Some(connection) => connection.append(&mut backlog),
+                    Some(connection) => connection.append(backlog),
                     None => _ = connections.deferred.0.insert(peer, backlog),
                 }
             }

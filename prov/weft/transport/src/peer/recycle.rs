@@ -43,7 +43,6 @@ pub(crate) struct Recycler {
     /// too, so after the connect timeout, connects fail.
     busy_since: Option<Instant>,
     connect_timeout: Duration,
-    is_stuck: bool,
     reported: bool,
 }
 
@@ -61,7 +60,6 @@ impl Recycler {
             last_asked: 0,
             busy_since: None,
             connect_timeout,
-            is_stuck: false,
             reported: false,
         }
     }
@@ -79,12 +77,12 @@ impl Recycler {
             error!("sends to new peers must wait for idle ones to disconnect: {error}");
         }
         self.wanted = true;
-        !self.is_stuck
+        self.busy_since.is_none_or(|since| self.asked_at - since < self.connect_timeout)
     }
 
     /// Notes that a connect has had its descriptor.
     pub(super) fn connected(&mut self) {
-        (self.busy_since, self.is_stuck) = (None, false);
+        self.busy_since = None;
     }
 
     /// The time until the next round, if descriptors are short or operations are deferred.
@@ -128,7 +126,6 @@ impl Recycler {
         turns.truncate(BATCH);
         (self.asked_at, self.unanswered) = (now, unanswered + turns.len());
         self.busy_since = (self.unanswered == 0).then(|| self.busy_since.unwrap_or(now));
-        self.is_stuck = self.busy_since.is_some_and(|since| now - since >= self.connect_timeout);
         for (id, key) in turns {
             connections.wake(key).into_iter().for_each(|it| it.ask_to_leave());
             self.last_asked = id;

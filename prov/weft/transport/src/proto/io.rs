@@ -12,9 +12,10 @@ use crate::config::Thresholds;
 use crate::link::api::{Channel, CompletionToken, Full, LinkFlags, Violation};
 use crate::matching::{Body, Claim, Matcher, Pressure};
 use crate::table::Key;
-use crate::wire::{DataKind, Header, Opcode, Status};
+use crate::wire::{DataKind, Header, MAX_EAGER, Opcode, Status};
 use crate::{
-    Address, Completions, Counters, Envelope, Error, Level, Queue, RecvBuffer, SendBuffer, Sender,
+    Address, Completions, Counters, Envelope, Error, Level, MemoryKind, Queue, RecvBuffer,
+    SendBuffer, Sender,
 };
 
 /// The most `Data` frames that one flush writes of a transfer, so that other peers get their turn.
@@ -123,6 +124,14 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> FrameIo<C, S, R> {
             unacked: VecDeque::new(),
             burst: 0,
         }
+    }
+
+    /// Whether to stripe a transfer that we start.
+    pub(super) fn suits_striping(&self, len: usize, memory: MemoryKind) -> bool {
+        self.stripes
+            && len >= self.thresholds.min_stripe
+            && len > MAX_EAGER
+            && memory == MemoryKind::Host
     }
 
     pub(crate) fn read_payload<T: FromBytes + IntoBytes>(

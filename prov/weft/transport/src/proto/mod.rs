@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 pub(crate) mod am;
+pub(crate) mod backlog;
 pub(crate) mod cma;
 pub(crate) mod device;
 pub(crate) mod eager;

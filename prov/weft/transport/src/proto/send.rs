@@ -1,16 +1,15 @@
 //! The send queue of a connection: it chooses each operation's protocol, and keeps all in order.
 
-use std::collections::VecDeque;
 use std::mem;
 
-use weft_limits::memory;
 use zerocopy::IntoBytes;
 
+use super::backlog::{Backlog, Operation};
 use super::cma::Owner;
 use super::device::{Exports, Way};
 use super::io::{FrameIo, Output};
 use super::rma::{Initiator, Request};
-use super::{eager, long_eager, rndv, stripe};
+use super::{eager, long_eager, rndv};
 use crate::link::api::{Channel, Full, Local, Piece, Violation};
 use crate::wire::{Header, Opcode};
 use crate::{
@@ -18,27 +17,9 @@ use crate::{
     SendBuffer, Target,
 };
 
-/// The most operations that wait for one peer.
-pub(crate) const MAX_BACKLOG: usize = 1 << 16;
-
-/// What can wait in the backlog.
-pub(crate) enum Operation<S, R> {
-    Send {
-        label: Label,
-        buffer: S,
-        level: Level,
-    },
-    Rma(Request<S, R>),
-    /// Holds up the rest until all before it are complete.
-    Fence,
-    Alias(Address),
-    /// Holds up the rest while a striped read or write is under way.
-    Striping,
-}
-
 pub(crate) struct SendQueue<S, R> {
     /// The operations that found no room or no credit, and all that came after them.
-    backlog: VecDeque<Operation<S, R>>,
+    backlog: Backlog<S, R>,
     pub(crate) rndv: rndv::Sender<S>,
     pub(crate) rma: Initiator<S, R>,
     pub(crate) exports: Exports,
@@ -46,17 +27,13 @@ pub(crate) struct SendQueue<S, R> {
 
 impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
     pub(crate) fn new() -> Self {
-        let (backlog, exports) = Default::default();
+        let (backlog, exports) = (Backlog::new(), Exports::default());
         Self { backlog, rndv: rndv::Sender::new(), rma: Initiator::new(), exports }
     }
 
     #[inline]
-    pub(crate) fn backlog_len(&self) -> usize {
-        self.backlog.len()
-    }
-
-    pub(crate) fn backlog(&self) -> impl Iterator<Item = &Operation<S, R>> {
-        self.backlog.iter()
+    pub(crate) fn backlog(&self) -> &Backlog<S, R> {
+        &self.backlog
     }
 
     /// Whether a message that starts now overtakes nothing.
@@ -106,24 +83,14 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         self.start_send(io, label, buffer, level, cq)
     }
 
-    /// The same for RMA.
+    /// The same for RMA. One that is to be striped waits for [`begin_striping`](Self::begin_striping).
     pub(crate) fn try_rma<C: Channel>(
         &mut self,
         io: &mut FrameIo<C, S, R>,
         request: Request<S, R>,
         memory: &mut dyn Memory,
     ) -> Result<(), Request<S, R>> {
-        if self.backlog.is_empty() { self.start_rma(io, request, memory) } else { Err(request) }
-    }
-
-    /// A request that is to be striped waits in the backlog for [`begin_striping`](Self::begin_striping).
-    fn start_rma<C: Channel>(
-        &mut self,
-        io: &mut FrameIo<C, S, R>,
-        request: Request<S, R>,
-        memory: &mut dyn Memory,
-    ) -> Result<(), Request<S, R>> {
-        self.rma.start(io, request, memory, stripe::suits_rma)
+        if self.backlog.is_empty() { self.rma.start(io, request, memory) } else { Err(request) }
     }
 
     /// Takes the next operation if it is to be striped, and no other RMA is under way. Nothing more
@@ -132,7 +99,7 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         &mut self,
         io: &FrameIo<C, S, R>,
     ) -> Option<(Target, Rma<S, R>)> {
-        let is_due = |it: &&mut _| matches!(it, Operation::Rma(it) if stripe::suits_rma(io, it));
+        let is_due = |it: &&mut _| matches!(it, Operation::Rma(it) if it.suits_striping(io));
         let next = self
             .backlog
             .front_mut()
@@ -211,7 +178,7 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         let len = buffer.size();
         if len <= max_eager && level != Level::Match && io.tx_credit.allows_eager(len) {
             eager::send(io, label, buffer, level, cq)
-        } else if !stripe::suits(io, len, buffer.memory()) && long_eager::suits(io, len) {
+        } else if !io.suits_striping(len, buffer.memory()) && long_eager::suits(io, len) {
             long_eager::send(io, &mut self.rndv, (label, level), buffer, cq)
         } else {
             self.rndv.start(io, label, buffer, level, None, cq.memory())
@@ -246,7 +213,7 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
 
     /// Whether a fence would have anything to wait for, that no other fence waits for already.
     pub(crate) fn needs_fence<C: Channel>(&self, io: &FrameIo<C, S, R>) -> bool {
-        match self.backlog.back() {
+        match self.backlog.iter().next_back() {
             None => self.has_in_flight(io),
             Some(last) => !matches!(last, Operation::Fence),
         }
@@ -264,24 +231,18 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         wanted: &impl Fn(&S) -> bool,
         cq: &mut impl Completions<S, R>,
     ) -> bool {
-        let is_it = |it: &_| matches!(it, Operation::Send { buffer, .. } if wanted(buffer));
-        match self.backlog.iter().position(is_it).and_then(|at| self.backlog.remove(at)) {
-            Some(Operation::Send { buffer, .. }) => {
-                // What waited behind it may have room.
-                io.output = Output::Ready;
-                cq.sent(buffer, Err(Error::Canceled));
-                true
-            }
-            _ => self.rndv.withdraw(io, wanted, cq),
-        }
+        let Some(buffer) = self.backlog.take_send(wanted) else {
+            return self.rndv.withdraw(io, wanted, cq);
+        };
+        // What waited behind it may have room.
+        io.output = Output::Ready;
+        cq.sent(buffer, Err(Error::Canceled));
+        true
     }
 
     /// Makes sure that the next [`enqueue`](Self::enqueue) succeeds.
     pub(crate) fn reserve(&mut self) -> Result<(), Error> {
-        if self.backlog.len() >= MAX_BACKLOG {
-            return Err(Error::Busy);
-        }
-        Ok(memory::grow(|| self.backlog.try_reserve(1))?)
+        self.backlog.reserve()
     }
 
     pub(crate) fn enqueue<C>(
@@ -289,27 +250,19 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
         io: &mut FrameIo<C, S, R>,
         operation: Operation<S, R>,
     ) -> Result<(), Error> {
-        self.reserve()?;
-        self.backlog.push_back(operation);
+        self.backlog.push(operation)?;
         io.output = Output::Ready;
         Ok(())
     }
 
     /// Adds operations that were accepted before the connection could take them.
-    pub(crate) fn append<C>(
-        &mut self,
-        io: &mut FrameIo<C, S, R>,
-        more: &mut VecDeque<Operation<S, R>>,
-    ) {
-        self.backlog.append(more);
+    pub(crate) fn append<C>(&mut self, io: &mut FrameIo<C, S, R>, deferred: Backlog<S, R>) {
+        self.backlog.append(deferred);
         io.output = Output::Ready;
     }
 
-    /// Gives back the memory of a backlog that has drained.
     pub(crate) fn trim(&mut self) {
-        if self.backlog.is_empty() {
-            self.backlog.shrink_to_fit();
-        }
+        self.backlog.trim();
     }
 
     /// Sends the alias, as the first operation of a new connection.
@@ -339,7 +292,7 @@ impl<S: SendBuffer, R: RecvBuffer> SendQueue<S, R> {
                     refused.map(|buffer| Operation::Send { label, buffer, level })
                 }
                 Operation::Rma(request) => {
-                    self.start_rma(io, request, cq.memory()).err().map(Operation::Rma)
+                    self.rma.start(io, request, cq.memory()).err().map(Operation::Rma)
                 }
                 Operation::Striping => Some(operation),
                 Operation::Fence => self.has_in_flight(io).then_some(operation),

@@ -29,7 +29,7 @@ const READ: u64 = 1 << 63;
 const WINDOW: u64 = 1 << 40;
 
 /// The [`Net::room`] of the worlds that have no RDMA.
-const PLAIN_ROOM: u32 = 5;
+pub(super) const PLAIN_ROOM: u32 = 5;
 
 pub(super) type Shared = Rc<RefCell<Net>>;
 

@@ -12,6 +12,7 @@ mod audit;
 mod direct;
 mod history;
 mod idle;
+mod inspection;
 mod link;
 mod memory;
 #[cfg(loom)]

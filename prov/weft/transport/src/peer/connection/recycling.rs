@@ -1,11 +1,9 @@
 //! A connection's part in [recycling](crate::peer::recycle).
 
-use std::collections::VecDeque;
-
 use super::Connection;
 use crate::link::api::{Channel, End};
+use crate::proto::backlog::Backlog;
 use crate::proto::io::Output;
-use crate::proto::send::Operation;
 use crate::wire::Header;
 use crate::{Completions, RecvBuffer, SendBuffer};
 
@@ -47,7 +45,7 @@ impl<C: Channel, S: SendBuffer, R: RecvBuffer> Connection<C, S, R> {
     }
 
     /// Takes over the operations that were deferred.
-    pub(in crate::peer) fn append(&mut self, deferred: &mut VecDeque<Operation<S, R>>) {
+    pub(in crate::peer) fn append(&mut self, deferred: Backlog<S, R>) {
         self.fast_id = 0;
         self.sends.append(&mut self.io, deferred);
     }

@@ -114,14 +114,13 @@ impl<S: SendBuffer, R: RecvBuffer> Initiator<S, R> {
         self.overtakable > 0 || self.reach == Reach::Trying
     }
 
-    /// Writes as much of a request as can go, and gives it back unless that was all. One that the
-    /// device cannot make alone is given back too, if it `is_striped`.
+    /// Writes as much of a request as can go, and gives it back unless that was all. One that is to
+    /// be striped is given back untouched.
     pub(crate) fn start<C: Channel>(
         &mut self,
         io: &mut FrameIo<C, S, R>,
         mut request: Request<S, R>,
         memory: &mut dyn Memory,
-        is_striped: impl FnOnce(&FrameIo<C, S, R>, &Request<S, R>) -> bool,
     ) -> Result<(), Request<S, R>> {
         if request.may_skip_frames() && io.channel.rdma().is_some() {
             request = match self.start_one_sided(io, request, memory) {
@@ -130,7 +129,7 @@ impl<S: SendBuffer, R: RecvBuffer> Initiator<S, R> {
                 Err(Declined::Never(request)) => Request { needs_frames: true, ..request },
             };
         }
-        let waits = self.rdma_accesses() > 0 || is_striped(io, &request);
+        let waits = self.rdma_accesses() > 0 || request.suits_striping(io);
         if waits { Err(request) } else { self.start_served(io, request) }
     }
 

@@ -4,7 +4,8 @@ use zerocopy::IntoBytes;
 
 use super::{AtomicRequest, CopyRequest, ExposedRequest};
 use crate::buffer::Prefixed;
-use crate::link::api::{BufferAttr, Channel, Full, Local};
+use crate::link::api::{BufferAttr, Channel, Full, Local, RemoteAccess};
+use crate::proto::io::FrameIo;
 use crate::wire::{Header, MAX_EAGER, Opcode};
 use crate::{Error, Level, MemoryKind, RecvBuffer, Rma, SendBuffer, Target};
 
@@ -13,9 +14,9 @@ pub(crate) struct Request<S, R> {
     pub(super) target: Target,
     pub(crate) rma: Rma<S, R>,
     /// For a long write whose first frame is written, the bytes that have followed it.
-    pub(crate) streamed: Option<usize>,
+    pub(super) streamed: Option<usize>,
     /// Whether it has turned out not to suit CMA or RDMA.
-    pub(crate) needs_frames: bool,
+    pub(super) needs_frames: bool,
 }
 
 impl<S: SendBuffer, R: RecvBuffer> Request<S, R> {
@@ -46,6 +47,18 @@ impl<S: SendBuffer, R: RecvBuffer> Request<S, R> {
             && self.streamed.is_none()
             && !self.needs_frames
             && self.attr().memory == MemoryKind::Host
+    }
+
+    /// Whether to stripe it. RDMA spares the target's program, so that is tried first.
+    pub(crate) fn suits_striping<C: Channel>(&self, io: &FrameIo<C, S, R>) -> bool {
+        !matches!(self.rma, Rma::Atomic { .. })
+            && io.suits_striping(self.rma.len(), self.attr().memory)
+            && self.streamed.is_none()
+            && match io.channel.capabilities().remote_read {
+                None => true,
+                Some(RemoteAccess::Rdma) => self.needs_frames,
+                Some(RemoteAccess::Cma) => false,
+            }
     }
 
     /// The bytes from `offset` on of a read's or a write's buffer.

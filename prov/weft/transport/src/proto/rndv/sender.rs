@@ -9,7 +9,7 @@ use zerocopy::little_endian::{U32, U64};
 use crate::link::api::{BufferAttr, Channel, Local, RemoteBuffer, Violation};
 use crate::proto::cma::Exposed;
 use crate::proto::io::{BURST, FrameIo, Output};
-use crate::proto::{region, stripe};
+use crate::proto::region;
 use crate::table::{Key, Table};
 use crate::wire::{DataKind, Header, Location, MAX_EAGER, Opcode, Rts};
 use crate::{Access, Completions, Error, Label, Level, Memory, MemoryKind, RecvBuffer, SendBuffer};
@@ -85,7 +85,7 @@ impl<S: SendBuffer> Sender<S> {
         }
         let (len, mut buffer) = (buffer.size(), Box::new(buffer));
         let attr = BufferAttr { memory: buffer.memory(), registration: buffer.registration() };
-        let striped = stripe::suits(io, len, attr.memory);
+        let striped = io.suits_striping(len, attr.memory);
         // Only a long, contiguous message is worth a registration.
         let reads = len > MAX_EAGER && !striped && io.channel.capabilities().has_rdma_read();
         let whole = reads.then(|| buffer.run(0)).filter(|run| run.len() == len);

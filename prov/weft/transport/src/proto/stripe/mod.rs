@@ -24,9 +24,8 @@ use self::rma::StripedRma;
 use self::sink::{Destination, PATIENCE, Sink};
 use self::source::Sources;
 use super::io::{FrameIo, Next, Output};
-use super::rma::Request;
 use super::rndv::{self, Match};
-use crate::link::api::{Channel, Parked, RemoteAccess, Violation};
+use crate::link::api::{Channel, Parked, Violation};
 use crate::wire::{Header, Location, MAX_EAGER, StripeStep};
 use crate::{
     Access, Completions, Counters, Error, MemoryKind, RecvBuffer, Rma, SendBuffer, Target,
@@ -35,31 +34,6 @@ use crate::{
 
 /// The most pieces that are under way on one lane, in each direction.
 const WINDOW: usize = 4;
-
-/// Whether to stripe a transfer that we start.
-pub(super) fn suits<C, S, R>(io: &FrameIo<C, S, R>, len: usize, memory: MemoryKind) -> bool {
-    io.stripes && len >= io.thresholds.min_stripe && len > MAX_EAGER && memory == MemoryKind::Host
-}
-
-/// The same for RMA. One that the device makes alone spares the target's program, so that is tried first.
-pub(super) fn suits_rma<C: Channel, S: SendBuffer, R: RecvBuffer>(
-    io: &FrameIo<C, S, R>,
-    request: &Request<S, R>,
-) -> bool {
-    let rma = &request.rma;
-    let memory = match rma {
-        Rma::Write { buffer, .. } => buffer.memory(),
-        Rma::Read { buffer } => buffer.memory(),
-        Rma::Atomic { .. } => return false,
-    };
-    suits(io, rma.len(), memory)
-        && request.streamed.is_none()
-        && match io.channel.capabilities().remote_read {
-            None => true,
-            Some(RemoteAccess::Rdma) => request.needs_frames,
-            Some(RemoteAccess::Cma) => false,
-        }
-}
 
 /// Tells the peer of a new connection about our further rails.
 pub(crate) fn offer<C: Channel, S: SendBuffer, R: RecvBuffer>(

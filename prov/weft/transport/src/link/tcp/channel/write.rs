@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 
 use super::TcpChannel;
 use crate::link::api::{CompletionToken, Full, Header, LinkFlags};
-use crate::link::tcp::frame::{Control, cursor};
+use crate::link::tcp::frame::cursor;
 use crate::{Level, SendBuffer};
 
 /// The bounds of a streamed payload. It is sized to the socket's room, so that little has to be
@@ -91,9 +91,10 @@ impl TcpChannel {
             self.last_message = offset;
         }
         if is_admitted && !header.has(LinkFlags::EXPENDABLE) {
-            match Control::of(&header) {
-                None => self.stream.commit(offset),
-                Some(_) => self.stream.commit_control(offset),
+            if header.has(LinkFlags::CONTROL) {
+                self.stream.commit_control(offset);
+            } else {
+                self.stream.commit(offset);
             }
         }
         // Queued bytes leave only if we are polled again, so their send must not complete yet.
