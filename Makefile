@@ -8,7 +8,7 @@ FEATURES ?= verbs
 SKIP ?=
 # Part of the names of the cases that test-net runs over the slow wire.
 SLOW ?=
-VERBS ?= link suite pingpong mpi
+VERBS ?= link suite pingpong mpi gpu
 
 release := $(abspath $(CARGO_TARGET_DIR))/release
 hosts := $(abspath $(HOSTS))
@@ -16,7 +16,9 @@ features := $(addprefix --features weft-provider/,$(FEATURES))
 # With one set of packages and features, the checks share what they compile.
 workspace := --locked --workspace $(features)
 suite := cargo test $(workspace) --bin fabtests
-railed := FI_WEFT_LINKS=tcp FI_WEFT_RAILS=127.0.0.1,::1 FI_WEFT_STRIPE_MIN=64K
+# libfabric 2.6. Each case loads the providers anew, and Debian's takes a tenth of a second for that.
+newest := LD_LIBRARY_PATH=$(hosts)/mpich/lib
+railed := $(newest) FI_WEFT_LINKS=tcp FI_WEFT_RAILS=127.0.0.1,::1 FI_WEFT_STRIPE_MIN=64K
 transport := cargo test --locked --package weft-transport
 scripts := .ci/run $(wildcard scripts/* fabtests/hosts/* fabtests/net/*.sh) fabtests/mpi/run fabtests/net/run fabtests/net/slow
 scripts += $(addprefix fabtests/verbs/,boot checks init install) fabtests/release/run fabtests/gpu/run benches/rails
@@ -30,7 +32,7 @@ export FI_WEFT_IFACE := lo
 
 # The checks would compete for the cores.
 .NOTPARALLEL:
-.PHONY: build demo bench simulate lint clean help toolchain system hosts
+.PHONY: build demo bench simulate lint clean help toolchain system hosts guest
 .PHONY: test test-links test-net test-models test-leaks test-hosts test-verbs test-release test-packages
 .PHONY: test-gpu test-gpu-stand-in
 
@@ -57,14 +59,14 @@ test-links: system hosts build ## Run the suite and the three MPIs over TCP, and
 	FI_WEFT_LINKS=tcp fabtests/mpi/run $(hosts)/mpich 4
 	FI_WEFT_LINKS=tcp fabtests/mpi/run $(hosts)/openmpi 4
 	$(CC) -shared -fPIC -Wall -Wextra -Werror -o $(release)/mix.so fabtests/net/mix.c
-	$(suite) \
+	$(newest) $(suite) \
 		--config "target.'cfg(unix)'.runner = 'env LD_PRELOAD=$(release)/mix.so'" \
 		-- --skip heavy:: --skip every_peer_gets_one_notice --skip the_source_of_a_query
 
 # The slow wire does without the cases that take thousands of round trips.
 test-net: system hosts build ## Test between hosts that are network namespaces, with delay, cuts and loss
 	@scripts/require nftables
-	FI_WEFT_LINKS=tcp $(suite) --config "target.'cfg(unix)'.runner = '$(CURDIR)/fabtests/net/slow'" \
+	$(newest) FI_WEFT_LINKS=tcp $(suite) --config "target.'cfg(unix)'.runner = '$(CURDIR)/fabtests/net/slow'" \
 		-- $(SLOW) $(addprefix --skip ,heavy:: cost:: containers:: reopening_leaks it_seldom_wakes it_takes_over)
 	fabtests/net/run /usr $(hosts)/mpich $(hosts)/openmpi
 
@@ -82,23 +84,22 @@ simulate: ## Run a million simulated schedules
 	WEFT_SIM_ENDPOINTS=2048 $(transport) --lib ucm::all_to_all -- --nocapture --test-threads 1
 
 test-hosts: system hosts build ## Run the suite on libfabric 2.6, MPICH 5 and Open MPI 5
-	LD_LIBRARY_PATH=$(hosts)/mpich/lib $(suite) -- --skip heavy::
+	$(newest) $(suite) -- --skip heavy::
 	fabtests/hosts/run $(hosts)/mpich
 	fabtests/mpi/run $(hosts)/mpich 2 8
 	fabtests/mpi/run $(hosts)/openmpi 2 8
 	cli/tests/remote $(hosts)/mpich
 	cli/tests/remote $(hosts)/openmpi
 
-test-verbs: system build ## Run the verbs link on Soft-RoCE, in an emulated machine
-	cargo build $(workspace) --bin fabtests --bin fabtests-verbs
-	@fabtests/verbs/install $(GUEST)
-	fabtests/verbs/boot $(GUEST) fabtests/verbs/checks $(VERBS)
+test-verbs: system $(if $(filter gpu,$(VERBS)),hosts) guest build ## Run the verbs link on Soft-RoCE, in an emulated machine
+	cargo build $(workspace) --bin fabtests-verbs $(if $(filter suite gpu,$(VERBS)),--bin fabtests)
+	FABTESTS_OPEN_MPI=$(hosts)/openmpi fabtests/verbs/boot $(GUEST) fabtests/verbs/checks $(VERBS)
 
-test-gpu: build ## Run the suite with buffers on a GPU
-	fabtests/gpu/run gpu $(suite) --
+test-gpu: hosts build ## Run the suite and Open MPI with buffers on a GPU
+	fabtests/gpu/run gpu $(hosts)/openmpi $(suite) --
 
-test-gpu-stand-in: build ## Run the same on a stand-in for the CUDA driver
-	fabtests/gpu/run stand-in $(suite) --
+test-gpu-stand-in: hosts build ## Run the same on a stand-in for the CUDA driver
+	fabtests/gpu/run stand-in $(hosts)/openmpi $(suite) --
 
 test-release: ## Run the released providers and example on today's libraries
 	@scripts/require rust libfabric
@@ -138,5 +139,8 @@ system:
 
 hosts:
 	@fabtests/hosts/install $(hosts)
+
+guest:
+	@fabtests/verbs/install $(GUEST)
 
 include packaging/install.mk

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { GUARD = 64, BLANK = 0xa5 };
+enum { BLANK = 0xa5 };
 
 const int size_classes[SIZE_CLASSES] = {SMALL, MEDIUM, LARGE};
 

@@ -21,7 +21,7 @@ struct test_case {
 
 extern const struct test_case mode_cases[], matching_cases[], probe_cases[], error_cases[],
     datatype_cases[], collective_cases[], communicator_cases[], window_cases[], thread_cases[],
-    process_cases[];
+    process_cases[], gpu_cases[];
 
 /* The path of this program. */
 extern const char *program;
@@ -43,6 +43,7 @@ void *allocate(size_t count, size_t size);
 unsigned char *outgoing(int size, int tag);
 
 /* Room for `size` bytes, and behind it a guard that must stay untouched. */
+enum { GUARD = 64 };
 unsigned char *incoming(int size);
 
 /* Whether an `incoming` buffer holds that `outgoing` message and nothing behind it. */

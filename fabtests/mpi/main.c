@@ -23,6 +23,7 @@ static const struct suite {
     {"windows", MPI_THREAD_SINGLE, {window_cases}},
     {"threads", MPI_THREAD_MULTIPLE, {thread_cases}},
     {"processes", MPI_THREAD_SINGLE, {process_cases}},
+    {"gpu", MPI_THREAD_SINGLE, {gpu_cases}},
 };
 
 static const struct suite *find_suite(const char *name)

@@ -13,6 +13,7 @@ use super::{array, required, table};
 use crate::endpoint::call::Call;
 use crate::endpoint::limits::ensure_injectable;
 use crate::error::{cold, ensure};
+use crate::hmem::table::DEVICE;
 use crate::op::iov::{Iov, UserIov};
 use crate::{Filter, Header, Provider, Result};
 
@@ -278,6 +279,8 @@ pub(super) unsafe fn many<'a, P: Provider>(
 ) -> Result<Iov<'a>> {
     // SAFETY: `iov` is null, or has `count` elements if that is within the limit.
     Ok(match unsafe { list::<P, _>(iov, count) }? {
+        // Open MPI's `MPI_Mrecv` gives a device's descriptor in place of the list. No address is so high.
+        [only] if descs.addr() >= DEVICE => one(only.iov_base, only.iov_len, descs.cast()),
         [only] if !descs.is_null() && domain.reads_descriptors() => {
             // SAFETY: this program's list has a descriptor for each buffer.
             one(only.iov_base, only.iov_len, unsafe { *descs })

@@ -1,10 +1,12 @@
 /* A stand-in for libcuda.so.1. It is no GPU, and proves nothing about one: it holds a caller to the driver's rules.
  *
  * - The processor cannot touch its memory. The addresses are PROT_NONE, and the bytes are mapped elsewhere.
+ * - Freed addresses go to the next allocation of that size, and never to the host, so no hook on munmap sees a free.
  * - A copy runs as late as it may, when its stream is waited for. One whose memory has gone by then aborts.
  * - An allocation is a file in $CUDA_STAND_IN, on which every mapping and descriptor holds a lock. So it takes
  *   of the capacity for as long as any process has it, and no longer.
  * - Most calls need a current context, and a process cannot open its own IPC handle.
+ * - Whoever pushes a context is a library, whose streams and waits must not hold up the program's.
  *
  * Unlike the driver, it starts afresh in a forked child, and it promises that a mapping outlives its exporter's cuMemFree. */
 #define _GNU_SOURCE
@@ -42,6 +44,11 @@ struct mapping {
     char name[NAME];
 };
 
+struct vacancy {
+    struct vacancy *next;
+    CUdeviceptr address;
+};
+
 struct copy {
     struct copy *next;
     CUdeviceptr to, from;
@@ -59,11 +66,14 @@ struct handle {
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static __thread int pushed;
+static __thread CUcontext current;
 static __thread CUstreamCaptureMode capture_mode;
 static struct {
     bool initialised, broken;
     unsigned long long serial;
     struct mapping *mappings;
+    /* Freed addresses, by the power of two that their length was rounded up to. */
+    struct vacancy *vacancies[64];
     long calls, opened;
     const char *failing;
     int spared;
@@ -93,7 +103,7 @@ static void unlock(int *unused) {
 static CUresult enter(const char *function, bool needs_context) {
     state.calls++;
     if (!state.initialised) return CUDA_ERROR_NOT_INITIALIZED;
-    if (needs_context && !pushed) return CUDA_ERROR_INVALID_CONTEXT;
+    if (needs_context && !pushed && !current) return CUDA_ERROR_INVALID_CONTEXT;
     if (!state.failing || strcmp(state.failing, function) || state.spared-- > 0) return CUDA_SUCCESS;
     state.failing = NULL;
     return CUDA_ERROR_UNKNOWN;
@@ -169,10 +179,26 @@ static int create(size_t len, char name[NAME]) {
 
 /* The mappings. */
 
+static int order(size_t len) { return 64 - __builtin_clzll((len - 1) | 1); }
+
 static CUdeviceptr reserve(size_t len) {
-    void *address = mmap(NULL, len, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    struct vacancy *it = state.vacancies[order(len)];
+    if (it) {
+        CUdeviceptr address = it->address;
+        state.vacancies[order(len)] = it->next;
+        free(it);
+        return address;
+    }
+    void *address = mmap(NULL, 1ull << order(len), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (address == MAP_FAILED) die("out of addresses");
     return (CUdeviceptr)address;
+}
+
+static void vacate(CUdeviceptr address, size_t len) {
+    struct vacancy *it = malloc(sizeof *it);
+    if (!it) die("out of memory");
+    *it = (struct vacancy){state.vacancies[order(len)], address};
+    state.vacancies[order(len)] = it;
 }
 
 static struct mapping *add(enum kind kind, CUdeviceptr address, size_t len, int fd) {
@@ -197,7 +223,7 @@ static CUresult drop(CUdeviceptr address, enum kind kind, enum kind other) {
     *link = it->next;
     if (kind != PINNED) munmap(it->bytes, it->len);
     if (kind == VIRTUAL) close(it->fd);
-    else if (kind != PINNED) munmap((void *)address, it->len);
+    else if (kind != PINNED) vacate(address, it->len);
     if (it->name[0]) {
         int folder = open_folder();
         taken(folder, it->name);
@@ -294,6 +320,7 @@ CUresult cuCtxPushCurrent_v2(CUcontext context) {
 
 CUresult cuCtxPopCurrent_v2(CUcontext *context) {
     ENTER(true);
+    REQUIRE(pushed);
     if (capture_mode) die("the thread is left in another capture mode");
     pushed--;
     *context = CONTEXT;
@@ -311,7 +338,7 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
 
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
     ENTER(true);
-    REQUIRE(flags == CU_STREAM_NON_BLOCKING && (*stream = calloc(1, sizeof **stream)));
+    REQUIRE((!pushed || flags == CU_STREAM_NON_BLOCKING) && (*stream = calloc(1, sizeof **stream)));
     (*stream)->last = &(*stream)->first;
     return CUDA_SUCCESS;
 }
@@ -337,7 +364,7 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t len, CUstream st
 CUresult cuStreamSynchronize(CUstream stream) {
     LOCK;
     state.broken |= enter(__func__, true) != CUDA_SUCCESS;
-    if (capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) die("this wait would spoil another thread's graph");
+    if (pushed && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) die("this wait would spoil another thread's graph");
     if (state.hook) state.hook(state.argument);
     state.hook = NULL;
     for (struct copy *copy; (copy = stream->first); free(copy)) {
@@ -364,114 +391,7 @@ CUresult cuMemHostUnregister(void *start) {
     return drop((CUdeviceptr)start, PINNED, PINNED);
 }
 
-/* Memory from cuMemAlloc. */
-
-static CUresult allocate(CUdeviceptr *address, size_t len, enum kind kind) {
-    char name[NAME];
-    REQUIRE(len);
-    int fd = create(len, name);
-    if (fd < 0) return CUDA_ERROR_OUT_OF_MEMORY;
-    strcpy(add(kind, *address = reserve(len), len, fd)->name, name);
-    close(fd);
-    return CUDA_SUCCESS;
-}
-
-CUresult cuMemAlloc_v2(CUdeviceptr *address, size_t len) {
-    ENTER(true);
-    return allocate(address, len, PLAIN);
-}
-
-CUresult cuMemAllocManaged(CUdeviceptr *address, size_t len, unsigned flags) {
-    ENTER(true);
-    REQUIRE(flags == 1);
-    return allocate(address, len, MANAGED);
-}
-
-CUresult cuMemFree_v2(CUdeviceptr address) {
-    ENTER(true);
-    return drop(address, PLAIN, MANAGED);
-}
-
-CUresult cuMemGetInfo_v2(size_t *free, size_t *total) {
-    ENTER(true);
-    int folder = open_folder();
-    *free = free_bytes(folder);
-    *total = CAPACITY;
-    close(folder);
-    return CUDA_SUCCESS;
-}
-
-CUresult cuMemGetAddressRange_v2(CUdeviceptr *start, size_t *len, CUdeviceptr address) {
-    ENTER(true);
-    struct mapping *it = find(address);
-    REQUIRE(it);
-    *start = it->address;
-    *len = it->len;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *wanted, void **values, CUdeviceptr address) {
-    ENTER(false);
-    struct mapping *it = find(address);
-    int kind = it ? (int)it->kind : -1;
-    for (unsigned n = 0; n < count; n++) {
-        void *value = values[n];
-        switch (wanted[n]) {
-        case CU_POINTER_ATTRIBUTE_CONTEXT: *(CUcontext *)value = it && kind != VIRTUAL ? CONTEXT : NULL; break;
-        case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
-            *(unsigned *)value = !it ? 0 : kind == PINNED ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
-            break;
-        case CU_POINTER_ATTRIBUTE_BUFFER_ID: *(unsigned long long *)value = it ? it->id : 0; break;
-        case CU_POINTER_ATTRIBUTE_IS_MANAGED: *(unsigned *)value = kind == MANAGED; break;
-        case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: *(int *)value = it ? 0 : -2; break;
-        case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE: *(bool *)value = kind == PLAIN; break;
-        case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES:
-            *(unsigned long long *)value = kind == VIRTUAL ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : 0;
-            break;
-        case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE: *(void **)value = NULL; break;
-        default: return CUDA_ERROR_INVALID_VALUE;
-        }
-    }
-    return CUDA_SUCCESS;
-}
-
-CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute attribute, CUdeviceptr address) {
-    ENTER(false);
-    REQUIRE(value && attribute == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS && find(address));
-    return find(address)->kind == VIRTUAL ? CUDA_ERROR_NOT_SUPPORTED : CUDA_SUCCESS;
-}
-
-CUresult cuIpcGetMemHandle(CUipcMemHandle *out, CUdeviceptr address) {
-    ENTER(true);
-    struct mapping *it = find(address);
-    REQUIRE(it && it->kind == PLAIN && it->address == address);
-    struct handle handle = {getpid(), ""};
-    strcpy(handle.name, it->name);
-    memcpy(out, &handle, sizeof handle);
-    return CUDA_SUCCESS;
-}
-
-CUresult cuIpcOpenMemHandle_v2(CUdeviceptr *address, CUipcMemHandle in, unsigned flags) {
-    ENTER(true);
-    struct handle handle;
-    struct stat file;
-    memcpy(&handle, &in, sizeof handle);
-    REQUIRE(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
-    if (handle.exporter == getpid()) return CUDA_ERROR_INVALID_CONTEXT;
-    int folder = open_folder();
-    int fd = taken(folder, handle.name) ? openat(folder, handle.name, O_RDWR | O_CLOEXEC) : -1;
-    bool held = fd >= 0 && !flock(fd, LOCK_SH) && !fstat(fd, &file);
-    close(folder);
-    REQUIRE(held);
-    strcpy(add(IMPORTED, *address = reserve(file.st_size), file.st_size, fd)->name, handle.name);
-    close(fd);
-    state.opened++;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
-    ENTER(true);
-    return drop(address, IMPORTED, IMPORTED);
-}
-
+#include "plain.c"
 #include "virtual.c"
+
+#include "open-mpi.c"

@@ -59,7 +59,8 @@ CUresult cuMemAddressReserve(CUdeviceptr *address, size_t len, size_t alignment,
 
 CUresult cuMemAddressFree(CUdeviceptr address, size_t len) {
     ENTER(false);
-    if (find(address) || munmap((void *)address, len)) die("addresses are freed while they are mapped");
+    if (find(address)) die("addresses are freed while they are mapped");
+    vacate(address, len);
     return CUDA_SUCCESS;
 }
 

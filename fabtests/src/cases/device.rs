@@ -16,6 +16,7 @@ cases! {
     a_descriptor_must_be_of_its_buffer [Gpu],
     atomics_take_no_device_memory [Gpu],
     one_call_takes_host_and_device_buffers [Gpu],
+    a_descriptor_may_stand_in_place_of_its_list [Gpu],
     a_read_sees_what_the_program_last_wrote [Gpu],
     more_messages_wait_than_there_are_pinned_pieces [Gpu],
     the_options_say_what_it_needs [Gpu],
@@ -158,6 +159,22 @@ fn one_call_takes_host_and_device_buffers() {
     node.send(myself, &[]).flags(FI_COMPLETION).done();
     node.recv(0).flags(FI_COMPLETION).done();
     assert!([to.contents(), tail].concat() == [head, pattern(1, MIB)].concat());
+}
+
+/// Open MPI's `MPI_Mrecv` makes this mistake.
+fn a_descriptor_may_stand_in_place_of_its_list() {
+    let node = Setup { bind_flags: FI_SELECTIVE_COMPLETION, ..Setup::for_gpu(0) }.open();
+    let (myself, ep) = (node.insert(&node.name()), node.endpoint.as_raw());
+    let to = node.on_gpu(Allocator::Plain, 64, &[0; 64]);
+    let (room, list) = (piece(to.memory.raw()), to.desc().cast());
+    // SAFETY: the endpoint is open, and the buffer outlives the later receive, which completes behind this.
+    let code =
+        unsafe { (*(*ep).msg).recvv.unwrap()(ep, &raw const room, list, 1, myself, null_mut()) };
+    assert_eq!(code, 0);
+    node.send(myself, &pattern(0, 64)).flags(FI_COMPLETION).done();
+    node.send(myself, &[]).flags(FI_COMPLETION).done();
+    node.recv(0).flags(FI_COMPLETION).done();
+    assert_eq!(to.contents(), pattern(0, 64));
 }
 
 /// The target keeps a piece of the last read, which must not serve the next.
