@@ -43,14 +43,12 @@ impl Launcher {
             && magic == *b"\x7fELF"
     }
 
-    /// Whether it is that of an Open MPI which was built with CUDA.
+    /// Whether it is that of an Open MPI which was built with CUDA. `ompi_info` takes half a second
+    /// to say so, but only such a build has this plugin.
     pub(crate) fn is_open_mpi_with_cuda(&self) -> bool {
-        let Some(file) = self.file.as_ref().filter(|_| self.is_open_mpi()) else { return false };
-        let asked = ["--parsable", "--param", "mpi", "all", "--level", "9"];
-        let info = Command::new(file.with_file_name("ompi_info")).args(asked).output();
-        info.is_ok_and(|it| {
-            String::from_utf8_lossy(&it.stdout).contains("built_with_cuda_support:value:true")
-        })
+        let prefix = self.file.as_ref().and_then(|file| file.ancestors().nth(2));
+        self.is_open_mpi()
+            && prefix.is_some_and(|it| it.join("lib/openmpi/mca_btl_smcuda.so").exists())
     }
 
     pub(crate) fn asks_for_ulfm(&self) -> bool {

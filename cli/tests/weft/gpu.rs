@@ -46,6 +46,21 @@ fn each_command_uses_the_driver() {
     assert!(!said(&folder, &[], "run --print").1.contains("HMEM"));
 }
 
+/// One that was built without CUDA aborts if it is turned on.
+#[test]
+fn cuda_is_turned_on_only_in_an_open_mpi_that_has_it() {
+    let (folder, prefix) = (stand_in(), tempfile::tempdir().unwrap());
+    let [bin, plugins] = ["bin", "lib/openmpi"].map(|it| prefix.path().join(it));
+    [&bin, &plugins].into_iter().for_each(|it| fs::create_dir_all(it).unwrap());
+    fs::copy("/usr/bin/env", bin.join("mpirun")).unwrap();
+    let job = format!("run --no-key -- {}/mpirun", bin.display());
+    let is_turned_on = || said(&folder, &[ON], &job).1.contains("OMPI_MCA_opal_cuda_support=1");
+
+    assert!(!is_turned_on());
+    fs::write(plugins.join("mca_btl_smcuda.so"), "").unwrap();
+    assert!(is_turned_on());
+}
+
 #[test]
 fn a_library_that_is_no_driver_is_named() {
     let folder = tempfile::tempdir().unwrap();
