@@ -132,7 +132,7 @@ fn advance<L: Link, S: SendBuffer, R: RecvBuffer>(
         }
         (Some((MergeStep::Leave, secret)), true) => {
             let is_idle = |it: &ConnectionOf<L, S, R>| {
-                it.sends.backlog().len() == 0 && !it.sends.has_in_flight(&it.io)
+                it.sends.backlog().is_empty() && !it.sends.has_in_flight(&it.io)
             };
             let is_idle = is_idle(connection);
             let host = sibling(connections, guest, (MergeStep::Join, secret));
