@@ -48,10 +48,14 @@ impl Node {
             let node = setup.open();
             let parent = Peer { addr: node.insert(&name), name, process };
             parent.send(&node.name());
+            // A thread of the parent's provider could else handle our first operation as a stranger's.
+            parent.recv();
             body(node, parent);
         });
         let name = process.recv();
-        Peer { addr: self.insert(&name), name, process }
+        let addr = self.insert(&name);
+        process.send(&[]);
+        Peer { addr, name, process }
     }
 
     /// Starts a child that answers [`Node::assert_echoes`], until it is killed.
